@@ -1,0 +1,25 @@
+"""The failures that users are meant to read. Each message names the cause and the remedy."""
+
+
+class ForebayError(Exception):
+    """Base of every error that is reported as a message, not as a traceback."""
+
+
+class StartupError(ForebayError):
+    """The model, an option or the machine rules out starting."""
+
+
+class InvalidRequest(ForebayError):
+    """A request that can never succeed as written. `field` names the part at fault."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Overloaded(ForebayError):
+    """The queue is full; the same request may succeed later."""
+
+
+class EngineFailure(ForebayError):
+    """The engine died or stopped making steps."""
