@@ -1,0 +1,64 @@
+"""Turns text into token ids, and ids into text or bytes. Nothing changes after loading, so threads may share it."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from forebay.text.tokenizer_files import load_tokenizer
+
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the other bytes, in order, as U+0100 onward.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_HIDDEN = sorted(set(range(256)).difference(_VISIBLE))
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(_HIDDEN)}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        # Only the library's batch calls release the GIL, and this variable is its only way to keep them from starting
+        # a pool of threads that would compete with the engine's.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        self._backend, self.special_tokens = load_tokenizer(folder)
+        self._decoder = self._backend.decoder
+        self._byte_level = self._decoder is not None and self._decoder.decode(["Ã", "©"]) == "é"
+        self._byte_fallback = self._decoder is not None and self._decoder.decode(["<0xC3>", "<0xA9>"]) == "é"
+
+        vocabulary: dict[str, int] = self._backend.get_vocab()
+        self.size = max(vocabulary.values(), default=-1) + 1
+        self.eos_token_id = vocabulary.get(self.special_tokens.get("eos_token", ""))
+        self.special_ids = frozenset(
+            token for token, added in self._backend.get_added_tokens_decoder().items() if added.special
+        )
+        # The most characters that one token stands for, not counting any that the tokenizer discards. A normalizer
+        # may compose several characters into one, but never more than two for each byte of the result.
+        self.longest_token = max(map(len, vocabulary), default=0) * (1 if self._backend.normalizer is None else 2)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Other threads run meanwhile."""
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """Ids that the tokenizer lacks add nothing."""
+        known = [token for token in ids if 0 <= token < self.size]
+        text: str = self._backend.decode(known, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text, which may be part of a character. Empty for an unknown id."""
+        piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.size else None
+        if piece is None:
+            return b""
+        if self._decoder is None:
+            return f" {piece}".encode()
+        if self._byte_level:
+            try:
+                return bytes([_BYTE_OF_LETTER[letter] for letter in piece])
+            except KeyError:  # An added token may be spelt as plain text.
+                return piece.encode()
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        # Decoders drop the space that opens a text, so the piece must come second.
+        text: str = self._decoder.decode(["a", piece])
+        return text[1:].encode()

@@ -1,0 +1,23 @@
+"""Each kind of tokenizer, beside transformers' reading of the same folder."""
+
+from dataclasses import dataclass
+
+import pytest
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from forebay.text.tokenizer import Tokenizer
+from tests.text.folders import BUILT, HUB, hub_folder
+
+
+@dataclass(frozen=True, repr=False)
+class Pair:
+    name: str
+    ours: Tokenizer
+    theirs: PreTrainedTokenizerBase
+
+
+@pytest.fixture(scope="session", params=[*HUB, *BUILT])
+def pair(request, tmp_path_factory) -> Pair:
+    name = request.param
+    folder = hub_folder(name) if name in HUB else BUILT[name](tmp_path_factory.mktemp(name))
+    return Pair(name, Tokenizer(folder), AutoTokenizer.from_pretrained(folder))
