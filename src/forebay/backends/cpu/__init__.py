@@ -1,0 +1,1 @@
+"""The CPU back end: a model is recorded once as a program of kernels, and each step replays it in one native call."""

@@ -1,0 +1,88 @@
+"""The CPU back end. Creating it records the model and touches no memory, so its size is known before it loads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from forebay.backends.cpu.arena import Arena
+from forebay.backends.cpu.batch import Batch
+from forebay.backends.cpu.kv import KvStore
+from forebay.backends.cpu.picker import Picker, Row
+from forebay.backends.cpu.program import Team
+from forebay.backends.cpu.recorder import Recorder
+from forebay.backends.cpu.target import PAGE, host
+from forebay.backends.cpu.weights import Weights
+from forebay.backends.protocol import Chunk, Costs, Outcome
+from forebay.memory.plan import Footprint
+from forebay.models.checkpoint import Checkpoint
+from forebay.models.ops import Model
+
+STEP_TOKENS = 512
+"""Products reach their full rate well below this, so a longer step would only add workspace."""
+LOGIT_ROWS = 48
+"""Logits are computed this many rows at a time, so that scoring a whole prompt needs no more workspace."""
+
+
+class CpuBackend:
+    page_tokens = PAGE
+
+    def __init__(
+        self,
+        model: Model,
+        checkpoint: Checkpoint,
+        *,
+        dtype: np.dtype[Any] | None,
+        threads: int,
+        sequences: int,
+        most_kv_bytes: int,
+    ) -> None:
+        shape, workspace = model.shape, Arena()
+        self.step_tokens = max(STEP_TOKENS, 2 * sequences)
+        wide = (checkpoint.dtype if dtype is None else dtype) == np.float32
+        self.kv = KvStore(shape, np.dtype(np.float32 if wide else np.float16), most_kv_bytes)
+        self._weights = Weights(checkpoint, dtype)
+        context = min(shape.context, len(self.kv.pages) * PAGE)
+        self._batch = Batch(workspace, shape, self.step_tokens, sequences, context)
+        body, head = (
+            Recorder(shape, self._weights, self.kv, self._batch, workspace, rows)
+            for rows in (self.step_tokens, LOGIT_ROWS)
+        )
+        self._hidden = model.hidden(body)
+        self._chosen = head.value(self._hidden.width)
+        self._picker = Picker(model.logits(head, self._chosen).buffer, shape.vocab)
+        self._body, self._head = body.program, head.program
+        scratch = max(program.scratch_floats for program in (self._body, self._head, self._picker.sample))
+        self._team = Team(threads, workspace.zeros((threads, host().padded(scratch))))
+        attention = 2 * shape.layers * shape.heads * shape.head_size
+        self.costs = Costs(attention=attention / body.products, logits=head.products / body.products)
+        self.footprint = Footprint(self._weights.arena.used, workspace.used, self.kv.page_bytes, PAGE)
+
+    def load(self) -> None:
+        self._weights.fill(self._team)
+
+    def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:
+        self._team.run(self._body, *self._batch.fill(chunks))
+        outcomes = [Outcome([]) for _ in chunks]
+        rows: list[Row] = []
+        places: list[int] = []
+        offset = 0
+        for chunk, outcome in zip(chunks, outcomes, strict=True):
+            own = [Row(chunk, position, None, outcome) for position in chunk.scored]
+            if chunk.draw:
+                own.append(Row(chunk, chunk.end - 1, chunk.draw, outcome))
+            rows += own
+            places += [offset + row.position - chunk.start for row in own]
+            offset += chunk.end - chunk.start
+        for first in range(0, len(rows), LOGIT_ROWS):
+            some = rows[first : first + LOGIT_ROWS]
+            self._chosen.buffer[: len(some)] = self._hidden.buffer[places[first : first + LOGIT_ROWS]]
+            self._team.run(self._head, len(some))
+            self._picker.pick(self._team, some)
+        return outcomes
+
+    def release_pages(self, pages: range) -> None:
+        self.kv.release(pages)
+
+    def close(self) -> None:
+        self._team.close()

@@ -1,0 +1,44 @@
+"""A step's chunks as the flat arrays that kernels read."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from forebay.backends.cpu.arena import Arena
+from forebay.backends.cpu.target import PAGE, QUERY_ROWS
+from forebay.backends.protocol import Chunk
+from forebay.models.ops import Shape
+
+BLOCKS = 1
+"""Where the count of attention blocks stands in what `fill` returns. The count of tokens is first."""
+
+
+class Batch:
+    def __init__(self, arena: Arena, shape: Shape, step_tokens: int, sequences: int, context: int) -> None:
+        self._kv_heads, self._group = shape.kv_heads, shape.heads // shape.kv_heads
+        self.tokens, self.positions, self.slots = arena.zeros((3, step_tokens), np.int64)
+        self.page_tables = arena.zeros((sequences * -(-context // PAGE),), np.int64)
+        blocks = sequences + step_tokens * self._group // QUERY_ROWS
+        self.blocks = arena.zeros((shape.kv_heads * blocks, 4), np.int64)
+
+    def fill(self, chunks: Sequence[Chunk]) -> tuple[int, int]:
+        tokens: list[int] = []
+        positions: list[int] = []
+        tables: list[int] = []
+        owners: list[int] = []
+        blocks: list[tuple[int, int, int]] = []
+        for chunk in chunks:
+            first, stop = len(tokens) * self._group, (len(tokens) + chunk.end - chunk.start) * self._group
+            blocks += [(q, min(QUERY_ROWS, stop - q), len(tables)) for q in range(first, stop, QUERY_ROWS)]
+            tokens += chunk.tokens[chunk.start : chunk.end]
+            positions += range(chunk.start, chunk.end)
+            owners += [len(tables)] * (chunk.end - chunk.start)
+            tables += chunk.pages[: -(-chunk.end // PAGE)]
+        count = len(tokens)
+        self.tokens[:count], self.positions[:count], self.page_tables[: len(tables)] = tokens, positions, tables
+        page, slot = np.divmod(self.positions[:count], PAGE)
+        self.slots[:count] = self.page_tables[page + owners] * PAGE + slot
+        # Head by head, so that a thread's next block finds the keys and values in its cache.
+        by_head = self.blocks[: self._kv_heads * len(blocks)].reshape(self._kv_heads, -1, 4)
+        by_head[:, :, 0], by_head[:, :, 1:] = np.arange(self._kv_heads)[:, None], blocks
+        return count, self._kv_heads * len(blocks)

@@ -1,0 +1,29 @@
+"""RMS and layer norms."""
+
+import numpy as np
+
+from forebay.backends.cpu.kernels.native import Floats, Job, kernel
+from forebay.backends.cpu.kernels.vector import PANEL, fma, keep, load, splat, store_first, total
+
+
+@kernel()
+def norm(
+    job: Job, x: Floats, stride: int, width: int, gain: Floats, bias: Floats, centred: int, eps: float, out: Floats
+) -> None:
+    """Each group is one run of `width` values in a row: the whole row, or one head. `out` may be `x`."""
+    for row in range(job.first, job.last):
+        start = row * stride + job.group * width
+        mean = np.float32(0)
+        if centred:
+            sums = splat(0.0)
+            for i in range(0, width, PANEL):
+                sums = sums + keep(load(x + start + i), 0, width - i, 0.0)
+            mean = total(sums) / np.float32(width)
+        squares = splat(0.0)
+        for i in range(0, width, PANEL):
+            value = keep(load(x + start + i) - mean, 0, width - i, 0.0)
+            squares = fma(value, value, squares)
+        scale = 1 / np.sqrt(total(squares) / width + eps)
+        for i in range(0, width, PANEL):
+            value = fma((load(x + start + i) - mean) * scale, load(gain + i), load(bias + i))
+            store_first(out + start + i, value, width - i)

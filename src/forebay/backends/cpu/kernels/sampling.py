@@ -1,0 +1,156 @@
+"""Choosing and scoring tokens, a row of logits per job, without sorting the vocabulary."""
+
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from forebay.backends.cpu.kernels.native import Doubles, Floats, Ints, Job, function, inline, kernel, primitive
+from forebay.backends.cpu.kernels.vector import (
+    LOG2_E,
+    PANEL,
+    exp2,
+    fma,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+    where_at_least,
+)
+from forebay.backends.cpu.target import LOWEST
+
+ONE_BITS = 0x3F800000
+
+
+@primitive(types.float32)
+def _from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(builder.trunc(bits, ir.IntType(32)), ir.FloatType())
+
+
+@inline
+def _mix(state: Any, index: int) -> Any:
+    """Output number `index` of the SplitMix64 generator that starts at `state`."""
+    x = state + np.uint64(index + 1) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@function
+def _first_largest(row: Floats, vocab: int) -> int:
+    """The lowest id with the largest logit, or -1 if any is NaN or infinite. It also rules out the row's padding."""
+    for i in range(vocab, (vocab + PANEL - 1) // PANEL * PANEL):
+        row[i] = LOWEST
+    tops, faults = splat(-np.inf), splat(0.0)
+    for i in range(0, vocab, PANEL):
+        tops, faults = maximum(load(row + i), tops), fma(load(row + i), 0.0, faults)
+    if total(faults) != 0:
+        return -1
+    top, best = largest(tops), 0
+    while largest(load(row + best)) < top:
+        best += PANEL
+    while row[best] < top:
+        best += 1
+    return best
+
+
+@function
+def _measure(values: Floats, vocab: int, bound: Any, by_mass: bool) -> Any:
+    """The sum, or the number, of the values that are at least `bound`."""
+    sums = splat(0.0)
+    for i in range(0, vocab, PANEL):
+        value = load(values + i)
+        sums = sums + where_at_least(value, bound, value if by_mass else splat(1.0), 0.0)
+    return total(sums)
+
+
+@function
+def _raise_floor(weights: Floats, vocab: int, floor: Any, goal: float, by_mass: bool) -> Any:
+    """The highest floor that still keeps `goal`, by bisecting the bits of a float in 0 to 1. Ties are all kept."""
+    low, high = 0, ONE_BITS
+    while low < high:
+        middle = (low + high + 1) // 2
+        if _measure(weights, vocab, _from_bits(middle), by_mass) >= goal:
+            low = middle
+        else:
+            high = middle - 1
+    return max(floor, _from_bits(low))
+
+
+@function
+def _race(weights: Floats, vocab: int, floor: Any, key: Any, favourite: int) -> int:
+    """The token whose exponential noise over its weight is least, which draws each in proportion to its weight."""
+    winner, record = favourite, np.inf
+    for start in range(0, vocab, PANEL):
+        if largest(load(weights + start)) < floor:
+            continue
+        for token in range(start, start + PANEL):
+            uniform = (np.int64(_mix(key, token) >> np.uint64(11)) + 0.5) * 2.0**-53
+            # The noise is at least `uniform`, so most tokens lose without a logarithm.
+            if uniform < record * weights[token] and weights[token] >= floor:
+                time = -math.log1p(-uniform) / weights[token]
+                if time < record:
+                    winner, record = token, time
+    return winner
+
+
+@kernel()
+def sample(job: Job, logits: Floats, stride: int, vocab: int, settings: Doubles, keys: Ints, tokens: Ints) -> None:
+    """`settings` is (temperature, min_p, top_k, top_p) and `keys` is (seed, position). A negative temperature skips."""
+    row, weights, own = logits + job.first * stride, job.scratch, settings + 4 * job.first
+    temperature, min_p, top_k, top_p = own[0], own[1], own[2], own[3]
+    if temperature < 0:
+        return
+    tokens[job.first] = best = _first_largest(row, vocab)
+    if temperature == 0 or best < 0:
+        return
+    for i in range(0, vocab, PANEL):
+        store(weights + i, exp2((load(row + i) - row[best]) * min(LOG2_E / temperature, 1e30)))
+    floor = np.float32(max(min_p, 1e-37))
+    if 0 < top_k < vocab:
+        floor = _raise_floor(weights, vocab, floor, top_k, False)
+    if top_p < 1:
+        floor = _raise_floor(weights, vocab, floor, top_p * _measure(weights, vocab, floor, True), True)
+    key = _mix(_mix(np.uint64(keys[2 * job.first]), 0), keys[2 * job.first + 1])
+    tokens[job.first] = _race(weights, vocab, floor, key, best)
+
+
+@kernel()
+def score(
+    job: Job, logits: Floats, stride: int, vocab: int, tokens: Ints, tops: Ints, ids: Ints, values: Floats, width: int
+) -> None:
+    """Write the token's rank and log probability, then the `tops` likeliest ids and theirs. A negative count skips.
+
+    The rank is 0 if the logits are not finite.
+    """
+    row, count = logits + job.first * stride, tops[job.first]
+    ids, values = ids + job.first * width, values + job.first * width
+    if count < 0:
+        return
+    best = _first_largest(row, vocab)
+    if best < 0:
+        ids[0] = 0
+        return
+    values[0] = row[tokens[job.first]]
+    mass, above = splat(0.0), splat(0.0)
+    for i in range(0, vocab, PANEL):
+        mass = mass + exp2((load(row + i) - row[best]) * LOG2_E)
+        above = above + where_at_least(values[0], load(row + i), 0.0, 1.0)
+    ids[0] = int(total(above)) + 1
+    for place in range(1, count + 1):
+        values[place] = -np.inf
+    for start in range(0, vocab if count else 0, PANEL):
+        if largest(load(row + start)) > values[count]:
+            for token in range(start, min(vocab, start + PANEL)):
+                place = count
+                while place > 0 and row[token] > values[place]:
+                    if place < count:
+                        ids[place + 1], values[place + 1] = ids[place], values[place]
+                    ids[place], values[place] = token, row[token]
+                    place -= 1
+    for place in range(count + 1):
+        values[place] = (values[place] - row[best]) - math.log(total(mass))

@@ -1,0 +1,177 @@
+"""A vector of PANEL float32 lanes, which LLVM maps onto two or four registers of the target, and its operations."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from forebay.backends.cpu.kernels.native import BF16, F16, call, inline, overload_operator, primitive
+from forebay.backends.cpu.target import host
+
+PANEL = host().panel
+LOG2_E = np.float32(1.4426950408889634)
+F32, I32 = ir.FloatType(), ir.IntType(32)
+LANES, WORDS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
+
+
+class Vector(Protocol):
+    def __add__(self, other: "Vector | float | np.float32") -> "Vector": ...
+    def __sub__(self, other: "Vector | float | np.float32") -> "Vector": ...
+    def __mul__(self, other: "Vector | float | np.float32") -> "Vector": ...
+    def __truediv__(self, other: "Vector | float | np.float32") -> "Vector": ...
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+VECTOR = VectorType("Vector")
+register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, LANES))
+
+
+def _indices(values: range | list[int]) -> Any:
+    return ir.Constant(ir.VectorType(I32, len(values)), list(values))
+
+
+def _repeat(builder: Any, value: Any) -> Any:
+    one = builder.insert_element(ir.Constant(ir.VectorType(value.type, PANEL), None), value, I32(0))
+    return builder.shuffle_vector(one, one, _indices([0] * PANEL))
+
+
+def emit_vector(builder: Any, value: Any) -> Any:
+    """A vector as it is, or a float in every lane."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    return _repeat(builder, value if value.type == F32 else builder.fptrunc(value, F32))
+
+
+def emit_fma(builder: Any, *operands: Any) -> Any:
+    return call(builder, f"llvm.fma.v{PANEL}f32", LANES, *(emit_vector(builder, value) for value in operands))
+
+
+def emit_load(builder: Any, pointer: Any, kind: Any = LANES) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
+
+
+def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=2)
+
+
+def _emit_larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emit_smaller(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+def _emit_below(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _indices(range(PANEL)), _repeat(builder, builder.trunc(count, I32)))
+
+
+def _lanewise(emit: Callable[..., Any]) -> Callable[..., Vector]:
+    return primitive(VECTOR)(lambda builder, *values: emit(builder, *(emit_vector(builder, v) for v in values)))
+
+
+def _reduction(emit: Callable[..., Any]) -> Callable[[Vector], Any]:
+    def fold(builder: Any, value: Any) -> Any:
+        while (half := value.type.count // 2) > 0:
+            low, high = (builder.shuffle_vector(value, value, _indices(range(i, i + half))) for i in (0, half))
+            value = emit(builder, low, high)
+        return builder.extract_element(value, I32(0))
+
+    return primitive(types.float32)(fold)
+
+
+splat = _lanewise(lambda _, value: value)
+fma = _lanewise(emit_fma)
+maximum, minimum = _lanewise(_emit_larger), _lanewise(_emit_smaller)
+largest, total = _reduction(_emit_larger), _reduction(ir.IRBuilder.fadd)
+overload_operator(operator.add, VectorType, _lanewise(ir.IRBuilder.fadd))
+overload_operator(operator.sub, VectorType, _lanewise(ir.IRBuilder.fsub))
+overload_operator(operator.mul, VectorType, _lanewise(ir.IRBuilder.fmul))
+overload_operator(operator.truediv, VectorType, _lanewise(ir.IRBuilder.fdiv))
+
+
+@_lanewise
+def where_at_least(builder: Any, x: Any, bound: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">=", x, bound), then, otherwise)
+
+
+@primitive(VECTOR)
+def keep(builder: Any, x: Any, start: Any, stop: Any, fill: Any) -> Any:
+    """Lanes start to stop of x, with `fill` in the others, whatever those held."""
+    inside = builder.and_(builder.not_(_emit_below(builder, start)), _emit_below(builder, stop))
+    return builder.select(inside, x, emit_vector(builder, fill))
+
+
+@primitive(VECTOR)
+def load(builder: Any, pointer: Any, *, kinds: Any) -> Any:
+    """PANEL values, widened exactly. Word i of bfloat16 holds lanes i and i + PANEL/2: a shift and a mask part them."""
+    if kinds[0].dtype == F16:
+        return builder.fpext(emit_load(builder, pointer, ir.VectorType(ir.HalfType(), PANEL)), LANES)
+    if kinds[0].dtype == BF16:
+        half = PANEL // 2
+        words = emit_load(builder, pointer, ir.VectorType(I32, half))
+        low, high = builder.shl(words, _indices([16] * half)), builder.and_(words, _indices([-65536] * half))
+        return builder.bitcast(builder.shuffle_vector(low, high, _indices(range(PANEL))), LANES)
+    return emit_load(builder, pointer)
+
+
+@primitive(types.void)
+def store(builder: Any, pointer: Any, x: Any, *, kinds: Any) -> None:
+    """Store as float32 or float16. The latter saturates, since one inf in the KV would turn 0 * value into NaN."""
+    if kinds[0].dtype == F16:
+        limit = emit_vector(builder, F32(65504))
+        x = _emit_smaller(builder, limit, _emit_larger(builder, builder.fneg(limit), x))
+        x = builder.fptrunc(x, ir.VectorType(ir.HalfType(), PANEL))
+    emit_store(builder, pointer, x)
+
+
+@primitive(types.void)
+def store_first(builder: Any, pointer: Any, x: Any, count: Any) -> None:
+    """Store the first `count` lanes, or all if there are fewer, and leave the memory after them alone."""
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(PANEL)), likely=True) as (whole, part):
+        with whole:
+            emit_store(builder, pointer, x)
+        with part:
+            name = f"llvm.masked.store.v{PANEL}f32.p0"
+            call(builder, name, ir.VoidType(), x, pointer, I32(4), _emit_below(builder, count))
+
+
+@primitive(types.void)
+def prefetch(builder: Any, pointer: Any, offset_bytes: Any) -> None:
+    """Ask for a line in the second-level cache. Any address is safe."""
+    address = builder.gep(builder.bitcast(pointer, ir.IntType(8).as_pointer()), [offset_bytes])
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+
+@primitive(types.int64)
+def item_bytes(builder: Any, pointer: Any, *, kinds: Any) -> Any:
+    return ir.IntType(64)(kinds[0].dtype.bitwidth // 8)
+
+
+@primitive(lambda _, like: like)
+def recast(builder: Any, pointer: Any, like: Any) -> Any:
+    return builder.bitcast(pointer, like.type)
+
+
+@_lanewise
+def _add_to_exponent(builder: Any, x: Any, low_bits: Any) -> Any:
+    shifted = builder.shl(builder.bitcast(low_bits, WORDS), _indices([23] * PANEL))
+    return builder.bitcast(builder.add(builder.bitcast(x, WORDS), shifted), LANES)
+
+
+@inline
+def exp2(x: Vector) -> Vector:
+    """2**x for x <= 126, within 2e-7 of its value. It is exactly 1 at 0, and exactly 0 below -100: never a denormal."""
+    rounder = 1.5 * 2.0**23  # Adding it leaves the nearest integer in the low bits.
+    whole = x + rounder
+    r = x - (whole - rounder)
+    p = fma(fma(r, 0.00132647273, 0.00967151299), r, 0.0555073358)
+    p = fma(fma(fma(p, r, 0.240222424), r, 0.693147004), r, 1.0)
+    return where_at_least(x, -100.0, _add_to_exponent(p, whole), 0.0)

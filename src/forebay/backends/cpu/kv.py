@@ -1,0 +1,33 @@
+"""KV storage. A page holds every layer's keys and values for its tokens in one stretch, which can be handed back."""
+
+import mmap
+from typing import Any
+
+import numpy as np
+
+from forebay.backends.cpu.arena import reserve
+from forebay.backends.cpu.program import Argument
+from forebay.backends.cpu.target import PAGE, host
+from forebay.models.ops import Shape
+
+
+class KvStore:
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], most_bytes: int) -> None:
+        self.dtype, self._kv_heads = dtype, shape.kv_heads
+        self._head_stride = PAGE * (shape.head_size + host().padded(shape.head_size))
+        # With an even count, one head's pages would crowd into a few sets of the second-level cache.
+        page_stride = (shape.layers * shape.kv_heads | 1) * self._head_stride
+        self.page_bytes = page_stride * dtype.itemsize
+        self._memory = reserve(max(1, most_bytes // self.page_bytes) * self.page_bytes)
+        self.pages = np.frombuffer(self._memory, dtype).reshape(-1, page_stride)
+
+    def arguments(self, layer: int) -> dict[str, Argument]:
+        """How a kernel finds a layer's KV."""
+        first_head = self.pages[0, layer * self._kv_heads * self._head_stride :]
+        return {"kv": first_head, "page_stride": self.pages.shape[1], "head_stride": self._head_stride}
+
+    def release(self, pages: range) -> None:
+        start = -(-pages.start * self.page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        stop = pages.stop * self.page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        if start < stop:
+            self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)

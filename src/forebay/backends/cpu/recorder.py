@@ -1,0 +1,172 @@
+"""The operations protocol on a CPU: each operation appends instructions to a program, over preallocated buffers."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay.backends.cpu.arena import Arena
+from forebay.backends.cpu.batch import BLOCKS, Batch
+from forebay.backends.cpu.kv import KvStore
+from forebay.backends.cpu.program import Grid, Program
+from forebay.backends.cpu.target import QUERY_ROWS, SEGMENT, STRIDE, host
+from forebay.backends.cpu.weights import Weights
+from forebay.models.ops import Attention, Linear, Norm, Rotary, Shape
+
+LEFT_OPERAND_BYTES = 384 << 10
+"""A product's block of rows stays in the second-level cache while the weights stream past it."""
+
+
+@dataclass(eq=False)
+class Value:
+    """Rows of `width` floats. Each row is padded, so that a kernel may read a whole vector at any of its columns."""
+
+    buffer: NDArray[np.float32]
+    width: int
+
+    @property
+    def stride(self) -> int:
+        return int(self.buffer.shape[1])
+
+
+class Recorder:
+    def __init__(self, shape: Shape, weights: Weights, kv: KvStore, batch: Batch, workspace: Arena, rows: int) -> None:
+        self.program = Program()
+        self.products = 0
+        """Multiply-adds per row, over every linear layer recorded."""
+        self._shape, self._weights, self._kv, self._batch = shape, weights, kv, batch
+        self._workspace, self._rows = workspace, rows
+        self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
+        self._turns: dict[Rotary, Value] = {}
+
+    def value(self, width: int) -> Value:
+        """A new value. Once the model drops it no later operation can name it, so its buffer is used again."""
+        spare = self._spare[width]
+        buffer = spare.pop() if spare else self._workspace.zeros((self._rows, host().padded(width) + host().panel))
+        value = Value(buffer, width)
+        weakref.finalize(value, spare.append, buffer).atexit = False
+        return value
+
+    def embed_tokens(self, table: Linear) -> Value:
+        return self._embed(self._batch.tokens, table, None)
+
+    def embed_positions(self, table: Linear, residual: Value) -> Value:
+        return self._embed(self._batch.positions, table, residual)
+
+    def norm(self, x: Value, layer: Norm) -> Value:
+        out = self.value(x.width)
+        self._norm(x.buffer, x.stride, layer, x.width // layer.gain.shape[0], out.buffer)
+        return out
+
+    def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
+        target, packed, out = host(), self._weights.packed(layer), self.value(layer.outputs)
+        rows = min(max(LEFT_OPERAND_BYTES // (4 * layer.inputs), 48), 192) // target.rows * target.rows
+        self.products += packed.panels.size
+        self.program.add(
+            f"linear_{packed.panels.dtype.name}",
+            Grid(rows, groups=target.padded(layer.outputs) // target.panel),
+            scratch_floats=2 * target.rows * target.panel + _staged_floats(rows, layer.inputs),
+            x=x.buffer,
+            x_stride=x.stride,
+            inputs=layer.inputs,
+            weights=packed.panels,
+            bias=packed.bias,
+            activation=layer.activation,
+            gated=layer.gated,
+            residual=(residual or out).buffer,
+            has_residual=residual is not None,
+            out=out.buffer,
+            out_stride=out.stride,
+        )
+        return out
+
+    def attention(self, qkv: Value, layer: Attention) -> Value:
+        target, shape, batch, size = host(), self._shape, self._batch, self._shape.head_size
+        keys = qkv.buffer[:, shape.heads * size :]
+        for norm, part, heads in ((layer.query_norm, qkv.buffer, shape.heads), (layer.key_norm, keys, shape.kv_heads)):
+            if norm:
+                self._norm(part, qkv.stride, norm, heads, part)
+        turns = self._angles(layer.rotary) if layer.rotary else qkv
+        shared = {"qkv": qkv.buffer, "stride": qkv.stride, "size": size, **self._kv.arguments(layer.layer)}
+        self.program.add(
+            f"write_kv_{self._kv.dtype.name}",
+            Grid(rows=32, groups=shape.kv_heads),
+            scratch_floats=target.padded(size),
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            turns=turns.buffer,
+            turns_stride=turns.stride,
+            rotates=layer.rotary is not None,
+            slots=batch.slots,
+            **shared,
+        )
+        out = self.value(shape.heads * size)
+        running = QUERY_ROWS * (2 + 2 * target.panel + target.padded(size))
+        self.program.add(
+            f"attend_{self._kv.dtype.name}",
+            Grid(rows=1, count=BLOCKS),
+            scratch_floats=running + target.rows * STRIDE + _staged_floats(QUERY_ROWS, size),
+            blocks=batch.blocks,
+            positions=batch.positions,
+            page_tables=batch.page_tables,
+            group=shape.heads // shape.kv_heads,
+            scale=layer.scale,
+            window=min(layer.window or shape.context, shape.context),
+            out=out.buffer,
+            out_stride=out.stride,
+            **shared,
+        )
+        return out
+
+    def _embed(self, ids: NDArray[np.int64], table: Linear, residual: Value | None) -> Value:
+        panels, out = self._weights.packed(table).panels, self.value(table.inputs)
+        self.program.add(
+            f"embed_{panels.dtype.name}",
+            Grid(rows=4),
+            scratch_floats=panels[0].size,
+            ids=ids,
+            weights=panels,
+            width=table.inputs,
+            residual=(residual or out).buffer,
+            has_residual=residual is not None,
+            out=out.buffer,
+            out_stride=out.stride,
+        )
+        return out
+
+    def _norm(self, x: NDArray[np.float32], stride: int, layer: Norm, runs: int, out: NDArray[np.float32]) -> None:
+        width = layer.gain.shape[0]
+        self.program.add(
+            "norm",
+            Grid(rows=8, groups=runs),
+            x=x,
+            stride=stride,
+            width=width,
+            gain=self._weights.vector(layer.gain, width),
+            bias=self._weights.vector(layer.bias, width),
+            centred=layer.bias is not None,
+            eps=float(layer.eps),
+            out=out,
+        )
+
+    def _angles(self, rotary: Rotary) -> Value:
+        if rotary not in self._turns:
+            half = len(rotary.frequencies)
+            out = self._turns[rotary] = self.value(2 * half)
+            self.program.add(
+                "angles",
+                Grid(rows=8),
+                positions=self._batch.positions,
+                frequencies=np.array(rotary.frequencies, np.float32),
+                half=half,
+                magnitude=float(rotary.magnitude),
+                out=out.buffer,
+                stride=out.stride,
+            )
+        return self._turns[rotary]
+
+
+def _staged_floats(rows: int, depth: int) -> int:
+    return -(-depth // SEGMENT) * rows * STRIDE

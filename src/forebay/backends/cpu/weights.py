@@ -1,0 +1,96 @@
+"""Weights in the kernels' layout. Space is set aside while a model is recorded, and filled once it is known to fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay.backends.cpu.arena import Arena
+from forebay.backends.cpu.program import Grid, Program, Team
+from forebay.backends.cpu.target import host
+from forebay.errors import StartupError
+from forebay.models.checkpoint import Checkpoint
+from forebay.models.ops import Linear, Tensor
+
+
+@dataclass(frozen=True)
+class Packed:
+    panels: NDArray[Any]
+    """[panels, inputs, panel width]. A gated layer's two matrices take turns, panel by panel."""
+    bias: NDArray[np.float32]
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, dtype: np.dtype[Any] | None) -> None:
+        self.arena = Arena()
+        self._checkpoint, self._dtype = checkpoint, dtype
+        self._packed: dict[Linear, Packed] = {}
+        self._fills: list[tuple[Tensor, Callable[[NDArray[Any], Team], None]]] = []
+
+    def vector(self, tensor: Tensor | None, width: int) -> NDArray[np.float32]:
+        """A gain or a bias as float32, padded for whole-vector reads. None stands for zeros."""
+        values = self.arena.zeros((host().padded(width),))
+        if tensor:
+            self._fills.append((tensor, partial(_scatter, values, np.arange(width))))
+        return values
+
+    def packed(self, layer: Linear) -> Packed:
+        if layer not in self._packed:
+            self._packed[layer] = self._reserve(layer)
+        return self._packed[layer]
+
+    def fill(self, team: Team) -> None:
+        # Largest first: the copy being read is then held while most of the arena is still untouched.
+        for tensor, fill in sorted(self._fills, key=lambda entry: -prod(entry[0].shape)):
+            try:
+                with np.errstate(over="raise"):
+                    fill(self._checkpoint.read(tensor), team)
+            except FloatingPointError:
+                raise StartupError(
+                    f"{tensor.name} has values too large for {self._dtype}. Leave --dtype out."
+                ) from None
+        self._fills.clear()
+
+    def _reserve(self, layer: Linear) -> Packed:
+        panel = host().panel
+        stored = {self._checkpoint.dtype_of(weight) for weight in layer.weights}
+        dtype = self._dtype if self._dtype is not None else stored.pop() if len(stored) == 1 else np.dtype(np.float32)
+        width = host().padded(layer.outputs) * (1 + layer.gated)
+        packed = Packed(self.arena.zeros((width // panel, layer.inputs, panel), dtype), self.arena.zeros((width,)))
+        start = 0
+        for part, weight in enumerate(layer.weights):
+            rows = np.arange(weight.shape[0])
+            columns = (rows // panel * 2 + part) * panel + rows % panel if layer.gated else start + rows
+            start += len(rows)
+            self._fills.append((weight, partial(_pack, packed.panels, columns)))
+            if layer.biases:
+                self._fills.append((layer.biases[part], partial(_scatter, packed.bias, columns)))
+        return packed
+
+
+def _scatter(out: NDArray[np.float32], columns: NDArray[Any], values: NDArray[Any], _: Team) -> None:
+    out[columns] = values
+
+
+def _pack(panels: NDArray[Any], columns: NDArray[Any], matrix: NDArray[Any], team: Team) -> None:
+    _, inputs, panel = panels.shape
+    matrix, lanes = matrix.astype(panels.dtype, copy=False), columns % panel
+    if panels.dtype.name == "bfloat16":  # Lanes i and i + panel/2 share a 32-bit word.
+        lanes = lanes % (panel // 2) * 2 + lanes // (panel // 2)
+    row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
+    program = Program()
+    program.add(
+        f"pack_{panels.dtype.name}",
+        Grid(rows=2 * panel),
+        source=matrix,
+        row_step=row_step,
+        column_step=column_step,
+        inputs=inputs,
+        places=columns // panel * inputs * panel + lanes,
+        out=panels,
+    )
+    team.run(program, len(matrix))

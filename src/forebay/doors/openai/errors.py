@@ -1,0 +1,36 @@
+"""Failures in OpenAI's shape."""
+
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from forebay.doors.http import json_response
+from forebay.errors import EngineFailure, InvalidRequest, Overloaded
+
+
+class UnknownModel(InvalidRequest):
+    pass
+
+
+STATUSES = {UnknownModel: 404, InvalidRequest: 400, Overloaded: 429, EngineFailure: 503}
+TYPES = {404: "not_found_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif type(error) in STATUSES:
+        status, message = STATUSES[type(error)], str(error)
+    else:
+        status, message = 500, "The server failed. The cause is in its log."
+    field = error.field if isinstance(error, InvalidRequest) else None
+    kind = TYPES.get(status, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": field, "code": status}}
+
+
+async def error_response(_: Request, error: Exception) -> Response:
+    body = error_body(error)
+    headers = {"Retry-After": "1"} if isinstance(error, Overloaded) else getattr(error, "headers", None)
+    return json_response(body, body["error"]["code"], headers)

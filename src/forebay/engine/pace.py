@@ -1,0 +1,44 @@
+"""How much work a step may take on. The target is a time, as a multiple of a plain decode step's, learnt as it goes.
+
+A step lasts about max(floor, rate * work): the floor is the time to read the weights once, and a unit
+of work is one token's trip through them.
+"""
+
+import math
+from collections import deque
+from statistics import median
+
+from forebay.backends.protocol import Costs
+
+STREAMING_STRETCH = 5
+"""Streams are promised no pause over 10 decode steps. Aiming at half leaves room for a noisy machine."""
+IDLE_STRETCH = 32
+"""With no stream to pause, a step only has to be short enough for new arrivals and cancellations."""
+LIGHT, HEAVY = 8, 24
+"""Steps with less work than the first show the floor, and those with more than the second show the rate."""
+
+
+class Pace:
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
+        self._floors: deque[float] = deque(maxlen=15)
+        self._rates: deque[float] = deque(maxlen=7)
+
+    def work(self, start: int, count: int, logit_rows: int) -> float:
+        return count * (1 + self._costs.attention * (start + count / 2)) + self._costs.logits * logit_rows
+
+    def tokens_within(self, work: float, start: int, scoring: bool) -> int:
+        """The longest chunk from `start` that takes no more than `work`."""
+        a, b = self._costs.attention, 1 + self._costs.attention * start + self._costs.logits * scoring
+        return int(2 * work / (b + math.sqrt(b * b + 2 * a * work))) if work > 0 else 0
+
+    def allowance(self, decoding: float, streaming: bool) -> float:
+        """The work of a whole step, of which `decoding` is owed to the running streams."""
+        floor = median(self._floors) / median(self._rates) if self._floors and self._rates else LIGHT
+        return (STREAMING_STRETCH if streaming else IDLE_STRETCH) * max(floor, decoding, HEAVY / STREAMING_STRETCH + 1)
+
+    def observe(self, work: float, seconds: float) -> None:
+        if work < LIGHT:
+            self._floors.append(seconds)
+        elif work > HEAVY:
+            self._rates.append(seconds / work)

@@ -1,0 +1,101 @@
+"""The pool of KV pages, which is also the prefix cache.
+
+A page gets its key, a hash of all the tokens up to its end, as soon as those tokens are known, which for
+a prompt is before any is computed. Sequences with a common prefix therefore hold the same pages from the
+start, and whichever of them has its turn fills the next slots for all. No slot is written twice.
+
+Every page is held, or idle (cached, evicted oldest first), or blank, or has never been touched.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class _Page:
+    holders: int = 0
+    filled: int = 0
+    key: bytes | None = None
+
+
+class PagePool:
+    def __init__(self, size: int, page_tokens: int) -> None:
+        self.size, self.page_tokens = size, page_tokens
+        self._touched: list[_Page] = []
+        self._by_key: dict[bytes, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._blank: list[int] = []
+
+    @property
+    def held(self) -> int:
+        return len(self._touched) - len(self._idle) - len(self._blank)
+
+    @property
+    def available(self) -> int:
+        return self.size - self.held
+
+    @property
+    def touched(self) -> range:
+        return range(len(self._touched))
+
+    def count_held(self, keys: Iterable[bytes]) -> int:
+        """How many of these pages could be claimed at no cost, since somebody holds them already."""
+        return sum(key in self._by_key and self._by_key[key] not in self._idle for key in keys)
+
+    def claim(self, key: bytes | None = None) -> int:
+        """Hold the page with this key, or else an empty one. The caller has checked `available`."""
+        number = self._by_key.get(key) if key else None
+        if number is None:
+            number = self._empty_page()
+            if key:
+                self.publish(number, key)
+        self._idle.pop(number, None)
+        self._touched[number].holders += 1
+        return number
+
+    def publish(self, number: int, key: bytes) -> None:
+        if self._by_key.setdefault(key, number) == number:
+            self._touched[number].key = key
+
+    def filled(self, number: int) -> int:
+        return self._touched[number].filled
+
+    def fill(self, number: int, slots: int) -> None:
+        self._touched[number].filled = slots
+
+    def release(self, numbers: Sequence[int]) -> None:
+        for number in reversed(numbers):  # A prefix then outlives what follows it.
+            page = self._touched[number]
+            page.holders -= 1
+            if page.holders:
+                continue
+            if page.key and page.filled == self.page_tokens:
+                self._idle[number] = None
+            else:
+                self._erase(number)
+                self._blank.append(number)
+
+    def forget(self) -> range:
+        """Drop the cache, when no page is held. Returns the pages whose memory can now go back to the system."""
+        if self.held:
+            raise ValueError("Pages are still held")
+        touched = self.touched
+        for record in (self._touched, self._by_key, self._idle, self._blank):
+            record.clear()
+        return touched
+
+    def _empty_page(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        if len(self._touched) < self.size:
+            self._touched.append(_Page())
+            return len(self._touched) - 1
+        number, _ = self._idle.popitem(last=False)
+        self._erase(number)
+        return number
+
+    def _erase(self, number: int) -> None:
+        if key := self._touched[number].key:
+            del self._by_key[key]
+        self._touched[number] = _Page()

@@ -1,0 +1,166 @@
+"""Decides what each step computes. It counts tokens: a decode and a prompt chunk differ only in their length.
+
+A running sequence holds pages for all its known tokens, and a waiting one holds none.
+"""
+
+import time
+from dataclasses import dataclass, field
+from itertools import count
+
+from forebay.backends.protocol import Chunk, Outcome
+from forebay.engine.messages import Submit, Update
+from forebay.engine.pace import Pace
+from forebay.engine.pages import PagePool
+from forebay.engine.sequence import Sequence
+from forebay.engine.waiting import WaitingQueue
+
+MOST_PASSES = 3
+"""Short prompts go first, but the oldest prompt gets at least one step in every four."""
+
+
+@dataclass
+class Plan:
+    sequences: list[Sequence] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    tokens: int = 0
+    work: float = 0
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, pace: Pace, most_running: int, step_tokens: int) -> None:
+        self.pool, self.waiting = pool, WaitingQueue()
+        self.running: dict[int, Sequence] = {}
+        self.preemptions = 0
+        self._pace, self._most_running, self._step_tokens = pace, most_running, step_tokens
+        self._sequences: dict[int, Sequence] = {}
+        self._arrivals = count()
+        self._passes = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._sequences
+
+    def add(self, request: Submit) -> None:
+        sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals))
+        self.waiting.add(sequence)
+
+    def remove(self, request_id: int) -> None:
+        """The one way out, for a finish or a cancellation. The two may cross, so an unknown id is no fault."""
+        if sequence := self._sequences.pop(request_id, None):
+            if request_id in self.running:
+                self._vacate(sequence)
+            else:
+                self.waiting.remove(sequence)
+
+    def plan(self) -> Plan:
+        self._grow()
+        self._admit()
+        plan, prompts = Plan(), []
+        for sequence in self.running.values():
+            self._catch_up(sequence)
+            if sequence.gap == 1:
+                self._include(plan, sequence, 1)
+            else:
+                prompts.append(sequence)
+        if prompts:
+            self._include_prompts(plan, prompts)
+        return plan
+
+    def record(self, plan: Plan, outcomes: list[Outcome]) -> list[Update]:
+        updates, size = [], self.pool.page_tokens
+        for sequence, chunk, outcome in zip(plan.sequences, plan.chunks, outcomes, strict=True):
+            for index in self._page_span(chunk.start, chunk.end):
+                filled = min(size, chunk.end - index * size)
+                self.pool.fill(sequence.pages[index], filled)
+                if filled == size:
+                    self.pool.publish(sequence.pages[index], sequence.key(index, size))
+            if update := sequence.record(chunk, outcome):
+                updates.append(update)
+                if update.finish:
+                    self.remove(update.id)
+        return updates
+
+    def _page_span(self, start: int, end: int) -> range:
+        return range(start // self.pool.page_tokens, -(-end // self.pool.page_tokens))
+
+    def _grow(self) -> None:
+        """Find a page for each new token that needs one, preempting from the back of the ranking."""
+        short = [s for s in self.running.values() if len(s.tokens) > len(s.pages) * self.pool.page_tokens]
+        for sequence in sorted(short, key=lambda s: s.rank):
+            while sequence.pages and not self.pool.available:
+                self._preempt(max(self.running.values(), key=lambda s: s.rank))
+            if sequence.pages:
+                sequence.pages.append(self.pool.claim())
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its tokens and seed stay, so it resumes exactly, from whatever of its KV is still cached by then."""
+        self._vacate(sequence)
+        sequence.preempted = True
+        self.waiting.add(sequence)
+        self.preemptions += 1
+
+    def _vacate(self, sequence: Sequence) -> None:
+        del self.running[sequence.request.id]
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+
+    def _admit(self) -> None:
+        """Nobody passes a sequence that does not fit yet, or a large one could wait for ever."""
+        size = self.pool.page_tokens
+        while self.waiting and len(self.running) < self._most_running:
+            sequence = self.waiting.first
+            pages = len(self._page_span(0, len(sequence.tokens)))
+            keys = [sequence.key(index, size) for index in range(sequence.skippable // size)]
+            # A spare page for each running sequence keeps the newcomer from being preempted at once.
+            if pages - self.pool.count_held(keys) + len(self.running) > self.pool.available:
+                return
+            self.running[sequence.request.id] = self.waiting.pop()
+            sequence.pages = [*map(self.pool.claim, keys), *(self.pool.claim() for _ in range(pages - len(keys)))]
+            sequence.admitted_at = sequence.admitted_at or time.monotonic()
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Skip the tokens that the cache, or a sequence sharing its pages, has already computed."""
+        size, before = self.pool.page_tokens, sequence.computed
+        while True:
+            index, slot = divmod(sequence.computed, size)
+            if (ahead := self.pool.filled(sequence.pages[index]) - slot) == 0:
+                break
+            sequence.computed += ahead
+        if not sequence.preempted:
+            sequence.cached += sequence.computed - before
+
+    def _include(self, plan: Plan, sequence: Sequence, tokens: int) -> Chunk:
+        chunk = sequence.chunk(tokens)
+        plan.sequences.append(sequence)
+        plan.chunks.append(chunk)
+        plan.tokens += tokens
+        plan.work += self._pace.work(chunk.start, tokens, len(chunk.scored) + (chunk.draw is not None))
+        return chunk
+
+    def _include_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
+        decoding, size = plan.work, self.pool.page_tokens
+        allowance = self._pace.allowance(decoding, streaming=bool(plan.chunks))
+        writing: set[int] = set()
+        for sequence in self._in_turn(prompts):
+            affordable = self._pace.tokens_within(allowance - plan.work, sequence.computed, sequence.scoring)
+            tokens = min(sequence.gap, self._step_tokens - plan.tokens, affordable if writing else max(affordable, 1))
+            if tokens <= 0:
+                break
+            span = self._page_span(sequence.computed, sequence.computed + tokens)
+            for index in span:  # Stop short of a shared page that another sequence is writing or has begun.
+                page = sequence.pages[index]
+                if page in writing or (index > span.start and self.pool.filled(page)):
+                    tokens = index * size - sequence.computed
+                    break
+                writing.add(page)
+            if tokens > 0 and self._include(plan, sequence, tokens).draw:
+                allowance = self._pace.allowance(decoding, streaming=True)  # Its first token is not kept waiting.
+
+    def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
+        prompts = sorted(prompts, key=lambda s: (*s.rank[:2], s.gap, s.arrival))
+        oldest = min(prompts, key=lambda s: s.arrival)
+        if prompts[0] is not oldest and self._passes < MOST_PASSES:
+            self._passes += 1
+            return prompts
+        self._passes = 0
+        return [oldest, *(s for s in prompts if s is not oldest)]

@@ -1,0 +1,1 @@
+"""What the machine offers, and how the memory budget is divided."""

@@ -1,0 +1,1 @@
+"""Architectures, each written once over the operations protocol, and the checkpoints that fill them."""

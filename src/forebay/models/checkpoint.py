@@ -1,0 +1,80 @@
+"""A folder's safetensors files. Opening them proves that they hold exactly the tensors the model needs."""
+
+import re
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from forebay.errors import StartupError
+from forebay.models.files import shards
+from forebay.models.ops import Tensor
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
+# Checkpoints also store values that follow from the config: masks, frequencies and a tied head.
+DERIVED = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq|^lm_head\.weight)$")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, needed: list[Tensor]) -> None:
+        files = {name: file for shard in shards(folder) for file in [_open(folder / shard)] for name in file.keys()}  # noqa: SIM118
+        self._stored: dict[Tensor, tuple[Any, str]] = {}
+        sizes: Counter[np.dtype[Any]] = Counter()
+        for tensor in needed:
+            # A base model's checkpoint lacks the leading "model." or "transformer.".
+            name = tensor.name if tensor.name in files else tensor.name.partition(".")[2]
+            if name not in files:
+                raise StartupError(f"The weights in {folder} lack {tensor.name}. Check that config.json is theirs.")
+            self._stored[tensor] = files.pop(name), name
+            sizes[self._checked_dtype(tensor)] += prod(tensor.shape)
+        if unused := [name for name in files if not DERIVED.search(name)]:
+            raise StartupError(
+                f"The weights in {folder} hold {unused[0]}, which the model in config.json has no use for, "
+                "so its answers would be wrong. Check that config.json is theirs."
+            )
+        self.dtype = sizes.most_common(1)[0][0]
+        """The type that most of the weights are stored in."""
+
+    def dtype_of(self, tensor: Tensor) -> np.dtype[Any]:
+        file, name = self._stored[tensor]
+        return DTYPES[file.get_slice(name).get_dtype()]
+
+    def read(self, tensor: Tensor) -> NDArray[Any]:
+        file, name = self._stored[tensor]
+        array: NDArray[Any] = file.get_tensor(name)
+        return array.T if tensor.transposed else array
+
+    def _checked_dtype(self, tensor: Tensor) -> np.dtype[Any]:
+        file, name = self._stored[tensor]
+        header = file.get_slice(name)
+        expected = list(tensor.shape[::-1] if tensor.transposed else tensor.shape)
+        if header.get_dtype() not in DTYPES:
+            raise StartupError(f"{name} is stored as {header.get_dtype()}. Use weights in {', '.join(DTYPES)}.")
+        if header.get_shape() != expected:
+            raise StartupError(
+                f"{name} has shape {header.get_shape()}, but config.json implies {expected}. "
+                "Check that config.json belongs to these weights."
+            )
+        return self.dtype_of(tensor)
+
+
+def _open(path: Path) -> Any:
+    try:
+        # Mapped files would count as resident memory, beside the packed copy, until loading ends.
+        return safe_open(path, framework="numpy", backend="pread")
+    except FileNotFoundError:
+        raise StartupError(
+            f"{path} is missing. Download it again; pickled weights (.bin, .pt) are never read, "
+            "so convert those to safetensors."
+        ) from None
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{path} is cut off or damaged ({error}). Delete it and download it again.") from None

@@ -1,0 +1,132 @@
+"""The operations that models are written over, and the layers that those operations take.
+
+A layer only describes: it names checkpoint tensors and their shapes. A back end decides how they
+are stored, so a model's size and structure are known from its config alone.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from enum import IntEnum
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Activation(IntEnum):
+    NONE = 0
+    SILU = 1
+    GELU_TANH = 2
+    RELU = 3
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A checkpoint tensor. Matrices are [outputs, inputs], stored the other way round if `transposed`."""
+
+    name: str
+    shape: tuple[int, ...]
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Linear:
+    """activation(x @ weights.T + biases), with several weights laid end to end as one product.
+
+    When `gated`, there are two weights and the result is activation(first) * second.
+    """
+
+    weights: tuple[Tensor, ...]
+    biases: tuple[Tensor, ...] = ()
+    activation: Activation = Activation.NONE
+    gated: bool = False
+
+    @property
+    def inputs(self) -> int:
+        return self.weights[0].shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.weights[0].shape[0] if self.gated else sum(weight.shape[0] for weight in self.weights)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm over each run of len(gain) values; with a bias it is a layer norm, which also centres them."""
+
+    gain: Tensor
+    eps: float
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Dimension i of a head turns with dimension i + half, by position * frequencies[i]."""
+
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal attention over one layer's KV. A token sees the last `window` tokens, itself included."""
+
+    layer: int
+    scale: float
+    rotary: Rotary | None = None
+    window: int | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context: int
+
+
+class Ops(Protocol[T]):
+    """What a back end offers a model. A T is a [tokens, width] value that only the back end can read."""
+
+    def embed_tokens(self, table: Linear) -> T: ...
+
+    def embed_positions(self, table: Linear, residual: T) -> T: ...
+
+    def norm(self, x: T, layer: Norm) -> T: ...
+
+    def linear(self, x: T, layer: Linear, residual: T | None = None) -> T: ...
+
+    def attention(self, qkv: T, layer: Attention) -> T:
+        """Store the tokens' keys and values, then attend. Each row of `qkv` is queries, keys, values."""
+        ...
+
+
+class Model(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    def hidden(self, ops: Ops[T]) -> T:
+        """The last layer's output for every token of a step."""
+        ...
+
+    def logits(self, ops: Ops[T], hidden: T) -> T:
+        """Logits for some rows of `hidden`; most prompt tokens never need theirs."""
+        ...
+
+
+def tensors(model: Model) -> list[Tensor]:
+    """Every checkpoint tensor that the model's layers name, once each."""
+
+    def walk(item: object) -> Iterator[Tensor]:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, tuple | list):
+            for part in item:
+                yield from walk(part)
+        elif is_dataclass(item):
+            yield from walk([getattr(item, field.name) for field in fields(item)])
+
+    return list(dict.fromkeys(walk(list(vars(model).values()))))

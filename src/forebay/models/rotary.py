@@ -1,0 +1,113 @@
+"""Rotary frequencies from a config, as transformers 4 (`rope_theta`, `rope_scaling`) or 5 (`rope_parameters`) has it.
+
+Unscaled frequencies are rounded as float32 arithmetic rounds them in training, since at position 100,000
+a last bit is worth 0.006 radians.
+"""
+
+import math
+from ctypes import c_float
+from typing import Any
+
+import msgspec
+
+from forebay.models.config import Count, Positive, parse, unsupported
+from forebay.models.ops import Rotary
+
+
+class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    rope_theta: Positive
+    original_max_position_embeddings: Count
+    factor: Positive = 1
+
+    def slowed(self, frequency: float, index: int, half: int) -> float:
+        """How much of the way, from 0 to 1, a frequency moves to itself over `factor`."""
+        return 0
+
+    def magnitude(self) -> float:
+        return 1.0
+
+
+class LinearScaling(Unscaled, kw_only=True):
+    factor: Positive
+
+    def slowed(self, frequency: float, index: int, half: int) -> float:
+        return 1
+
+
+class Llama3Scaling(Unscaled, kw_only=True):
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+
+    def slowed(self, frequency: float, index: int, half: int) -> float:
+        turns = self.original_max_position_embeddings * frequency / (2 * math.pi)
+        return 1 - _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+
+
+class YarnScaling(Unscaled, kw_only=True):
+    factor: Positive
+    attention_factor: float | None = None
+    mscale: float = 0
+    mscale_all_dim: float = 0
+    beta_fast: Positive = 32
+    beta_slow: Positive = 1
+    truncate: bool = True
+    finetuned: bool = False  # Early YaRN checkpoints record this; it takes no part in the maths.
+
+    def slowed(self, frequency: float, index: int, half: int) -> float:
+        low, high = (
+            half * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        return _ramp(index, max(low, 0), min(high, 2 * half - 1))
+
+    def magnitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+
+SCALINGS: dict[str, type[Unscaled]] = {
+    "default": Unscaled,
+    "linear": LinearScaling,
+    "llama3": Llama3Scaling,
+    "yarn": YarnScaling,
+}
+
+
+def _ramp(x: float, low: float, high: float) -> float:
+    return min(max((x - low) / ((high - low) or 1e-3), 0), 1)
+
+
+def read_rotary(config: dict[str, Any], head_size: int, context: int) -> Rotary:
+    field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    settings = {
+        "rope_theta": config.get("rope_theta", 10_000),
+        "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
+        "original_max_position_embeddings": context,
+    }
+    settings |= {k: v for k, v in parse(config.get(field) or {}, dict[str, Any], field).items() if v is not None}
+    if original := config.get("original_max_position_embeddings"):
+        settings["original_max_position_embeddings"] = original
+    if (share := settings.pop("partial_rotary_factor")) != 1:
+        raise unsupported("partial_rotary_factor", share)
+    if head_size % 2:
+        raise unsupported("head_dim", head_size, "Rotary embeddings need an even head size.")
+    kind = str(settings.pop("rope_type", settings.pop("type", "default")))
+    if kind not in SCALINGS:
+        raise unsupported(f"{field}.rope_type", kind, f"It has {', '.join(SCALINGS)}.")
+    if kind == "yarn":
+        settings.setdefault("factor", context / parse(settings["original_max_position_embeddings"], int, field))
+    scaling = parse(settings, SCALINGS[kind], f"{field} in config.json")
+    frequencies = []
+    for index in range(head_size // 2):
+        wavelength = c_float(scaling.rope_theta ** c_float(2 * index / head_size).value).value
+        frequency = c_float(1 / wavelength).value
+        slowed = scaling.slowed(frequency, index, head_size // 2)
+        frequencies.append(frequency * (1 - slowed + slowed / scaling.factor))
+    return Rotary(tuple(frequencies), scaling.magnitude())

@@ -1,0 +1,76 @@
+"""The front's end of the engine: a plain subprocess, reached over a socket pair."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from forebay.engine.messages import LENGTH_BYTES, Cancel, Failed, Ready, Report, Start, Submit, frame
+from forebay.errors import StartupError
+
+_REPORTS = msgspec.msgpack.Decoder(Report)
+
+
+class EngineProcess:
+    """Creating it starts the process, which gets on with its imports while the front finds the model."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "forebay.engine", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the front to handle.
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads would spin at start-up.
+            )
+        self._writer: asyncio.StreamWriter | None = None
+
+    def start(self, settings: Start) -> None:
+        with suppress(ConnectionError):  # `ready` reports it.
+            self._socket.sendall(frame(settings))
+
+    async def ready(self) -> Ready:
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        message = await self._receive()
+        if message is None:
+            raise StartupError(f"The engine ended while starting ({self._cause()}).")
+        answer: Ready | Failed = msgspec.msgpack.decode(message, type=Ready | Failed)
+        if isinstance(answer, Failed):
+            raise StartupError(answer.message)
+        return answer
+
+    def send(self, commands: list[Submit] | list[Cancel]) -> None:
+        """Commands sent together take effect before the same step."""
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(frame(commands))
+
+    async def listen(self, receive: Callable[[Report], None]) -> str:
+        """Pass on every report until the engine ends, then say how it did."""
+        while (message := await self._receive()) is not None:
+            receive(_REPORTS.decode(message))
+        return self._cause()
+
+    def close(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)  # It holds nothing that needs saving.
+            self._process.wait()
+        (self._writer or self._socket).close()
+
+    async def _receive(self) -> bytes | None:
+        try:
+            return await self._reader.readexactly(int.from_bytes(await self._reader.readexactly(LENGTH_BYTES)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+    def _cause(self) -> str:
+        status = self._process.wait()
+        if status == -signal.SIGKILL:
+            return "it was killed; if the system ran out of memory, lower --memory"
+        return f"signal {-status}" if status < 0 else f"exit status {status}; the cause is in the server's log"

@@ -1,0 +1,152 @@
+"""What a door asks for, and the checks that keep anything wrong with it from the engine."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from forebay.backends.protocol import MAX_TOP_LOGPROBS, Sampler
+from forebay.engine.messages import Submit
+from forebay.errors import InvalidRequest
+from forebay.models.files import GenerationConfig
+
+INT64 = -(2**63), 2**63 - 1
+BOUNDS: dict[str, tuple[float, float]] = {
+    "n": (1, 128),
+    "max_tokens": (0, math.inf),
+    "min_tokens": (0, math.inf),
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, INT64[1]),
+    "min_p": (0, 1),
+    "seed": (INT64[0], 2**64 - 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "logprobs": (0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+    "priority": INT64,
+}
+# These cost time at every step, which other requests would pay for too.
+MOST_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024, "cache_salt": 1024}
+LONGEST_STOP = 1024
+MOST_BIAS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to continue a prompt. A setting left as None comes from the model's generation config."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    priority: int = 0
+    cache_salt: str = ""
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in BOUNDS.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise InvalidRequest(f"{name} is {value}, but must be {allowed}.", name)
+        for name, most in MOST_ITEMS.items():
+            if (length := len(getattr(self, name))) > most:
+                raise InvalidRequest(f"{name} has length {length}, but the limit is {most}. Shorten it.", name)
+        if not all(0 < len(stop) <= LONGEST_STOP for stop in self.stop):
+            raise InvalidRequest(f"Each stop string must have 1 to {LONGEST_STOP} characters.", "stop")
+        if not all(map(math.isfinite, self.logit_bias.values())):
+            raise InvalidRequest("logit_bias must hold finite numbers.", "logit_bias")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    field: str = "prompt"
+    """Where it came from, for error messages."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What one model allows, and what it chooses when a request is silent."""
+
+    vocab: int
+    max_model_len: int
+    eos_ids: frozenset[int]
+    defaults: GenerationConfig
+
+    def check_ids(self, ids: Sequence[int], name: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab:
+            bad = next(token for token in ids if not 0 <= token < self.vocab)
+            raise InvalidRequest(f"{name} has token id {bad}, but ids run from 0 to {self.vocab - 1}.", name)
+
+    def too_long(self, size: str, name: str) -> InvalidRequest:
+        return InvalidRequest(  # Clients recognise an overflow by the first sentence.
+            f"This model's maximum context length is {self.max_model_len} tokens. However, the request has {size}. "
+            f"Shorten the {name} or ask for fewer tokens.",
+            name,
+        )
+
+    def submissions(self, first_id: int, prompt: Prompt, sampling: Sampling, usual_tokens: int | None) -> list[Submit]:
+        """One for each of the prompt's `n` choices. `usual_tokens` is the door's default for max_tokens."""
+        max_tokens = self._max_tokens(prompt, sampling, usual_tokens)
+        self.check_ids(prompt.ids, prompt.field)
+        self.check_ids(sampling.stop_token_ids, "stop_token_ids")
+        self.check_ids(list(sampling.logit_bias), "logit_bias")
+        seed = secrets.randbits(64) if sampling.seed in (None, -1) else sampling.seed
+        assert seed is not None
+        chosen = {
+            name: value
+            for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+            for value in (getattr(self.defaults, name), getattr(sampling, name))
+            if value is not None
+        }
+        bias = {token: min(max(value, -MOST_BIAS), MOST_BIAS) for token, value in sampling.logit_bias.items()}
+        return [
+            Submit(
+                id=first_id + choice,
+                prompt=prompt.ids,
+                max_tokens=max_tokens,
+                sampler=Sampler(
+                    logit_bias=bias,
+                    frequency_penalty=sampling.frequency_penalty,
+                    presence_penalty=sampling.presence_penalty,
+                    seed=(seed + choice) % 2**64,
+                    **chosen,
+                ),
+                min_tokens=sampling.min_tokens,
+                stop_ids=(*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_ids)),
+                logprobs=sampling.logprobs,
+                prompt_logprobs=sampling.prompt_logprobs,
+                priority=sampling.priority,
+                cache_salt=sampling.cache_salt,
+            )
+            for choice in range(sampling.n)
+        ]
+
+    def _max_tokens(self, prompt: Prompt, sampling: Sampling, usual_tokens: int | None) -> int:
+        if not prompt.ids:
+            raise InvalidRequest(f"{prompt.field} is empty. Send at least one token.", prompt.field)
+        room = self.max_model_len - len(prompt.ids)
+        wanted = sampling.max_tokens
+        if wanted is None:
+            wanted = max(min(self.defaults.max_new_tokens or usual_tokens or room, room), sampling.min_tokens, 1)
+        if wanted > room:
+            raise self.too_long(f"{len(prompt.ids)} prompt tokens and asks for {wanted} more", prompt.field)
+        if sampling.min_tokens > wanted:
+            raise InvalidRequest(f"min_tokens is {sampling.min_tokens}, above the {wanted} allowed.", "min_tokens")
+        return wanted
