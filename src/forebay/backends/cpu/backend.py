@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from forebay.backends.cpu import library
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.batch import Batch
 from forebay.backends.cpu.kv import KvStore
@@ -52,13 +53,15 @@ class CpuBackend:
         self._chosen = head.value(self._hidden.width)
         self._picker = Picker(model.logits(head, self._chosen).buffer, shape.vocab)
         self._body, self._head = body.program, head.program
-        scratch = max(program.scratch_floats for program in (self._body, self._head, self._picker.sample))
-        self._team = Team(threads, workspace.zeros((threads, host().padded(scratch))))
+        self._programs = (self._body, self._head, self._picker.sample, self._picker.score)
+        self._scratch = workspace.zeros((threads, host().padded(max(p.scratch_floats for p in self._programs))))
         attention = 2 * shape.layers * shape.heads * shape.head_size
         self.costs = Costs(attention=attention / body.products, logits=head.products / body.products)
         self.footprint = Footprint(self._weights.arena.used, workspace.used, self.kv.page_bytes, PAGE)
 
     def load(self) -> None:
+        library.prepare(self._weights.kernels.union(*(program.kernels for program in self._programs)))
+        self._team = Team(self._scratch)
         self._weights.fill(self._team)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:

@@ -1,7 +1,8 @@
 """The compiled kernels: built once in a throwaway process, cached as object code, and linked in without Numba.
 
-The cache key covers every source that shapes the code, the compilers and the CPU, so a stale file is never
-read. A damaged or missing one is built again.
+Only `prepare` can compile, and the back end calls it before loading weights. The cache's key covers every
+source that shapes the code, the compilers and the CPU, so a stale file is never read. A damaged or missing
+one is built again.
 """
 
 import hashlib
@@ -10,9 +11,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import platformdirs
@@ -23,31 +28,42 @@ from forebay.errors import StartupError
 from forebay.models import ops
 
 log = logging.getLogger(__name__)
+SYMBOL = "forebay_kernel"
 
 
 class Build(msgspec.Struct):
     code: bytes
-    parameters: dict[str, list[str]]
+    parameters: list[str]
 
 
-class Library:
-    def __init__(self, build: Build) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        builder = llvm.JITLibraryBuilder().add_object_img(build.code).add_current_process()
-        for name in build.parameters:
-            builder.export_symbol(f"forebay_{name}")
-        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
-        self._symbols = builder.link(self._jit, "kernels")
-        self.parameters = build.parameters
+@dataclass(frozen=True)
+class Kernel:
+    address: int
+    parameters: list[str]
+    owner: Any
+    """Keeps the code in memory."""
 
-    def address(self, name: str) -> int:
-        return int(self._symbols[f"forebay_{name}"])
+
+linked: dict[str, Kernel] = {}
+
+
+def prepare(names: Iterable[str]) -> None:
+    """Make these kernels ready in `linked`."""
+    wanted = sorted(set(names) - set(linked))
+    folder = Path(os.environ.get("FOREBAY_CACHE_DIR") or platformdirs.user_cache_dir("forebay")) / f"kernels-{_key()}"
+    builds = {name: build for name in wanted if (build := _read(folder / name))}
+    if missing := [name for name in wanted if name not in builds]:
+        with _writable(folder) as output:
+            builds |= _compile(missing, output)
+    for name, build in builds.items():
+        builder = llvm.JITLibraryBuilder().add_object_img(build.code).add_current_process().export_symbol(SYMBOL)
+        owner = builder.link(_linker(), name)
+        linked[name] = Kernel(owner[SYMBOL], build.parameters, owner)
 
 
 def save(build: Build, path: Path) -> None:
     body = msgspec.msgpack.encode(build)
-    partial = path.with_suffix(f".{os.getpid()}")
+    partial = path.with_suffix(f".{os.urandom(8).hex()}")
     partial.write_bytes(hashlib.sha256(body).digest() + body)
     partial.replace(path)
 
@@ -61,31 +77,39 @@ def _read(path: Path) -> Build | None:
     return msgspec.msgpack.decode(body, type=Build) if hashlib.sha256(body).digest() == digest else None
 
 
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+@cache
 def _key() -> str:
-    sources = [*sorted(Path(__file__).with_name("kernels").glob("*.py")), *map(Path, (target.__file__, ops.__file__))]
+    kernels = sorted(Path(__file__).with_name("kernels").glob("*.py"))
+    sources = [*kernels, *map(Path, (__file__, target.__file__, ops.__file__))]
     facts = (llvm.get_process_triple(), target.host(), version("numba"), version("llvmlite"))
     return hashlib.sha256(repr(facts).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()[:32]
 
 
-def _compile(path: Path) -> Build:
-    log.info("Compiling kernels for this CPU (%s). This happens once and takes under a minute.", target.host().cpu)
-    status = subprocess.call([sys.executable, "-P", "-m", f"{__package__}.kernels", path], stdin=subprocess.DEVNULL)
-    if build := _read(path):
-        return build
-    raise StartupError(f"Compiling the kernels into {path} failed with status {status}; the cause is printed above.")
-
-
-@cache
-def load() -> Library:
-    folder = Path(os.environ.get("FOREBAY_CACHE_DIR") or platformdirs.user_cache_dir("forebay"))
-    path = folder / f"kernels-{_key()}.bin"
-    if build := _read(path):
-        return Library(build)
+@contextmanager
+def _writable(folder: Path) -> Iterator[Path]:
     try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         log.warning("Cannot write to %s (%s), so every start compiles. Set FOREBAY_CACHE_DIR.", folder, error.strerror)
         with tempfile.TemporaryDirectory() as scratch:
-            return Library(_compile(Path(scratch, path.name)))
-    return Library(_compile(path))
+            yield Path(scratch)
+    else:
+        yield folder
+
+
+def _compile(names: list[str], folder: Path) -> dict[str, Build]:
+    log.info("Compiling %d kernels for this CPU (%s). Later starts reuse them.", len(names), target.host().cpu)
+    command = [sys.executable, "-P", "-m", f"{__package__}.kernels", str(folder), *names]
+    status = subprocess.call(command, stdin=subprocess.DEVNULL)
+    builds = {name: build for name in names if (build := _read(folder / name))}
+    if len(builds) < len(names):
+        raise StartupError(f"Compiling kernels into {folder} failed with status {status}; the cause is printed above.")
+    return builds

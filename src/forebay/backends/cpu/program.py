@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.backends.cpu import library
-from forebay.backends.cpu.target import COUNTS, INSTRUCTION
+from forebay.backends.cpu.target import COUNTS, HEADER, INSTRUCTION
 
 Argument = NDArray[Any] | int | float
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
@@ -28,22 +28,34 @@ class Grid:
     count: int = 0
 
 
+@dataclass(frozen=True)
+class Instruction:
+    kernel: str
+    grid: Grid
+    arguments: dict[str, Argument]
+
+
 class Program:
     def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
         self.scratch_floats = 0
-        self._instructions: list[list[Argument]] = []
 
     def add(self, kernel: str, grid: Grid, scratch_floats: int = 0, **arguments: Argument) -> None:
-        kernels = library.load()
-        ordered = [arguments[name] for name in kernels.parameters[kernel]]
-        self._instructions.append([kernels.address(kernel), grid.count, grid.rows, grid.groups, *ordered])
+        self.instructions.append(Instruction(kernel, grid, arguments))
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
+
+    @property
+    def kernels(self) -> set[str]:
+        return {"run", *(instruction.kernel for instruction in self.instructions)}
 
     @cached_property
     def code(self) -> NDArray[np.int64]:
-        code = np.zeros((len(self._instructions), INSTRUCTION), np.int64)
-        for words, instruction in zip(code, self._instructions, strict=True):
-            words[: len(instruction)] = list(map(_word, instruction))
+        """The instructions as the runner reads them. Their kernels must have been prepared."""
+        code = np.zeros((len(self.instructions), INSTRUCTION), np.int64)
+        for words, instruction in zip(code, self.instructions, strict=True):
+            kernel, grid = library.linked[instruction.kernel], instruction.grid
+            arguments = [_word(instruction.arguments[name]) for name in kernel.parameters]
+            words[: HEADER + len(arguments)] = kernel.address, grid.count, grid.rows, grid.groups, *arguments
         return code
 
 
@@ -54,12 +66,12 @@ def _word(argument: Argument) -> int:
 
 
 class Team:
-    """The calling thread and `size - 1` helpers, which sleep between runs."""
+    """A thread for each row of `scratch`: the caller, and helpers that sleep between runs."""
 
-    def __init__(self, size: int, scratch: NDArray[np.float32]) -> None:
-        self._size, self._scratch = size, scratch
-        self._native = _RUN(library.load().address("run"))
-        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size - 1)]
+    def __init__(self, scratch: NDArray[np.float32]) -> None:
+        self._size, self._scratch = len(scratch), scratch
+        self._native = _RUN(library.linked["run"].address)
+        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(self._size - 1)]
         for thread, inbox in enumerate(self._inboxes, 1):
             threading.Thread(target=self._help, args=(thread, inbox), name=f"kernels-{thread}", daemon=True).start()
 

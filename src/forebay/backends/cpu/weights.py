@@ -43,6 +43,10 @@ class Weights:
             self._packed[layer] = self._reserve(layer)
         return self._packed[layer]
 
+    @property
+    def kernels(self) -> set[str]:
+        return {f"pack_{packed.panels.dtype.name}" for packed in self._packed.values()}
+
     def fill(self, team: Team) -> None:
         # Largest first: the copy being read is then held while most of the arena is still untouched.
         for tensor, fill in sorted(self._fills, key=lambda entry: -prod(entry[0].shape)):

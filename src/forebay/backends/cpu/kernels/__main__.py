@@ -1,4 +1,4 @@
-"""Compile every kernel for the host into one object file: `python -m forebay.backends.cpu.kernels OUTPUT`."""
+"""Compile kernels for the host into object files: `python -m forebay.backends.cpu.kernels FOLDER NAME...`."""
 
 import importlib
 import os
@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 from llvmlite import binding as llvm
-from rich.console import Console
-from rich.progress import track
+from tqdm import tqdm
 
-from forebay.backends.cpu.library import Build, save
+from forebay.backends.cpu.library import SYMBOL, Build, save
 from forebay.backends.cpu.target import host
 
 # Numba reports an exception through its runtime, which the engine does not load. No kernel raises one.
@@ -22,38 +21,38 @@ define void @numba_gil_ensure(ptr %state) {
 """
 
 
-def compile_kernels() -> Build:
-    target = host()
-    # Numba reads these when first imported. It only translates here: the optimizer runs once, on the whole.
-    os.environ.update(NUMBA_CPU_NAME=target.cpu, NUMBA_CPU_FEATURES=target.features, NUMBA_OPT="0")
-    os.environ.update(NUMBA_DISABLE_JIT="0", NUMBA_BOUNDSCHECK="0", NUMBA_DEBUGINFO="0")
-    import numba
-
-    from forebay.backends.cpu.kernels.native import ENTRIES, OPTIONS
-
-    for name in ("attention", "linear", "norm", "runner", "sampling"):
-        importlib.import_module(f"{__package__}.{name}")
-
-    module = llvm.parse_assembly(NO_EXCEPTIONS)
-    for name, entry in track(ENTRIES.items(), "Compiling kernels", console=Console(stderr=True)):
-        compiled = numba.cfunc(entry.signature, **OPTIONS)(entry.function)
-        part = llvm.parse_assembly(compiled.inspect_llvm())
-        part.get_function(compiled.native_name).name = f"forebay_{name}"
-        module.triple, module.data_layout = part.triple, part.data_layout
-        module.link_in(part)
+def optimize(source: str, entry: str) -> bytes:
+    module, traps = llvm.parse_assembly(source), llvm.parse_assembly(NO_EXCEPTIONS)
+    module.link_in(traps)
+    module.get_function(entry).name = SYMBOL
     for symbol in (*module.functions, *module.global_variables):
-        if not symbol.is_declaration and not symbol.name.startswith("forebay_"):
+        if not symbol.is_declaration and symbol.name != SYMBOL:
             symbol.linkage = llvm.Linkage.internal
-
     machine = llvm.Target.from_triple(module.triple).create_target_machine(
-        target.cpu, target.features, opt=3, reloc="pic", codemodel="small"
+        host().cpu, host().features, opt=3, reloc="pic", codemodel="small"
     )
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    return Build(machine.emit_object(module), {name: entry.parameters for name, entry in ENTRIES.items()})
+    return bytes(machine.emit_object(module))
+
+
+def main(folder: Path, names: list[str]) -> None:
+    # Numba reads these when first imported. It only translates here: the optimizer runs once, on each whole kernel.
+    os.environ.update(NUMBA_CPU_NAME=host().cpu, NUMBA_CPU_FEATURES=host().features, NUMBA_OPT="0")
+    os.environ.update(NUMBA_DISABLE_JIT="0", NUMBA_BOUNDSCHECK="0", NUMBA_DEBUGINFO="0")
+    import numba
+
+    from forebay.backends.cpu.kernels.native import ENTRIES, OPTIONS
+
+    for module in ("attention", "linear", "norm", "runner", "sampling"):
+        importlib.import_module(f"{__package__}.{module}")
+    for name in tqdm(names, "Compiling", unit="kernel"):
+        entry = ENTRIES[name]
+        compiled = numba.cfunc(entry.signature, **OPTIONS)(entry.function)
+        save(Build(optimize(compiled.inspect_llvm(), compiled.native_name), entry.parameters), folder / name)
 
 
 if __name__ == "__main__":
-    save(compile_kernels(), Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])
