@@ -1,0 +1,7 @@
+"""Forebay measured against its peers. Run each as `python -m benchmarks.NAME` from the repository's root, on Linux.
+
+peers     installs OpenVINO GenAI and llama.cpp
+compare   throughput, latency, memory and start-up against them
+mixed     what a long prompt does to everyone else
+prepare   templating and tokenizing against transformers
+"""

@@ -1,0 +1,79 @@
+"""How results are judged and printed. Progress goes to stderr, so that stdout is Markdown and nothing else."""
+
+import operator
+import platform
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from forebay import __version__
+from forebay.memory.machine import usable_cores
+
+RELATIONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
+
+
+@dataclass(frozen=True)
+class Target:
+    relation: str
+    bound: float
+
+    def met(self, value: float) -> bool:
+        return RELATIONS[self.relation](value, self.bound)
+
+    def cells(self, value: float) -> list[str]:
+        return [f"{self.relation} {self.bound:g}", "met" if self.met(value) else "**missed**"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One figure, round by round. A machine's speed drifts, so only figures of the same round are divided."""
+
+    figure: str
+    peer: str
+    ours: list[float]
+    theirs: list[float]
+    target: Target
+
+    @property
+    def ratios(self) -> list[float]:
+        return [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+
+    @property
+    def met(self) -> bool:
+        return self.target.met(median(self.ratios))
+
+    def cells(self) -> list[str]:
+        ratio = median(self.ratios)
+        sides = [number(median(self.ours)), self.peer, number(median(self.theirs))]
+        spread = f"{number(ratio)} ({number(min(self.ratios))} to {number(max(self.ratios))})"
+        return [self.figure, *sides, spread, *self.target.cells(ratio)]
+
+
+def print_comparisons(comparisons: list[Comparison]) -> None:
+    head = ["Figure", "Forebay", "Peer", "Peer's figure", "Ratio (range)", "Target", "Result"]
+    print_table(head, [comparison.cells() for comparison in comparisons])
+
+
+def print_table(head: list[str], rows: list[list[str]]) -> None:
+    print()
+    for cells in (head, ["---"] * len(head), *rows):
+        print("|", " | ".join(cells), "|")
+
+
+def print_setting(setting: dict[str, str]) -> None:
+    print("\n".join(f"- {name}: {value}" for name, value in setting.items()), flush=True)
+
+
+def machine() -> dict[str, str]:
+    name = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)  # Arm has none.
+    return {"CPU": name[1] if name else platform.machine(), "Cores": str(usable_cores()), "Forebay": __version__}
+
+
+def progress(label: str, figures: dict[str, float] | None = None) -> None:
+    print(label, *(f"{name}={number(value)}" for name, value in (figures or {}).items()), file=sys.stderr)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
