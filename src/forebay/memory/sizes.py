@@ -10,7 +10,7 @@ UNITS = {"": 1, "b": 1} | {
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
     if not match or match[2] not in UNITS:
         raise ValueError(f"{text!r} is not a size. Write one such as 4GiB, 1.5GB or 512MiB.")
     return int(float(match[1]) * UNITS[match[2]])

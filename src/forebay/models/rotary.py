@@ -6,7 +6,7 @@ a last bit is worth 0.006 radians.
 
 import math
 from ctypes import c_float
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -15,7 +15,7 @@ from forebay.models.ops import Rotary
 
 
 class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    rope_theta: Positive
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
     original_max_position_embeddings: Count
     factor: Positive = 1
 
@@ -101,9 +101,13 @@ def read_rotary(config: dict[str, Any], head_size: int, context: int) -> Rotary:
     kind = str(settings.pop("rope_type", settings.pop("type", "default")))
     if kind not in SCALINGS:
         raise unsupported(f"{field}.rope_type", kind, f"It has {', '.join(SCALINGS)}.")
-    if kind == "yarn":
-        settings.setdefault("factor", context / parse(settings["original_max_position_embeddings"], int, field))
-    scaling = parse(settings, SCALINGS[kind], f"{field} in config.json")
+    where = f"{field} in config.json"
+    if kind == "yarn" and "factor" not in settings:
+        trained = parse(
+            {name: settings[name] for name in Unscaled.__struct_fields__ if name in settings}, Unscaled, where
+        )
+        settings["factor"] = context / trained.original_max_position_embeddings
+    scaling = parse(settings, SCALINGS[kind], where)
     frequencies = []
     for index in range(head_size // 2):
         wavelength = c_float(scaling.rope_theta ** c_float(2 * index / head_size).value).value

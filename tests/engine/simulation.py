@@ -1,0 +1,78 @@
+"""A back end with no model, whose "KV" is the tokens before each slot, so that every misuse of a page shows."""
+
+import zlib
+
+from forebay.backends.protocol import Costs, Outcome, Score
+from forebay.engine.loop import Engine
+
+VOCAB = 3
+
+
+def following(tokens, seed):
+    return zlib.crc32(repr((list(tokens), seed)).encode()) % VOCAB
+
+
+def score_of(tokens):
+    return Score(-zlib.crc32(bytes(tokens)), 1, [])
+
+
+def expected(request):
+    """A request's answer, worked out with no scheduler."""
+    tokens, finish = list(request.prompt), "length"
+    while len(tokens) - len(request.prompt) < request.max_tokens:
+        tokens.append(following(tokens, request.sampler.seed))
+        if tokens[-1] in request.stop_ids:
+            finish = "stop"
+            break
+    scored = range(2, len(request.prompt) + 1) if request.prompt_logprobs is not None else ()
+    return {
+        "tokens": tokens[len(request.prompt) :],
+        "scores": [],
+        "prompt_scores": [score_of(request.prompt[:end]) for end in scored],
+        "finish": finish,
+    }
+
+
+class FakeBackend:
+    costs = Costs(attention=0.001, logits=0.25)
+
+    def __init__(self, page_tokens, step_tokens):
+        self.page_tokens, self.step_tokens = page_tokens, step_tokens
+        self.slots, self.steps = {}, []
+
+    @property
+    def computed(self):
+        return sum(count for step in self.steps for count in step)
+
+    def run(self, chunks):
+        self.steps.append([chunk.end - chunk.start for chunk in chunks])
+        assert chunks and min(self.steps[-1]) > 0 and sum(self.steps[-1]) <= self.step_tokens
+        written = {}
+        for chunk in chunks:
+            for position in range(chunk.end):
+                slot = chunk.pages[position // self.page_tokens], position % self.page_tokens
+                prefix = position, hash(tuple(chunk.tokens[max(0, position - 40) : position + 1]))
+                if position < chunk.start:
+                    assert self.slots[slot] == prefix, "read a slot that holds something else"
+                else:
+                    assert slot not in written, "two chunks wrote one slot"
+                    written[slot] = prefix
+        self.slots |= written
+        return [self._outcome(chunk) for chunk in chunks]
+
+    def release_pages(self, pages):
+        self.slots = {slot: prefix for slot, prefix in self.slots.items() if slot[0] not in pages}
+
+    def _outcome(self, chunk):
+        assert set(chunk.scored) <= set(range(chunk.start, chunk.end))
+        scores = [score_of(chunk.tokens[: position + 2]) for position in chunk.scored]
+        return Outcome(scores, following(chunk.tokens, chunk.draw.sampler.seed) if chunk.draw else None)
+
+
+def simulate(pages=1000, page_tokens=4, most_running=16, step_tokens=512):
+    """An engine whose steps seem to last max(10, work) ms."""
+    backend = FakeBackend(page_tokens, step_tokens)
+    engine = Engine(backend, pages, most_running)
+    observe = engine._pace.observe
+    engine._pace.observe = lambda work, _: observe(work, max(10, work) / 1000)
+    return engine, backend

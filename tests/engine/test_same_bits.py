@@ -1,0 +1,99 @@
+"""Tokens and logprobs, compared exactly, on real models through the real scheduler."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from forebay.backends.cpu import library
+from forebay.backends.protocol import Sampler
+from forebay.engine.loop import Engine
+from forebay.engine.messages import Submit
+from tests.support.checkpoints import GPT2, SMOL, hub_folder
+from tests.support.engines import answer, complete, open_backend
+
+IDS = np.random.default_rng(0).integers(300, 9000, 500).tolist()
+GREEDY = Sampler(temperature=0)
+PENALIZED = Sampler(temperature=1.3, top_k=50, min_p=0.01, repetition_penalty=1.2, frequency_penalty=0.3, seed=2)
+REQUESTS = [
+    Submit(0, IDS[:270], 12, GREEDY, logprobs=3),
+    Submit(1, IDS[:64] + IDS[300:330], 12, Sampler(top_p=0.9, seed=1), logprobs=3),
+    Submit(2, IDS[350:381], 36, PENALIZED, logprobs=0),
+    Submit(3, IDS[:60], 8, Sampler(seed=3), logprobs=1, prompt_logprobs=2),
+    Submit(4, IDS[400:401], 36, GREEDY, logprobs=20),
+]
+
+
+@pytest.fixture(scope="module", params=[SMOL, GPT2])
+def folder(request):
+    return hub_folder(request.param)
+
+
+@pytest.fixture(scope="module")
+def backend(folder):
+    with open_backend(folder) as backend:
+        yield backend
+
+
+@pytest.fixture(scope="module")
+def alone(backend):
+    """Each request by itself, cold, with its prompt in a single step."""
+    answers = {}
+    for request in REQUESTS:
+        engine = Engine(backend, 64, 8)
+        engine._pace.allowance = lambda *_, **__: 1e9
+        answers |= results(complete(engine, [request]))
+    return answers
+
+
+def results(updates):
+    return {id: answer(own) for id, own in updates.items()}
+
+
+def test_batched_and_then_cached(backend, alone, monkeypatch):
+    monkeypatch.delattr(library, "prepare")  # No request may compile.
+    engine = Engine(backend, 64, 8)
+    assert results(complete(engine, REQUESTS)) == alone
+    again = complete(engine, REQUESTS)
+    assert results(again) == alone
+    assert [again[id][-1].cached_tokens for id in range(5)] == [256, 64, 0, 0, 0]
+
+
+def test_chunked_with_arrivals_spread_out(backend, alone, monkeypatch):
+    monkeypatch.setattr(backend, "step_tokens", 23)
+    assert results(complete(Engine(backend, 64, 8), REQUESTS[::-1], steps_between=3)) == alone
+
+
+def test_preempted_with_free_pages_full_of_nan(backend, alone):
+    engine = Engine(backend, 6, 8)
+    requests = [REQUESTS[2], REQUESTS[4], replace(REQUESTS[2], id=5, cache_salt="apart"), REQUESTS[3]]
+    pool = engine.scheduler.pool
+    backend.kv.pages[: pool.size] = np.nan
+
+    def poison():
+        for page in pool.touched:
+            if not pool.filled(page):
+                backend.kv.pages[page] = np.nan
+
+    got = results(complete(engine, requests, after_step=poison))
+    assert got == {2: alone[2], 4: alone[4], 5: alone[2], 3: alone[3]}
+    assert engine.scheduler.preemptions > 0
+
+
+def test_one_thread(folder, alone):
+    with open_backend(folder, threads=1) as backend:
+        assert results(complete(Engine(backend, 64, 8), REQUESTS)) == alone
+
+
+def test_memory_handed_back_is_zero_and_usable_again(backend, alone):
+    engine = Engine(backend, 64, 8)
+    complete(engine, [REQUESTS[1]])
+    assert backend.kv.pages[:4].any()
+    engine.release_memory()
+    assert not backend.kv.pages[:4].any()
+    assert results(complete(engine, [REQUESTS[1]])) == {1: alone[1]}
+
+
+def test_a_prompts_scores_equal_those_given_when_its_tokens_were_generated(backend, alone):
+    prompt, made = REQUESTS[1].prompt, alone[1]
+    scored = complete(Engine(backend, 64, 8), [Submit(0, prompt + made["tokens"], 0, prompt_logprobs=3)])
+    assert answer(scored[0])["prompt_scores"][len(prompt) - 1 :] == made["scores"]

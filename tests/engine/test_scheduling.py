@@ -1,0 +1,151 @@
+import random
+from itertools import count
+
+import pytest
+
+from forebay.backends.protocol import Costs
+from forebay.engine.messages import Cancel, Submit
+from forebay.engine.pace import Pace
+from forebay.engine.waiting import MOST_OVERTAKES
+from tests.engine.simulation import expected, simulate
+from tests.support.engines import answer, complete
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(3), k=length)
+
+
+def steps_until(engine, id, each_step=lambda: None, limit=2000):
+    """Steps until the request finishes."""
+    for step in range(1, limit):
+        each_step()
+        if any(update.id == id and update.finish for update in engine.step()):
+            return step
+    pytest.fail(f"request {id} starved")
+
+
+def test_a_burst_computes_its_cold_common_prefix_once():
+    engine, backend = simulate(step_tokens=50)
+    updates = complete(engine, [Submit(id, text(200, 0) + [id] * 8, 1) for id in range(16)])
+    assert backend.computed == 200 + 16 * 8
+    assert sum(own[0].cached_tokens for own in updates.values()) == 15 * 200
+
+
+def test_cancelling_the_one_that_began_a_shared_prefix_loses_none_of_it():
+    engine, backend = simulate(step_tokens=50)
+    follower = Submit(1, [*text(200, 0), 1, 1], 1)
+    engine.apply(Submit(0, [*text(200, 0), 0], 1))
+    engine.apply(follower)
+    engine.step()
+    engine.apply(Cancel(0))
+    assert answer(complete(engine, [])[1]) == expected(follower)
+    assert backend.computed == 202
+
+
+def test_a_salt_partitions_the_cache():
+    engine, _ = simulate()
+    requests = [Submit(id, text(41, 0), 1, cache_salt=salt) for id, salt in enumerate(["", "a", "b", "a", ""])]
+    assert [complete(engine, [r])[r.id][0].cached_tokens for r in requests] == [0, 0, 0, 40, 40]
+
+
+def test_generated_tokens_are_cached_for_the_next_turn():
+    engine, _ = simulate()
+    reply = answer(complete(engine, [Submit(0, text(10, 0), 31)])[0])["tokens"]
+    assert complete(engine, [Submit(1, text(10, 0) + reply + [0], 1)])[1][0].cached_tokens == 40
+
+
+def test_eviction_takes_the_least_recently_used_tail_first():
+    engine, _ = simulate(pages=10)
+    order = [(17, 0), (17, 1), (17, 0), (13, 2), (17, 0), (17, 1)]
+    cached = [complete(engine, [Submit(0, text(*prompt), 1)])[0][0].cached_tokens for prompt in order]
+    assert cached == [0, 0, 16, 0, 16, 8]
+
+
+def test_pages_are_touched_only_as_needed():
+    engine, _ = simulate()
+    for _ in range(20):
+        complete(engine, [Submit(0, text(9, 0), 2)])
+    assert len(engine.scheduler.pool.touched) == 3
+
+
+def test_a_long_prompt_pauses_no_stream_and_holds_up_no_short_request():
+    engine, backend = simulate(page_tokens=32)
+    for id in range(4):
+        engine.apply(Submit(id, text(3, id), 1000))
+    for _ in range(5):
+        engine.step()
+    engine.apply(Submit(4, text(1500, 4), 1))
+    for _ in range(5):
+        assert [update.id for update in engine.step()] == [0, 1, 2, 3]
+    engine.apply(Submit(5, text(64, 5), 1))
+    assert steps_until(engine, 5) <= 3
+    assert steps_until(engine, 4) > 20
+    assert max(map(sum, backend.steps)) <= 50  # Five times the ten tokens that a decode step lasts.
+
+
+def test_chunks_are_large_when_nobody_is_decoding():
+    engine, backend = simulate(page_tokens=32)
+    complete(engine, [Submit(0, text(600, 0), 1)])
+    assert all(tokens > 150 for [tokens] in backend.steps[:-1])
+
+
+def test_a_first_token_does_not_wait_for_a_large_chunk_of_another_prompt():
+    engine, backend = simulate(page_tokens=32)
+    complete(engine, [Submit(0, text(20, 0), 1), Submit(1, text(600, 1), 1)])
+    assert backend.steps[0][0] == 20 and sum(backend.steps[0]) <= 50
+
+
+def test_a_long_prompt_finishes_under_a_flood_of_short_ones():
+    (engine, _), ids = simulate(step_tokens=20, most_running=8), count(1)
+    engine.apply(Submit(0, text(200, 0), 1))
+    assert steps_until(engine, 0, lambda: engine.apply(Submit(id := next(ids), text(40, id), 1))) <= 4 * 200 / 20
+
+
+def test_lower_priority_values_run_sooner_and_equals_in_order():
+    engine, _ = simulate(most_running=1)
+    requests = [Submit(id, [0], 3, priority=priority) for id, priority in enumerate([5, 0, -7, 0, 2])]
+    assert list(complete(engine, requests)) == [2, 1, 3, 4, 0]
+
+
+def test_preemption_takes_the_lowest_priority():
+    engine, _ = simulate(pages=10)
+    updates = complete(engine, [Submit(0, [0], 36, priority=1), Submit(1, [1], 36)], steps_between=1)
+    assert engine.scheduler.preemptions > 0
+    assert answer(updates[0]) == expected(Submit(0, [0], 36))
+    engine.apply(Submit(2, [2], 36, priority=1))
+    engine.step()
+    engine.apply(Submit(3, [0, 1], 36))
+    assert steps_until(engine, 3) == 36
+
+
+@pytest.mark.parametrize(("prompt", "output"), [(2, 2), (35, 2), (2, 35)])
+def test_the_lowest_priority_finishes_under_a_flood_even_if_it_needs_the_whole_pool(prompt, output):
+    (engine, _), ids = simulate(pages=10, most_running=2), count(1)
+
+    def flood():
+        for _ in range(2):
+            engine.apply(Submit(id := next(ids), text(6, id), 4, priority=-id))
+
+    flood()
+    engine.apply(Submit(0, text(prompt, 0), output, priority=2**62))
+    assert steps_until(engine, 0, flood) < 12 * MOST_OVERTAKES
+
+
+def test_the_pace_follows_measured_steps():
+    def allowance(floor, rate):
+        pace = Pace(Costs(attention=0.001, logits=0.25))
+        for step in range(20):
+            pace.observe(1, floor * (50 if step % 7 == 0 else 1))  # A stall now and then changes nothing.
+            pace.observe(100, 100 * rate)
+        return pace.allowance(decoding=2, streaming=True)
+
+    assert allowance(floor=0.02, rate=0.002) == pytest.approx(50)
+    assert allowance(floor=0.02, rate=0.0001) == pytest.approx(1000)
+
+
+@pytest.mark.parametrize("scoring", [False, True])
+@pytest.mark.parametrize("start", [0, 500, 30_000])
+def test_a_chunk_is_the_longest_that_its_work_allows(start, scoring):
+    pace = Pace(Costs(attention=0.001, logits=0.25))
+    tokens = pace.tokens_within(333, start, scoring)
+    assert pace.work(start, tokens, tokens * scoring) <= 333 < pace.work(start, tokens + 1, (tokens + 1) * scoring)

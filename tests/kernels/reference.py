@@ -1,0 +1,85 @@
+"""What each kernel computes, in plain NumPy and float64."""
+
+import numpy as np
+
+from forebay.models.ops import Activation
+
+ACTIVATIONS = {
+    Activation.NONE: lambda x: x,
+    Activation.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    Activation.GELU_TANH: lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+    Activation.RELU: lambda x: np.maximum(x, 0),
+}
+
+
+def linear(x, weights, biases, activation, gated):
+    parts = [x.astype(float) @ w.astype(float).T + b for w, b in zip(weights, biases, strict=True)]
+    act = ACTIVATIONS[activation]
+    return act(parts[0]) * parts[1] if gated else act(np.hstack(parts))
+
+
+def norm(x, gain, eps, bias=None):
+    x = x.astype(float)
+    if bias is not None:
+        x = x - x.mean(-1, keepdims=True)
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * gain + (0 if bias is None else bias)
+
+
+def rotate(x, frequencies, magnitude):
+    """x is [tokens, heads, size], at positions from 0."""
+    angles = (np.arange(len(x), dtype=np.float32)[:, None, None] * np.float32(frequencies)).astype(float)
+    a, b = np.split(x.astype(float), 2, axis=-1)
+    return magnitude * np.concatenate(
+        [a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)], -1
+    )
+
+
+def attention(q, k, v, scale, window):
+    group = q.shape[1] // k.shape[1]
+    k, v = (np.repeat(part.astype(float), group, axis=1).transpose(1, 0, 2) for part in (k, v))
+    behind = np.arange(len(q))[:, None] - np.arange(len(q))
+    scores = q.transpose(1, 0, 2) @ k.transpose(0, 2, 1) * scale
+    scores = np.where((behind >= 0) & (behind < (window or len(q))), scores, -np.inf)
+    return (np.exp(log_softmax(scores)) @ v).transpose(1, 0, 2).reshape(len(q), -1)
+
+
+def log_softmax(x):
+    x = x.astype(float) - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def adjusted(logits, sampler, prompt, output, banned=()):
+    logits = logits.astype(float)
+    for token, bias in sampler.logit_bias.items():
+        logits[token] += bias
+    for token in {*prompt, *output}:
+        logits[token] *= 1 / sampler.repetition_penalty if logits[token] > 0 else sampler.repetition_penalty
+    for token in set(output):
+        logits[token] -= sampler.frequency_penalty * output.count(token) + sampler.presence_penalty
+    logits[list(banned)] = -np.inf
+    return logits
+
+
+def distribution(logits, sampler):
+    """The chance of each token, by sorting."""
+    p = np.exp(log_softmax(logits / sampler.temperature))
+    p[p < sampler.min_p * p.max()] = 0
+    order = np.argsort(-p)
+    if sampler.top_k > 0:
+        p[order[sampler.top_k :]] = 0
+    before = np.cumsum(p[order]) - p[order]
+    p[order[1:][before[1:] >= sampler.top_p * p.sum()]] = 0
+    return p / p.sum()
+
+
+def noise(seed, position, vocab):
+    """Exponential noise for each token. Saved seeds must keep their meaning, so this rule is fixed."""
+
+    def splitmix(state, index):
+        x = (state + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    key = splitmix(splitmix(seed, 0), position)
+    return -np.log1p(-(np.array([splitmix(key, token) >> 11 for token in range(vocab)]) + 0.5) / 2**53)

@@ -1,0 +1,61 @@
+"""Runs single operations on arrays. Every buffer starts as NaN, so that reading stale memory shows."""
+
+import numpy as np
+
+from forebay.backends.cpu import library
+from forebay.backends.cpu.arena import Arena
+from forebay.backends.cpu.batch import Batch
+from forebay.backends.cpu.kv import KvStore
+from forebay.backends.cpu.program import Team
+from forebay.backends.cpu.recorder import Recorder
+from forebay.backends.cpu.weights import Weights
+from forebay.models.ops import Shape, Tensor
+
+ROWS = 640
+
+
+class Arrays(dict):
+    """Stands in for a checkpoint."""
+
+    def add(self, array, transposed=False):
+        tensor = Tensor(str(len(self)), array.shape, transposed)
+        self[tensor] = np.asfortranarray(array) if transposed else array
+        return tensor
+
+    def dtype_of(self, tensor):
+        return self[tensor].dtype
+
+    def read(self, tensor):
+        return self[tensor]
+
+
+class Poisoned(Arena):
+    def zeros(self, shape, dtype=np.float32):
+        array = super().zeros(shape, dtype)
+        array[...] = np.nan
+        return array
+
+
+def team_for(*programs, extra=(), threads=2):
+    library.prepare(set(extra).union(*(program.kernels for program in programs)))
+    return Team(Poisoned().zeros((threads, max(16, *(program.scratch_floats for program in programs)))))
+
+
+class Rig:
+    def __init__(self, heads=1, kv_heads=1, head_size=2, kv_dtype=np.float16):
+        shape = Shape(vocab=1, layers=2, heads=heads, kv_heads=kv_heads, head_size=head_size, context=ROWS)
+        self.arrays = Arrays()
+        self.kv = KvStore(shape, np.dtype(kv_dtype), 64 << 20)
+        self.batch = Batch(Arena(), shape, ROWS, 8, ROWS)
+        self._weights = Weights(self.arrays, None)
+        self.ops = Recorder(shape, self._weights, self.kv, self.batch, Poisoned(), ROWS)
+
+    def run(self, inputs, out, *counts, threads=2):
+        """`inputs` maps values to their contents."""
+        team = team_for(self.ops.program, extra=self._weights.kernels, threads=threads)
+        self._weights.fill(team)
+        for value, content in inputs.items():
+            value.buffer[: len(content), : value.width] = content
+        team.run(self.ops.program, *counts)
+        team.close()
+        return out.buffer[: counts[0], : out.width].copy()

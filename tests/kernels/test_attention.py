@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+from forebay.backends.cpu.target import PAGE
+from forebay.backends.protocol import Chunk
+from forebay.models.ops import Attention, Rotary
+from tests.kernels import reference
+from tests.kernels.rig import Rig
+
+
+class Layer:
+    """One attention layer, whose sequences have their pages scattered through a pool that is full of NaN."""
+
+    def __init__(self, heads, kv_heads, size, dtype, window=None, rotary=None):
+        self.rig, self.heads, self.kv_heads, self.size = Rig(heads, kv_heads, size, dtype), heads, kv_heads, size
+        self.qkv = self.rig.ops.value((heads + 2 * kv_heads) * size)
+        self.out = self.rig.ops.attention(self.qkv, Attention(1, size**-0.5, rotary, window))
+
+    def random(self, tokens):
+        return np.random.default_rng(tokens).normal(size=(tokens, self.qkv.width)).astype(np.float32)
+
+    def parts(self, qkv):
+        return np.split(qkv.reshape(len(qkv), -1, self.size), [self.heads, self.heads + self.kv_heads], axis=1)
+
+    def run(self, sequences, longest_chunk=640, seed=0):
+        rng = np.random.default_rng(seed)
+        ends = np.cumsum([-(-len(qkv) // PAGE) for qkv in sequences])
+        tables = [table.tolist() for table in np.split(rng.permutation(ends[-1]), ends)]
+        self.rig.kv.pages[: ends[-1]] = np.nan
+        results = [np.empty((0, self.out.width), np.float32) for _ in sequences]
+        while live := [i for i in rng.permutation(len(sequences)) if len(results[i]) < len(sequences[i])]:
+            chunks = []
+            for i in live:
+                count = longest_chunk if seed == 0 else rng.choice([1, rng.integers(1, longest_chunk)])
+                start, length = len(results[i]), len(sequences[i])
+                chunks.append(Chunk([0] * length, start, int(min(length, start + count)), tables[i]))
+            rows = [sequences[i][chunk.start : chunk.end] for i, chunk in zip(live, chunks, strict=True)]
+            got = self.rig.run({self.qkv: np.vstack(rows)}, self.out, *self.rig.batch.fill(chunks), threads=1 + seed)
+            for i, part in zip(live, np.split(got, np.cumsum([len(r) for r in rows])), strict=False):
+                results[i] = np.vstack([results[i], part])
+        return results
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "tokens", "window"),
+    [
+        (9, 3, 64, 600, None),
+        (2, 2, 19, 300, None),
+        (7, 1, 80, 530, 40),
+        (4, 2, 8, 600, 300),
+        (1, 1, 2, 70, 1),
+        (53, 1, 6, 35, None),
+        (2, 1, 1030, 40, None),
+    ],
+)
+def test_attention_matches_the_reference(heads, kv_heads, size, tokens, window, dtype):
+    layer = Layer(heads, kv_heads, size, dtype, window)
+    qkv = layer.random(tokens)
+    q, k, v = layer.parts(qkv)
+    expected = reference.attention(q, k.astype(dtype), v.astype(dtype), size**-0.5, window)
+    # The reference rounds K and V as the cache does, which leaves float32 roundings of values below 8.
+    np.testing.assert_allclose(layer.run([qkv])[0], expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 10, 64, 80, 136])
+def test_rotary_matches_the_reference(size):
+    frequencies = tuple(10_000 ** (-np.arange(0, size, 2) / size))
+    layer = Layer(4, 2, size, np.float32, rotary=Rotary(frequencies, 1.1))
+    qkv = layer.random(300)
+    q, k, v = layer.parts(qkv)
+    q, k = (reference.rotate(part, frequencies, 1.1) for part in (q, k))
+    np.testing.assert_allclose(layer.run([qkv])[0], reference.attention(q, k, v, size**-0.5, None), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("window", [None, 5, 100, 270])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 22), (5, 1, 40)])
+def test_bits_do_not_depend_on_cuts_neighbours_pages_or_threads(heads, kv_heads, size, window):
+    layer = Layer(heads, kv_heads, size, np.float16, window, Rotary((0.3,) * (size // 2)))
+    sequences = [layer.random(tokens) * 2 for tokens in (560, 257, 33)]
+    alone = [layer.run([qkv])[0] for qkv in sequences]
+    for seed in (1, 2):
+        for together, expected in zip(layer.run(sequences, 90, seed), alone, strict=True):
+            assert np.array_equal(together, expected)
+
+
+def test_a_value_too_large_for_the_cache_does_not_reach_earlier_tokens():
+    layer = Layer(1, 1, 16, np.float16)
+    qkv = layer.random(10)
+    before = layer.run([qkv])[0]
+    qkv[9, 16:] = 1e9
+    after = layer.run([qkv])[0]
+    assert np.array_equal(after[:9], before[:9])
+    assert np.isfinite(after).all()

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from forebay.backends.cpu.picker import Picker, Row
+from forebay.backends.cpu.target import host
+from forebay.backends.protocol import Chunk, Draw, Outcome, Sampler
+from tests.kernels import reference
+from tests.kernels.rig import team_for
+
+
+def pick(logits, draws, tokens=(0, 0)):
+    """One outcome for each draw, all from the same logits. A draw of None scores the last token."""
+    buffer = np.full((len(draws), host().padded(len(logits)) + host().panel), np.nan, np.float32)
+    buffer[:, : len(logits)] = logits
+    picker, chunk = Picker(buffer, len(logits)), Chunk(tokens, 0, len(tokens), (), scored_top=5)
+    rows = [Row(chunk, len(tokens) - (1 if draw else 2), draw, Outcome([])) for draw in draws]
+    team = team_for(picker.sample, picker.score)
+    picker.pick(team, rows)
+    team.close()
+    return [row.outcome for row in rows]
+
+
+def logits_for(vocab, spread=2.0):
+    return np.random.default_rng(vocab).normal(-20, spread, vocab).astype(np.float32)
+
+
+SAMPLERS = [
+    Sampler(),
+    Sampler(temperature=0.5),
+    Sampler(temperature=100, top_k=3),
+    Sampler(top_k=1),
+    Sampler(top_k=10**12),
+    Sampler(top_p=0.7),
+    Sampler(top_p=0),
+    Sampler(min_p=0.1),
+    Sampler(min_p=1),
+    Sampler(temperature=1.7, min_p=0.02, top_k=25, top_p=0.8),
+    Sampler(temperature=1e-300),
+]
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("vocab", [1, 33, 211])
+def test_draws_equal_the_reference_that_sorts(sampler, vocab):
+    logits, seeds = logits_for(vocab), [*range(100), 2**63, 2**64 - 1]
+    chances = reference.distribution(logits.astype(float), sampler)
+    outcomes = pick(logits, [Draw(replace(sampler, seed=seed), 2) for seed in seeds], tokens=(0,) * 8)
+    assert [o.token for o in outcomes] == [np.argmax(chances / reference.noise(seed, 7, vocab)) for seed in seeds]
+
+
+def test_draws_follow_the_distribution():
+    logits, count = logits_for(50, spread=1), 20_000
+    tokens = [o.token for o in pick(logits, [Draw(Sampler(seed=seed), 2) for seed in range(count)])]
+    expected = count * np.exp(reference.log_softmax(logits))
+    chi_square = ((np.bincount(tokens, minlength=50) - expected) ** 2 / expected).sum()
+    assert 20 < chi_square < 95  # With 49 degrees of freedom, each tail beyond these holds 1 in 10,000.
+
+
+def test_greedy_takes_the_lowest_of_tied_ids_and_top_k_keeps_ties():
+    logits = np.zeros(100, np.float32)
+    logits[[41, 77, 99]] = 1
+    assert pick(logits, [Draw(Sampler(temperature=0), 2)])[0].token == 41
+    assert {o.token for o in pick(logits, [Draw(Sampler(top_k=2, seed=s), 2) for s in range(60)])} == {41, 77, 99}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_penalties_biases_and_bans_match_the_reference_and_leave_scores_alone(seed):
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(0, 1, 12).astype(np.float32)
+    prompt, output, banned = (rng.integers(0, 12, size).tolist() for size in (4, 7, seed % 3))
+    sampler = Sampler(
+        logit_bias={int(rng.integers(12)): rng.normal()},
+        repetition_penalty=rng.choice([1, 0.5, 3]),
+        frequency_penalty=rng.choice([0, -0.4, 0.8]),
+        presence_penalty=rng.choice([0, -1, 1.5]),
+        temperature=0,
+    )
+    plain, changed = pick(logits, [Draw(Sampler(), 4, top=12), Draw(sampler, 4, banned, top=12)], prompt + output)
+    assert changed.token == np.argmax(reference.adjusted(logits, sampler, prompt, output, banned))
+    assert changed.score.top == plain.score.top
+    assert changed.score.logprob == dict(plain.score.top)[changed.token]
+
+
+@pytest.mark.parametrize("vocab", [3, 64, 50_257])
+def test_scores_match_the_reference(vocab):
+    logits = logits_for(vocab, spread=6)
+    expected, order = reference.log_softmax(logits), np.argsort(-logits).tolist()
+    scored, drawn = pick(logits, [None, Draw(Sampler(temperature=0), 2, top=20)], tokens=(0, 2))
+    [score] = scored.scores
+    assert (score.logprob, score.rank) == (pytest.approx(expected[2], abs=1e-5), order.index(2) + 1)
+    assert score.top == drawn.score.top[:5]
+    assert drawn.score.top == [(token, pytest.approx(expected[token], abs=1e-5)) for token in order[:20]]
+    assert (drawn.token, drawn.score.logprob, drawn.score.rank) == (*drawn.score.top[0], 1)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_are_reported(bad):
+    logits = logits_for(100)
+    logits[57] = bad
+    outcomes = pick(logits, [None, Draw(Sampler(), 2, top=2), Draw(Sampler(temperature=0), 2)])
+    assert outcomes == [Outcome([], finite=False)] * 3

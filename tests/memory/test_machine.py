@@ -1,0 +1,42 @@
+import os
+
+import pytest
+
+from forebay.memory.machine import usable_cores, usable_memory
+
+V1 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/\n"
+
+
+def machine(root, cgroup, files):
+    for name, text in ({f"sys/fs/cgroup/{k}": v for k, v in files.items()} | {"proc/self/cgroup": cgroup}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n" if name.startswith("sys") else text)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "cores"),
+    [
+        ("0::/\n", {"cpu.max": "max 100000"}, 16),
+        ("0::/\n", {"cpu.max": "250000 100000"}, 2),
+        ("0::/\n", {"cpu.max": "20000 100000"}, 1),
+        ("0::/\n", {"cpu.max": "6400000 100000"}, 16),
+        ("0::/pod/app\n", {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "800000 100000"}, 3),
+        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": 400000, "cpu,cpuacct/cpu.cfs_period_us": 100000}, 4),
+        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": -1, "cpu,cpuacct/cpu.cfs_period_us": 100000}, 16),
+    ],
+)
+def test_cores_obey_affinity_and_quota(tmp_path, monkeypatch, cgroup, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    assert usable_cores(machine(tmp_path, cgroup, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files"),
+    [
+        ("0::/pod/app\n", {"pod/memory.max": 123_456, "pod/app/memory.max": "max"}),
+        (V1, {"memory/docker/abc/memory.limit_in_bytes": 123_456, "memory/memory.limit_in_bytes": 2**63 - 4096}),
+    ],
+)
+def test_memory_obeys_the_tightest_cgroup(tmp_path, cgroup, files):
+    assert usable_memory(machine(tmp_path, cgroup, files)) == 123_456

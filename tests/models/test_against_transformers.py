@@ -1,0 +1,120 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from forebay.backends.protocol import Sampler
+from forebay.engine.loop import Engine
+from forebay.engine.messages import Submit
+from tests.support.checkpoints import GPT2, SMOL, hub_folder, save_random
+from tests.support.engines import all_logits, answer, complete, open_backend
+
+TEXT = (
+    "The mill stood below the weir, where the river ran wide and slow. Each morning at 6:30 the keeper raised "
+    "the gate, counted the turns of the wheel, and wrote them down in a book that nobody else had ever read.\n\n"
+    "def flow(head, area):\n    return 0.61 * area * (2 * 9.81 * head) ** 0.5\n\n"
+)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 100}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
+
+
+def rope(**parameters):
+    return {"head_dim": 32, "rope_parameters": {"rope_theta": 5000.0, **parameters}}
+
+
+def error(folder, oracle, ids=None, **options):
+    ids = ids or np.random.default_rng(0).integers(0, 211, 300).tolist()
+    with torch.no_grad(), open_backend(folder, **options) as backend:
+        expected = oracle(torch.tensor([ids])).logits[0].numpy()
+        return np.abs(all_logits(backend, ids, expected.shape[1]) - expected).max()
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+def test_real_models_give_the_same_logits_and_greedy_text(name):
+    folder = hub_folder(name)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert error(folder, oracle, tokenizer.encode(TEXT * 4)) < 0.02
+
+    prompt = tokenizer.encode(TEXT[:90])
+    expected = oracle.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=48, eos_token_id=None)
+    with open_backend(folder) as backend:
+        updates = complete(Engine(backend, 8, 1), [Submit(0, prompt, 48, Sampler(temperature=0))])
+    assert prompt + answer(updates[0])["tokens"] == expected[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {}),
+        ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6, "hidden_act": "gelu_pytorch_tanh"}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 72, "num_key_value_heads": 1}),
+        ("llama", rope(rope_type="linear", factor=3.0)),
+        ("llama", rope(rope_type="llama3", **LLAMA3)),
+        ("llama", rope(**YARN)),
+        ("llama", rope(**YARN, attention_factor=0.9, beta_fast=8.0, beta_slow=2.0, truncate=False)),
+        ("llama", rope(**YARN, mscale=0.7, mscale_all_dim=1.3)),
+        ("mistral", {"sliding_window": 45}),
+        ("mistral", {"sliding_window": None, "head_dim": 24}),
+        ("qwen2", {"sliding_window": 20, "max_window_layers": 0}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+        ("qwen3", {"head_dim": 18, "tie_word_embeddings": True}),
+        ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}),
+        ("gpt2", {}),
+        ("gpt2", {"n_inner": 35, "activation_function": "relu", "scale_attn_by_inverse_layer_idx": True}),
+        ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+    ],
+    ids=str,
+)
+def test_every_family_and_option(tmp_path, family, config):
+    # In float32 the KV is not rounded either, so only the order of sums differs.
+    assert error(tmp_path, save_random(tmp_path, family, "float32", **config)) < 3e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sharded_16_bit_weights(tmp_path, family, dtype):
+    oracle = save_random(tmp_path, family, dtype, shard_size="30KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert error(tmp_path, oracle) < 0.02
+    assert error(tmp_path, oracle, dtype=np.dtype(np.float32)) < 3e-4
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(ml_dtypes.bfloat16, "bfloat16"), (np.float16, "float16")])
+def test_weights_keep_their_width_unless_told_otherwise(tmp_path, dtype, name):
+    oracle = save_random(tmp_path, dtype="float32")
+    with open_backend(tmp_path) as wide, open_backend(tmp_path, np.dtype(dtype)) as narrow:
+        assert 0.5 <= narrow.footprint.weights / wide.footprint.weights < 0.53
+    for weight in oracle.parameters():
+        if weight.ndim == 2:
+            weight.data = weight.data.to(getattr(torch, name)).float()
+    assert error(tmp_path, oracle, dtype=np.dtype(dtype)) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "scaling"),
+    [
+        ("llama", rope(), None),
+        ("llama", rope(rope_type="linear", factor=3.0), {"type": "linear", "factor": 3}),
+        ("llama", rope(rope_type="llama3", **LLAMA3), {"rope_type": "llama3", **LLAMA3}),
+        ("qwen2", rope(**YARN) | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, YARN),
+    ],
+)
+def test_configs_as_transformers_4_writes_them(tmp_path, family, config, scaling):
+    oracle = save_random(tmp_path, family, "float32", **config)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    old = {key: value for key, value in saved.items() if key not in ("rope_parameters", "layer_types", "dtype")}
+    old |= {"rope_theta": 5000, "rope_scaling": scaling, "torch_dtype": "float32"}
+    (tmp_path / "config.json").write_text(json.dumps(old, indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert error(tmp_path, oracle) < 3e-4
+
+
+def test_a_base_models_tensor_names(tmp_path):
+    oracle = save_random(tmp_path, "gpt2", "float32")
+    config = (tmp_path / "config.json").read_text()
+    oracle.transformer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(config)
+    assert error(tmp_path, oracle) < 3e-4
