@@ -67,12 +67,13 @@ def test_preempted_with_free_pages_full_of_nan(backend, alone):
     engine = Engine(backend, 6, 8)
     requests = [REQUESTS[2], REQUESTS[4], replace(REQUESTS[2], id=5, cache_salt="apart"), REQUESTS[3]]
     pool = engine.scheduler.pool
-    backend.kv.pages[: pool.size] = np.nan
+    pages = backend.kv.pages.view(np.float32)
+    pages[: pool.size] = np.nan
 
     def poison():
         for page in pool.touched:
             if not pool.filled(page):
-                backend.kv.pages[page] = np.nan
+                pages[page] = np.nan
 
     got = results(complete(engine, requests, after_step=poison))
     assert got == {2: alone[2], 4: alone[4], 5: alone[2], 3: alone[3]}

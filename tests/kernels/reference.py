@@ -34,6 +34,15 @@ def rotate(x, frequencies, magnitude):
     )
 
 
+def stored(x, dtype):
+    """Keys or values as the cache keeps them."""
+    if dtype == np.float32:
+        return x
+    x = x.astype(np.float32)
+    scale = np.abs(x).max(-1, keepdims=True) / np.float32(32767)
+    return np.rint(x / scale) * scale.astype(float)
+
+
 def attention(q, k, v, scale, window):
     group = q.shape[1] // k.shape[1]
     k, v = (np.repeat(part.astype(float), group, axis=1).transpose(1, 0, 2) for part in (k, v))

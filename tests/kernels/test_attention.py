@@ -26,7 +26,7 @@ class Layer:
         rng = np.random.default_rng(seed)
         ends = np.cumsum([-(-len(qkv) // PAGE) for qkv in sequences])
         tables = [table.tolist() for table in np.split(rng.permutation(ends[-1]), ends)]
-        self.rig.kv.pages[: ends[-1]] = np.nan
+        self.rig.kv.pages[: ends[-1]].view(np.float32)[:] = np.nan
         results = [np.empty((0, self.out.width), np.float32) for _ in sequences]
         while live := [i for i in rng.permutation(len(sequences)) if len(results[i]) < len(sequences[i])]:
             chunks = []
@@ -41,7 +41,7 @@ class Layer:
         return results
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "tokens", "window"),
     [
@@ -58,7 +58,7 @@ def test_attention_matches_the_reference(heads, kv_heads, size, tokens, window, 
     layer = Layer(heads, kv_heads, size, dtype, window)
     qkv = layer.random(tokens)
     q, k, v = layer.parts(qkv)
-    expected = reference.attention(q, k.astype(dtype), v.astype(dtype), size**-0.5, window)
+    expected = reference.attention(q, reference.stored(k, dtype), reference.stored(v, dtype), size**-0.5, window)
     # The reference rounds K and V as the cache does, which leaves float32 roundings of values below 8.
     np.testing.assert_allclose(layer.run([qkv])[0], expected, rtol=0, atol=1e-5)
 
@@ -76,7 +76,7 @@ def test_rotary_matches_the_reference(size):
 @pytest.mark.parametrize("window", [None, 5, 100, 270])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 22), (5, 1, 40)])
 def test_bits_do_not_depend_on_cuts_neighbours_pages_or_threads(heads, kv_heads, size, window):
-    layer = Layer(heads, kv_heads, size, np.float16, window, Rotary((0.3,) * (size // 2)))
+    layer = Layer(heads, kv_heads, size, np.int16, window, Rotary((0.3,) * (size // 2)))
     sequences = [layer.random(tokens) * 2 for tokens in (560, 257, 33)]
     alone = [layer.run([qkv])[0] for qkv in sequences]
     for seed in (1, 2):
@@ -84,11 +84,13 @@ def test_bits_do_not_depend_on_cuts_neighbours_pages_or_threads(heads, kv_heads,
             assert np.array_equal(together, expected)
 
 
-def test_a_value_too_large_for_the_cache_does_not_reach_earlier_tokens():
-    layer = Layer(1, 1, 16, np.float16)
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+@pytest.mark.parametrize("extreme", [0, 1e-42, 1e38, np.inf, np.nan])
+def test_an_extreme_key_or_value_does_not_reach_earlier_tokens(extreme, dtype):
+    layer = Layer(1, 1, 16, dtype)
     qkv = layer.random(10)
     before = layer.run([qkv])[0]
-    qkv[9, 16:] = 1e9
+    qkv[9, 16:] = extreme
     after = layer.run([qkv])[0]
     assert np.array_equal(after[:9], before[:9])
-    assert np.isfinite(after).all()
+    assert extreme != 0 or np.isfinite(after).all()

@@ -17,6 +17,8 @@ TEXT = (
     "the gate, counted the turns of the wheel, and wrote them down in a book that nobody else had ever read.\n\n"
     "def flow(head, area):\n    return 0.61 * area * (2 * 9.81 * head) ** 0.5\n\n"
 )
+WIDE, NARROW = 3e-4, 2e-3
+"""In float32 only the order of sums differs. 16-bit weights widen exactly, but their KV is rounded by 3e-5."""
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 100}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
 
@@ -38,6 +40,7 @@ def test_real_models_give_the_same_logits_and_greedy_text(name):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert error(folder, oracle, tokenizer.encode(TEXT * 4)) < 0.02
+    assert error(folder, oracle, np.random.default_rng(0).integers(1000, 30_000, 200).tolist()) < 0.02
 
     prompt = tokenizer.encode(TEXT[:90])
     expected = oracle.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=48, eos_token_id=None)
@@ -70,8 +73,7 @@ def test_real_models_give_the_same_logits_and_greedy_text(name):
     ids=str,
 )
 def test_every_family_and_option(tmp_path, family, config):
-    # In float32 the KV is not rounded either, so only the order of sums differs.
-    assert error(tmp_path, save_random(tmp_path, family, "float32", **config)) < 3e-4
+    assert error(tmp_path, save_random(tmp_path, family, "float32", **config)) < WIDE
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -79,8 +81,8 @@ def test_every_family_and_option(tmp_path, family, config):
 def test_sharded_16_bit_weights(tmp_path, family, dtype):
     oracle = save_random(tmp_path, family, dtype, shard_size="30KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert error(tmp_path, oracle) < 0.02
-    assert error(tmp_path, oracle, dtype=np.dtype(np.float32)) < 3e-4
+    assert error(tmp_path, oracle) < NARROW
+    assert error(tmp_path, oracle, dtype=np.dtype(np.float32)) < WIDE
 
 
 @pytest.mark.parametrize(("dtype", "name"), [(ml_dtypes.bfloat16, "bfloat16"), (np.float16, "float16")])
@@ -91,7 +93,7 @@ def test_weights_keep_their_width_unless_told_otherwise(tmp_path, dtype, name):
     for weight in oracle.parameters():
         if weight.ndim == 2:
             weight.data = weight.data.to(getattr(torch, name)).float()
-    assert error(tmp_path, oracle, dtype=np.dtype(dtype)) < 0.02
+    assert error(tmp_path, oracle, dtype=np.dtype(dtype)) < NARROW
 
 
 @pytest.mark.parametrize(
@@ -109,7 +111,7 @@ def test_configs_as_transformers_4_writes_them(tmp_path, family, config, scaling
     old = {key: value for key, value in saved.items() if key not in ("rope_parameters", "layer_types", "dtype")}
     old |= {"rope_theta": 5000, "rope_scaling": scaling, "torch_dtype": "float32"}
     (tmp_path / "config.json").write_text(json.dumps(old, indent=2), encoding="utf-8-sig", newline="\r\n")
-    assert error(tmp_path, oracle) < 3e-4
+    assert error(tmp_path, oracle) < WIDE
 
 
 def test_a_base_models_tensor_names(tmp_path):
@@ -117,4 +119,4 @@ def test_a_base_models_tensor_names(tmp_path):
     config = (tmp_path / "config.json").read_text()
     oracle.transformer.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(config)
-    assert error(tmp_path, oracle) < 3e-4
+    assert error(tmp_path, oracle) < WIDE

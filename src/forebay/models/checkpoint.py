@@ -1,7 +1,6 @@
 """A folder's safetensors files. Opening them proves that they hold exactly the tensors the model needs."""
 
 import re
-from collections import Counter
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -28,21 +27,23 @@ class Checkpoint:
     def __init__(self, folder: Path, needed: list[Tensor]) -> None:
         files = {name: file for shard in shards(folder) for file in [_open(folder / shard)] for name in file.keys()}  # noqa: SIM118
         self._stored: dict[Tensor, tuple[Any, str]] = {}
-        sizes: Counter[np.dtype[Any]] = Counter()
         for tensor in needed:
             # A base model's checkpoint lacks the leading "model." or "transformer.".
             name = tensor.name if tensor.name in files else tensor.name.partition(".")[2]
             if name not in files:
                 raise StartupError(f"The weights in {folder} lack {tensor.name}. Check that config.json is theirs.")
             self._stored[tensor] = files.pop(name), name
-            sizes[self._checked_dtype(tensor)] += prod(tensor.shape)
+            self._check(tensor)
         if unused := [name for name in files if not DERIVED.search(name)]:
             raise StartupError(
                 f"The weights in {folder} hold {unused[0]}, which the model in config.json has no use for, "
                 "so its answers would be wrong. Check that config.json is theirs."
             )
-        self.dtype = sizes.most_common(1)[0][0]
-        """The type that most of the weights are stored in."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the largest tensor; small ones are often wider."""
+        return self.dtype_of(max(self._stored, key=lambda tensor: prod(tensor.shape)))
 
     def dtype_of(self, tensor: Tensor) -> np.dtype[Any]:
         file, name = self._stored[tensor]
@@ -53,7 +54,7 @@ class Checkpoint:
         array: NDArray[Any] = file.get_tensor(name)
         return array.T if tensor.transposed else array
 
-    def _checked_dtype(self, tensor: Tensor) -> np.dtype[Any]:
+    def _check(self, tensor: Tensor) -> None:
         file, name = self._stored[tensor]
         header = file.get_slice(name)
         expected = list(tensor.shape[::-1] if tensor.transposed else tensor.shape)
@@ -64,7 +65,6 @@ class Checkpoint:
                 f"{name} has shape {header.get_shape()}, but config.json implies {expected}. "
                 "Check that config.json belongs to these weights."
             )
-        return self.dtype_of(tensor)
 
 
 def _open(path: Path) -> Any:

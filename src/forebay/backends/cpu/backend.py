@@ -41,7 +41,7 @@ class CpuBackend:
         shape, workspace = model.shape, Arena()
         self.step_tokens = max(STEP_TOKENS, 2 * sequences)
         wide = (checkpoint.dtype if dtype is None else dtype) == np.float32
-        self.kv = KvStore(shape, np.dtype(np.float32 if wide else np.float16), most_kv_bytes)
+        self.kv = KvStore(shape, np.dtype(np.float32 if wide else np.int16), most_kv_bytes)
         self._weights = Weights(checkpoint, dtype)
         context = min(shape.context, len(self.kv.pages) * PAGE)
         self._batch = Batch(workspace, shape, self.step_tokens, sequences, context)

@@ -7,16 +7,15 @@ import numpy as np
 
 from forebay.backends.cpu.arena import reserve
 from forebay.backends.cpu.program import Argument
-from forebay.backends.cpu.target import PAGE, host
+from forebay.backends.cpu.target import PAGE, SCALES, host
 from forebay.models.ops import Shape
 
 
 class KvStore:
     def __init__(self, shape: Shape, dtype: np.dtype[Any], most_bytes: int) -> None:
         self.dtype, self._kv_heads = dtype, shape.kv_heads
-        self._head_stride = PAGE * (shape.head_size + host().padded(shape.head_size))
-        # With an even count, one head's pages would crowd into a few sets of the second-level cache.
-        page_stride = (shape.layers * shape.kv_heads | 1) * self._head_stride
+        self._head_stride = SCALES + PAGE * (shape.head_size + host().padded(shape.head_size))
+        page_stride = shape.layers * shape.kv_heads * self._head_stride
         self.page_bytes = page_stride * dtype.itemsize
         self._memory = reserve(max(1, most_bytes // self.page_bytes) * self.page_bytes)
         self.pages = np.frombuffer(self._memory, dtype).reshape(-1, page_stride)

@@ -107,7 +107,7 @@ class Recorder:
         self.program.add(
             f"attend_{self._kv.dtype.name}",
             Grid(rows=1, count=BLOCKS),
-            scratch_floats=running + target.rows * STRIDE + _staged_floats(QUERY_ROWS, size),
+            scratch_floats=running + (target.rows + 1) * STRIDE + _staged_floats(QUERY_ROWS, size),
             blocks=batch.blocks,
             positions=batch.positions,
             page_tables=batch.page_tables,

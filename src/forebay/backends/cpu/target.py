@@ -10,6 +10,8 @@ from forebay.errors import StartupError
 
 PAGE = 32
 """Tokens in a KV page."""
+SCALES = 4 * PAGE
+"""Items set aside at the start of each head of a page, for a float32 scale for every key and value."""
 SEGMENT = 1024
 """A tile reads its left operand in runs of this many values."""
 STRIDE = SEGMENT + 16

@@ -1,33 +1,50 @@
 """Rotary embeddings, writing KV, and paged attention.
 
-Within a page, one head of one layer is keys as [PAGE / PANEL, head_size, PANEL], then values as
-[padded head_size / PANEL, PAGE, PANEL]. Both are panels, so attention runs on the same tile as the weights do.
+A token's key or value is 16-bit integers and a float32 scale of its own. That has a tenth of float16's error,
+which moved SmolLM2's logits by up to 0.06, for 3% more memory. Float32 KV has the same layout.
+
+Within a page, one head of one layer is the scales of the keys and of the values, then keys as
+[PAGE / PANEL, head_size, PANEL], then values as [padded head_size / PANEL, PAGE, PANEL]. Both are panels,
+so attention runs on the same tile as the weights do.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from forebay.backends.cpu.kernels.native import Floats, Ints, Job, Stored, function, inline, kernel
-from forebay.backends.cpu.kernels.tile import ROWS, Tile, accumulate, load_tile, split, staged, store_tile, with_tile
+from forebay.backends.cpu.kernels.tile import (
+    ROWS,
+    Tile,
+    accumulate,
+    load_tile,
+    scale_tile,
+    split,
+    staged,
+    store_tile,
+    with_tile,
+)
 from forebay.backends.cpu.kernels.vector import (
     LOG2_E,
     PANEL,
+    Vector,
     exp2,
     item_bytes,
     keep,
     largest,
     load,
     maximum,
+    minimum,
     recast,
     splat,
     store,
     store_first,
     total,
 )
-from forebay.backends.cpu.target import LOWEST, PAGE, QUERY_ROWS, SEGMENT, STRIDE
+from forebay.backends.cpu.target import LOWEST, PAGE, QUERY_ROWS, SCALES, SEGMENT, STRIDE
 
+WIDTHS = "int16", "float32"
 SPAN = 256
 """Softmax is rescaled at multiples of this absolute position, wherever the prompt was cut. Its scores fit in L1."""
 
@@ -62,7 +79,21 @@ def _rotate(x: Floats, turns: Floats, half: int) -> None:
         store_first(x + half + i, b * cos + a * sin, half - i)
 
 
-@kernel("float16", "float32")
+@inline
+def _narrow(x: Floats, size: int, out: Stored, step: int) -> Any:
+    """Write x over its scale, a vector every `step`, and return the scale. Both are finite whatever x holds."""
+    top = splat(1e-12)
+    for i in range(0, size, PANEL):
+        values = keep(load(x + i), 0, size - i, 0.0)
+        top = maximum(values, maximum(values * -1.0, top))
+    scale = largest(minimum(top, 1e30)) / np.float32(32767)
+    for i in range(0, size, PANEL):
+        values = keep(load(x + i), 0, size - i, 0.0) / scale
+        store(out + i // PANEL * step, maximum(minimum(values, 32767.0), -32767.0))
+    return scale
+
+
+@kernel(*WIDTHS)
 def write_kv(
     job: Job,
     qkv: Floats,
@@ -88,32 +119,32 @@ def write_kv(
             for head in range(job.group * group, (job.group + 1) * group):
                 _rotate(qkv + row * stride + head * size, turns + row * turns_stride, size // 2)
         page, slot = kv + slots[row] // PAGE * page_stride + job.group * head_stride, slots[row] % PAGE
-        for i in range(0, size, PANEL):
-            store(narrowed + i, load(key + i))
-            store(page + PAGE * size + i * PAGE + slot * PANEL, keep(load(value + i), 0, size - i, 0.0))
-        lane = page + slot // PANEL * size * PANEL + slot % PANEL
+        scales = recast(page, qkv)
+        scales[slot] = _narrow(key, size, narrowed, PANEL)
+        scales[PAGE + slot] = _narrow(value, size, page + SCALES + PAGE * size + slot * PANEL, PAGE * PANEL)
+        lane = page + SCALES + slot // PANEL * size * PANEL + slot % PANEL
         for i in range(size):
             lane[i * PANEL] = narrowed[i]
 
 
 @inline
-def _keys(head: Head, position: int) -> Stored:
+def _page(head: Head, position: int) -> Stored:
     page: int = head.pages[min(position // PAGE, head.last_page)]
     return head.first_page + page * head.page_stride
 
 
 @function
 def _score_keys(zeros: Tile, queries: Floats, head: Head, start: int, stop: int, scores: Floats) -> None:
+    """Row ROWS of `scores` receives the values' scales, which lie beside the keys' own."""
     pace = PANEL * item_bytes(head.first_page)
     for position in range(start, stop, PANEL):
-        keys, tile = _keys(head, position) + position % PAGE * head.size, zeros
+        page, tile = _page(head, position), zeros
         for d in range(0, head.size, SEGMENT):
-            panel = keys + d * PANEL
-            values = panel + PAGE * head.size
-            tile = accumulate(
-                tile, queries + staged(0, d, QUERY_ROWS), panel, min(SEGMENT, head.size - d), values, pace
-            )
-        store_tile(tile, scores + position % SPAN, STRIDE)
+            keys, left = page + SCALES + position % PAGE * head.size + d * PANEL, queries + staged(0, d, QUERY_ROWS)
+            tile = accumulate(tile, left, keys, min(SEGMENT, head.size - d), keys + PAGE * head.size, pace)
+        scales = recast(page, scores) + position % PAGE
+        store_tile(scale_tile(tile, load(scales)), scores + position % SPAN, STRIDE)
+        store(scores + ROWS * STRIDE + position % SPAN, load(scales + PAGE))
 
 
 @function
@@ -122,19 +153,19 @@ def _weigh_values(like: Tile, weights: Floats, head: Head, start: int, stop: int
     for d in range(0, width, PANEL):
         tile = load_tile(like, sums + d, width)
         for position in range(start, stop, PAGE):
-            values, later_keys = _keys(head, position) + (head.size + d) * PAGE, _keys(head, position + SPAN) + d * PAGE
+            values = _page(head, position) + SCALES + (head.size + d) * PAGE
+            later_keys = _page(head, position + SPAN) + d * PAGE
             # Slots from `stop` on may hold anything, and 0 * NaN is NaN, so they are never read.
             tile = accumulate(tile, weights + position % SPAN, values, min(PAGE, stop - position), later_keys, pace)
         store_tile(tile, sums + d, width)
 
 
 @inline
-def _soften(
-    scores: Floats, start: int, stop: int, low: int, high: int, state: Floats, sums: Floats, width: int
-) -> None:
-    """Turn one query's scores into weights, zero outside low to high, and rescale what earlier spans added up.
+def _soften(scores: Floats, scales: Floats, start: int, stop: int, low: int, high: int, state: Floats) -> Vector:
+    """Turn one query's scores into weights for the stored values, zero outside low to high.
 
     `state` is the running total of the weights in each lane, then the running maximum of the scores.
+    Returns the factor by which the sums of earlier spans shrink.
     """
     before = load(state + PANEL)
     top = before
@@ -147,15 +178,14 @@ def _soften(
     mass = load(state) * shrink
     for i in range(start, stop, PANEL):
         weights = exp2(load(scores + i) - top)
-        store(scores + i, weights)
+        store(scores + i, weights * load(scales + i))
         mass = mass + weights
     store(state, mass)
     store(state + PANEL, top)
-    for d in range(0, width, PANEL):
-        store(sums + d, load(sums + d) * shrink)
+    return shrink
 
 
-@kernel("float16", "float32")
+@kernel(*WIDTHS)
 def attend(
     job: Job,
     blocks: Ints,
@@ -181,7 +211,7 @@ def attend(
     states = job.scratch + 2 * QUERY_ROWS
     sums = states + QUERY_ROWS * 2 * PANEL
     scores = sums + QUERY_ROWS * width
-    queries = scores + ROWS * STRIDE
+    queries = scores + (ROWS + 1) * STRIDE
     for row in range(count):
         token, member = (first + row) // group, (first + row) % group
         ends[row] = positions[token] + 1
@@ -202,8 +232,10 @@ def attend(
                 continue
             with_tile(_score_keys, high - low, (queries + low * STRIDE, head, start, stop, scores))
             for row in range(low, high):
-                by_position, state = scores + ((row - low) * STRIDE - span), states + row * 2 * PANEL
-                _soften(by_position, start, stop, ends[row] - window, ends[row], state, sums + row * width, width)
+                own, scales = scores + ((row - low) * STRIDE - span), scores + (ROWS * STRIDE - span)
+                shrink = _soften(own, scales, start, stop, ends[row] - window, ends[row], states + row * 2 * PANEL)
+                for place in range(row * width, (row + 1) * width, PANEL):
+                    store(sums + place, load(sums + place) * shrink)
             with_tile(_weigh_values, high - low, (scores, head, start, stop, sums + low * width, width))
 
     for row in range(count):

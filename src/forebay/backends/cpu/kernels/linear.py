@@ -3,7 +3,7 @@
 A matrix is stored as panels of PANEL outputs, each [inputs, PANEL], so a product reads it once, front to back.
 """
 
-from forebay.backends.cpu.kernels.native import STORED, Floats, Ints, Job, Stored, function, inline, kernel
+from forebay.backends.cpu.kernels.native import Floats, Ints, Job, Stored, function, inline, kernel
 from forebay.backends.cpu.kernels.tile import ROWS, Tile, accumulate, split, staged, store_tile, with_tile
 from forebay.backends.cpu.kernels.vector import (
     LOG2_E,
@@ -21,6 +21,7 @@ from forebay.backends.cpu.target import SEGMENT
 from forebay.models.ops import Activation
 
 SILU, GELU_TANH, RELU = int(Activation.SILU), int(Activation.GELU_TANH), int(Activation.RELU)
+WIDTHS = "bfloat16", "float16", "float32"
 LOOKAHEAD = 4096
 """Bytes that a lone tile prefetches ahead of itself."""
 
@@ -51,7 +52,7 @@ def _multiply(
     store_tile(tile, out, PANEL)
 
 
-@kernel(*STORED)
+@kernel(*WIDTHS)
 def linear(
     job: Job,
     x: Floats,
@@ -94,7 +95,7 @@ def linear(
             store(out + place, y + load(residual + place) if has_residual else y)
 
 
-@kernel(*STORED)
+@kernel(*WIDTHS)
 def embed(
     job: Job, ids: Ints, weights: Stored, width: int, residual: Floats, has_residual: int, out: Floats, out_stride: int
 ) -> None:
@@ -108,7 +109,7 @@ def embed(
             out[place] = value + residual[place] if has_residual else value
 
 
-@kernel(*STORED)
+@kernel(*WIDTHS)
 def pack(job: Job, source: Stored, row_step: int, column_step: int, inputs: int, places: Ints, out: Stored) -> None:
     """Write each row of `source` down a lane of a panel, starting at its place."""
     for start in range(0, inputs, 64):  # Short runs keep the lines being written in the first-level cache.

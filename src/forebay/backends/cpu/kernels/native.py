@@ -33,9 +33,9 @@ class Stored(Pointer, Protocol):
     """Weights or KV in their stored width. A kernel that takes them is compiled once for each width."""
 
 
-# Numba has no 16-bit floats, so the sign of the integer type tells the two formats apart.
-BF16, F16 = types.uint16, types.int16
-STORED = {"bfloat16": BF16, "float16": F16, "float32": types.float32}
+# Numba has no 16-bit floats. These only carry the bits, and tell `load` how to widen them.
+BF16, F16 = (types.Integer(name, bitwidth=16, signed=False) for name in ("bfloat16_bits", "float16_bits"))
+STORED = {"bfloat16": BF16, "float16": F16, "float32": types.float32, "int16": types.int16}
 FLOATS, INTS = types.CPointer(types.float32), types.CPointer(types.int64)
 PARAMETERS = {
     int: types.int64,

@@ -66,6 +66,11 @@ def store_tile(builder: Any, tile: Any, pointer: Any, stride: Any) -> None:
 
 
 @primitive(lambda tile, *_: tile)
+def scale_tile(builder: Any, tile: Any, factors: Any) -> Any:
+    return cgutils.pack_array(builder, [builder.fmul(row, factors) for row in cgutils.unpack_tuple(builder, tile)])
+
+
+@primitive(lambda tile, *_: tile)
 def _add_outer(builder: Any, tile: Any, x: Any, weights: Any) -> Any:
     addresses = _row_addresses(builder, tile, x, ir.IntType(64)(STRIDE))
     rows = [

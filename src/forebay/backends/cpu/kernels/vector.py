@@ -15,7 +15,9 @@ from forebay.backends.cpu.target import host
 PANEL = host().panel
 LOG2_E = np.float32(1.4426950408889634)
 F32, I32 = ir.FloatType(), ir.IntType(32)
-LANES, WORDS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
+LANES, WORDS, SHORTS = (ir.VectorType(lane, PANEL) for lane in (F32, I32, ir.IntType(16)))
+ROUNDER = 1.5 * 2.0**23
+"""Adding this to a float leaves the nearest integer in its low bits."""
 
 
 class Vector(Protocol):
@@ -112,6 +114,8 @@ def keep(builder: Any, x: Any, start: Any, stop: Any, fill: Any) -> Any:
 @primitive(VECTOR)
 def load(builder: Any, pointer: Any, *, kinds: Any) -> Any:
     """PANEL values, widened exactly. Word i of bfloat16 holds lanes i and i + PANEL/2: a shift and a mask part them."""
+    if kinds[0].dtype == types.int16:
+        return builder.sitofp(emit_load(builder, pointer, SHORTS), LANES)
     if kinds[0].dtype == F16:
         return builder.fpext(emit_load(builder, pointer, ir.VectorType(ir.HalfType(), PANEL)), LANES)
     if kinds[0].dtype == BF16:
@@ -124,11 +128,9 @@ def load(builder: Any, pointer: Any, *, kinds: Any) -> Any:
 
 @primitive(types.void)
 def store(builder: Any, pointer: Any, x: Any, *, kinds: Any) -> None:
-    """Store as float32 or float16. The latter saturates, since one inf in the KV would turn 0 * value into NaN."""
-    if kinds[0].dtype == F16:
-        limit = emit_vector(builder, F32(65504))
-        x = _emit_smaller(builder, limit, _emit_larger(builder, builder.fneg(limit), x))
-        x = builder.fptrunc(x, ir.VectorType(ir.HalfType(), PANEL))
+    """Store as float32, or rounded to int16."""
+    if kinds[0].dtype == types.int16:
+        x = builder.trunc(builder.bitcast(builder.fadd(x, emit_vector(builder, F32(ROUNDER))), WORDS), SHORTS)
     emit_store(builder, pointer, x)
 
 
@@ -168,10 +170,9 @@ def _add_to_exponent(builder: Any, x: Any, low_bits: Any) -> Any:
 
 @inline
 def exp2(x: Vector) -> Vector:
-    """2**x for x <= 126, within 2e-7 of its value. It is exactly 1 at 0, and exactly 0 below -100: never a denormal."""
-    rounder = 1.5 * 2.0**23  # Adding it leaves the nearest integer in the low bits.
-    whole = x + rounder
-    r = x - (whole - rounder)
+    """2**x for x <= 126, within 2e-7 of its value. It is exactly 1 at 0, and exactly 0 below -64: never a denormal."""
+    whole = x + ROUNDER
+    r = x - (whole - ROUNDER)
     p = fma(fma(r, 0.00132647273, 0.00967151299), r, 0.0555073358)
     p = fma(fma(fma(p, r, 0.240222424), r, 0.693147004), r, 1.0)
-    return where_at_least(x, -100.0, _add_to_exponent(p, whole), 0.0)
+    return where_at_least(x, -64.0, _add_to_exponent(p, whole), 0.0)
