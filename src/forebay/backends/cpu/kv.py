@@ -15,10 +15,11 @@ class KvStore:
     def __init__(self, shape: Shape, dtype: np.dtype[Any], most_bytes: int) -> None:
         self.dtype, self._kv_heads = dtype, shape.kv_heads
         self._head_stride = SCALES + PAGE * (shape.head_size + host().padded(shape.head_size))
-        page_stride = shape.layers * shape.kv_heads * self._head_stride
-        self.page_bytes = page_stride * dtype.itemsize
+        needed = shape.layers * shape.kv_heads * self._head_stride * dtype.itemsize
+        # With an even number of the system's pages, one head's KV would crowd into a few sets of the CPU's cache.
+        self.page_bytes = (-(-needed // mmap.PAGESIZE) | 1) * mmap.PAGESIZE
         self._memory = reserve(max(1, most_bytes // self.page_bytes) * self.page_bytes)
-        self.pages = np.frombuffer(self._memory, dtype).reshape(-1, page_stride)
+        self.pages = np.frombuffer(self._memory, dtype).reshape(-1, self.page_bytes // dtype.itemsize)
 
     def arguments(self, layer: int) -> dict[str, Argument]:
         """How a kernel finds a layer's KV."""
@@ -26,7 +27,5 @@ class KvStore:
         return {"kv": first_head, "page_stride": self.pages.shape[1], "head_stride": self._head_stride}
 
     def release(self, pages: range) -> None:
-        start = -(-pages.start * self.page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        stop = pages.stop * self.page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
-        if start < stop:
-            self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        if pages:
+            self._memory.madvise(mmap.MADV_DONTNEED, pages.start * self.page_bytes, len(pages) * self.page_bytes)

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+
+.PHONY: serve test
+
+serve: .venv/base-installed
+	$(BIN)/forebay serve $(MODEL) $(ARGS)
+
+test: .venv/test-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/pytest
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Forebay needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/base-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	@touch $@
+
+.venv/test-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable '.[test]'
+	@touch $@ .venv/base-installed
