@@ -1,14 +1,23 @@
 """Everything that can be set when a model is started. The command line, and its help, are generated from this."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from forebay.errors import StartupError
 
+BOUNDS = {
+    "max_model_len": (1, 2**31),
+    "threads": (1, 1024),
+    "max_num_seqs": (1, 4096),
+    "max_queued": (0, math.inf),
+    "release_after": (0, math.inf),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ModelOptions:
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
     memory: str | None = None
@@ -19,21 +28,27 @@ class Options:
     """Kernel threads. The default is every core that affinity and the container's quota allow."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Width that weights are kept in; auto is the checkpoint's own. Sums are always float32."""
-    max_num_seqs: int = 128
-    """Most sequences running at once."""
-    max_queued: int = 1024
-    """Most sequences waiting to run. Requests past it get 429."""
     release_after: float = 300
     """Idle seconds after which the KV pool's memory, with the prefix cache in it, goes back to the system."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     """Whether the template gets each message's content as a string or as a list of parts."""
-    trust_request_chat_template: bool = False
-    """Let a request bring its own chat template."""
 
     def __post_init__(self) -> None:
-        least = {"max_model_len": 1, "threads": 1, "max_num_seqs": 1, "max_queued": 0, "release_after": 0}
-        for name, bound in least.items():
-            if (value := getattr(self, name)) is not None and not value >= bound:
-                raise StartupError(f"--{name.replace('_', '-')} is {value}, but must be at least {bound}.")
+        for name, (low, high) in BOUNDS.items():
+            if (value := getattr(self, name, None)) is not None and not low <= value <= high:
+                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise StartupError(f"--{name.replace('_', '-')} is {value}, but must be {allowed}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ModelOptions):
+    """With those that matter only when there are many clients."""
+
+    max_num_seqs: int = 128
+    """Most sequences running at once."""
+    max_queued: int = 1024
+    """Most sequences waiting to run. Requests past it get 429."""
+    trust_request_chat_template: bool = False
+    """Let a request bring its own chat template."""

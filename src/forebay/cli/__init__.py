@@ -1,14 +1,16 @@
 """The `forebay` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
 import logging
+import os
 import sys
 from typing import Annotated
 
 from cyclopts import App, Parameter, config, validators
 
 from forebay import __version__
+from forebay.cli.signals import exit_at_once_on_signals
 from forebay.errors import ForebayError
-from forebay.options import Options
+from forebay.options import ModelOptions, Options
 
 app = App(
     name="forebay",
@@ -17,7 +19,7 @@ app = App(
     config=config.Env("FOREBAY_", command=False),
     default_parameter=Parameter(negative=()),
 )
-FlatOptions = Annotated[Options | None, Parameter(name="*")]
+FLAT = Parameter(name="*")
 
 
 @app.command
@@ -27,7 +29,7 @@ def serve(
     host: str = "127.0.0.1",
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
     served_model_name: str | None = None,
-    options: FlatOptions = None,
+    options: Annotated[Options | None, FLAT] = None,
 ) -> None:
     """Serve a model over OpenAI's API.
 
@@ -48,7 +50,7 @@ def serve(
 
 
 @app.command
-def chat(model: str, *, system: str | None = None, options: FlatOptions = None) -> None:
+def chat(model: str, *, system: str | None = None, options: Annotated[ModelOptions | None, FLAT] = None) -> None:
     """Chat with a model in the terminal.
 
     Parameters
@@ -60,12 +62,17 @@ def chat(model: str, *, system: str | None = None, options: FlatOptions = None) 
     """
     from forebay.cli.terminal import run
 
-    run(model, options or Options(), system)
+    run(model, Options(**vars(options or ModelOptions()), max_num_seqs=1), system)
 
 
 def main() -> None:
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("forebay").setLevel(logging.INFO)
+    exit_at_once_on_signals()
+    # Compose files and shell scripts pass on an unset variable as an empty one.
+    for name in [name for name, value in os.environ.items() if name.startswith("FOREBAY_") and not value]:
+        del os.environ[name]
+    log = logging.getLogger("forebay")  # A handler on the root would repeat the hub client's warnings.
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
     try:
         app()
     except ForebayError as error:

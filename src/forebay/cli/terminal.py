@@ -1,7 +1,9 @@
 """`forebay chat`: a streaming conversation. Ctrl-C stops an answer; at the prompt, it or Ctrl-D leaves."""
 
 import asyncio
+import io
 import re
+import signal
 import sys
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -20,12 +22,16 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def run(model: str, options: Options, system: str | None) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (importing it gives input() line editing and history)
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     opening = [{"role": "system", "content": system}] if system else []
     turns: list[dict[str, Any]] = []
     stack = AsyncExitStack()
     with asyncio.Runner() as runner:
         service = runner.run(stack.enter_async_context(open_service(model, options)))
         try:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             if service.prompts.templates.default is None:
                 raise InvalidRequest(f"{model} has no chat template. Give one with --chat-template FILE.")
             print("Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
@@ -35,7 +41,10 @@ def run(model: str, options: Options, system: str | None) -> None:
                 elif line:
                     with suppress(KeyboardInterrupt):
                         runner.run(_answer(service, opening, turns, line))
-                    print()
+                    print(flush=True)
+        except BrokenPipeError:  # Whatever was reading the answers has had enough.
+            with suppress(BrokenPipeError):
+                sys.stdout.close()
         finally:
             runner.run(stack.aclose())
 
@@ -44,6 +53,8 @@ def _read_line() -> str | None:
     try:
         return input("> " if sys.stdin.isatty() else "").strip()
     except (EOFError, KeyboardInterrupt):
+        if sys.stdin.isatty():
+            print()
         return None
 
 
@@ -66,3 +77,5 @@ async def _answer(service: Service, opening: list[dict[str, Any]], turns: list[d
         async for event in generation:
             answer["content"] += event.text
             print(CONTROL.sub("", event.text), end="", flush=True)
+            if event.finish == "length":
+                print("\n(The answer was cut at the length limit.)", end="", file=sys.stderr, flush=True)

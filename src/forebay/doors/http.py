@@ -18,6 +18,8 @@ from forebay.errors import InvalidRequest
 
 T = TypeVar("T")
 MAX_BODY = 8 << 20
+MOST_CONTAINERS = 1 << 16
+"""Decoding holds the interpreter's lock, and 8 MiB of empty arrays would pause every stream for 4 s."""
 KEEP_ALIVE_SECONDS = 5
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -37,6 +39,8 @@ async def read_json(request: Request, kind: type[T]) -> T:
             raise too_large
     try:
         text = body.decode("utf-8-sig")
+        if _containers(text) > MOST_CONTAINERS and _containers(_without_strings(text)) > MOST_CONTAINERS:
+            raise HTTPException(413, f"The request has over {MOST_CONTAINERS} arrays and objects. Send less at once.")
         return msgspec.json.decode(text, type=kind)
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"The request body is not UTF-8 (byte {error.start}). Send it as UTF-8.") from None
@@ -46,6 +50,14 @@ async def read_json(request: Request, kind: type[T]) -> T:
         raise invalid_field(error) from None
     except msgspec.DecodeError as error:
         raise await asyncio.to_thread(_explain, text, error) from None
+
+
+def _containers(text: str) -> int:
+    return text.count("[") + text.count("{")
+
+
+def _without_strings(text: str) -> str:
+    return "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
 
 
 def invalid_field(error: msgspec.ValidationError, within: str = "") -> InvalidRequest:

@@ -1,7 +1,9 @@
 """From a model's name to a folder that holds it. A complete copy in the hub's cache is used without the network."""
 
 import logging
+import os
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from forebay.errors import StartupError
@@ -21,15 +23,20 @@ SMALL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
 ]
+PROCESSOR_FILES = {"chat_template.json", "processor_config.json"}
+"""transformers does not fetch these for a text model, so a copy is complete without them."""
 
 
 def locate(model: str, revision: str | None) -> Path:
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    if not model:
+        raise StartupError("The model's name is empty. Give the folder that holds config.json, or a hub id.")
+    # Unlike Path's methods, these raise nothing for an unknown user, a name too long or a folder out of bounds.
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
         if revision:
             raise StartupError(f"--revision chooses a version on the hub, but {model} is a folder. Leave it out.")
         return folder.resolve()
-    if folder.exists() or model.startswith(("/", ".", "~")):
+    if os.path.exists(folder) or model.startswith(("/", ".", "~")) or model.count("/") > 1:  # noqa: PTH110
         raise StartupError(f"{model} is not a folder. Give the folder that holds config.json, or a hub id.")
     try:
         return _cached(model, revision) or _download(model, revision)
@@ -50,9 +57,22 @@ def _cached(model: str, revision: str | None) -> Path | None:
     if isinstance(config, str):
         folder = Path(config).parent
         with suppress(StartupError):
-            if all((folder / name).exists() for name in ("tokenizer.json", *shards(folder))):
+            needed = ["tokenizer.json", *shards(folder), *_listed_small_files(model, folder.name)]
+            if all((folder / name).exists() for name in needed):
                 return folder
     return None
+
+
+def _listed_small_files(model: str, commit: str) -> list[str]:
+    """Another program's download may have stopped with the weights there and the chat template or end tokens not."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        names = {file.path for file in get_cached_repo_tree(model, revision=commit)} - PROCESSOR_FILES
+    except CachedRepoTreeNotFoundError:
+        return []
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
 
 
 def _download(model: str, revision: str | None) -> Path:
@@ -61,5 +81,7 @@ def _download(model: str, revision: str | None) -> Path:
     log.info("Downloading %s", model)
     folder = Path(snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES))
     read_model(folder)  # Refuse what cannot run before fetching gigabytes of it.
-    # Weights come last, so their presence shows that the download was finished.
-    return Path(snapshot_download(model, revision=revision, allow_patterns=shards(folder)))
+    if not (folder / "tokenizer.json").exists():
+        raise StartupError(f"{model} has no tokenizer.json. Save a copy with transformers, and give that folder.")
+    # The small files are named again in case the branch has moved meanwhile.
+    return Path(snapshot_download(model, revision=revision, allow_patterns=[*SMALL_FILES, *shards(folder)]))

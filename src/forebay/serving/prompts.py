@@ -15,8 +15,8 @@ from forebay.text.tokenizer import Tokenizer
 T = TypeVar("T")
 SMALL = 4096
 """This many characters take about 2 ms to tokenize, which is not worth a trip to another thread."""
-MESSAGE_SIZE, TOKEN_SIZE = 64, 8
-"""Rendering a message, and decoding a token, take about as long as tokenizing this many characters."""
+TEXT_SIZE, ITEM_SIZE, TOKEN_SIZE = 64, 16, 8
+"""Starting on a text, rendering a field, and decoding a token take as long as tokenizing about this many characters."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,20 @@ class Chat:
 
     @property
     def size(self) -> int:
-        contents = (message.get("content") or "" for message in self.messages[:SMALL])
-        texts = (len(c) if isinstance(c, str) else sum(MESSAGE_SIZE + len(p["text"]) for p in c) for c in contents)
-        return MESSAGE_SIZE * len(self.messages) + sum(texts)
+        """The characters in it, counted only until they are too many to be small."""
+        if self.template is not None:  # It may take any time.
+            return SMALL + 1
+        size = 0
+        pending: list[object] = [self.messages, self.variables]
+        while pending and size <= SMALL:
+            value = pending.pop()
+            if isinstance(value, str):
+                size += len(value)
+            elif isinstance(value, list | dict):
+                size += ITEM_SIZE * len(value)
+                if size <= SMALL:
+                    pending += [*value, *value.values()] if isinstance(value, dict) else value
+        return size
 
 
 class Prompts:
@@ -48,7 +59,7 @@ class Prompts:
         return work() if size <= SMALL else await asyncio.wrap_future(self._threads.submit(work))
 
     async def from_texts(self, texts: list[str], add_special_tokens: bool) -> list[Prompt]:
-        size = sum(MESSAGE_SIZE + len(text) for text in texts)
+        size = sum(TEXT_SIZE + len(text) for text in texts)
         return await self.offload(size, lambda: [self._encode(text, add_special_tokens, "prompt") for text in texts])
 
     async def from_chat(self, chat: Chat) -> Prompt:
@@ -69,9 +80,7 @@ class Prompts:
             )
             return self._encode(text, chat.add_special_tokens, "messages")
 
-        # A template, its variables and tool calls may be of any size, so only a plain chat counts as small.
-        plain = chat.template is None and not chat.variables and all(len(m) <= 2 for m in chat.messages[:SMALL])
-        return await self.offload(chat.size if plain else SMALL + 1, prepare)
+        return await self.offload(chat.size, prepare)
 
     async def to_texts(self, batch: list[list[int]], name: str) -> list[str]:
         def decode(ids: list[int]) -> str:

@@ -94,17 +94,20 @@ class Rules:
             bad = next(token for token in ids if not 0 <= token < self.vocab)
             raise InvalidRequest(f"{name} has token id {bad}, but ids run from 0 to {self.vocab - 1}.", name)
 
-    def too_long(self, size: str, name: str) -> InvalidRequest:
+    def too_long(self, size: str, name: str, at_fault: str | None = None) -> InvalidRequest:
         return InvalidRequest(  # Clients recognise an overflow by the first sentence.
             f"This model's maximum context length is {self.max_model_len} tokens. However, the request has {size}. "
             f"Shorten the {name} or ask for fewer tokens.",
-            name,
+            at_fault or name,
         )
 
-    def submissions(self, first_id: int, prompt: Prompt, sampling: Sampling, usual_tokens: int | None) -> list[Submit]:
-        """One for each of the prompt's `n` choices. `usual_tokens` is the door's default for max_tokens."""
-        max_tokens = self._max_tokens(prompt, sampling, usual_tokens)
-        self.check_ids(prompt.ids, prompt.field)
+    def submissions(
+        self, first_id: int, prompts: list[Prompt], sampling: Sampling, usual_tokens: int | None
+    ) -> list[Submit]:
+        """One for each of each prompt's `n` choices. `usual_tokens` is the door's default for max_tokens."""
+        lengths = [self._max_tokens(prompt, sampling, usual_tokens) for prompt in prompts]
+        for prompt in prompts:
+            self.check_ids(prompt.ids, prompt.field)
         self.check_ids(sampling.stop_token_ids, "stop_token_ids")
         self.check_ids(list(sampling.logit_bias), "logit_bias")
         seed = secrets.randbits(64) if sampling.seed in (None, -1) else sampling.seed
@@ -116,9 +119,10 @@ class Rules:
             if value is not None
         }
         bias = {token: min(max(value, -MOST_BIAS), MOST_BIAS) for token, value in sampling.logit_bias.items()}
+        stop_ids = (*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_ids))
         return [
             Submit(
-                id=first_id + choice,
+                id=first_id + place * sampling.n + choice,
                 prompt=prompt.ids,
                 max_tokens=max_tokens,
                 sampler=Sampler(
@@ -129,12 +133,13 @@ class Rules:
                     **chosen,
                 ),
                 min_tokens=sampling.min_tokens,
-                stop_ids=(*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_ids)),
+                stop_ids=stop_ids,
                 logprobs=sampling.logprobs,
                 prompt_logprobs=sampling.prompt_logprobs,
                 priority=sampling.priority,
                 cache_salt=sampling.cache_salt,
             )
+            for place, (prompt, max_tokens) in enumerate(zip(prompts, lengths, strict=True))
             for choice in range(sampling.n)
         ]
 
@@ -146,7 +151,8 @@ class Rules:
         if wanted is None:
             wanted = max(min(self.defaults.max_new_tokens or usual_tokens or room, room), sampling.min_tokens, 1)
         if wanted > room:
-            raise self.too_long(f"{len(prompt.ids)} prompt tokens and asks for {wanted} more", prompt.field)
+            at_fault = None if room < 1 else "min_tokens" if sampling.max_tokens is None else "max_tokens"
+            raise self.too_long(f"{len(prompt.ids)} prompt tokens and asks for {wanted} more", prompt.field, at_fault)
         if sampling.min_tokens > wanted:
-            raise InvalidRequest(f"min_tokens is {sampling.min_tokens}, above the {wanted} allowed.", "min_tokens")
+            raise InvalidRequest(f"min_tokens is {sampling.min_tokens}, but must be at most max_tokens.", "min_tokens")
         return wanted

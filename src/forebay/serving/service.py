@@ -1,9 +1,10 @@
 """A started model: admits requests, routes the engine's updates to them, and knows whether the engine is well."""
 
+import asyncio
 import logging
 import time
 
-from forebay.engine.messages import Cancel, Ready, Report, Submit
+from forebay.engine.messages import Cancel, Ready, Report
 from forebay.errors import EngineFailure, InvalidRequest, Overloaded
 from forebay.serving.engine_process import EngineProcess
 from forebay.serving.generation import Choice, Generation
@@ -24,16 +25,15 @@ class Service:
         self._live: dict[int, tuple[Choice, Generation]] = {}
         self._next_id = 0
         self._lost: str | None = None
-        self._heard_at = 0.0
+        self._stalled: str | None = None
+        self._watch: asyncio.TimerHandle | None = None
+        self._report_due = False
+        self._silent_seconds = 0
         self._shortest_step = self._last_step = ready.step_seconds
 
     def fault(self) -> str | None:
         """What is wrong with the engine, if anything."""
-        silence = time.monotonic() - self._heard_at
-        # No step is planned to last much over 32 of the shortest, or over 5 of the one before it.
-        if self._live and not self._lost and silence > max(10, 200 * self._shortest_step, 20 * self._last_step):
-            return f"The engine has made no step for {silence:.0f} s. Restart the server."
-        return self._lost
+        return self._lost or self._stalled
 
     def check_room(self, sequences: int, field: str = "n") -> None:
         """Doors call this before preparing prompts too, so that an overloaded server refuses cheaply."""
@@ -51,17 +51,14 @@ class Service:
     def generate(self, prompts: list[Prompt], sampling: Sampling, usual_tokens: int | None = None) -> Generation:
         """Start `n` choices for each prompt: all of them, or none. Choice i of prompt p has index p * n + i."""
         self.check_room(len(prompts) * sampling.n)
-        requests: list[Submit] = []
-        for prompt in prompts:
-            requests += self.rules.submissions(self._next_id + len(requests), prompt, sampling, usual_tokens)
+        requests = self.rules.submissions(self._next_id, prompts, sampling, usual_tokens)
         self._next_id += len(requests)
         now = time.monotonic()
         choices = [Choice(i, request, sampling, self.prompts.tokenizer, now) for i, request in enumerate(requests)]
         generation = Generation(choices, self._cancel)
-        if not self._live:
-            self._heard_at = now
         self._live |= {choice.request.id: (choice, generation) for choice in choices}
         self._engine.send(requests)
+        self._expect_report()
         return generation
 
     async def listen(self) -> None:
@@ -71,11 +68,40 @@ class Service:
             log.error("The engine has ended: %s.", cause)
         except Exception:
             log.exception("Handling the engine's report failed.")
-        self._lost = f"The engine has ended ({cause}). Restart the server."
-        for generation in {generation for _, generation in self._live.values()}:
-            generation.put(EngineFailure(self._lost))
-        self._live.clear()
+        self.end(f"The engine has ended ({cause}). Restart the server.")
         self.metrics.on_report(Report())
+
+    def end(self, reason: str) -> None:
+        """Fail every request, present and future."""
+        self._lost = reason
+        self._fail_all(reason)
+
+    def _fail_all(self, reason: str) -> None:
+        for generation in {generation for _, generation in self._live.values()}:
+            self._fail(generation, EngineFailure(reason))
+
+    def _fail(self, generation: Generation, failure: EngineFailure) -> None:
+        generation.put(failure)
+        self._cancel(generation)
+
+    def _expect_report(self) -> None:
+        """The report stays due even if the clients that were waiting for it give up."""
+        self._report_due = True
+        self._watch = self._watch or asyncio.get_running_loop().call_later(1, self._count_silence)
+
+    def _count_silence(self) -> None:
+        """Ticks are counted, not the clock, so that a pause of this process is not blamed on the engine."""
+        self._watch = None
+        if not self._report_due or self.fault():
+            return
+        self._silent_seconds += 1
+        # No step is planned to last much over 32 of the shortest, or over 5 of the one before it.
+        if self._silent_seconds <= max(10, 200 * self._shortest_step, 20 * self._last_step):
+            self._expect_report()
+        else:
+            self._stalled = "The engine has stopped making steps. Restart the server if this lasts."
+            log.error(self._stalled)
+            self._fail_all(self._stalled)
 
     def _cancel(self, generation: Generation) -> None:
         ids = [choice.request.id for choice in generation.choices]
@@ -84,7 +110,7 @@ class Service:
             self._engine.send(unfinished)
 
     def _on_report(self, report: Report) -> None:
-        self._heard_at, self._last_step = time.monotonic(), report.step_seconds
+        self._silent_seconds, self._stalled, self._last_step = 0, None, report.step_seconds
         self.metrics.on_report(report)
         for update in report.updates:
             if update.id not in self._live:  # It crossed with its cancellation.
@@ -94,8 +120,7 @@ class Service:
             try:
                 event = choice.advance(update)
             except EngineFailure as failure:
-                generation.put(failure)
-                self._cancel(generation)
+                self._fail(generation, failure)
                 continue
             if event:
                 self.metrics.on_event(choice, event, previous_at)
@@ -104,3 +129,6 @@ class Service:
                     del self._live[update.id]
                     if not update.finish:
                         self._engine.send([Cancel(update.id)])
+        self._report_due = False
+        if self._live or report.running or report.waiting:
+            self._expect_report()

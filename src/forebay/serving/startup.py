@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 @asynccontextmanager
 async def open_service(model: str, options: Options, name: str | None = None) -> AsyncIterator[Service]:
     budget, threads = choose_budget(options.memory), options.threads or usable_cores()
+    if threads > (cores := usable_cores()):
+        log.warning("--threads is %d, but only %d can run at once here. Lower it, or steps will crawl.", threads, cores)
     with closing(EngineProcess()) as engine:
         folder = locate(model, options.revision)
         shape = read_model(folder).shape

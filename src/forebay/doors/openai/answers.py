@@ -59,7 +59,7 @@ class Answer(ABC):
 
         def chunk(choices: list[Json]) -> bytes:
             fields: Json = {"object": self.chunk_object, "choices": choices}
-            if options.include_usage:
+            if options.include_usage or options.continuous_usage_stats:
                 fields["usage"] = self._usage() if options.continuous_usage_stats or not choices else None
             return msgspec.json.encode(self._head | fields)
 

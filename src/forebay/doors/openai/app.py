@@ -37,7 +37,7 @@ class Door:
 
     async def complete(self, body: Completion) -> Answer:
         sampling, batch = body.sampling(), body.batch()
-        self._service.check_room(len(batch) * sampling.n, "prompt")
+        self._service.check_room(len(batch) * sampling.n, "prompt" if len(batch) > 1 else "n")
         if isinstance(batch[0], str):
             prompts, echoes = await self._prompts.from_texts(batch, body.add_special_tokens is not False), batch
         else:

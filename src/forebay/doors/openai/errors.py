@@ -30,7 +30,11 @@ def error_body(error: Exception) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
 
-async def error_response(_: Request, error: Exception) -> Response:
+async def error_response(request: Request, error: Exception) -> Response:
     body = error_body(error)
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):
+        routes = (f"{'POST' if 'POST' in route.methods else 'GET'} {route.path_format}" for route in request.app.routes)
+        asked = f"{request.method} {request.scope['path'][:200]}"
+        body["error"]["message"] = f"There is no route {asked}. Use one of: {', '.join(routes)}."
     headers = {"Retry-After": "1"} if isinstance(error, Overloaded) else getattr(error, "headers", None)
     return json_response(body, body["error"]["code"], headers)

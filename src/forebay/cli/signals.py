@@ -1,0 +1,10 @@
+"""What Ctrl-C and SIGTERM do while there is nothing to wind down."""
+
+import os
+import signal
+
+
+def exit_at_once_on_signals() -> None:
+    """An exception would have to wait for a download's threads. The engine needs no word: it ends with its socket."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: os._exit(128 + received))
