@@ -6,7 +6,8 @@ import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from forebay.text.tokenizer import Tokenizer
-from tests.text.folders import BUILT, HUB, hub_folder
+from tests.support.checkpoints import hub_folder
+from tests.text.folders import BUILT, HUB
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,5 +20,5 @@ class Pair:
 @pytest.fixture(scope="session", params=[*HUB, *BUILT])
 def pair(request, tmp_path_factory) -> Pair:
     name = request.param
-    folder = hub_folder(name) if name in HUB else BUILT[name](tmp_path_factory.mktemp(name))
+    folder = hub_folder(HUB[name]) if name in HUB else BUILT[name](tmp_path_factory.mktemp(name))
     return Pair(name, Tokenizer(folder), AutoTokenizer.from_pretrained(folder))

@@ -4,16 +4,17 @@ import json
 from pathlib import Path
 
 import tokenizers
-from huggingface_hub import snapshot_download
 from hypothesis import settings, strategies
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from tests.support.checkpoints import GPT2, SMOL
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 FRAGMENTS = ["the", " water", " ", "  ", "\n", "12", "é", "水", "🌊", "\ufffd", "<s>", "</s>", "<|im_end|>", "<思 考>"]
 TEXTS = strategies.lists(strategies.sampled_from(FRAGMENTS) | strategies.text(max_size=3), max_size=10).map("".join)
 
 CORPUS = ["the water waits in the basin until the turbines can take it, café 12 and then  the water flows"] * 4
-HUB = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "distilbert/distilgpt2"}
+HUB = {"smollm2": SMOL, "gpt2": GPT2}
 
 
 def sentencepiece(metaspace: bool = False, byte_fallback: bool = True) -> tokenizers.Tokenizer:
@@ -69,7 +70,3 @@ BUILT = {
     "metaspace": lambda folder: write_folder(folder, sentencepiece(True, byte_fallback=False)),
     "llama3": lambda folder: write_folder(folder, byte_level()),
 }
-
-
-def hub_folder(name: str) -> Path:
-    return Path(snapshot_download(HUB[name], allow_patterns=["*.json", "*.safetensors", "*.jinja"]))

@@ -10,7 +10,8 @@ from forebay.errors import InvalidRequest
 from forebay.text.sandbox import CACHED_TEMPLATES, compile_template
 from forebay.text.templates import ChatTemplates, compilations
 from forebay.text.tokenizer import Tokenizer
-from tests.text.folders import SEEDED, hub_folder
+from tests.support.checkpoints import SMOL, hub_folder
+from tests.text.folders import SEEDED
 
 CHAT = [{"role": "user", "content": "Hi"}]
 OPEN_TURN = {"add_generation_prompt": False, "continue_final_message": True}
@@ -77,7 +78,7 @@ def reshaped(chat, wants_parts):
 
 @pytest.fixture(scope="module")
 def folder():
-    return hub_folder("smollm2")
+    return hub_folder(SMOL)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,63 @@
+"""Servers that tests share. Each test leaves them idle and well."""
+
+import json
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.checkpoints import SMOL, hub_folder
+from tests.support.server import save_tiny, serving
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}={{ m.content if m.content is string else m.content | tojson }};{% endfor %}"
+    "{{ mood }}{{ enable_thinking }}"
+)
+
+
+def pytest_configure(config):
+    # The client marks /v1/completions as deprecated, but lm-eval and many others rely on it.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning:tests.support.server")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return folder, save_tiny(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(saved):
+    return saved[0]
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(hub_folder(SMOL))
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    with serving(tiny, "--served-model-name", "team/tiny", "--threads", 1) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with serving(hub_folder(SMOL)) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def narrow(tiny, tmp_path_factory):
+    """Runs one sequence at a time, with two waiting, and has a template and generation config of its own."""
+    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("narrow") / "model")
+    defaults = {"temperature": 0.7, "top_k": 30, "top_p": 0.8, "min_p": 0.4, "repetition_penalty": 0.2}
+    settings = defaults | {"max_new_tokens": 24, "eos_token_id": [100, 200]}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    (folder / "own.jinja").write_text(TEMPLATE)
+    flags = ["--max-num-seqs", 1, "--max-queued", 2, "--threads", 1, "--trust-request-chat-template"]
+    flags += ["--chat-template", folder / "own.jinja", "--chat-template-content-format", "string"]
+    with serving(folder, *flags) as server:
+        server.defaults = defaults
+        yield server

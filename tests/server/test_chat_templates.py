@@ -1,0 +1,71 @@
+"""Which template a chat gets, and what is passed to it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from forebay.serving.prompts import SMALL, Chat
+from tests.support.server import HELLO, refusal
+
+PARTS = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
+COMPILATIONS = "forebay:chat_template_compilations"
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"add_generation_prompt": False}, {"add_generation_prompt": False, "continue_final_message": True}]
+)
+def test_the_prompt_is_what_transformers_makes(server, tokenizer, fields):
+    messages = [{"role": "system", "content": "Be brief."}, *HELLO, {"role": "assistant", "content": "Hi, "}]
+    wanted = tokenizer.apply_chat_template(messages, **{"add_generation_prompt": True} | fields)["input_ids"]
+    assert server.chat(messages, **fields).prompt_token_ids == wanted
+
+
+def test_a_thousand_chats_parse_their_template_once(server):
+    def ask(number):
+        messages = [{"role": "user", "content": f"Question {number}"}]
+        return server.post("/v1/chat/completions", messages=messages, max_tokens=1)["usage"]["completion_tokens"]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(ask, range(1000))) == 1000
+    assert server.metric(COMPILATIONS) == 1
+
+
+def test_the_flags_template_replaces_the_models(narrow):
+    assert narrow.rendered() == "user=Hello;"
+    assert narrow.rendered(chat_template_kwargs={"mood": "glad"}) == "user=Hello;glad"
+    assert narrow.rendered(reasoning_effort="none") == "user=Hello;False"
+
+
+def test_the_content_format_flag_overrides_detection(narrow):
+    loop = "{% for part in messages[0].content %}({{ part }}){% endfor %}"
+    assert narrow.rendered(PARTS, chat_template=loop) == "(a)(\n)(b)"
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+def test_a_requests_own_template_needs_trust(server, narrow, path):
+    body = {"messages": HELLO, "chat_template": "{{ messages[0].content }} there", "return_token_ids": True}
+    error = refusal(server.http.post(path, json=body))
+    assert error["param"] == "chat_template" and "--trust-request-chat-template" in error["message"]
+    answer = narrow.post(path, **body)
+    assert (
+        narrow.post("/detokenize", tokens=answer.get("tokens") or answer["prompt_token_ids"])["prompt"] == "Hello there"
+    )
+    before = narrow.metric(COMPILATIONS)
+    narrow.post(path, **body)
+    assert narrow.metric(COMPILATIONS) == before
+    for broken in ("{% if", "{{ 1 / 0 }}"):
+        assert refusal(narrow.http.post(path, json=body | {"chat_template": broken}))["param"] == "chat_template"
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        Chat([{"role": "x" * SMALL, "content": "a"}]),
+        Chat([{"role": "user", "tool_calls": [{"function": {"arguments": "x" * SMALL}}]}]),
+        Chat([{"role": "user", "content": [{"type": "text", "text": ""}] * SMALL}]),
+        Chat(HELLO, variables={"documents": [{"x" * SMALL: 1}]}),
+        Chat(HELLO, template="a"),
+    ],
+)
+def test_bulk_anywhere_in_a_chat_takes_it_off_the_event_loop(chat):
+    assert chat.size > SMALL > Chat(HELLO).size

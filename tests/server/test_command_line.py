@@ -1,0 +1,110 @@
+"""Flags, their variables, and what is said when starting fails."""
+
+import os
+import shutil
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from forebay.cli import app
+from forebay.options import Options
+from tests.support.server import forebay, refusal, serving
+
+SETTINGS = {
+    "revision": "v2",
+    "memory": "1GiB",
+    "max_model_len": 64,
+    "threads": 3,
+    "dtype": "float32",
+    "release_after": 1.5,
+    "chat_template": Path("my: own.jinja"),
+    "chat_template_content_format": "openai",
+    "max_num_seqs": 5,
+    "max_queued": 7,
+    "trust_request_chat_template": True,
+}
+
+
+def test_every_flag_has_a_variable_and_beats_it(monkeypatch):
+    assert set(SETTINGS) == {field.name for field in fields(Options)}
+    own = {"model": "my model", "host": "::1", "port": 9, "served_model_name": "name"}
+    for name, value in (own | SETTINGS | {"system": "Be brief."}).items():
+        monkeypatch.setenv(f"FOREBAY_{name.upper()}", str(value))
+    assert app.parse_args(["serve"])[1].arguments == own | {"options": Options(**SETTINGS)}
+    flagged = app.parse_args(["serve", "other", "--threads", "1"])[1].arguments
+    assert (flagged["model"], flagged["options"]) == ("other", Options(**SETTINGS | {"threads": 1}))
+    chat = app.parse_args(["chat"])[1].arguments
+    assert (chat["system"], chat["options"].threads) == ("Be brief.", 3)
+
+
+def test_a_server_set_up_by_variables(tiny, tmp_path):
+    (tmp_path / "parts.jinja").write_text("{{ messages[0].content | tojson }}")
+    variables = {
+        "MODEL": tiny,
+        "MAX_MODEL_LEN": 64,
+        "MEMORY": "1GiB",
+        "THREADS": os.cpu_count() + 1,
+        "CHAT_TEMPLATE": tmp_path / "parts.jinja",
+        "CHAT_TEMPLATE_CONTENT_FORMAT": "openai",
+        # Empty ones count as unset, and the rest are not flags of this command.
+        "HOST": "",
+        "MAX_QUEUED": "",
+        "SYSTEM": "Be brief.",
+        "PORT_8000_TCP": "tcp://service",
+    }
+    with serving(**{f"FOREBAY_{name}": value for name, value in variables.items()}) as server:
+        assert server.address[0] == "127.0.0.1" and server.name == str(tiny)
+        assert "Memory: 1,024 MiB" in server.log and "can run at once here" in server.log
+        assert server.rendered() == '[{"type": "text", "text": "Hello"}]'
+        assert server.chat(max_tokens=None, ignore_eos=True).usage.total_tokens == 64
+        assert server.complete([5] * 60).usage.total_tokens == 64
+        refused = server.http.post("/v1/completions", json={"prompt": [5] * 64})
+        assert "maximum context length is 64" in refusal(refused)["message"]
+
+
+def failure(*arguments, **variables):
+    status, output, errors = forebay("serve", *arguments, **{"FOREBAY_PORT": 0} | variables)
+    assert (status, output) == (1, "")
+    assert errors.startswith("forebay: ") and errors.count("\n") == 1, errors
+    return errors
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "remedy"),
+    [
+        ("--memory", "lots", "such as 4GiB"),
+        ("--memory", "900TiB", "Lower it"),
+        ("--memory", "100MiB", "MiB or more"),
+        ("--max-model-len", 99999, "has 32768 positions"),
+        ("--max-model-len", 10**30, "must be from 1"),
+        ("--max-num-seqs", 10**12, "must be from 1"),
+        ("--threads", 0, "must be from 1"),
+        ("--release-after", "nan", "at least 0"),
+        ("--chat-template", "absent.jinja", "path of a Jinja file"),
+        ("--revision", "v2", "Leave it out"),
+        ("--host", "", "Give an address"),
+    ],
+)
+def test_a_bad_flag_is_one_message(tiny, flag, value, remedy):
+    message = failure(tiny, flag, value)
+    assert flag in message and remedy in message
+
+
+def test_a_port_in_use(server, tiny):
+    assert "--port" in failure(tiny, "--port", server.address[1])
+
+
+@pytest.mark.parametrize("model", ["/absent", "models/absent/deeper", "~absent/model", "/" + "a" * 300, ""], ids=len)
+def test_a_path_that_is_no_folder(model):
+    assert "Give the folder" in failure(model, HF_HUB_OFFLINE=1)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_folder_that_lacks_a_file(tiny, tmp_path, name):
+    assert name in failure(shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns(name)))
+
+
+def test_chat_takes_no_flag_that_only_a_server_can_use(tiny):
+    status, output, errors = forebay("chat", tiny, "--max-queued", 5)
+    assert status != 0 and "--max-queued" in output + errors

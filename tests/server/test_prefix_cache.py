@@ -1,0 +1,32 @@
+"""Cached tokens, as a client sees them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.server import serving, until
+
+
+def cached(server, prompt, **fields):
+    return server.complete(prompt, max_tokens=1, **fields).usage.prompt_tokens_details.cached_tokens
+
+
+def test_a_repeated_prefix_is_cached_within_its_salt(server):
+    prompt = list(range(1000, 1129))
+    salts = [None, None, "a", "a", "b", None]
+    assert [cached(server, prompt, cache_salt=salt) for salt in salts] == [0, 128, 0, 128, 0, 128]
+    assert cached(server, [*prompt[:64], *range(50)]) == 64
+
+
+def test_a_burst_computes_its_cold_prefix_once(server):
+    prefix, before = list(range(2000, 2000 + 2048)), server.metric("prefix_cache_hits_total")
+    with ThreadPoolExecutor(8) as pool:
+        counts = list(pool.map(lambda last: cached(server, [*prefix, last]), range(8)))
+    assert sum(counts) == 7 * len(prefix) == server.metric("prefix_cache_hits_total") - before
+
+
+def test_an_idle_pool_goes_back_to_the_system(tiny):
+    with serving(tiny, "--release-after", 1, "--threads", 1) as server:
+        batch = [[first] * 128 for first in range(500, 900)]
+        assert cached(server, batch) == 0
+        held = server.engine.memory_info().rss
+        until(lambda: server.engine.memory_info().rss < held - 400 * 128 * 160)  # A token's KV has at least 160 bytes.
+        assert cached(server, batch[-1]) == 0

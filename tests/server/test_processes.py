@@ -1,0 +1,123 @@
+"""The two processes: what they use when idle, and how they end."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.server import ENDLESS, PATIENCE, Server, ended, events, refusal, serving, until
+
+
+def streaming(server):
+    return server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True, "n": 4})
+
+
+def test_trap_an_idle_server_uses_no_cpu(smol):
+    def used():
+        return sum(sum(process.cpu_times()[:2]) for process in (smol.front, smol.engine))
+
+    smol.complete(max_tokens=2)
+    smol.wait_until_idle()
+    before = used()
+    time.sleep(2)
+    assert used() - before < 0.1  # One spinning thread would take twenty times that.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has affinity.")
+def test_trap_threads_obey_affinity(tiny):
+    core = min(os.sched_getaffinity(0))
+    with serving(tiny, wrapper=["taskset", "-c", str(core)]) as server:
+        assert len(server.ids()) == 16
+        assert "Threads: 1." in server.log
+        assert all(os.sched_getaffinity(thread.id) == {core} for thread in server.engine.threads())
+
+
+def test_trap_a_stuck_engine_shows_in_health_and_waiting_streams_get_comments(tiny):
+    with serving(tiny) as server, ThreadPoolExecutor(1) as pool:
+        server.engine.suspend()
+        whole = pool.submit(server.http.post, "/v1/completions", json={"prompt": "a"})
+        with streaming(server) as response:
+            lines = list(response.iter_lines())
+        assert lines[0].startswith(":")
+        assert [event["error"]["code"] for event in events(lines)] == [503]
+        assert "stopped making steps" in refusal(whole.result(), 503)["message"]
+        # It is no better for having no requests left.
+        refusal(server.http.get("/health"), 503)
+        refusal(server.http.post("/v1/completions", json={"prompt": "a"}), 503)
+        server.engine.resume()
+        until(lambda: server.http.get("/health").status_code == 200)
+        server.wait_until_idle()
+        assert len(server.ids()) == 16
+
+
+def test_a_killed_engine_fails_its_requests(tiny):
+    with serving(tiny) as server, ThreadPoolExecutor(1) as pool, streaming(server) as response:
+        whole = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
+        until(lambda: server.metric("num_requests_running") == 5)
+        server.engine.kill()
+        assert events(response.iter_lines())[-1]["error"]["code"] == 503
+        for failed in (whole.result(), server.http.get("/health"), server.http.post("/v1/completions", json=ENDLESS)):
+            assert "it was killed" in refusal(failed, 503)["message"]
+        assert server.metric("num_requests_running") == 0
+
+
+def test_the_engine_dies_with_its_parent(tiny):
+    with serving(tiny) as server, server.send(**ENDLESS):
+        until(lambda: server.metric("num_requests_running"))
+        server.process.kill()
+        until(lambda: ended(server.engine))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_signal_during_the_first_compile_leaves_no_process(tiny, tmp_path, number):
+    with Server(tiny, FOREBAY_CACHE_DIR=tmp_path) as server:
+        until(lambda: "Compiling" in server.log and len(server.front.children(recursive=True)) >= 2)
+        family = server.front.children(recursive=True)
+        server.process.send_signal(number)
+        until(lambda: all(map(ended, [server.front, *family])))
+        assert "Serving" not in server.log
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_a_download_ends_it(tmp_path, number):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_CACHE": tmp_path}
+        with Server("team/model", HF_HUB_OFFLINE=0, NO_PROXY="127.0.0.1", **hub) as server, silent.accept()[0]:
+            [engine] = server.front.children()
+            server.process.send_signal(number)
+            assert server.process.wait(PATIENCE) == 128 + number
+            until(lambda: ended(engine))
+
+
+def test_ctrl_c_lets_a_short_request_finish(tiny):
+    with serving(tiny) as server:
+        server.engine.suspend()
+        stream = server.complete(stream=True)
+        server.process.send_signal(signal.SIGINT)
+        until(lambda: "Stopping" in server.log)
+        server.engine.resume()
+        assert len(list(stream)) == 16
+        assert server.process.wait(PATIENCE) == 0 and ended(server.engine)
+
+
+def test_sigterm_ends_long_requests_with_an_error_and_waits_for_no_client(tiny):
+    with serving(tiny) as server, socket.create_connection(server.address) as slow:
+        slow.sendall(b"POST /tokenize HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n\r\n{")
+        with streaming(server) as response:
+            server.process.terminate()
+            assert "server is stopping" in events(response.iter_lines())[-1]["error"]["message"]
+        assert server.process.wait(PATIENCE) == 0 and ended(server.engine)
+
+
+def test_a_second_ctrl_c_does_not_wait(tiny):
+    with serving(tiny) as server, streaming(server):
+        server.process.send_signal(signal.SIGINT)
+        until(lambda: "Stopping" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) == 128 + signal.SIGINT
+        until(lambda: ended(server.engine))
