@@ -49,6 +49,8 @@ def listen(link: socket.socket, inbox: SimpleQueue[Any]) -> None:
     try:
         while size := int.from_bytes(stream.read(LENGTH_BYTES)):
             inbox.put(decoder.decode(stream.read(size)))
+    except msgspec.DecodeError:
+        logging.exception("The engine cannot read a command.")
     finally:
         os.killpg(0, signal.SIGKILL)  # This process leads its own group, which includes a compiler if one is running.
 

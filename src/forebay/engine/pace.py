@@ -35,7 +35,8 @@ class Pace:
     def allowance(self, decoding: float, streaming: bool) -> float:
         """The work of a whole step, of which `decoding` is owed to the running streams."""
         floor = median(self._floors) / median(self._rates) if self._floors and self._rates else LIGHT
-        return (STREAMING_STRETCH if streaming else IDLE_STRETCH) * max(floor, decoding, HEAVY / STREAMING_STRETCH + 1)
+        stretch = STREAMING_STRETCH if streaming else IDLE_STRETCH
+        return max(stretch * max(floor, decoding), HEAVY + LIGHT)  # Any less, and the rate would never be seen again.
 
     def observe(self, work: float, seconds: float) -> None:
         if work < LIGHT:
