@@ -1,6 +1,5 @@
 """A started model: admits requests, routes the engine's updates to them, and knows whether the engine is well."""
 
-import asyncio
 import logging
 import time
 
@@ -11,8 +10,10 @@ from forebay.serving.generation import Choice, Generation
 from forebay.serving.metrics import Metrics
 from forebay.serving.prompts import Prompts
 from forebay.serving.request import Prompt, Sampling
+from forebay.serving.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
+STALLED = "The engine has stopped making steps. Restart the server if this lasts."
 
 
 class Service:
@@ -25,15 +26,11 @@ class Service:
         self._live: dict[int, tuple[Choice, Generation]] = {}
         self._next_id = 0
         self._lost: str | None = None
-        self._stalled: str | None = None
-        self._watch: asyncio.TimerHandle | None = None
-        self._report_due = False
-        self._silent_seconds = 0
-        self._shortest_step = self._last_step = ready.step_seconds
+        self._watchdog = Watchdog(ready.step_seconds, self._on_stall)
 
     def fault(self) -> str | None:
         """What is wrong with the engine, if anything."""
-        return self._lost or self._stalled
+        return self._lost or (STALLED if self._watchdog.stalled else None)
 
     def check_room(self, sequences: int, field: str = "n") -> None:
         """Doors call this before preparing prompts too, so that an overloaded server refuses cheaply."""
@@ -58,7 +55,7 @@ class Service:
         generation = Generation(choices, self._cancel)
         self._live |= {choice.request.id: (choice, generation) for choice in choices}
         self._engine.send(requests)
-        self._expect_report()
+        self._watchdog.expect_report()
         return generation
 
     async def listen(self) -> None:
@@ -69,7 +66,7 @@ class Service:
         except Exception:
             log.exception("Handling the engine's report failed.")
         self.end(f"The engine has ended ({cause}). Restart the server.")
-        self.metrics.on_report(Report())
+        self._on_report(Report())  # Nothing runs any more, and nothing is owed.
 
     def end(self, reason: str) -> None:
         """Fail every request, present and future."""
@@ -84,24 +81,9 @@ class Service:
         generation.put(failure)
         self._cancel(generation)
 
-    def _expect_report(self) -> None:
-        """The report stays due even if the clients that were waiting for it give up."""
-        self._report_due = True
-        self._watch = self._watch or asyncio.get_running_loop().call_later(1, self._count_silence)
-
-    def _count_silence(self) -> None:
-        """Ticks are counted, not the clock, so that a pause of this process is not blamed on the engine."""
-        self._watch = None
-        if not self._report_due or self.fault():
-            return
-        self._silent_seconds += 1
-        # No step is planned to last much over 32 of the shortest, or over 5 of the one before it.
-        if self._silent_seconds <= max(10, 200 * self._shortest_step, 20 * self._last_step):
-            self._expect_report()
-        else:
-            self._stalled = "The engine has stopped making steps. Restart the server if this lasts."
-            log.error(self._stalled)
-            self._fail_all(self._stalled)
+    def _on_stall(self) -> None:
+        log.error(STALLED)
+        self._fail_all(STALLED)
 
     def _cancel(self, generation: Generation) -> None:
         ids = [choice.request.id for choice in generation.choices]
@@ -110,7 +92,7 @@ class Service:
             self._engine.send(unfinished)
 
     def _on_report(self, report: Report) -> None:
-        self._silent_seconds, self._stalled, self._last_step = 0, None, report.step_seconds
+        self._watchdog.heard(report.step_seconds)
         self.metrics.on_report(report)
         for update in report.updates:
             if update.id not in self._live:  # It crossed with its cancellation.
@@ -129,6 +111,5 @@ class Service:
                     del self._live[update.id]
                     if not update.finish:
                         self._engine.send([Cancel(update.id)])
-        self._report_due = False
         if self._live or report.running or report.waiting:
-            self._expect_report()
+            self._watchdog.expect_report()
