@@ -80,7 +80,7 @@ def test_a_long_prompt_pauses_no_stream_and_holds_up_no_short_request():
     engine.apply(Submit(5, text(64, 5), 1))
     assert steps_until(engine, 5) <= 3
     assert steps_until(engine, 4) > 20
-    assert max(map(sum, backend.steps)) <= 50  # Five times the ten tokens that a decode step lasts.
+    assert max(map(sum, backend.steps)) <= 40  # Four times the ten tokens that a decode step lasts.
 
 
 def test_chunks_are_large_when_nobody_is_decoding():
@@ -92,7 +92,7 @@ def test_chunks_are_large_when_nobody_is_decoding():
 def test_a_first_token_does_not_wait_for_a_large_chunk_of_another_prompt():
     engine, backend = simulate(page_tokens=32)
     complete(engine, [Submit(0, text(20, 0), 1), Submit(1, text(600, 1), 1)])
-    assert backend.steps[0][0] == 20 and sum(backend.steps[0]) <= 50
+    assert backend.steps[0][0] == 20 and sum(backend.steps[0]) <= 40
 
 
 def test_a_long_prompt_finishes_under_a_flood_of_short_ones():
@@ -139,8 +139,8 @@ def test_the_pace_follows_measured_steps():
             pace.observe(100, 100 * rate)
         return pace.allowance(decoding=2, streaming=True)
 
-    assert allowance(floor=0.02, rate=0.002) == pytest.approx(50)
-    assert allowance(floor=0.02, rate=0.0001) == pytest.approx(1000)
+    assert allowance(floor=0.02, rate=0.002) == pytest.approx(40)
+    assert allowance(floor=0.02, rate=0.0001) == pytest.approx(800)
 
 
 @pytest.mark.parametrize("scoring", [False, True])

@@ -10,11 +10,11 @@ from statistics import median
 
 from forebay.backends.protocol import Costs
 
-STREAMING_STRETCH = 5
-"""Streams are promised no pause over 10 decode steps. Aiming at half leaves room for a noisy machine."""
+STREAMING_STRETCH = 4
+"""Streams are promised no pause over 10 decode steps. Aiming well below leaves room for a noisy machine."""
 IDLE_STRETCH = 32
 """With no stream to pause, a step only has to be short enough for new arrivals and cancellations."""
-LIGHT, HEAVY = 8, 24
+LIGHT, HEAVY = 8, 12
 """Steps with less work than the first show the floor, and those with more than the second show the rate."""
 
 
@@ -36,7 +36,7 @@ class Pace:
         """The work of a whole step, of which `decoding` is owed to the running streams."""
         floor = median(self._floors) / median(self._rates) if self._floors and self._rates else LIGHT
         stretch = STREAMING_STRETCH if streaming else IDLE_STRETCH
-        return max(stretch * max(floor, decoding), HEAVY + LIGHT)  # Any less, and the rate would never be seen again.
+        return max(stretch * max(floor, decoding), HEAVY + 4)  # Any less, and the rate would never be seen again.
 
     def observe(self, work: float, seconds: float) -> None:
         if work < LIGHT:

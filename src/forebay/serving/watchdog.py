@@ -28,7 +28,7 @@ class Watchdog:
         if not self._report_due:
             return
         self._silent_seconds += 1
-        # No step is planned to last much over 32 of the shortest, or over 5 of the one before it.
+        # No step is planned to last much over 32 of the shortest, or over 4 of the one before it.
         if self._silent_seconds <= max(10, 200 * self._shortest_step, 20 * self._last_step):
             self.expect_report()
         else:

@@ -16,7 +16,7 @@ from forebay.backends.cpu.target import COUNTS, HEADER, INSTRUCTION
 
 Argument = NDArray[Any] | int | float
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
-_RUN = ctypes.CFUNCTYPE(None, _ADDRESS, _WORD, _ADDRESS, _WORD, _WORD, _ADDRESS)
+_RUN = ctypes.CFUNCTYPE(None, _ADDRESS, _WORD, _ADDRESS, _WORD, _WORD, _ADDRESS, _ADDRESS, _WORD)
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Team:
     def __init__(self, scratch: NDArray[np.float32]) -> None:
         self._size, self._scratch = len(scratch), scratch
         self._native = _RUN(library.linked["run"].address)
+        self._begun = np.zeros(1, np.int64)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(self._size - 1)]
         for thread, inbox in enumerate(self._inboxes, 1):
             threading.Thread(target=self._help, args=(thread, inbox), name=f"kernels-{thread}", daemon=True).start()
@@ -81,9 +82,10 @@ class Team:
             raise ValueError("The program needs more scratch memory than the team has")
         state = np.zeros(COUNTS + (1 + self._size) * len(program.code), np.int64)
         state[: len(counts)] = counts
+        number = int(self._begun[0]) + (not alone)
         for inbox in () if alone else self._inboxes:
-            inbox.put((program.code, state))
-        self._work(0, program.code, state)
+            inbox.put((program.code, state, number))
+        self._work(0, program.code, state, number)
 
     def close(self) -> None:
         for inbox in self._inboxes:
@@ -93,6 +95,6 @@ class Team:
         while run := inbox.get():
             self._work(thread, *run)
 
-    def _work(self, thread: int, code: NDArray[np.int64], state: NDArray[np.int64]) -> None:
-        scratch = self._scratch[thread].ctypes.data
-        self._native(code.ctypes.data, len(code), state.ctypes.data, thread, self._size, scratch)
+    def _work(self, thread: int, code: NDArray[np.int64], state: NDArray[np.int64], number: int) -> None:
+        scratch, begun = self._scratch[thread].ctypes.data, self._begun.ctypes.data
+        self._native(code.ctypes.data, len(code), state.ctypes.data, thread, self._size, scratch, begun, number)

@@ -60,11 +60,25 @@ def _wait(counter: Ints, goal: int) -> None:
             _nap()  # An idle core invites the system to move the displaced thread here.
 
 
-def run(code: Ints, length: int, state: Ints, thread: int, threads: int, scratch: Floats) -> None:
+@inline
+def _linger(begun: Ints, number: int) -> None:
+    """Stay awake for the next run. On a busy host, a virtual core that sleeps between steps loses 15% to waking."""
+    for _ in range(YIELDS):
+        if _peek(begun) > number:
+            return
+        _yield()
+
+
+def run(
+    code: Ints, length: int, state: Ints, thread: int, threads: int, scratch: Floats, begun: Ints, number: int
+) -> None:
     """`state` is the row counts, then zeroed counters: jobs done for each instruction, and jobs taken from each thread.
 
     Every run has its own state, so a thread that is still in an old run finds nothing to do there.
+    Thread 0 sets `begun` to the run's `number`, which tells the others to stop waiting for it.
     """
+    if thread == 0:
+        _fetch_add(begun, number - begun[0])
     done, taken = state + COUNTS, state + COUNTS + length
     for index in range(length):
         instruction = code + index * INSTRUCTION
@@ -87,6 +101,10 @@ def run(code: Ints, length: int, state: Ints, thread: int, threads: int, scratch
             if finished and _fetch_add(done + index, finished) + finished == blocks * groups:
                 break
         _wait(done + index, blocks * groups)
+    if thread > 0:
+        _linger(begun, number)
 
 
-ENTRIES["run"] = Entry(run, types.void(INTS, types.int64, INTS, types.int64, types.int64, FLOATS), [])
+ENTRIES["run"] = Entry(
+    run, types.void(INTS, types.int64, INTS, types.int64, types.int64, FLOATS, INTS, types.int64), []
+)
