@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from statistics import median
 
+import psutil
+
 from benchmarks import report, servers
 from benchmarks.client import Stream
 from benchmarks.report import Target
@@ -30,6 +32,7 @@ ROWS = [
     ("short_seconds", "Short request's first token, s", None),
     # A request that queued behind the long prompt would score 1 or more.
     ("short_share", "Short request's wait, as a share of what was left of the long one's", Target("≤", 0.5)),
+    ("stolen_ms", "CPU time that the hypervisor withheld meanwhile, ms", None),
 ]
 
 
@@ -78,7 +81,8 @@ def main() -> int:
     rounds = []
     for count in range(1, ROUNDS + 1):
         with servers.forebay() as server:
-            rounds.append(figures(*play(server.port)))
+            stolen = psutil.cpu_times().steal
+            rounds.append(figures(*play(server.port)) | {"stolen_ms": 1000 * (psutil.cpu_times().steal - stolen)})
         report.progress(f"Round {count} of {ROUNDS}:", rounds[-1])
 
     rows, met = [], True
