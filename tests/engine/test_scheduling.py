@@ -131,6 +131,21 @@ def test_the_lowest_priority_finishes_under_a_flood_even_if_it_needs_the_whole_p
     assert steps_until(engine, 0, flood) < 12 * MOST_OVERTAKES
 
 
+def test_a_long_prompt_is_not_preempted_for_ever_by_higher_priorities():
+    (engine, _), ids = simulate(pages=40, step_tokens=6), count(1)
+
+    def keep_four_others():
+        while len(engine.scheduler._sequences.keys() - {0}) < 4:
+            engine.apply(Submit(id := next(ids), text(3, id), 37))
+
+    for _ in range(20):
+        keep_four_others()
+        engine.step()
+    engine.apply(Submit(0, text(120, 0), 1, priority=1))
+    steps_until(engine, 0, keep_four_others)
+    assert engine.scheduler.preemptions > 0
+
+
 def test_the_pace_follows_measured_steps():
     def allowance(floor, rate):
         pace = Pace(Costs(attention=0.001, logits=0.25))

@@ -100,3 +100,8 @@ def test_logits_that_are_not_finite_are_reported(bad):
     logits[57] = bad
     outcomes = pick(logits, [None, Draw(Sampler(), 2, top=2), Draw(Sampler(temperature=0), 2)])
     assert outcomes == [Outcome([], finite=False)] * 3
+
+
+def test_a_draw_stays_in_the_vocabulary_when_every_token_is_banned():
+    outcomes = pick(logits_for(33), [Draw(Sampler(seed=seed), 2, banned=range(33)) for seed in range(60)])
+    assert max(outcome.token for outcome in outcomes) < 33

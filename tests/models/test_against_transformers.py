@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from forebay.backends.protocol import Sampler
 from forebay.engine.loop import Engine
 from forebay.engine.messages import Submit
+from forebay.models.registry import read_model
 from tests.support.checkpoints import GPT2, SMOL, hub_folder, save_random
 from tests.support.engines import all_logits, answer, complete, open_backend
 
@@ -59,6 +61,7 @@ def test_real_models_give_the_same_logits_and_greedy_text(name):
         ("llama", rope(rope_type="llama3", **LLAMA3)),
         ("llama", rope(**YARN)),
         ("llama", rope(**YARN, attention_factor=0.9, beta_fast=8.0, beta_slow=2.0, truncate=False)),
+        ("llama", rope(**YARN, truncate=None)),
         ("llama", rope(**YARN, mscale=0.7, mscale_all_dim=1.3)),
         ("mistral", {"sliding_window": 45}),
         ("mistral", {"sliding_window": None, "head_dim": 24}),
@@ -119,4 +122,27 @@ def test_a_base_models_tensor_names(tmp_path):
     config = (tmp_path / "config.json").read_text()
     oracle.transformer.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(config)
+    assert error(tmp_path, oracle) < WIDE
+
+
+@pytest.mark.parametrize("names", [["lm_head.weight"], ["lm_head.weight", "model.embed_tokens.weight"]])
+def test_a_tied_pair_under_either_name_or_both(tmp_path, names):
+    oracle = save_random(tmp_path, "llama", "float32", tie_word_embeddings=True)
+    arrays = {name: array.copy() for name, array in load_file(tmp_path / "model.safetensors").items()}
+    table = arrays.pop("model.embed_tokens.weight")
+    save_file(arrays | dict.fromkeys(names, table), tmp_path / "model.safetensors")
+    assert error(tmp_path, oracle) < WIDE
+
+
+def test_gpt2_under_the_other_families_field_names(tmp_path):
+    oracle = save_random(tmp_path, "gpt2", "float32", n_embd=48)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["num_attention_heads"] = config.pop("n_head")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert error(tmp_path, oracle) < WIDE
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    oracle = save_random(tmp_path, "qwen2", "float32", max_position_embeddings=175, **rope(**YARN))
+    assert read_model(tmp_path).shape.context == 700
     assert error(tmp_path, oracle) < WIDE

@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -48,6 +49,7 @@ def refusal(folder, **options):
         ({"rope_scaling": {"type": "yarn", "rope_theta": 1}}, "rope_theta"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention.*layer_types"),
         ({"layer_types": ["full_attention"]}, "layer_types"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs.*tie_word_embeddings"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"head_dim": 7}, "head_dim"),
         ({"hidden_size": "60"}, "hidden_size"),
@@ -90,6 +92,7 @@ def test_pickled_weights_are_not_read(folder):
     [
         (lambda array: array.astype(np.int8), None, "is stored as I8"),
         (lambda array: array * 1e6, np.dtype(np.float16), "too large for float16"),
+        (lambda array: (array * 1e6).astype(ml_dtypes.bfloat16), np.dtype(np.float16), "too large for float16"),
     ],
 )
 def test_weights_that_cannot_be_represented_are_named(folder, change, dtype, message):

@@ -16,6 +16,8 @@ from forebay.engine.waiting import WaitingQueue
 
 MOST_PASSES = 3
 """Short prompts go first, but the oldest prompt gets at least one step in every four."""
+MOST_PREEMPTIONS = 3
+"""Then a sequence outranks all priorities. A long prompt could otherwise lose its pages before every first token."""
 
 
 @dataclass
@@ -95,7 +97,8 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """Its tokens and seed stay, so it resumes exactly, from whatever of its KV is still cached by then."""
         self._vacate(sequence)
-        sequence.preempted = True
+        sequence.preemptions += 1
+        sequence.overdue |= sequence.preemptions >= MOST_PREEMPTIONS
         self.waiting.add(sequence)
         self.preemptions += 1
 
@@ -126,7 +129,7 @@ class Scheduler:
             if (ahead := self.pool.filled(sequence.pages[index]) - slot) == 0:
                 break
             sequence.computed += ahead
-        if not sequence.preempted:
+        if not sequence.preemptions:
             sequence.cached += sequence.computed - before
 
     def _include(self, plan: Plan, sequence: Sequence, tokens: int) -> Chunk:

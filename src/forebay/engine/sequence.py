@@ -16,7 +16,7 @@ class Sequence:
         self.cached = 0
         """Prompt tokens that it never had to compute."""
         self.overdue = False
-        self.preempted = False
+        self.preemptions = 0
         self.admitted_at = 0.0
         self._unscored = range(0 if request.prompt_logprobs is None else len(request.prompt) - 1)
         self._root = hashlib.sha256(b"salt:" + request.cache_salt.encode()).digest()

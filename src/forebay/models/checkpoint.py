@@ -1,6 +1,7 @@
 """A folder's safetensors files. Opening them proves that they hold exactly the tensors the model needs."""
 
 import re
+import zlib
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
-# Checkpoints also store values that follow from the config: masks, frequencies and a tied head.
-DERIVED = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq|^lm_head\.weight)$")
+# Checkpoints also store values that follow from the config: masks and frequencies.
+DERIVED = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq)$")
+HEAD, EMBEDDINGS = "lm_head.weight", ("embed_tokens.weight", "wte.weight")
 
 
 class Checkpoint:
@@ -30,10 +32,14 @@ class Checkpoint:
         for tensor in needed:
             # A base model's checkpoint lacks the leading "model." or "transformer.".
             name = tensor.name if tensor.name in files else tensor.name.partition(".")[2]
+            if name not in files and name.endswith(EMBEDDINGS) and all(other.name != HEAD for other in needed):
+                name = HEAD  # A tied pair may be stored under either name.
             if name not in files:
                 raise StartupError(f"The weights in {folder} lack {tensor.name}. Check that config.json is theirs.")
             self._stored[tensor] = files.pop(name), name
             self._check(tensor)
+        if head := files.pop(HEAD, None):
+            self._check_tied(head)
         if unused := [name for name in files if not DERIVED.search(name)]:
             raise StartupError(
                 f"The weights in {folder} hold {unused[0]}, which the model in config.json has no use for, "
@@ -65,6 +71,18 @@ class Checkpoint:
                 f"{name} has shape {header.get_shape()}, but config.json implies {expected}. "
                 "Check that config.json belongs to these weights."
             )
+
+    def _check_tied(self, head: Any) -> None:
+        file, name = next(stored for tensor, stored in self._stored.items() if tensor.name.endswith(EMBEDDINGS))
+        if _checksum(head, HEAD) != _checksum(file, name):
+            raise StartupError(
+                f"config.json ties the head to the embeddings, but {HEAD} differs from {name}. "
+                "Set tie_word_embeddings to false."
+            )
+
+
+def _checksum(file: Any, name: str) -> int:
+    return zlib.crc32(file.get_tensor(name).view(np.uint8))
 
 
 def _open(path: Path) -> Any:

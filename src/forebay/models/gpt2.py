@@ -8,6 +8,13 @@ from forebay.models.config import Count, activation, parse, unsupported
 from forebay.models.decoder import Block, Decoder
 from forebay.models.ops import Activation, Attention, Linear, Norm, Shape, Tensor
 
+ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
 
 class GPT2(msgspec.Struct):
     vocab_size: Count = 50_257
@@ -24,7 +31,7 @@ class GPT2(msgspec.Struct):
 
     @classmethod
     def build(cls, config: dict[str, Any]) -> Decoder:
-        c = parse(config, cls)
+        c = parse(config | {name: config[alias] for alias, name in ALIASES.items() if alias in config}, cls)
         hidden, inner, size = c.n_embd, c.n_inner or 4 * c.n_embd, c.n_embd // c.n_head
         if hidden % c.n_head:
             raise unsupported("n_head", c.n_head, f"It must divide n_embd, {hidden}.")

@@ -44,7 +44,7 @@ class Llama(msgspec.Struct, kw_only=True):
         kv_heads, size = c.num_key_value_heads or heads, c.head_dim or hidden // heads
         if heads % kv_heads:
             raise unsupported("num_key_value_heads", kv_heads, f"It must divide num_attention_heads, {heads}.")
-        rotary = read_rotary(config, size, c.max_position_embeddings)
+        rotary, context = read_rotary(config, size, c.max_position_embeddings)
         act = activation("hidden_act", c.hidden_act)
         qkv_bias, out_bias, mlp_bias = c.biases()
 
@@ -74,7 +74,7 @@ class Llama(msgspec.Struct, kw_only=True):
 
         tokens = linear(hidden, {"model.embed_tokens": c.vocab_size})
         return Decoder(
-            shape=Shape(c.vocab_size, c.num_hidden_layers, heads, kv_heads, size, c.max_position_embeddings),
+            shape=Shape(c.vocab_size, c.num_hidden_layers, heads, kv_heads, size, context),
             tokens=tokens,
             blocks=tuple(map(block, range(c.num_hidden_layers))),
             norm=norm("model.norm"),

@@ -26,6 +26,10 @@ class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     def magnitude(self) -> float:
         return 1.0
 
+    def reach(self) -> int:
+        """The positions that it makes usable, where a config leaves max_position_embeddings as it was."""
+        return 0
+
 
 class LinearScaling(Unscaled, kw_only=True):
     factor: Positive
@@ -51,7 +55,7 @@ class YarnScaling(Unscaled, kw_only=True):
     mscale_all_dim: float = 0
     beta_fast: Positive = 32
     beta_slow: Positive = 1
-    truncate: bool = True
+    truncate: bool | None = True
     finetuned: bool = False  # Early YaRN checkpoints record this; it takes no part in the maths.
 
     def slowed(self, frequency: float, index: int, half: int) -> float:
@@ -71,6 +75,9 @@ class YarnScaling(Unscaled, kw_only=True):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
+    def reach(self) -> int:
+        return int(self.factor * self.original_max_position_embeddings)
+
 
 SCALINGS: dict[str, type[Unscaled]] = {
     "default": Unscaled,
@@ -84,14 +91,16 @@ def _ramp(x: float, low: float, high: float) -> float:
     return min(max((x - low) / ((high - low) or 1e-3), 0), 1)
 
 
-def read_rotary(config: dict[str, Any], head_size: int, context: int) -> Rotary:
+def read_rotary(config: dict[str, Any], head_size: int, context: int) -> tuple[Rotary, int]:
+    """Also returns the context, which scaling may lengthen."""
     field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     settings = {
         "rope_theta": config.get("rope_theta", 10_000),
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
         "original_max_position_embeddings": context,
     }
-    settings |= {k: v for k, v in parse(config.get(field) or {}, dict[str, Any], field).items() if v is not None}
+    written = parse(config.get(field) or {}, dict[str, Any], field)
+    settings |= {k: v for k, v in written.items() if v is not None or k == "truncate"}  # There, null means false.
     if original := config.get("original_max_position_embeddings"):
         settings["original_max_position_embeddings"] = original
     if (share := settings.pop("partial_rotary_factor")) != 1:
@@ -114,4 +123,4 @@ def read_rotary(config: dict[str, Any], head_size: int, context: int) -> Rotary:
         frequency = c_float(1 / wavelength).value
         slowed = scaling.slowed(frequency, index, head_size // 2)
         frequencies.append(frequency * (1 - slowed + slowed / scaling.factor))
-    return Rotary(tuple(frequencies), scaling.magnitude())
+    return Rotary(tuple(frequencies), scaling.magnitude()), max(context, scaling.reach())

@@ -51,9 +51,8 @@ class Weights:
         # Largest first: the copy being read is then held while most of the arena is still untouched.
         for tensor, fill in sorted(self._fills, key=lambda entry: -prod(entry[0].shape)):
             try:
-                with np.errstate(over="raise"):
-                    fill(self._checkpoint.read(tensor), team)
-            except FloatingPointError:
+                fill(self._checkpoint.read(tensor), team)
+            except OverflowError:
                 raise StartupError(
                     f"{tensor.name} has values too large for {self._dtype}. Leave --dtype out."
                 ) from None
@@ -82,7 +81,12 @@ def _scatter(out: NDArray[np.float32], columns: NDArray[Any], values: NDArray[An
 
 def _pack(panels: NDArray[Any], columns: NDArray[Any], matrix: NDArray[Any], team: Team) -> None:
     _, inputs, panel = panels.shape
-    matrix, lanes = matrix.astype(panels.dtype, copy=False), columns % panel
+    if matrix.dtype != panels.dtype:
+        with np.errstate(over="ignore"):  # Casts from bfloat16 report no overflow, so every result is looked at.
+            matrix = matrix.astype(panels.dtype)
+        if np.isinf(matrix).any():
+            raise OverflowError
+    lanes = columns % panel
     if panels.dtype.name == "bfloat16":  # Lanes i and i + panel/2 share a 32-bit word.
         lanes = lanes % (panel // 2) * 2 + lanes // (panel // 2)
     row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)

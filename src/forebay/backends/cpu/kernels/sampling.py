@@ -88,7 +88,7 @@ def _race(weights: Floats, vocab: int, floor: Any, key: Any, favourite: int) -> 
     for start in range(0, vocab, PANEL):
         if largest(load(weights + start)) < floor:
             continue
-        for token in range(start, start + PANEL):
+        for token in range(start, min(vocab, start + PANEL)):
             uniform = (np.int64(_mix(key, token) >> np.uint64(11)) + 0.5) * 2.0**-53
             # The noise is at least `uniform`, so most tokens lose without a logarithm.
             if uniform < record * weights[token] and weights[token] >= floor:
