@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.server import ENDLESS, PATIENCE, Server, ended, events, refusal, serving, until
+from tests.support.server import ENDLESS, FOREBAY, PATIENCE, Server, ended, events, refusal, serving, until
 
 
 def streaming(server):
@@ -30,7 +30,7 @@ def test_trap_an_idle_server_uses_no_cpu(smol):
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has affinity.")
 def test_trap_threads_obey_affinity(tiny):
     core = min(os.sched_getaffinity(0))
-    with serving(tiny, wrapper=["taskset", "-c", str(core)]) as server:
+    with serving(tiny, command=["taskset", "-c", str(core), *FOREBAY, "serve"]) as server:
         assert len(server.ids()) == 16
         assert "Threads: 1." in server.log
         assert all(os.sched_getaffinity(thread.id) == {core} for thread in server.engine.threads())

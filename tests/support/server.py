@@ -74,10 +74,10 @@ def events(lines):
 class Server:
     """Creating it starts the process. Leaving its `with` block ends that, and checks that it logged no traceback."""
 
-    def __init__(self, *arguments, wrapper=(), **variables):
+    def __init__(self, *arguments, command=(*FOREBAY, "serve"), **variables):
         self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115 (closed on leaving)
         self.process = subprocess.Popen(
-            [*wrapper, *FOREBAY, "serve", *map(str, arguments)],
+            [*command, *map(str, arguments)],
             env=environment(**{"FOREBAY_PORT": 0} | variables),
             stdin=subprocess.DEVNULL,
             stdout=self._log,
