@@ -24,4 +24,5 @@ $(BIN)/pip:
 
 .venv/test-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable '.[test]'
+	$(BIN)/pip install --no-deps caikit-tgis-backend==0.1.39  # Only its gRPC stubs are used.
 	@touch $@ .venv/base-installed

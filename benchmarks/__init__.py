@@ -3,5 +3,6 @@
 peers     installs OpenVINO GenAI and llama.cpp
 compare   throughput, latency, memory and start-up against them
 mixed     what a long prompt does to everyone else
+memory    the memory budget under hostile loads
 prepare   templating and tokenizing against transformers
 """

@@ -19,6 +19,7 @@ from benchmarks.workloads import MODEL, WARM_UP
 from forebay.memory.machine import usable_cores
 
 ADDRESS = re.compile(rb"(?:Serving \S+ at|listening on) http://127\.0\.0\.1:([1-9]\d*)")
+FOREBAY = [sys.executable, "-m", "forebay", "serve"]
 START_SECONDS = 900
 """The first start may have to download the model and compile the kernels."""
 
@@ -28,6 +29,7 @@ class Server:
     pid: int
     port: int
     start_seconds: float
+    log: Path
 
     def peak_mib(self) -> float:
         """The resident high-water marks of the whole process tree, added up."""
@@ -37,24 +39,25 @@ class Server:
 
 
 def forebay() -> AbstractContextManager[Server]:
-    return _serve([sys.executable, "-m", "forebay", "serve", MODEL])
+    return serve([*FOREBAY, MODEL])
 
 
 def llama_cpp(peers: Peers) -> AbstractContextManager[Server]:
     # As many threads as Forebay takes, and a slot for each client of the chat workload.
     settings = ["-t", str(usable_cores()), "-np", "16", "-c", "40960", "-fa", "on"]
-    return _serve([str(peers.llama_server), "-m", str(peers.gguf), *settings])
+    return serve([str(peers.llama_server), "-m", str(peers.gguf), *settings])
 
 
 @contextmanager
-def _serve(command: list[str]) -> Iterator[Server]:
+def serve(command: list[str], environment: dict[str, str] | None = None) -> Iterator[Server]:
     # A file, since a pipe that nobody reads would fill up and stall the server.
     with tempfile.NamedTemporaryFile(suffix=".log") as output:
         log, start = Path(output.name), time.perf_counter()
-        process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", "0"], stdout=output, stderr=output)
+        local = ["--host", "127.0.0.1", "--port", "0"]
+        process = subprocess.Popen([*command, *local], stdout=output, stderr=output, env=environment)
         try:
             port = _wait_until_healthy(process, log)
-            server = Server(process.pid, port, time.perf_counter() - start)
+            server = Server(process.pid, port, time.perf_counter() - start, log)
             client.measure(port, WARM_UP)
             yield server
         except (Exception, SystemExit):

@@ -17,6 +17,10 @@ class InvalidRequest(ForebayError):
         self.field = field
 
 
+class TooLarge(InvalidRequest):
+    """A request that would not fit in this server even if it were alone."""
+
+
 class Overloaded(ForebayError):
     """The queue is full; the same request may succeed later."""
 

@@ -1,7 +1,7 @@
 """Everything that can be set when a model is started. The command line, and its help, are generated from this."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
@@ -13,15 +13,32 @@ BOUNDS = {
     "max_num_seqs": (1, 4096),
     "max_queued": (0, math.inf),
     "release_after": (0, math.inf),
+    "client_timeout": (0.1, 86_400),
+    "prompt_cache_size_mb": (1, 2**30),
+    "max_prompt_prefix_length": (1, 2**31),
+    "grpc_port": (0, 65_535),
+    "tgis_max_new_tokens": (1, 2**31),
 }
 
 
+class _Bounded:
+    def __post_init__(self) -> None:
+        for name, (low, high) in BOUNDS.items():
+            if (value := getattr(self, name, None)) is not None and not low <= value <= high:
+                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise StartupError(f"{flag(name)} is {value}, but must be {allowed}.")
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions:
+class ModelOptions(_Bounded):
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
     memory: str | None = None
-    """Memory budget, such as 8GiB. The default is 4GiB, or 90% of the machine or container if that is less."""
+    """The most memory that all processes may take, such as 8GiB or 50%. The default is 80% of what is free."""
     max_model_len: int | None = None
     """Most tokens in a prompt and its answer together. The default is the model's limit, or the longest that fits."""
     threads: int | None = None
@@ -35,12 +52,6 @@ class ModelOptions:
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     """Whether the template gets each message's content as a string or as a list of parts."""
 
-    def __post_init__(self) -> None:
-        for name, (low, high) in BOUNDS.items():
-            if (value := getattr(self, name, None)) is not None and not low <= value <= high:
-                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise StartupError(f"--{name.replace('_', '-')} is {value}, but must be {allowed}.")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options(ModelOptions):
@@ -50,5 +61,41 @@ class Options(ModelOptions):
     """Most sequences running at once."""
     max_queued: int = 1024
     """Most sequences waiting to run. Requests past it get 429."""
+    scheduler_policy: Literal["max-utilization", "guaranteed-no-evict"] = "max-utilization"
+    """Whether to admit all that fits now and preempt later, or only what is sure to fit to its end."""
+    client_timeout: float = 30
+    """Seconds that a client may take to send a request, or go without reading, before it is dropped."""
+    prefix_store_path: str = ""
+    """A folder of soft prompts, which requests name by prefix_id."""
+    prompt_cache_size_mb: int = 512
+    """MiB of soft prompts kept in memory."""
+    max_prompt_prefix_length: int | None = None
+    """Most tokens in a soft prompt. The default is half the context."""
     trust_request_chat_template: bool = False
     """Let a request bring its own chat template."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpcOptions(_Bounded):
+    grpc_port: int | None = None
+    """Also serve TGIS's gRPC API on this port; 0 picks a free one."""
+    grpc_tls_cert: Path | None = None
+    """A PEM certificate chain, which makes the gRPC port use TLS."""
+    grpc_tls_key: Path | None = None
+    """That certificate's PEM private key."""
+    grpc_tls_client_ca: Path | None = None
+    """PEM certificates, one of which must have signed each client's."""
+    tgis_max_new_tokens: int = 1024
+    """The most that a TGIS request may ask for."""
+    tgis_exclude_stop_sequences: bool = False
+    """Leave a stop sequence out of the text, unless the request says otherwise."""
+    tgis_output_special_tokens: bool = False
+    """Keep special tokens in the text."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        if given and self.grpc_port is None:
+            raise StartupError(f"{flag(given[0])} is for the gRPC port. Add --grpc-port, or leave it out.")
+        if any(name.startswith("grpc_tls") for name in given) and not (self.grpc_tls_cert and self.grpc_tls_key):
+            raise StartupError("TLS needs both a certificate and its key. Give --grpc-tls-cert and --grpc-tls-key.")

@@ -1,9 +1,12 @@
 """A back end with no model, whose "KV" is the tokens before each slot, so that every misuse of a page shows."""
 
+import struct
 import zlib
 
-from forebay.backends.protocol import Costs, Outcome, Score
+from forebay.backends.protocol import Costs, Outcome
+from forebay.backends.scores import Score
 from forebay.engine.loop import Engine
+from forebay.engine.policies import max_utilization
 
 VOCAB = 3
 
@@ -13,7 +16,7 @@ def following(tokens, seed):
 
 
 def score_of(tokens):
-    return Score(-zlib.crc32(bytes(tokens)), 1, [])
+    return Score(-(zlib.crc32(bytes(list(tokens))) % 2**20), 1, [])
 
 
 def expected(request):
@@ -60,19 +63,20 @@ class FakeBackend:
         self.slots |= written
         return [self._outcome(chunk) for chunk in chunks]
 
-    def release_pages(self, pages):
-        self.slots = {slot: prefix for slot, prefix in self.slots.items() if slot[0] not in pages}
+    def keep_pages(self, count, moves):
+        moved = {(moves[page], slot): prefix for (page, slot), prefix in self.slots.items() if page in moves}
+        self.slots = {slot: prefix for slot, prefix in (self.slots | moved).items() if slot[0] < count}
 
     def _outcome(self, chunk):
         assert set(chunk.scored) <= set(range(chunk.start, chunk.end))
-        scores = [score_of(chunk.tokens[: position + 2]) for position in chunk.scored]
+        scores = b"".join(struct.pack("if", 1, score_of(chunk.tokens[: at + 2]).logprob) for at in chunk.scored)
         return Outcome(scores, following(chunk.tokens, chunk.draw.sampler.seed) if chunk.draw else None)
 
 
-def simulate(pages=1000, page_tokens=4, most_running=16, step_tokens=512):
+def simulate(pages=1000, page_tokens=4, most_running=16, step_tokens=512, policy=max_utilization):
     """An engine whose steps seem to last max(10, work) ms."""
     backend = FakeBackend(page_tokens, step_tokens)
-    engine = Engine(backend, pages, most_running)
+    engine = Engine(backend, pages, most_running, policy)
     observe = engine._pace.observe
     engine._pace.observe = lambda work, _: observe(work, max(10, work) / 1000)
     return engine, backend

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 import pytest
 
 from forebay.backends.protocol import Sampler
-from forebay.engine.messages import Cancel, Submit
+from forebay.engine.messages import Cancel, Resize, Submit
+from forebay.engine.policies import guaranteed_no_evict, max_utilization
 from tests.engine.simulation import expected, simulate
 from tests.support.engines import answer
 
@@ -39,10 +40,10 @@ def random_request(rng, id, stems, room):
     )
 
 
-def run(seed):
+def run(seed, policy):
     rng = random.Random(seed)
     pages, page_tokens, most_running = rng.randint(3, 14), rng.randint(1, 4), rng.randint(1, 8)
-    engine, _ = simulate(pages, page_tokens, most_running, step_tokens=most_running + rng.randint(1, 12))
+    engine, _ = simulate(pages, page_tokens, most_running, most_running + rng.randint(1, 12), policy)
     room = min(40, pages * page_tokens)
     stems = [rng.choices(range(2), k=room) for _ in range(2)]
     requests, cancelled, updates = [], set(), defaultdict(list)
@@ -53,6 +54,9 @@ def run(seed):
         if requests and step < 100 and rng.random() < 0.1:
             cancelled.add(id := rng.randrange(len(requests)))
             engine.apply(Cancel(id))
+        if step < 100 and rng.random() < 0.1:
+            engine.apply(Resize(pages + rng.choice([0, 0, 1, 8]), floor=pages))
+            audit(engine.scheduler)
         for update in engine.step():
             assert update.id not in cancelled
             updates[update.id].append(update)
@@ -65,11 +69,16 @@ def run(seed):
     assert engine.scheduler.idle and engine.scheduler.pool.held == 0
     for request in requests:
         if request.id not in cancelled:
-            assert answer(updates[request.id]) == expected(request)
+            assert answer(updates[request.id], request) == expected(request)
     return engine.scheduler.preemptions, sum(own[-1].cached_tokens for own in updates.values())
 
 
 @pytest.mark.parametrize("first_seed", range(0, 400, 100))
 def test_random_work(first_seed):
-    preemptions, cached = map(sum, zip(*map(run, range(first_seed, first_seed + 100)), strict=True))
+    runs = [run(seed, max_utilization) for seed in range(first_seed, first_seed + 100)]
+    preemptions, cached = map(sum, zip(*runs, strict=True))
     assert preemptions > 100 and cached > 1000  # The work did reach the hard paths.
+
+
+def test_guaranteed_no_evict_never_preempts():
+    assert [run(seed, guaranteed_no_evict)[0] for seed in range(200)] == [0] * 200

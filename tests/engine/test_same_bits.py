@@ -1,5 +1,7 @@
 """Tokens and logprobs, compared exactly, on real models through the real scheduler."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -7,7 +9,7 @@ from msgspec.structs import replace
 from forebay.backends.cpu import library
 from forebay.backends.protocol import Sampler
 from forebay.engine.loop import Engine
-from forebay.engine.messages import Submit
+from forebay.engine.messages import Resize, Submit
 from tests.support.checkpoints import GPT2, SMOL, hub_folder
 from tests.support.engines import answer, complete, open_backend
 
@@ -46,7 +48,7 @@ def alone(backend):
 
 
 def results(updates):
-    return {id: answer(own) for id, own in updates.items()}
+    return {id: answer(own, REQUESTS[2 if id == 5 else id]) for id, own in updates.items()}
 
 
 def test_batched_and_then_cached(backend, alone, monkeypatch):
@@ -80,6 +82,13 @@ def test_preempted_with_free_pages_full_of_nan(backend, alone):
     assert engine.scheduler.preemptions > 0
 
 
+def test_pages_given_back_in_mid_run(backend, alone):
+    engine, sizes = Engine(backend, 64, 8), cycle([64, 64, 64, 14, 64, 64, 11])
+    complete(engine, [replace(request, cache_salt="fills the lowest pages") for request in REQUESTS[1:]])
+    got = complete(engine, REQUESTS, after_step=lambda: engine.apply(Resize(next(sizes), 11)))
+    assert results(got) == alone
+
+
 def test_one_thread(folder, alone):
     with open_backend(folder, threads=1) as backend:
         assert results(complete(Engine(backend, 64, 8), REQUESTS)) == alone
@@ -96,5 +105,8 @@ def test_memory_handed_back_is_zero_and_usable_again(backend, alone):
 
 def test_a_prompts_scores_equal_those_given_when_its_tokens_were_generated(backend, alone):
     prompt, made = REQUESTS[1].prompt, alone[1]
-    scored = complete(Engine(backend, 64, 8), [Submit(0, prompt + made["tokens"], 0, prompt_logprobs=3)])
-    assert answer(scored[0])["prompt_scores"][len(prompt) - 1 :] == made["scores"]
+    request = Submit(0, prompt + made["tokens"], 0, prompt_logprobs=3)
+    assert (
+        answer(complete(Engine(backend, 64, 8), [request])[0], request)["prompt_scores"][len(prompt) - 1 :]
+        == made["scores"]
+    )

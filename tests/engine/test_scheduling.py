@@ -6,6 +6,7 @@ import pytest
 from forebay.backends.protocol import Costs
 from forebay.engine.messages import Cancel, Submit
 from forebay.engine.pace import Pace
+from forebay.engine.policies import guaranteed_no_evict
 from forebay.engine.waiting import MOST_OVERTAKES
 from tests.engine.simulation import expected, simulate
 from tests.support.engines import answer, complete
@@ -164,3 +165,14 @@ def test_a_chunk_is_the_longest_that_its_work_allows(start, scoring):
     pace = Pace(Costs(attention=0.001, logits=0.25))
     tokens = pace.tokens_within(333, start, scoring)
     assert pace.work(start, tokens, tokens * scoring) <= 333 < pace.work(start, tokens + 1, (tokens + 1) * scoring)
+
+
+def test_guaranteed_no_evict_admits_by_peak_need_not_by_the_sum():
+    """At their longest they take 9 + 4 pages, but the second is over while the first has 4."""
+    engine, _ = simulate(pages=9, policy=guaranteed_no_evict)
+    engine.apply(Submit(0, [0], 36))
+    engine.step()
+    engine.apply(Submit(1, [1], 13))
+    engine.apply(Submit(2, [2], 36))
+    assert steps_until(engine, 1) == 13
+    assert list(engine.scheduler.running) == [0]

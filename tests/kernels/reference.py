@@ -78,6 +78,12 @@ def distribution(logits, sampler):
         p[order[sampler.top_k :]] = 0
     before = np.cumsum(p[order]) - p[order]
     p[order[1:][before[1:] >= sampler.top_p * p.sum()]] = 0
+    p /= p.sum()
+    if sampler.typical_p < 1:
+        [kept] = np.nonzero(p)
+        surprise = -np.log(p[kept])
+        order = kept[np.argsort(np.abs(surprise - surprise @ p[kept]))]
+        p[order[np.cumsum(p[order]) - p[order] >= sampler.typical_p]] = 0
     return p / p.sum()
 
 

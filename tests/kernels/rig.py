@@ -43,7 +43,7 @@ def team_for(*programs, extra=(), threads=2):
 
 class Rig:
     def __init__(self, heads=1, kv_heads=1, head_size=2, kv_dtype=np.int16):
-        shape = Shape(vocab=1, layers=2, heads=heads, kv_heads=kv_heads, head_size=head_size, context=ROWS)
+        shape = Shape(vocab=1, layers=2, heads=heads, kv_heads=kv_heads, head_size=head_size, context=ROWS, hidden=1)
         self.arrays = Arrays()
         self.kv = KvStore(shape, np.dtype(kv_dtype), 64 << 20)
         self.batch = Batch(Arena(), shape, ROWS, 8, ROWS)

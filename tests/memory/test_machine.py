@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from forebay.memory.machine import usable_cores, usable_memory
+from forebay.memory.machine import free_memory, usable_cores, usable_memory
 
 V1 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/\n"
 
@@ -40,3 +40,25 @@ def test_cores_obey_affinity_and_quota(tmp_path, monkeypatch, cgroup, files, cor
 )
 def test_memory_obeys_the_tightest_cgroup(tmp_path, cgroup, files):
     assert usable_memory(machine(tmp_path, cgroup, files)) == 123_456
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "free"),
+    [
+        ("0::/\n", {"memory.max": "max", "memory.current": 5}, 900 << 10),
+        ("0::/\n", {"memory.max": 5000, "memory.current": 3000, "memory.stat": "anon 9\ninactive_file 70"}, 2070),
+        (
+            V1,
+            {
+                "memory/memory.limit_in_bytes": 5000,
+                "memory/memory.usage_in_bytes": 3000,
+                "memory/memory.stat": "active_file 1\ntotal_active_file 30\ntotal_inactive_file 70",
+            },
+            2100,
+        ),
+    ],
+)
+def test_free_memory_counts_cached_files_and_obeys_cgroups(tmp_path, cgroup, files, free):
+    root = machine(tmp_path, cgroup, files)
+    (root / "proc/meminfo").write_text("MemFree: 1 kB\nMemAvailable:  900 kB\n")
+    assert free_memory(root) == free

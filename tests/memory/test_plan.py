@@ -1,14 +1,23 @@
+import random
 import re
 
 import pytest
 
 from forebay.errors import StartupError
-from forebay.memory.plan import RUNTIME, Footprint, choose_budget, plan_memory
+from forebay.memory import plan as planning
+from forebay.memory.limits import MIB, TEXT_PER_TOKEN
+from forebay.memory.plan import Demand, Footprint, choose_budget, plan_memory
 from forebay.memory.sizes import parse_size
 
-MIB = 2**20
-FOOTPRINT = Footprint(weights=200 * MIB, workspace=20 * MIB, page=MIB, page_tokens=32)
-FIXED = RUNTIME + 220 * MIB
+FOOTPRINT = Footprint(weights=200 * MIB, workspace=20 * MIB, starting=210 * MIB, page=MIB, page_tokens=32)
+DEMAND = Demand(FOOTPRINT, runtime=150 * MIB)
+
+
+def random_demand(rng):
+    weights, cache = rng.randint(1, 9000) * MIB, rng.choice([0, 64 * MIB, 512 * MIB])
+    footprint = Footprint(weights, rng.randint(1, 99) * MIB, max(weights, 336 * MIB), rng.randint(5, 999) << 12, 32)
+    adapters = (lambda length: {"adapters": cache, "loading": 999 * length}) if cache else lambda _: {}
+    return Demand(footprint, rng.randint(100, 400) * MIB, rng.random() < 0.5, adapters)
 
 
 @pytest.mark.parametrize(
@@ -19,26 +28,53 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "lots", "-1GiB", "1,5GB", "4GiBs", "50%", "9" * 400, "9999TiB"])
+@pytest.mark.parametrize("text", ["", "lots", "-1GiB", "1,5GB", "4GiBs", "101%", "%", "9" * 400, "9999TiB"])
 def test_a_budget_that_is_no_size_or_is_not_there_is_refused(text):
     with pytest.raises(StartupError, match="--memory"):
         choose_budget(text)
 
 
-def test_the_pool_gets_the_rest_and_the_context_shrinks_to_fit_it():
-    plan = plan_memory(FIXED + 100 * MIB + 5, FOOTPRINT, 2048, None)
-    assert (plan.pages, plan.max_model_len) == (100, 2048)
-    assert plan_memory(FIXED + 10 * MIB, FOOTPRINT, 2048, None).max_model_len == 320
+def test_a_percentage_is_of_the_whole_and_the_default_of_what_is_free(monkeypatch, caplog):
+    monkeypatch.setattr(planning, "usable_memory", lambda: 1000 * MIB)
+    monkeypatch.setattr(planning, "free_memory", lambda: 500 * MIB)
+    assert (choose_budget(" 12.5 %"), choose_budget(None), caplog.text) == (125 * MIB, 400 * MIB, "")
+    assert choose_budget("90%") == 900 * MIB and "only 500 MiB is free" in caplog.text
 
 
-@pytest.mark.parametrize(("budget", "length"), [(FIXED + 10 * MIB, 321), (FIXED, None), (1, 100)])
-def test_a_refusal_names_a_budget_that_works(budget, length):
-    with pytest.raises(StartupError) as caught:
-        plan_memory(budget, FOOTPRINT, 2048, length)
-    advice = parse_size(re.search(r"--memory (\w+)", str(caught.value))[1])
-    assert plan_memory(advice, FOOTPRINT, 2048, length).max_model_len == (length or 2048)
+@pytest.mark.parametrize("seed", range(60))
+def test_a_plan_adds_up_and_a_refusal_names_flags_that_work(seed):
+    rng = random.Random(seed)
+    demand, context = random_demand(rng), 2 ** rng.randint(8, 17)
+    budget, length = demand.footprint.weights + rng.randint(0, 3000) * MIB, rng.choice([None, context, context // 3])
+    try:
+        plan = plan_memory(budget, demand, context, length)
+    except StartupError as error:
+        if shorter := re.search(r"--max-model-len (\d+)", str(error)):
+            assert plan_memory(budget, demand, context, int(shorter[1])).fits
+        budget = parse_size(re.search(r"--memory (\w+)", str(error))[1])
+        plan = plan_memory(budget, demand, context, length)
+        assert plan.max_model_len == (length or context)
+    limits = plan.limits
+    left = budget - sum(plan.fixed.values()) - sum(limits.accounts.values()) - plan.pages * plan.page_bytes
+    assert 0 <= left < plan.page_bytes and plan.pages * 32 >= plan.max_model_len
+    assert limits.accounts.items() >= demand.adapters(plan.max_model_len).items()
+    text = TEXT_PER_TOKEN * plan.max_model_len
+    assert limits.text >= text and limits.body >= 3 * text - 1 and (not demand.grpc or limits.message >= text)
+
+
+def test_the_context_shrinks_to_the_longest_that_fits():
+    longest = plan_memory(560 * MIB, DEMAND, 8192, None).max_model_len
+    assert 32 < longest < 8192
+    with pytest.raises(StartupError, match=r"weights 200 MiB.*set --max-model-len"):
+        plan_memory(560 * MIB, DEMAND, 8192, longest + 1)
+
+
+def test_the_first_compile_must_fit_too():
+    tiny = Footprint(weights=MIB, workspace=MIB, starting=336 * MIB, page=4096, page_tokens=32)
+    with pytest.raises(StartupError, match="compiling and loading peak at 486 MiB"):
+        plan_memory(400 * MIB, Demand(tiny, 150 * MIB), 64, None)
 
 
 def test_a_length_beyond_the_model_is_refused():
     with pytest.raises(StartupError, match="2048 positions"):
-        plan_memory(2**32, FOOTPRINT, 2048, 2049)
+        plan_memory(2**32, DEMAND, 2048, 2049)

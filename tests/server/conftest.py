@@ -4,10 +4,11 @@ import json
 import shutil
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.checkpoints import SMOL, hub_folder
 from tests.support.server import save_tiny, serving
+from tests.support.tgis import connect
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}={{ m.content if m.content is string else m.content | tojson }};{% endfor %}"
@@ -38,14 +39,39 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def server(tiny):
-    with serving(tiny, "--served-model-name", "team/tiny", "--threads", 1) as server:
+    with serving(
+        tiny, "--served-model-name", "team/tiny", "--threads", 1, "--memory", "6GiB", "--grpc-port", 0
+    ) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def smol():
-    with serving(hub_folder(SMOL)) as server:
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("prefixes")
+
+
+@pytest.fixture(scope="session")
+def smol(store):
+    with serving(hub_folder(SMOL), "--grpc-port", 0, PREFIX_STORE_PATH=store) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def smol_oracle():
+    return AutoModelForCausalLM.from_pretrained(hub_folder(SMOL), dtype="float32").eval()
+
+
+@pytest.fixture
+def tgis(server):
+    """The tiny model, with no prefix store."""
+    with connect(server) as client:
+        yield client
+
+
+@pytest.fixture
+def smol_tgis(smol):
+    with connect(smol) as client:
+        yield client
 
 
 @pytest.fixture(scope="session")

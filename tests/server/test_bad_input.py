@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from forebay.doors.http import MAX_BODY, MOST_CONTAINERS
+from forebay.doors.http.bodies import MOST_CONTAINERS
 from tests.support.server import CONTEXT, HELLO, VOCAB, events, refusal
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -135,7 +135,7 @@ def test_nesting_of_any_depth(server):
 
 
 def test_a_body_over_the_limits(server):
-    body = json.dumps({"prompt": "a" * MAX_BODY}).encode()
+    body = json.dumps({"prompt": "a" * (8 << 20)}).encode()
     for content in (body, iter([body])):  # With its length declared, and without.
         assert "8 MiB" in refusal(server.http.post(COMPLETE, content=content), 413)["message"]
     assert "arrays" in refusal(post(server, COMPLETE, user='\\"\\', prompt=[[]] * MOST_CONTAINERS), 413)["message"]

@@ -68,4 +68,4 @@ def test_a_requests_own_template_needs_trust(server, narrow, path):
     ],
 )
 def test_bulk_anywhere_in_a_chat_takes_it_off_the_event_loop(chat):
-    assert chat.size > SMALL > Chat(HELLO).size
+    assert chat.size(SMALL) > SMALL > Chat(HELLO).size(SMALL)

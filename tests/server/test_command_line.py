@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from forebay.cli import app
-from forebay.options import Options
+from forebay.options import GrpcOptions, Options
 from tests.support.server import forebay, refusal, serving
 
 SETTINGS = {
@@ -22,16 +22,31 @@ SETTINGS = {
     "chat_template_content_format": "openai",
     "max_num_seqs": 5,
     "max_queued": 7,
+    "scheduler_policy": "guaranteed-no-evict",
+    "client_timeout": 2.5,
+    "prefix_store_path": "my prefixes",
+    "prompt_cache_size_mb": 3,
+    "max_prompt_prefix_length": 11,
     "trust_request_chat_template": True,
+}
+GRPC = {
+    "grpc_port": 10,
+    "grpc_tls_cert": Path("cert.pem"),
+    "grpc_tls_key": Path("key.pem"),
+    "grpc_tls_client_ca": Path("ca.pem"),
+    "tgis_max_new_tokens": 12,
+    "tgis_exclude_stop_sequences": True,
+    "tgis_output_special_tokens": True,
 }
 
 
 def test_every_flag_has_a_variable_and_beats_it(monkeypatch):
     assert set(SETTINGS) == {field.name for field in fields(Options)}
+    assert set(GRPC) == {field.name for field in fields(GrpcOptions)}
     own = {"model": "my model", "host": "::1", "port": 9, "served_model_name": "name"}
-    for name, value in (own | SETTINGS | {"system": "Be brief."}).items():
+    for name, value in (own | SETTINGS | GRPC | {"system": "Be brief."}).items():
         monkeypatch.setenv(f"FOREBAY_{name.upper()}", str(value))
-    assert app.parse_args(["serve"])[1].arguments == own | {"options": Options(**SETTINGS)}
+    assert app.parse_args(["serve"])[1].arguments == own | {"options": Options(**SETTINGS), "grpc": GrpcOptions(**GRPC)}
     flagged = app.parse_args(["serve", "other", "--threads", "1"])[1].arguments
     assert (flagged["model"], flagged["options"]) == ("other", Options(**SETTINGS | {"threads": 1}))
     chat = app.parse_args(["chat"])[1].arguments
@@ -84,6 +99,11 @@ def failure(*arguments, **variables):
         ("--chat-template", "absent.jinja", "path of a Jinja file"),
         ("--revision", "v2", "Leave it out"),
         ("--host", "", "Give an address"),
+        ("--memory", "150%", "Lower it"),
+        ("--prefix-store-path", "/absent", "no folder"),
+        ("--prompt-cache-size-mb", 0, "must be from 1"),
+        ("--grpc-port", 65536, "must be from 0"),
+        ("--grpc-tls-key", "key.pem", "Add --grpc-port"),
     ],
 )
 def test_a_bad_flag_is_one_message(tiny, flag, value, remedy):

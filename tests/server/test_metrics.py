@@ -41,9 +41,9 @@ def test_a_request_moves_each_metric_by_its_share(server):
 
 
 def test_labels_and_what_routers_read(server):
-    samples = server.samples()
+    samples = [sample for sample in server.samples() if not sample.name.startswith("tgi_")]
     assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {("team/tiny", "0")}
     [info] = (sample for sample in samples if sample.name == "vllm:cache_config_info")
     assert info.value == 1
-    assert f"({int(info.labels['block_size']) * int(info.labels['num_gpu_blocks']):,} tokens)" in server.log
+    assert f" {int(info.labels['block_size']) * int(info.labels['num_gpu_blocks']):,} tokens" in server.log
     assert server.metric("num_preemptions_total") == 0

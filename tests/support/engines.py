@@ -7,6 +7,7 @@ import numpy as np
 
 from forebay.backends.cpu.backend import CpuBackend
 from forebay.backends.protocol import Chunk
+from forebay.backends.scores import Scores
 from forebay.models.checkpoint import Checkpoint
 from forebay.models.ops import tensors
 from forebay.models.registry import read_model
@@ -45,9 +46,10 @@ def complete(engine, requests, steps_between=0, after_step=lambda: None):
     return updates
 
 
-def answer(updates):
-    """Everything about a request's result that must not depend on how it was run."""
-    return {
-        name: [item for update in updates for item in getattr(update, name)]
-        for name in ("tokens", "scores", "prompt_scores")
-    } | {"finish": updates[-1].finish}
+def answer(updates, request=None):
+    """Everything about a request's result that must not depend on how it was run. Its scores need the `request`."""
+    tops = (request.logprobs, request.prompt_logprobs) if request else (None, None)
+    return {"tokens": [token for update in updates for token in update.tokens], "finish": updates[-1].finish} | {
+        name: list(Scores(top, b"".join(getattr(update, name) for update in updates)))
+        for name, top in zip(("scores", "prompt_scores"), tops, strict=True)
+    }

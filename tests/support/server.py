@@ -107,10 +107,11 @@ class Server:
     def ready(self):
         def announced():
             assert self.process.poll() is None, self.log
-            return re.search(r"Serving (.+) at (http://(.+):(\d+))/v1", self.log)
+            return re.search(r"Serving (.+) at (http://(.+):(\d+))/", self.log)
 
         self.name, self.url, host, port = until(announced).groups()
         self.address = host, int(port)
+        self.grpc_address = (grpc := re.search(r"Serving gRPC on (\S+)", self.log)) and grpc[1]
         [self.engine] = self.front.children()
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
         transport = openai.DefaultHttpxClient(trust_env=False)
@@ -146,13 +147,18 @@ class Server:
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
-        name = name if ":" in name else f"vllm:{name}"
+        name = name if ":" in name or name.startswith("tgi_") else f"vllm:{name}"
         [value] = [s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()]
         return value
 
     def wait_until_idle(self):
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-        until(lambda: not any(map(self.metric, gauges)))
+        until(lambda: not any(map(self.metric, gauges)) and not self.charged())
+
+    def charged(self):
+        """The accounts that hold anything for requests. Asking takes a connection, and adapters outlive requests."""
+        used = {s.labels["account"]: s.value for s in self.samples() if s.name == "forebay:memory_used_bytes"}
+        return {name: size for name, size in used.items() if size and name not in ("kv", "connections", "adapters")}
 
     def send(self, **body):
         """Posts a completion on a socket of its own, and reads nothing. Closing the socket is a client leaving."""

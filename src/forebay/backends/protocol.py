@@ -1,12 +1,10 @@
 """The seam between the engine and a device: a step's chunks go in, and tokens come back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
-
-MAX_TOP_LOGPROBS = 20
 
 
 class Sampler(msgspec.Struct, frozen=True):
@@ -20,15 +18,8 @@ class Sampler(msgspec.Struct, frozen=True):
     min_p: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    typical_p: float = 1.0
     seed: int = 0
-
-
-class Score(msgspec.Struct, frozen=True, array_like=True):
-    """A token's log probability under the model's own distribution, its rank from 1, and the likeliest tokens."""
-
-    logprob: float
-    rank: int
-    top: list[tuple[int, float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +30,13 @@ class Draw:
     prompt_length: int
     banned: Sequence[int] = ()
     top: int | None = None
+    final: bool = False
+    """Score by the distribution that it was drawn from, not by the model's own."""
+    favoured: Sequence[int] = ()
+    favour: float = 0
+    """Each favoured logit grows by this multiple of its own size."""
+    unseen: int = 0
+    """Leading tokens that only hold places, which no penalty counts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,15 +53,18 @@ class Chunk:
     draw: Draw | None = None
     scored: range = range(0)
     scored_top: int = 0
+    embeddings: bytes = b""
+    """Rows of float32 that stand in for the embeddings of the chunk's first tokens."""
 
 
 @dataclass(slots=True)
 class Outcome:
     """What a chunk produced. A token is None if none was drawn, and `finite` is False if logits were NaN or inf."""
 
-    scores: list[Score]
+    scores: bytearray = field(default_factory=bytearray)
+    """Packed, as is `score`; see `scores.py`."""
     token: int | None = None
-    score: Score | None = None
+    score: bytes = b""
     finite: bool = True
 
 
@@ -85,6 +86,9 @@ class Backend(Protocol):
 
     def run(self, chunks: Sequence[Chunk]) -> list[Outcome]: ...
 
-    def release_pages(self, pages: range) -> None:
-        """Hand the pages' memory back to the system. They stay usable, with their content lost."""
+    def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
+        """Copy each moved page to its new place, then hand back the memory of all but the first `count`.
+
+        The others stay usable, with their content lost.
+        """
         ...

@@ -1,16 +1,12 @@
 """The `forebay` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
-import logging
-import os
-import sys
 from typing import Annotated
 
 from cyclopts import App, Parameter, config, validators
 
 from forebay import __version__
-from forebay.cli.signals import exit_at_once_on_signals
-from forebay.errors import ForebayError
-from forebay.options import ModelOptions, Options
+from forebay.cli import process
+from forebay.options import GrpcOptions, ModelOptions, Options
 
 app = App(
     name="forebay",
@@ -30,8 +26,9 @@ def serve(
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
     served_model_name: str | None = None,
     options: Annotated[Options | None, FLAT] = None,
+    grpc: Annotated[GrpcOptions | None, FLAT] = None,
 ) -> None:
-    """Serve a model over OpenAI's API.
+    """Serve a model over OpenAI's API, and TGIS's too with --grpc-port.
 
     Parameters
     ----------
@@ -44,9 +41,9 @@ def serve(
     served_model_name
         The name that requests use for the model. The default is MODEL.
     """
-    from forebay.cli.server import run
+    from forebay.cli.server import Doors, run
 
-    run(model, options or Options(), host, port, served_model_name)
+    run(model, options or Options(), Doors(host, port, grpc or GrpcOptions()), served_model_name)
 
 
 @app.command
@@ -65,15 +62,21 @@ def chat(model: str, *, system: str | None = None, options: Annotated[ModelOptio
     run(model, Options(**vars(options or ModelOptions()), max_num_seqs=1), system)
 
 
+@app.command
+def plan(
+    model: str, *, options: Annotated[Options | None, FLAT] = None, grpc: Annotated[GrpcOptions | None, FLAT] = None
+) -> None:
+    """Print how `serve` would divide its memory, from the model's config alone.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face hub id, or a folder.
+    """
+    from forebay.cli.planner import run
+
+    run(model, options or Options(), grpc is not None and grpc.grpc_port is not None)
+
+
 def main() -> None:
-    exit_at_once_on_signals()
-    # Compose files and shell scripts pass on an unset variable as an empty one.
-    for name in [name for name, value in os.environ.items() if name.startswith("FOREBAY_") and not value]:
-        del os.environ[name]
-    log = logging.getLogger("forebay")  # A handler on the root would repeat the hub client's warnings.
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    try:
-        app()
-    except ForebayError as error:
-        sys.exit(f"forebay: {error}")
+    process.run(app)

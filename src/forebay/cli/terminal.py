@@ -66,7 +66,7 @@ async def _answer(service: Service, opening: list[dict[str, Any]], turns: list[d
             prompt = await service.prompts.from_chat(Chat([*opening, *turns[dropped:], question]))
             if len(prompt.ids) <= service.rules.max_model_len * 3 // 4:
                 break
-        generation = service.generate([prompt], Sampling())
+        generation = await service.enqueue([prompt], Sampling())
     except InvalidRequest as error:
         print(error, file=sys.stderr)
         return
@@ -74,6 +74,7 @@ async def _answer(service: Service, opening: list[dict[str, Any]], turns: list[d
         print("(The context is full, so the oldest turns are forgotten.)", file=sys.stderr)
     turns[:] = [*turns[dropped:], question, answer]
     with generation:
+        await service.start(generation)
         async for event in generation:
             answer["content"] += event.text
             print(CONTROL.sub("", event.text), end="", flush=True)

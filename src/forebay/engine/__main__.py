@@ -9,6 +9,8 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -17,16 +19,18 @@ import msgspec
 import numpy as np
 
 from forebay.backends.cpu.backend import CpuBackend
+from forebay.engine import policies
 from forebay.engine.loop import Engine
-from forebay.engine.messages import LENGTH_BYTES, Cancel, Failed, Ready, Start, Submit, frame
+from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measured, Ready, Start, decoder, frame
 from forebay.errors import StartupError
-from forebay.memory.plan import plan_memory
+from forebay.memory import heap
 from forebay.models.checkpoint import Checkpoint
 from forebay.models.ops import tensors
 from forebay.models.registry import read_model
 
 
-def start(settings: Start) -> tuple[Engine, Ready]:
+def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
+    settings: Start = inbox.get()
     folder = Path(settings.folder)
     model = read_model(folder)
     backend = CpuBackend(
@@ -37,18 +41,22 @@ def start(settings: Start) -> tuple[Engine, Ready]:
         sequences=settings.max_num_seqs,
         most_kv_bytes=settings.memory,
     )
-    plan = plan_memory(settings.memory, backend.footprint, model.shape.context, settings.max_model_len)
+    send(Measured(backend.footprint, heap.resident()))
+    inbox.get()
     backend.load()
-    engine = Engine(backend, plan.pages, settings.max_num_seqs)
-    return engine, Ready(plan, engine.warm_up())
+    policy = policies.max_utilization if settings.evict else policies.guaranteed_no_evict
+    engine = Engine(backend, 1, settings.max_num_seqs, policy)
+    step_seconds = engine.warm_up()
+    send(Ready(heap.resident() - backend.resident, step_seconds))
+    engine.serve(inbox, send, settings.release_after)
 
 
 def listen(link: socket.socket, inbox: SimpleQueue[Any]) -> None:
-    decoder = msgspec.msgpack.Decoder(Start | list[Submit | Cancel])
+    messages = decoder(Start | Load | list[Command])
     stream = link.makefile("rb")
     try:
         while size := int.from_bytes(stream.read(LENGTH_BYTES)):
-            inbox.put(decoder.decode(stream.read(size)))
+            inbox.put(messages.decode(stream.read(size)))
     except msgspec.DecodeError:
         logging.exception("The engine cannot read a command.")
     finally:
@@ -58,21 +66,16 @@ def listen(link: socket.socket, inbox: SimpleQueue[Any]) -> None:
 def main() -> None:
     if os.getpgrp() != os.getpid():
         sys.exit("The engine must be started in a session of its own.")
+    heap.keep_compact()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     link = socket.socket(fileno=int(sys.argv[1]))
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=listen, args=(link, inbox), daemon=True).start()
-    settings = inbox.get()
-    try:
-        engine, ready = start(settings)
-    except StartupError as error:
-        link.sendall(frame(Failed(str(error))))
-        return
-    try:
-        link.sendall(frame(ready))
-        engine.serve(inbox, lambda report: link.sendall(frame(report)), settings.release_after)
-    except ConnectionError:
-        return
+    with suppress(ConnectionError):
+        try:
+            run(inbox, lambda message: link.sendall(frame(message)))
+        except StartupError as error:
+            link.sendall(frame(Failed(str(error))))
 
 
 if __name__ == "__main__":

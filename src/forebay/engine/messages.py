@@ -1,47 +1,111 @@
 """What crosses the process boundary: token ids and numbers, as length-prefixed msgpack. No text does."""
 
-from typing import Literal
+from array import array
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import msgspec
 
-from forebay.backends.protocol import Sampler, Score
-from forebay.memory.plan import MemoryPlan
+from forebay.backends.protocol import Sampler
+from forebay.memory.plan import Footprint
 
 LENGTH_BYTES = 4
 Finish = Literal["stop", "length", "error"]
+if TYPE_CHECKING:
+    _Array = array[int]
+else:
+    _Array = array
+
+
+class Ids(_Array):
+    """Token ids at 4 bytes each, where a list takes 40."""
+
+    __slots__ = ()
+
+    def __new__(cls, ids: Iterable[int] | bytes = ()) -> Self:
+        return cast(Self, super().__new__(cls, "i", ids))
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
+    """Answered with `Measured`, before anything large is in memory."""
+
     folder: str
     memory: int
     threads: int
     dtype: str | None
-    max_model_len: int | None
     max_num_seqs: int
+    evict: bool
     release_after: float
+
+
+class Load(msgspec.Struct, frozen=True, tag=True):
+    """Answered with `Ready`."""
+
+
+class Embeddings(msgspec.Struct, frozen=True, array_like=True):
+    """Rows that the engine holds, standing in for a prompt's first `length` tokens."""
+
+    id: int
+    length: int
+    digest: bytes
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
     """One sequence. The sender has checked it: the engine trusts every id and length."""
 
     id: int
-    prompt: list[int]
+    prompt: Ids
     max_tokens: int
     sampler: Sampler = Sampler()
     min_tokens: int = 0
     stop_ids: tuple[int, ...] = ()
+    length_penalty: tuple[int, float] | None = None
+    """After this many tokens, the stop ids are favoured by a further factor of this for each token."""
     logprobs: int | None = None
+    final_scores: bool = False
     prompt_logprobs: int | None = None
+    scored_from: int = 0
+    """Prompt tokens after this position are scored."""
     priority: int = 0
     cache_salt: str = ""
+    embeddings: Embeddings | None = None
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     id: int
 
 
+class AddRows(msgspec.Struct, frozen=True, tag=True):
+    """More rows of float32 for some embeddings. Every part but the last has as many."""
+
+    id: int
+    count: int
+    rows: bytes
+
+
+class DropRows(msgspec.Struct, frozen=True, tag=True):
+    """Sent after the end, or the cancellation, of every sequence that uses them."""
+
+    id: int
+
+
+class Resize(msgspec.Struct, frozen=True, tag=True):
+    """The pool's pages, of which `floor` will never be asked back."""
+
+    pages: int
+    floor: int
+
+
+Command = Submit | Cancel | AddRows | DropRows | Resize
+
+
+class Measured(msgspec.Struct, frozen=True, tag=True):
+    footprint: Footprint
+    runtime: int
+
+
 class Ready(msgspec.Struct, frozen=True, tag=True):
-    plan: MemoryPlan
+    runtime: int
     step_seconds: float
     """Of a step with one token."""
 
@@ -51,29 +115,43 @@ class Failed(msgspec.Struct, frozen=True, tag=True):
 
 
 class Update(msgspec.Struct, array_like=True):
-    """What one step added to a sequence. Prompt scores start from the second token and arrive in order."""
+    """What one step added to a sequence. Scores are packed, and a prompt's arrive in order."""
 
     id: int
     tokens: list[int]
-    scores: list[Score]
-    prompt_scores: list[Score]
+    scores: bytes
+    prompt_scores: bytes
     finish: Finish | None
     cached_tokens: int
     admitted_at: float
     """On the monotonic clock, which processes share."""
 
 
+class Step(msgspec.Struct, frozen=True, array_like=True):
+    seconds: float
+    decodes: int
+    prompts: int
+    """Sequences that advanced by more than a token."""
+
+
 class Report(msgspec.Struct, frozen=True, tag=True):
     """Sent after every step, and after any other change, so it doubles as the engine's heartbeat."""
 
     updates: list[Update] = []
+    step: Step | None = None
+    applied: int = 0
+    """Commands carried out so far."""
     running: int = 0
     waiting: int = 0
     pages_held: int = 0
+    pages_touched: int = 0
     preemptions: int = 0
-    step_seconds: float = 0
 
 
 def frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
+    body = msgspec.msgpack.encode(message, enc_hook=memoryview)
     return len(body).to_bytes(LENGTH_BYTES) + body
+
+
+def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind, dec_hook=lambda _, data: Ids(data))

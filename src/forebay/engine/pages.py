@@ -22,6 +22,8 @@ class _Page:
 class PagePool:
     def __init__(self, size: int, page_tokens: int) -> None:
         self.size, self.page_tokens = size, page_tokens
+        self.floor = size
+        """The pages that are its own. Any more are borrowed."""
         self._touched: list[_Page] = []
         self._by_key: dict[bytes, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -76,14 +78,22 @@ class PagePool:
                 self._erase(number)
                 self._blank.append(number)
 
-    def forget(self) -> range:
-        """Drop the cache, when no page is held. Returns the pages whose memory can now go back to the system."""
-        if self.held:
-            raise ValueError("Pages are still held")
-        touched = self.touched
-        for record in (self._touched, self._by_key, self._idle, self._blank):
-            record.clear()
-        return touched
+    def compact(self, count: int) -> dict[int, int]:
+        """Evict and renumber until only the first `count` pages are touched. Returns the moves, old to new."""
+        if self.held > count:
+            raise ValueError("Too many pages are held")
+        while self.held + len(self._idle) > count:
+            self._blank.append(self._evict())
+        blank, self._blank = set(self._blank), [number for number in self._blank if number < count]
+        moves = {number: self._blank.pop() for number in self.touched[count:] if number not in blank}
+        for old, new in moves.items():
+            page = self._touched[new] = self._touched[old]
+            if page.key:
+                self._by_key[page.key] = new
+        if moves:
+            self._idle = OrderedDict.fromkeys(moves.get(number, number) for number in self._idle)
+        del self._touched[count:]
+        return moves
 
     def _empty_page(self) -> int:
         if self._blank:
@@ -91,6 +101,9 @@ class PagePool:
         if len(self._touched) < self.size:
             self._touched.append(_Page())
             return len(self._touched) - 1
+        return self._evict()
+
+    def _evict(self) -> int:
         number, _ = self._idle.popitem(last=False)
         self._erase(number)
         return number

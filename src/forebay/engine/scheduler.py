@@ -11,6 +11,8 @@ from forebay.backends.protocol import Chunk, Outcome
 from forebay.engine.messages import Submit, Update
 from forebay.engine.pace import Pace
 from forebay.engine.pages import PagePool
+from forebay.engine.policies import Policy
+from forebay.engine.rows import Rows
 from forebay.engine.sequence import Sequence
 from forebay.engine.waiting import WaitingQueue
 
@@ -29,11 +31,11 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, pace: Pace, most_running: int, step_tokens: int) -> None:
+    def __init__(self, pool: PagePool, pace: Pace, policy: Policy, most_running: int, step_tokens: int) -> None:
         self.pool, self.waiting = pool, WaitingQueue()
         self.running: dict[int, Sequence] = {}
         self.preemptions = 0
-        self._pace, self._most_running, self._step_tokens = pace, most_running, step_tokens
+        self._pace, self._policy, self._most_running, self._step_tokens = pace, policy, most_running, step_tokens
         self._sequences: dict[int, Sequence] = {}
         self._arrivals = count()
         self._passes = 0
@@ -42,8 +44,8 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._sequences
 
-    def add(self, request: Submit) -> None:
-        sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals))
+    def add(self, request: Submit, rows: Rows | None) -> None:
+        sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals), rows)
         self.waiting.add(sequence)
 
     def remove(self, request_id: int) -> None:
@@ -53,6 +55,15 @@ class Scheduler:
                 self._vacate(sequence)
             else:
                 self.waiting.remove(sequence)
+
+    def compact(self, pages: int) -> dict[int, int]:
+        """Get everything into the pool's first pages, by preemption if eviction is not enough. Returns the moves."""
+        while self.pool.held > pages:
+            self._preempt_last()
+        moves = self.pool.compact(pages)
+        for sequence in self.running.values() if moves else ():
+            sequence.pages = [moves.get(page, page) for page in sequence.pages]
+        return moves
 
     def plan(self) -> Plan:
         self._grow()
@@ -90,12 +101,13 @@ class Scheduler:
         short = [s for s in self.running.values() if len(s.tokens) > len(s.pages) * self.pool.page_tokens]
         for sequence in sorted(short, key=lambda s: s.rank):
             while sequence.pages and not self.pool.available:
-                self._preempt(max(self.running.values(), key=lambda s: s.rank))
+                self._preempt_last()
             if sequence.pages:
                 sequence.pages.append(self.pool.claim())
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt_last(self) -> None:
         """Its tokens and seed stay, so it resumes exactly, from whatever of its KV is still cached by then."""
+        sequence = max(self.running.values(), key=lambda s: s.rank)
         self._vacate(sequence)
         sequence.preemptions += 1
         sequence.overdue |= sequence.preemptions >= MOST_PREEMPTIONS
@@ -114,8 +126,7 @@ class Scheduler:
             sequence = self.waiting.first
             pages = len(self._page_span(0, len(sequence.tokens)))
             keys = [sequence.key(index, size) for index in range(sequence.skippable // size)]
-            # A spare page for each running sequence keeps the newcomer from being preempted at once.
-            if pages - self.pool.count_held(keys) + len(self.running) > self.pool.available:
+            if not self._policy(self.pool, self.running.values(), sequence, pages - self.pool.count_held(keys)):
                 return
             self.running[sequence.request.id] = self.waiting.pop()
             sequence.pages = [*map(self.pool.claim, keys), *(self.pool.claim() for _ in range(pages - len(keys)))]

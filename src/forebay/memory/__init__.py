@@ -1,1 +1,1 @@
-"""What the machine offers, and how the memory budget is divided."""
+"""What the machine offers, the plan that divides the memory budget, and the ledger that keeps to it."""

@@ -19,6 +19,18 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
 
 
+def free_memory(root: Path = Path("/")) -> int:
+    """What can be had without swapping. Cached files count as free, since the system gives them up."""
+    free = [usable_memory(root), *(kib << 10 for kib in _entries(root / "proc/meminfo", "MemAvailable:"))]
+    for group in _groups(root, "memory"):
+        match _numbers(group, "memory.max", "memory.current", "memory.limit_in_bytes", "memory.usage_in_bytes"):
+            case [limit, used]:
+                stat = group / "memory.stat"
+                files = _entries(stat, "total_active_file", "total_inactive_file")  # Version 1 counts children apart.
+                free.append(limit - used + sum(files or _entries(stat, "active_file", "inactive_file")))
+    return max(0, min(free))
+
+
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """The process's cgroup and its ancestors, in version 1 or 2. In a container, only the topmost may exist."""
     listing = root / "proc/self/cgroup"
@@ -33,3 +45,8 @@ def _numbers(group: Path, *names: str) -> list[int]:
     """The numbers in whichever files exist. "max" and -1 mean no limit, and are left out."""
     files = (group / name for name in names)
     return [int(word) for file in files if file.exists() for word in file.read_text().split() if word.isdigit()]
+
+
+def _entries(file: Path, *names: str) -> list[int]:
+    lines = map(str.split, file.read_text().splitlines() if file.exists() else ())
+    return [int(words[1]) for words in lines if words[0] in names]

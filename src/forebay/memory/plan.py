@@ -1,14 +1,22 @@
-"""Dividing the memory budget at start-up: the KV pool gets what the runtime, weights and workspace leave."""
+"""The worst case, worked out at start-up: every account full at once, and the KV pool's floor in what is left."""
+
+import logging
+import re
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import msgspec
 
 from forebay.errors import StartupError
-from forebay.memory.machine import usable_memory
+from forebay.memory.limits import MIB, Limits, choose_limits
+from forebay.memory.machine import free_memory, usable_memory
 from forebay.memory.sizes import format_size, parse_size
 
-DEFAULT_BUDGET = 4 << 30
-RUNTIME = 320 << 20
-"""Set aside for the two processes themselves: interpreters, libraries, the tokenizer and requests in flight."""
+log = logging.getLogger(__name__)
+DEFAULT_PERCENT = 80
+PAGE_RECORD = 400
+"""The engine's own record of a KV page, with its key."""
 
 
 class Footprint(msgspec.Struct, frozen=True):
@@ -16,52 +24,146 @@ class Footprint(msgspec.Struct, frozen=True):
 
     weights: int
     workspace: int
+    starting: int
+    """The peak while compiling or loading, weights included."""
     page: int
     page_tokens: int
 
 
-class MemoryPlan(msgspec.Struct, frozen=True):
-    budget: int
+@dataclass(frozen=True)
+class Demand:
+    """Everything that a plan depends on but the budget and the context's length."""
+
     footprint: Footprint
-    pages: int
+    runtime: int
+    """The processes themselves: interpreters, libraries and the tokenizer."""
+    grpc: bool = False
+    adapters: Callable[[int], dict[str, int]] = lambda _: {}
+    """The adapter cache's accounts, for a context of a given length."""
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    budget: int
+    demand: Demand
     max_model_len: int
 
+    @property
+    def limits(self) -> Limits:
+        costs, adapters = self.demand.footprint, self.demand.adapters(self.max_model_len)
+        spare = self.budget - self.demand.runtime - costs.weights - costs.workspace - sum(adapters.values())
+        return choose_limits(spare, self.max_model_len, self.demand.grpc, adapters)
+
+    @property
+    def margin(self) -> int:
+        return min(max(self.budget // 64, 16 * MIB), 256 * MIB)
+
+    @property
+    def fixed(self) -> dict[str, int]:
+        """What is never lent."""
+        costs, core = self.demand.footprint, self.limits.grpc_core
+        parts = {"runtime": self.demand.runtime, "weights": costs.weights, "workspace": costs.workspace}
+        return parts | ({"grpc": core} if core else {}) | {"margin": self.margin}
+
+    @property
+    def page_bytes(self) -> int:
+        return self.demand.footprint.page + PAGE_RECORD
+
+    @property
+    def pages(self) -> int:
+        """The KV pool's floor."""
+        return (self.budget - sum(self.fixed.values()) - sum(self.limits.accounts.values())) // self.page_bytes
+
+    @property
+    def request_pages(self) -> int:
+        return -(-self.max_model_len // self.demand.footprint.page_tokens)
+
+    @property
+    def starts(self) -> bool:
+        return self.demand.runtime + self.demand.footprint.starting + self.margin <= self.budget
+
+    @property
+    def fits(self) -> bool:
+        return self.starts and self.pages >= self.request_pages
+
     def __str__(self) -> str:
-        costs = self.footprint
-        return (
-            f"{format_size(self.budget)} = weights {format_size(costs.weights)} + workspace "
-            f"{format_size(costs.workspace)} + runtime {format_size(RUNTIME)} + KV "
-            f"{format_size(self.pages * costs.page)} ({self.pages * costs.page_tokens:,} tokens)"
+        limits, pages = self.limits, self.pages
+        notes = {
+            "connections": f"{limits.connections:,} over HTTP",
+            "bodies": f"each up to {format_size(limits.body)}",
+            "tokenizing": f"each text up to {format_size(limits.text)}",
+            "KV floor": f"{pages * self.demand.footprint.page_tokens:,} tokens",
+        }
+        if self.demand.grpc:
+            notes["grpc"] = f"{limits.grpc_connections:,} connections"
+            notes["streams"] = f"{limits.streams:,} gRPC calls"
+            notes["messages"] = f"each up to {format_size(limits.message)}"
+            notes["replies"] = f"each up to {format_size(limits.reply)}"
+
+        def rows(parts: dict[str, int]) -> list[str]:
+            return [f"  {name:<12}{format_size(parts[name]):>11}  {notes.get(name, '')}".rstrip() for name in parts]
+
+        return "\n".join(
+            [
+                f"Memory: {format_size(self.budget)}",
+                *rows(self.fixed | {"KV floor": pages * self.page_bytes}),
+                "Lent to the KV pool while unused:",
+                *rows(limits.accounts),
+                f"Context: {self.max_model_len} tokens. "
+                f"Full-length requests that fit at once: {pages // self.request_pages:,}.",
+            ]
         )
+
+
+def read_budget(size: str | None) -> int:
+    """From a size, a percentage of the machine or container, or by default a share of what is free there."""
+    if size is None:
+        return free_memory() * DEFAULT_PERCENT // 100
+    if percent := re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*%\s*", size):
+        return int(usable_memory() * float(percent[1]) / 100)
+    try:
+        return parse_size(size)
+    except ValueError as error:
+        raise StartupError(f"--memory: {error} A percentage, such as 50%, works too.") from None
 
 
 def choose_budget(size: str | None) -> int:
-    usable = usable_memory()
-    if size is None:
-        return min(DEFAULT_BUDGET, usable * 9 // 10)
-    try:
-        budget = parse_size(size)
-    except ValueError as error:
-        raise StartupError(f"--memory: {error}") from None
+    """A budget to be spent on this machine."""
+    budget, usable, free = read_budget(size), usable_memory(), free_memory()
     if budget > usable:
         raise StartupError(f"--memory is {size}, but this machine or container has {format_size(usable)}. Lower it.")
+    if budget > free + usable // 10:
+        log.warning("--memory is %s, but only %s is free now. Lower it, or free some.", size, format_size(free))
     return budget
 
 
-def plan_memory(budget: int, footprint: Footprint, context: int, requested_length: int | None) -> MemoryPlan:
+def plan_memory(budget: int, demand: Demand, context: int, requested_length: int | None) -> MemoryPlan:
     """With no length requested, serve the longest that fits, up to the model's `context`."""
     if requested_length and requested_length > context:
         raise StartupError(f"--max-model-len is {requested_length}, but the model has {context} positions. Lower it.")
-    fixed = RUNTIME + footprint.weights + footprint.workspace
-    pages = (budget - fixed) // footprint.page
-    fitting = pages * footprint.page_tokens
-    if fitting < (requested_length or 1):
-        length = requested_length or context
-        kv = -(-length // footprint.page_tokens) * footprint.page
-        shorter = f", or set --max-model-len {fitting}" if fitting > 0 else ""
-        raise StartupError(
-            f"The model does not fit in {format_size(budget)}: its weights take {format_size(footprint.weights)}, "
-            f"workspace and runtime {format_size(fixed - footprint.weights)}, and {length} tokens of KV "
-            f"{format_size(kv)}. Set --memory {-(-(fixed + kv) // 2**20)}MiB or more{shorter}."
-        )
-    return MemoryPlan(budget, footprint, pages, requested_length or min(context, fitting))
+    wanted = MemoryPlan(budget, demand, requested_length or context)
+    lengths = range(1, wanted.max_model_len + 1)
+    longest = bisect_left(lengths, True, key=lambda length: not MemoryPlan(budget, demand, length).fits)
+    if longest < (requested_length or 1):
+        raise StartupError(_shortfall(wanted, longest))
+    return replace(wanted, max_model_len=longest)
+
+
+def _shortfall(plan: MemoryPlan, longest: int) -> str:
+    # The runtime is measured anew at each start, so the advice allows for a little more of it.
+    demand = replace(plan.demand, runtime=plan.demand.runtime + 4 * MIB)
+    length = plan.max_model_len
+    enough = bisect_left(range(1 << 30), True, key=lambda mib: MemoryPlan(mib * MIB, demand, length).fits)
+    accounts, adapters = plan.limits.accounts, sum(demand.adapters(length).values())
+    needs = plan.fixed | {"requests": sum(accounts.values()) - adapters, "soft prompts": adapters}
+    needs[f"KV for {length} tokens"] = plan.request_pages * plan.page_bytes
+    figures = ", ".join(f"{name} {format_size(size)}" for name, size in needs.items() if size)
+    if not plan.starts:
+        figures += f"; compiling and loading peak at {format_size(plan.demand.runtime + demand.footprint.starting)}"
+    remedies = [f"Set --memory {enough}MiB or more"]
+    if longest:
+        shorter = bisect_left(range(1, longest + 1), True, key=lambda n: not MemoryPlan(plan.budget, demand, n).fits)
+        remedies.append(f"set --max-model-len {shorter or longest}")
+    if adapters and plan.starts:
+        remedies.append("lower --prompt-cache-size-mb")
+    return f"The model does not fit in {format_size(plan.budget)}: {figures}. {', or '.join(remedies)}."

@@ -17,4 +17,6 @@ def parse_size(text: str) -> int:
 
 
 def format_size(size: int) -> str:
+    if size < 10 * 2**20:
+        return f"{size // 2**10:,} KiB" if size % 2**20 else f"{size // 2**20} MiB"
     return f"{size / 2**30:.2f} GiB" if size >= 10 * 2**30 else f"{size / 2**20:,.0f} MiB"

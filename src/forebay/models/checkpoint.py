@@ -4,7 +4,7 @@ import re
 import zlib
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from forebay.errors import StartupError
+from forebay.models.config import read_json
 from forebay.models.files import shards
 from forebay.models.ops import Tensor
 
@@ -23,6 +24,32 @@ DTYPES: dict[str, np.dtype[Any]] = {
 # Checkpoints also store values that follow from the config: masks and frequencies.
 DERIVED = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq)$")
 HEAD, EMBEDDINGS = "lm_head.weight", ("embed_tokens.weight", "wte.weight")
+
+
+class Source(Protocol):
+    """Where a back end gets its weights."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def dtype_of(self, tensor: Tensor) -> np.dtype[Any]: ...
+
+    def read(self, tensor: Tensor) -> NDArray[Any]: ...
+
+
+class Declared:
+    """Weights known only by the type that config.json gives them, which is enough to plan memory."""
+
+    def __init__(self, folder: Path) -> None:
+        config = read_json(folder / "config.json", dict[str, Any])
+        name = config.get("dtype") or config.get("torch_dtype")
+        self.dtype = next((dtype for dtype in DTYPES.values() if dtype.name == name), DTYPES["F32"])
+
+    def dtype_of(self, tensor: Tensor) -> np.dtype[Any]:
+        return self.dtype
+
+    def read(self, tensor: Tensor) -> NDArray[Any]:
+        raise LookupError(f"{tensor.name} is only declared")
 
 
 class Checkpoint:
@@ -38,8 +65,7 @@ class Checkpoint:
                 raise StartupError(f"The weights in {folder} lack {tensor.name}. Check that config.json is theirs.")
             self._stored[tensor] = files.pop(name), name
             self._check(tensor)
-        if head := files.pop(HEAD, None):
-            self._check_tied(head)
+        self._second_copy = files.pop(HEAD, None)
         if unused := [name for name in files if not DERIVED.search(name)]:
             raise StartupError(
                 f"The weights in {folder} hold {unused[0]}, which the model in config.json has no use for, "
@@ -57,7 +83,14 @@ class Checkpoint:
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         file, name = self._stored[tensor]
+        tied = self._second_copy and name.endswith(EMBEDDINGS)
+        expected = _checksum(self._second_copy.get_tensor(HEAD)) if tied else None  # First, to hold one at a time.
         array: NDArray[Any] = file.get_tensor(name)
+        if tied and _checksum(array) != expected:
+            raise StartupError(
+                f"config.json ties the head to the embeddings, but {HEAD} differs from {name}. "
+                "Set tie_word_embeddings to false."
+            )
         return array.T if tensor.transposed else array
 
     def _check(self, tensor: Tensor) -> None:
@@ -72,17 +105,9 @@ class Checkpoint:
                 "Check that config.json belongs to these weights."
             )
 
-    def _check_tied(self, head: Any) -> None:
-        file, name = next(stored for tensor, stored in self._stored.items() if tensor.name.endswith(EMBEDDINGS))
-        if _checksum(head, HEAD) != _checksum(file, name):
-            raise StartupError(
-                f"config.json ties the head to the embeddings, but {HEAD} differs from {name}. "
-                "Set tie_word_embeddings to false."
-            )
 
-
-def _checksum(file: Any, name: str) -> int:
-    return zlib.crc32(file.get_tensor(name).view(np.uint8))
+def _checksum(array: NDArray[Any]) -> int:
+    return zlib.crc32(array.view(np.uint8).data)
 
 
 def _open(path: Path) -> Any:

@@ -62,7 +62,7 @@ class GPT2(msgspec.Struct):
 
         tokens = table("transformer.wte", c.vocab_size)
         return Decoder(
-            shape=Shape(c.vocab_size, c.n_layer, c.n_head, c.n_head, size, c.n_positions),
+            shape=Shape(c.vocab_size, c.n_layer, c.n_head, c.n_head, size, c.n_positions, hidden),
             tokens=tokens,
             positions=table("transformer.wpe", c.n_positions),
             blocks=tuple(map(block, range(c.n_layer))),

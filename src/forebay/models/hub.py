@@ -27,7 +27,7 @@ PROCESSOR_FILES = {"chat_template.json", "processor_config.json"}
 """transformers does not fetch these for a text model, so a copy is complete without them."""
 
 
-def locate(model: str, revision: str | None) -> Path:
+def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
     if not model:
         raise StartupError("The model's name is empty. Give the folder that holds config.json, or a hub id.")
     # Unlike Path's methods, these raise nothing for an unknown user, a name too long or a folder out of bounds.
@@ -39,6 +39,8 @@ def locate(model: str, revision: str | None) -> Path:
     if os.path.exists(folder) or model.startswith(("/", ".", "~")) or model.count("/") > 1:  # noqa: PTH110
         raise StartupError(f"{model} is not a folder. Give the folder that holds config.json, or a hub id.")
     try:
+        if config_only:
+            return _config_folder(model, revision)
         return _cached(model, revision) or _download(model, revision)
     except StartupError:
         raise
@@ -48,6 +50,13 @@ def locate(model: str, revision: str | None) -> Path:
             f"{model} is not a folder, and fetching it from the hub failed: {cause} "
             "Check the name and the network, and set HF_TOKEN for a gated model."
         ) from None
+
+
+def _config_folder(model: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    config = try_to_load_from_cache(model, "config.json", revision=revision)
+    return Path(config if isinstance(config, str) else hf_hub_download(model, "config.json", revision=revision)).parent
 
 
 def _cached(model: str, revision: str | None) -> Path | None:

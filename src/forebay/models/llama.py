@@ -74,7 +74,7 @@ class Llama(msgspec.Struct, kw_only=True):
 
         tokens = linear(hidden, {"model.embed_tokens": c.vocab_size})
         return Decoder(
-            shape=Shape(c.vocab_size, c.num_hidden_layers, heads, kv_heads, size, context),
+            shape=Shape(c.vocab_size, c.num_hidden_layers, heads, kv_heads, size, context, hidden),
             tokens=tokens,
             blocks=tuple(map(block, range(c.num_hidden_layers))),
             norm=norm("model.norm"),

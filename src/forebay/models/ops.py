@@ -86,6 +86,7 @@ class Shape:
     kv_heads: int
     head_size: int
     context: int
+    hidden: int
 
 
 class Ops(Protocol[T]):

@@ -28,7 +28,6 @@ NEUTRAL: dict[str, object] = {
     "dual_chunk_attention_config": None,
     "final_logit_softcapping": None,
     "is_causal": True,
-    "is_encoder_decoder": False,
     "per_layer_config": {},
     "pruned_heads": {},
     "quantization": None,
@@ -43,6 +42,10 @@ def read_model(folder: Path) -> Model:
     known = f"It runs {', '.join(name for name, _ in FAMILIES.values())}."
     named = parse(config.get("architectures") or [], list[str], "architectures in config.json")
     kind = str(config.get("model_type"))
+    if config.get("is_encoder_decoder"):
+        raise unsupported(
+            "is_encoder_decoder", True, f"Encoder-decoder models such as {kind} are not supported. {known}"
+        )
     if kind not in FAMILIES:
         raise unsupported("model_type", f"{kind} ({named[0]})" if named else kind, known)
     architecture, build = FAMILIES[kind]

@@ -6,14 +6,16 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 
-from forebay.engine.messages import LENGTH_BYTES, Cancel, Failed, Ready, Report, Start, Submit, frame
+from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measured, Ready, Report, Start, frame
 from forebay.errors import StartupError
 
+T = TypeVar("T", Measured, Ready)
 _REPORTS = msgspec.msgpack.Decoder(Report)
 
 
@@ -33,23 +35,24 @@ class EngineProcess:
         self._writer: asyncio.StreamWriter | None = None
 
     def start(self, settings: Start) -> None:
-        with suppress(ConnectionError):  # `ready` reports it.
+        with suppress(ConnectionError):  # `measured` reports it.
             self._socket.sendall(frame(settings))
 
-    async def ready(self) -> Ready:
+    async def measured(self) -> Measured:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
-        message = await self._receive()
-        if message is None:
-            raise StartupError(f"The engine ended while starting ({self._cause()}).")
-        answer: Ready | Failed = msgspec.msgpack.decode(message, type=Ready | Failed)
-        if isinstance(answer, Failed):
-            raise StartupError(answer.message)
-        return answer
+        return await self._answer(Measured)
 
-    def send(self, commands: list[Submit] | list[Cancel]) -> None:
-        """Commands sent together take effect before the same step."""
+    async def load(self) -> Ready:
+        self.send(Load())
+        return await self._answer(Ready)
+
+    def send(self, message: Load | Sequence[Command]) -> None:
         if self._writer and not self._writer.is_closing():
-            self._writer.write(frame(commands))
+            self._writer.write(frame(message))
+
+    async def drain(self) -> None:
+        if self._writer:
+            await self._writer.drain()
 
     async def listen(self, receive: Callable[[Report], None]) -> str:
         """Pass on every report until the engine ends, then say how it did."""
@@ -62,6 +65,15 @@ class EngineProcess:
             os.killpg(self._process.pid, signal.SIGKILL)  # It holds nothing that needs saving.
             self._process.wait()
         (self._writer or self._socket).close()
+
+    async def _answer(self, kind: type[T]) -> T:
+        message = await self._receive()
+        if message is None:
+            raise StartupError(f"The engine ended while starting ({self._cause()}).")
+        answer: T | Failed = msgspec.msgpack.decode(message, type=kind | Failed)
+        if isinstance(answer, Failed):
+            raise StartupError(answer.message)
+        return answer
 
     async def _receive(self) -> bytes | None:
         try:

@@ -1,10 +1,15 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and routers read them unchanged."""
 
+from collections.abc import Callable
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from forebay.engine.messages import Report
+from forebay.memory.ledger import Ledger
 from forebay.memory.plan import MemoryPlan
-from forebay.serving.generation import Choice, Event
+from forebay.serving.choice import Choice
+from forebay.serving.soft_prompts import SoftPrompts
 from forebay.text.templates import compilations
 
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
@@ -12,7 +17,10 @@ TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics:
-    def __init__(self, model: str, plan: MemoryPlan) -> None:
+    def __init__(
+        self, model: str, plan: MemoryPlan, ledger: Ledger, soft: SoftPrompts | None, outside: Callable[[], int]
+    ) -> None:
+        """`outside` counts the sequences that wait in the front."""
         registry = self.registry = CollectorRegistry()
         labels = {"model_name": model, "engine": "0"}
 
@@ -26,13 +34,41 @@ class Metrics:
             buckets = SECONDS if name.endswith("_seconds") else TOKENS
             return Histogram(f"vllm:{name}", text, labels, registry=registry, buckets=buckets).labels(**labels)
 
-        pool = {"block_size": plan.footprint.page_tokens, "num_gpu_blocks": plan.pages}
+        pool = {"block_size": plan.demand.footprint.page_tokens, "num_gpu_blocks": plan.pages}
         gauge("vllm:cache_config_info", "The KV pool's shape.", **pool).set(1)
         gauge("forebay:chat_template_compilations", "Chat templates parsed so far.").set_function(compilations)
-        self._pages, self._preemptions_seen = plan.pages, 0
-        self._running = gauge("vllm:num_requests_running", "Sequences that hold KV pages.")
-        self._waiting = gauge("vllm:num_requests_waiting", "Sequences waiting for their turn.")
-        self._usage = gauge("vllm:kv_cache_usage_perc", "Share of KV pages held by running sequences, from 0 to 1.")
+        self._report, self._outside, floor, page = Report(), outside, plan.pages, plan.page_bytes
+        gauge("vllm:num_requests_running", "Sequences that hold KV pages.").set_function(self.running)
+        gauge("vllm:num_requests_waiting", "Sequences waiting for their turn.").set_function(self.waiting)
+        usage = gauge("vllm:kv_cache_usage_perc", "Share of KV pages held by running sequences, from 0 to 1.")
+        usage.set_function(lambda: self._report.pages_held / (floor + ledger.loan // page))
+
+        def by_account(name: str, text: str) -> Callable[[str], Gauge]:
+            family = Gauge(f"forebay:memory_{name}", text, [*labels, "account"], registry=registry)
+            return lambda account: family.labels(**labels, account=account)
+
+        planned = by_account("planned_bytes", "The worst case of each account. For the KV pool, its floor.")
+        used = by_account("used_bytes", "What is charged to each account.")
+        waiting = by_account("waiting", "Charges that wait for room in each account.")
+        for name, size in plan.fixed.items():
+            planned(name).set(size)
+        planned("kv").set(floor * page)
+        used("kv").set_function(lambda: self._report.pages_touched * page)
+        for name, account in ledger.accounts.items():
+            planned(name).set(account.limit)
+            used(name).set_function(partial(getattr, account, "used"))
+            waiting(name).set_function(partial(getattr, account, "waiting"))
+        gauge("forebay:memory_budget_bytes", "The whole budget.").set(plan.budget)
+        gauge("forebay:memory_lent_bytes", "What the KV pool may use above its floor.").set_function(
+            lambda: ledger.loan
+        )
+        gauge("forebay:memory_growth_bytes", "The front's measured growth.").set_function(lambda: ledger.growth)
+        if soft:
+            gauge("forebay:soft_prompt_pinned_bytes", "Soft prompts in use.").set_function(lambda: soft.pinned_bytes)
+            loads = Counter("forebay:soft_prompt_loads", "Soft prompts read.", labels, registry=registry).labels(
+                **labels
+            )
+            soft.observers.append(lambda seconds: loads.inc(seconds is not None))
         self._preemptions = counter("num_preemptions", "Sequences that gave up their pages to resume later.")
         self._prompt = counter("prompt_tokens", "Prompt tokens taken in.")
         self._generated = counter("generation_tokens", "Tokens generated.")
@@ -51,33 +87,36 @@ class Metrics:
         self._prompt_sizes = histogram("request_prompt_tokens", "Tokens in a prompt.")
         self._output_sizes = histogram("request_generation_tokens", "Tokens in an answer.")
 
-    def on_report(self, report: Report) -> None:
-        self._running.set(report.running)
-        self._waiting.set(report.waiting)
-        self._usage.set(report.pages_held / self._pages)
-        if report.preemptions > self._preemptions_seen:
-            self._preemptions.inc(report.preemptions - self._preemptions_seen)
-            self._preemptions_seen = report.preemptions
+    def running(self) -> int:
+        return self._report.running
 
-    def on_event(self, choice: Choice, event: Event, previous_at: float) -> None:
-        self._generated.inc(len(event.tokens))
-        if choice.generated > len(event.tokens):
+    def waiting(self) -> int:
+        return self._report.waiting + self._outside()
+
+    def on_report(self, report: Report) -> None:
+        if report.preemptions > self._report.preemptions:
+            self._preemptions.inc(report.preemptions - self._report.preemptions)
+        self._report = report
+
+    def on_tokens(self, choice: Choice, had: int, previous_at: float) -> None:
+        self._generated.inc(len(choice.tokens) - had)
+        if had:
             self._gap.observe(choice.last_at - previous_at)
         else:
             self._first_token.observe(choice.first_at - choice.arrived_at)
-            self._prompt.inc(len(choice.request.prompt))
-            self._queries.inc(len(choice.request.prompt))
+            self._prompt.inc(len(choice.prompt))
+            self._queries.inc(len(choice.prompt))
             self._hits.inc(choice.cached)
-        if event.finish:
-            self._ended[event.finish].inc()
+        if choice.finish:
+            self._ended[choice.finish].inc()
             self._whole.observe(choice.last_at - choice.arrived_at)
             self._queue.observe(choice.admitted_at - choice.arrived_at)
             self._prefill.observe(choice.first_at - choice.admitted_at)
             self._decode.observe(choice.last_at - choice.first_at)
             self._inference.observe(choice.last_at - choice.admitted_at)
-            self._per_token.observe((choice.last_at - choice.first_at) / max(1, choice.generated - 1))
-            self._prompt_sizes.observe(len(choice.request.prompt))
-            self._output_sizes.observe(choice.generated)
+            self._per_token.observe((choice.last_at - choice.first_at) / max(1, len(choice.tokens) - 1))
+            self._prompt_sizes.observe(len(choice.prompt))
+            self._output_sizes.observe(len(choice.tokens))
 
     def on_abort(self, sequences: int) -> None:
         self._ended["abort"].inc(sequences)

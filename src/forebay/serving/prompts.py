@@ -1,14 +1,17 @@
 """Text and chats to token ids. Anything large is prepared off the event loop, so that streams keep flowing."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest
+from forebay.memory.ledger import Account
+from forebay.memory.limits import TOKENIZING
 from forebay.serving.request import Prompt, Rules
-from forebay.text.detokenizer import Detokenizer
+from forebay.serving.threads import in_thread
+from forebay.text.detokenizer import spell
 from forebay.text.templates import ChatTemplates
 from forebay.text.tokenizer import Tokenizer
 
@@ -17,6 +20,8 @@ SMALL = 4096
 """This many characters take about 2 ms to tokenize, which is not worth a trip to another thread."""
 TEXT_SIZE, ITEM_SIZE, TOKEN_SIZE = 64, 16, 8
 """Starting on a text, rendering a field, and decoding a token take as long as tokenizing about this many characters."""
+RENDERING = TOKENIZING // 4
+"""Bytes for each character of a chat. Rendering takes fewer, and this lets its fields outweigh its text threefold."""
 
 
 @dataclass(frozen=True)
@@ -29,38 +34,56 @@ class Chat:
     add_special_tokens: bool = False
     """Off, because templates write their own."""
 
-    @property
-    def size(self) -> int:
-        """The characters in it, counted only until they are too many to be small."""
-        if self.template is not None:  # It may take any time.
-            return SMALL + 1
-        size = 0
+    def size(self, enough: int) -> int:
+        """The characters in it, counted only until they pass `enough`."""
+        size = 0 if self.template is None else SMALL + 1  # A request's own template may take any time.
         pending: list[object] = [self.messages, self.variables]
-        while pending and size <= SMALL:
+        while pending and size <= enough:
             value = pending.pop()
             if isinstance(value, str):
                 size += len(value)
             elif isinstance(value, list | dict):
                 size += ITEM_SIZE * len(value)
-                if size <= SMALL:
+                if size <= enough:
                     pending += [*value, *value.values()] if isinstance(value, dict) else value
         return size
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer, templates: ChatTemplates, rules: Rules, trust_templates: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, templates: ChatTemplates, rules: Rules, account: Account, trust_templates: bool
+    ) -> None:
         self.tokenizer, self.templates = tokenizer, templates
-        self.rules, self._trust_templates = rules, trust_templates
+        self.rules, self._account, self._trust_templates = rules, account, trust_templates
+        self._most_text = account.largest // TOKENIZING
         # Two threads keep one huge prompt from holding up the rest, without taking many cores from the engine.
         self._threads = ThreadPoolExecutor(2, "text")
 
-    async def offload(self, size: int, work: Callable[[], T]) -> T:
-        """Do work that is proportional to `size` characters."""
-        return work() if size <= SMALL else await asyncio.wrap_future(self._threads.submit(work))
+    async def from_texts(
+        self, texts: Sequence[str], add_special_tokens: bool, name: str = "prompt", keep: int | None = None
+    ) -> list[Prompt]:
+        """With `keep`, only that many of each text's last tokens remain, the first of them BOS if one is added."""
 
-    async def from_texts(self, texts: list[str], add_special_tokens: bool) -> list[Prompt]:
+        def encode(text: str) -> Prompt:
+            ids = Ids(self.tokenizer.encode(text, add_special_tokens))
+            if keep and len(ids) > keep:
+                del ids[:-keep]
+                if add_special_tokens and self.tokenizer.added_bos_id is not None:
+                    ids[0] = self.tokenizer.added_bos_id
+            return Prompt(ids, name)
+
+        characters = max(map(len, texts))
+        if not keep and characters > self.rules.max_model_len * self.tokenizer.longest_token:
+            raise self.rules.too_long(f"{characters} characters, which cannot fit however they are tokenized", name)
+        return await self.tokenize_each(texts, encode, name)
+
+    async def tokenize_each(self, texts: Sequence[str], tokenize: Callable[[str], T], name: str) -> list[T]:
+        """The results are the caller's to account for."""
+        longest = max((len(text if text.isascii() else text.encode()) for text in texts), default=0)
+        if longest > self._most_text:
+            raise self.rules.too_long(f"{longest} bytes of text, over this server's limit of {self._most_text}", name)
         size = sum(TEXT_SIZE + len(text) for text in texts)
-        return await self.offload(size, lambda: [self._encode(text, add_special_tokens, "prompt") for text in texts])
+        return await self._run(size, TOKENIZING * longest, lambda: list(map(tokenize, texts)))
 
     async def from_chat(self, chat: Chat) -> Prompt:
         if chat.template is not None and not self._trust_templates:
@@ -70,31 +93,31 @@ class Prompts:
                 "chat_template",
             )
 
-        def prepare() -> Prompt:
-            text = self.templates.render(
+        def render() -> str:
+            return self.templates.render(
                 chat.messages,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 template=chat.template,
                 variables=chat.variables,
             )
-            return self._encode(text, chat.add_special_tokens, "messages")
 
-        return await self.offload(chat.size, prepare)
+        most = self._account.largest // RENDERING
+        if (size := chat.size(most)) > most:
+            raise self.rules.too_long(f"more text than this server's limit of {self._most_text} bytes", "messages")
+        text = await self._run(size, RENDERING * size, render)
+        [prompt] = await self.from_texts([text], chat.add_special_tokens, "messages")
+        return prompt
 
-    async def to_texts(self, batch: list[list[int]], name: str) -> list[str]:
-        def decode(ids: list[int]) -> str:
-            self.rules.check_ids(ids, name)
-            # Token by token, since the library's own decoding holds the interpreter's lock throughout.
-            detokenizer = Detokenizer(self.tokenizer, (), skip_special_tokens=False)
-            return "".join([*map(detokenizer.push, ids), detokenizer.flush()])
-
-        return await self.offload(TOKEN_SIZE * sum(map(len, batch)), lambda: list(map(decode, batch)))
+    async def spelt_lengths(self, prompts: list[Prompt]) -> list[int]:
+        """The characters in each when it is decoded."""
+        size = TOKEN_SIZE * sum(len(prompt.ids) for prompt in prompts)
+        return await self._run(size, 0, lambda: [sum(map(len, spell(self.tokenizer, p.ids))) for p in prompts])
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _encode(self, text: str, add_special_tokens: bool, name: str) -> Prompt:
-        if len(text) > self.rules.max_model_len * self.tokenizer.longest_token:
-            raise self.rules.too_long(f"{len(text)} characters, which cannot fit however they are tokenized", name)
-        return Prompt(self.tokenizer.encode(text, add_special_tokens), name)
+    async def _run(self, size: int, memory: int, work: Callable[[], T]) -> T:
+        """Do work whose time is proportional to `size` characters."""
+        with await self._account.reserve(memory):
+            return work() if size <= SMALL else await in_thread(self._threads, work)

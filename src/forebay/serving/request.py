@@ -5,8 +5,9 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from forebay.backends.protocol import MAX_TOP_LOGPROBS, Sampler
-from forebay.engine.messages import Submit
+from forebay.backends.protocol import Sampler
+from forebay.backends.scores import MOST_ALTERNATIVES
+from forebay.engine.messages import Ids, Submit
 from forebay.errors import InvalidRequest
 from forebay.models.files import GenerationConfig
 
@@ -19,12 +20,13 @@ BOUNDS: dict[str, tuple[float, float]] = {
     "top_p": (0, 1),
     "top_k": (-1, INT64[1]),
     "min_p": (0, 1),
+    "typical_p": (0, 1),
     "seed": (INT64[0], 2**64 - 1),
     "repetition_penalty": (0.01, 100),
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
-    "logprobs": (0, MAX_TOP_LOGPROBS),
-    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+    "logprobs": (0, MOST_ALTERNATIVES),
+    "prompt_logprobs": (0, MOST_ALTERNATIVES),
     "priority": INT64,
 }
 # These cost time at every step, which other requests would pay for too.
@@ -39,23 +41,35 @@ class Sampling:
 
     n: int = 1
     max_tokens: int | None = None
+    lower_max_tokens: bool = False
+    """Make do with what the context has left, where that is less than max_tokens."""
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    typical_p: float = 1
     seed: int | None = None
     repetition_penalty: float | None = None
     frequency_penalty: float = 0
     presence_penalty: float = 0
+    end_penalty: tuple[int, float] | None = None
+    """After this many tokens, end tokens are favoured by a further factor of this for each token."""
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    limits_first: bool = False
+    """Stop strings count from the token that reaches min_tokens, and not in one that ends the sequence anyway."""
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
+    include_stop_token_in_output: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None
+    final_scores: bool = False
+    """Score generated tokens by the distribution that they were drawn from, not by the model's own."""
     prompt_logprobs: int | None = None
+    score_soft_prompt: bool = False
+    """Score a soft prompt's places too, as if they held the padding token."""
     priority: int = 0
     cache_salt: str = ""
 
@@ -75,7 +89,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Prompt:
-    ids: list[int]
+    ids: Sequence[int]
     field: str = "prompt"
     """Where it came from, for error messages."""
 
@@ -87,6 +101,7 @@ class Rules:
     vocab: int
     max_model_len: int
     eos_ids: frozenset[int]
+    pad_id: int
     defaults: GenerationConfig
 
     def check_ids(self, ids: Sequence[int], name: str) -> None:
@@ -101,17 +116,25 @@ class Rules:
             at_fault or name,
         )
 
-    def submissions(
-        self, first_id: int, prompts: list[Prompt], sampling: Sampling, usual_tokens: int | None
-    ) -> list[Submit]:
-        """One for each of each prompt's `n` choices. `usual_tokens` is the door's default for max_tokens."""
-        lengths = [self._max_tokens(prompt, sampling, usual_tokens) for prompt in prompts]
+    def check(self, prompts: list[Prompt], sampling: Sampling, prefix: int, usual_tokens: int | None) -> list[int]:
+        """Returns each prompt's max_tokens, for which `usual_tokens` is the door's default."""
+        lengths = [self._max_tokens(prompt, sampling, prefix, usual_tokens) for prompt in prompts]
         for prompt in prompts:
             self.check_ids(prompt.ids, prompt.field)
         self.check_ids(sampling.stop_token_ids, "stop_token_ids")
         self.check_ids(list(sampling.logit_bias), "logit_bias")
-        seed = secrets.randbits(64) if sampling.seed in (None, -1) else sampling.seed
-        assert seed is not None
+        return lengths
+
+    def submissions(
+        self, first_id: int, prompts: list[Prompt], most_tokens: list[int], sampling: Sampling, prefix: int
+    ) -> list[Submit]:
+        """One for each of each prompt's `n` choices, with `prefix` places left for a soft prompt."""
+        seeds = [
+            secrets.randbits(32) if sampling.seed is None or sampling.seed == -1 else sampling.seed for _ in prompts
+        ]
+        padded = [Ids([self.pad_id] * prefix) for _ in prompts]
+        for ids, prompt in zip(padded, prompts, strict=True):
+            ids.extend(prompt.ids)
         chosen = {
             name: value
             for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -123,36 +146,43 @@ class Rules:
         return [
             Submit(
                 id=first_id + place * sampling.n + choice,
-                prompt=prompt.ids,
+                prompt=ids,
                 max_tokens=max_tokens,
                 sampler=Sampler(
                     logit_bias=bias,
                     frequency_penalty=sampling.frequency_penalty,
                     presence_penalty=sampling.presence_penalty,
+                    typical_p=sampling.typical_p,
                     seed=(seed + choice) % 2**64,
                     **chosen,
                 ),
                 min_tokens=sampling.min_tokens,
                 stop_ids=stop_ids,
+                length_penalty=sampling.end_penalty,
                 logprobs=sampling.logprobs,
+                final_scores=sampling.final_scores,
                 prompt_logprobs=sampling.prompt_logprobs,
+                scored_from=0 if sampling.score_soft_prompt else prefix,
                 priority=sampling.priority,
                 cache_salt=sampling.cache_salt,
             )
-            for place, (prompt, max_tokens) in enumerate(zip(prompts, lengths, strict=True))
+            for place, (ids, max_tokens, seed) in enumerate(zip(padded, most_tokens, seeds, strict=True))
             for choice in range(sampling.n)
         ]
 
-    def _max_tokens(self, prompt: Prompt, sampling: Sampling, usual_tokens: int | None) -> int:
-        if not prompt.ids:
+    def _max_tokens(self, prompt: Prompt, sampling: Sampling, prefix: int, usual_tokens: int | None) -> int:
+        if not prompt.ids and not prefix:
             raise InvalidRequest(f"{prompt.field} is empty. Send at least one token.", prompt.field)
-        room = self.max_model_len - len(prompt.ids)
-        wanted = sampling.max_tokens
+        room = self.max_model_len - prefix - len(prompt.ids)
+        wanted, flexible = sampling.max_tokens, sampling.max_tokens is None or sampling.lower_max_tokens
         if wanted is None:
-            wanted = max(min(self.defaults.max_new_tokens or usual_tokens or room, room), sampling.min_tokens, 1)
+            wanted = self.defaults.max_new_tokens or usual_tokens or room
+        if flexible:
+            wanted = max(min(wanted, room), sampling.min_tokens, 1)
         if wanted > room:
-            at_fault = None if room < 1 else "min_tokens" if sampling.max_tokens is None else "max_tokens"
-            raise self.too_long(f"{len(prompt.ids)} prompt tokens and asks for {wanted} more", prompt.field, at_fault)
+            at_fault = None if room < 1 else "min_tokens" if flexible else "max_tokens"
+            size = f"{len(prompt.ids)} prompt tokens" + (f" after a prefix of {prefix}" if prefix else "")
+            raise self.too_long(f"{size} and asks for {wanted} more", prompt.field, at_fault)
         if sampling.min_tokens > wanted:
             raise InvalidRequest(f"min_tokens is {sampling.min_tokens}, but must be at most max_tokens.", "min_tokens")
         return wanted

@@ -1,115 +1,183 @@
-"""A started model: admits requests, routes the engine's updates to them, and knows whether the engine is well."""
+"""A started model. A request takes a place in the queue, waits there for the memory to finish, and then runs."""
 
-import logging
+import asyncio
 import time
+from contextlib import suppress
 
-from forebay.engine.messages import Cancel, Ready, Report
-from forebay.errors import EngineFailure, InvalidRequest, Overloaded
-from forebay.serving.engine_process import EngineProcess
-from forebay.serving.generation import Choice, Generation
+from msgspec.structs import replace
+
+from forebay.engine.messages import Cancel, Report
+from forebay.errors import EngineFailure, Overloaded, TooLarge
+from forebay.memory.ledger import Ledger
+from forebay.memory.plan import MemoryPlan
+from forebay.memory.sizes import format_size
+from forebay.serving import costs
+from forebay.serving.choice import Choice
+from forebay.serving.generation import Generation
+from forebay.serving.link import Link
 from forebay.serving.metrics import Metrics
 from forebay.serving.prompts import Prompts
 from forebay.serving.request import Prompt, Sampling
-from forebay.serving.watchdog import Watchdog
-
-log = logging.getLogger(__name__)
-STALLED = "The engine has stopped making steps. Restart the server if this lasts."
+from forebay.serving.soft_prompts import SoftPrompt, SoftPrompts, store_is_off
 
 
 class Service:
     def __init__(
-        self, name: str, source: str, engine: EngineProcess, ready: Ready, prompts: Prompts, capacity: int
+        self,
+        name: str,
+        source: str,
+        plan: MemoryPlan,
+        link: Link,
+        ledger: Ledger,
+        prompts: Prompts,
+        soft_prompts: SoftPrompts | None,
+        capacity: int,
     ) -> None:
         self.name, self.source, self.prompts, self.rules = name, source, prompts, prompts.rules
-        self.metrics = Metrics(name, ready.plan)
-        self._engine, self._capacity = engine, capacity
+        self.limits, self.link, self.ledger, self.soft_prompts = plan.limits, link, ledger, soft_prompts
+        self.metrics = Metrics(name, plan, ledger, soft_prompts, lambda: self._sequences - len(self._live))
+        self._capacity, self._sequences, self._next_id = capacity, 0, 0
         self._live: dict[int, tuple[Choice, Generation]] = {}
-        self._next_id = 0
-        self._lost: str | None = None
-        self._watchdog = Watchdog(ready.step_seconds, self._on_stall)
-
-    def fault(self) -> str | None:
-        """What is wrong with the engine, if anything."""
-        return self._lost or (STALLED if self._watchdog.stalled else None)
+        """The sequences that the engine has been given and has not finished."""
+        link.on_report.append(self._on_report)
+        link.on_fault.append(self._fail_all)
 
     def check_room(self, sequences: int, field: str = "n") -> None:
         """Doors call this before preparing prompts too, so that an overloaded server refuses cheaply."""
-        if fault := self.fault():
-            raise EngineFailure(fault)
+        self.link.check()
         if sequences > self._capacity:
-            raise InvalidRequest(
+            raise TooLarge(
                 f"The request has {sequences} sequences (prompts times n), and this server holds {self._capacity}. "
                 "Send it in parts.",
                 field,
             )
-        if len(self._live) + sequences > self._capacity:
-            raise Overloaded(f"The queue is full, with {len(self._live)} sequences in the server. Retry shortly.")
+        if self._sequences + sequences > self._capacity:
+            raise Overloaded(f"The queue is full, with {self._sequences} sequences in the server. Retry shortly.")
 
-    def generate(self, prompts: list[Prompt], sampling: Sampling, usual_tokens: int | None = None) -> Generation:
-        """Start `n` choices for each prompt: all of them, or none. Choice i of prompt p has index p * n + i."""
-        self.check_room(len(prompts) * sampling.n)
-        requests = self.rules.submissions(self._next_id, prompts, sampling, usual_tokens)
-        self._next_id += len(requests)
-        now = time.monotonic()
-        choices = [Choice(i, request, sampling, self.prompts.tokenizer, now) for i, request in enumerate(requests)]
-        generation = Generation(choices, self._cancel)
-        self._live |= {choice.request.id: (choice, generation) for choice in choices}
-        self._engine.send(requests)
-        self._watchdog.expect_report()
+    async def find_soft_prompt(self, id: str | None) -> SoftPrompt | None:
+        if id is None:
+            return None
+        if not self.soft_prompts:
+            raise store_is_off()
+        return await self.soft_prompts.find(id)
+
+    async def enqueue(
+        self,
+        prompts: list[Prompt],
+        sampling: Sampling,
+        soft_prompt: SoftPrompt | None = None,
+        *,
+        usual_tokens: int | None = None,
+        door_bytes: int = 0,
+    ) -> Generation:
+        """Take `n` choices for each prompt: all of them, or none. Choice i of prompt p has index p * n + i.
+
+        `door_bytes` is what the caller keeps for its answer. It enters the result at once, and then calls `start`.
+        """
+        count, prefix, queue = len(prompts) * sampling.n, soft_prompt.length if soft_prompt else 0, self.ledger["queue"]
+        most_tokens = self.rules.check(prompts, sampling, prefix, usual_tokens)
+        lengths = [prefix + len(prompt.ids) for prompt in prompts]
+        size = door_bytes + costs.queued(lengths, sampling)
+        self._check_size("queue", size, "prompts and settings")
+        self._check_size("output", output := costs.output(lengths, most_tokens, sampling), "answers")
+        self.check_room(count)
+        if not queue.has_room(size):
+            raise Overloaded(f"The queue is full, with {format_size(queue.used)} of requests in it. Retry shortly.")
+        charge, now = await queue.reserve(size), time.monotonic()
+        try:
+            self.check_room(count)
+            requests = self.rules.submissions(self._next_id, prompts, most_tokens, sampling, prefix)
+            choices = [
+                Choice(i, request, prefix, sampling, self.prompts.tokenizer, now) for i, request in enumerate(requests)
+            ]
+        except BaseException:
+            charge.release()
+            raise
+        self._next_id += count
+        self._sequences += count
+        generation = Generation(choices, soft_prompt, output, self._close)
+        generation.while_kept.enter_context(charge)
         return generation
 
-    async def listen(self) -> None:
-        cause = "an internal error; see the server's log"
-        try:
-            cause = await self._engine.listen(self._on_report)
-            log.error("The engine has ended: %s.", cause)
-        except Exception:
-            log.exception("Handling the engine's report failed.")
-        self.end(f"The engine has ended ({cause}). Restart the server.")
-        self._on_report(Report())  # Nothing runs any more, and nothing is owed.
+    async def start(self, generation: Generation, deadline: float | None = None) -> None:
+        """Wait for its soft prompt and for room for its whole output, then hand it to the engine.
 
-    def end(self, reason: str) -> None:
-        """Fail every request, present and future."""
-        self._lost = reason
-        self._fail_all(reason)
+        At the `deadline`, on the monotonic clock, whatever is unfinished ends as it stands.
+        """
+        seconds = None if deadline is None else deadline - time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._submit(generation)
+        if deadline is not None:
+            timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._expire, generation)
+            generation.while_running.callback(timer.cancel)
+
+    async def _submit(self, generation: Generation) -> None:
+        choices, embeddings = generation.choices, None
+        if generation.soft_prompt and self.soft_prompts:
+            embeddings = await self.soft_prompts.pin(generation.soft_prompt, generation.while_running)
+        generation.while_kept.enter_context(await self.ledger["output"].reserve(generation.output_bytes))
+        self.link.check()
+        self._live |= {choice.request.id: (choice, generation) for choice in choices}
+        self.link.send([replace(choice.request, embeddings=embeddings) for choice in choices])
+
+    def _check_size(self, account: str, size: int, what: str) -> None:
+        if size > (most := self.ledger[account].largest):
+            raise TooLarge(
+                f"The request's {what} could take {format_size(size)}, and this server gives one request "
+                f"{format_size(most)}. Ask for fewer choices, tokens or logprobs at once, or raise --memory.",
+                "n",
+            )
+
+    def _stop(self, generation: Generation, choices: list[Choice]) -> None:
+        """The one way out for unfinished choices, whether or not the engine has them."""
+        if running := [Cancel(choice.request.id) for choice in choices if self._live.pop(choice.request.id, None)]:
+            self.link.send(running)
+        generation.unfinished -= len(choices)
+        self._sequences -= len(choices)
+        if not generation.unfinished:
+            generation.while_running.close()
+
+    def _abort(self, generation: Generation) -> None:
+        if generation.unfinished:
+            self.metrics.on_abort(generation.unfinished)
+            self._stop(generation, [choice for choice in generation.choices if not choice.finish])
+
+    def _close(self, generation: Generation) -> None:
+        self._abort(generation)
+        self.link.after_commands(generation.while_kept.close)
+
+    def _expire(self, generation: Generation) -> None:
+        late = [choice for choice in generation.choices if not choice.finish]
+        self._abort(generation)
+        for choice in late:
+            choice.end("time")
+            generation.announce(choice)
+
+    def _fail(self, generation: Generation, reason: str) -> None:
+        generation.fail(reason)
+        self._abort(generation)
 
     def _fail_all(self, reason: str) -> None:
         for generation in {generation for _, generation in self._live.values()}:
-            self._fail(generation, EngineFailure(reason))
-
-    def _fail(self, generation: Generation, failure: EngineFailure) -> None:
-        generation.put(failure)
-        self._cancel(generation)
-
-    def _on_stall(self) -> None:
-        log.error(STALLED)
-        self._fail_all(STALLED)
-
-    def _cancel(self, generation: Generation) -> None:
-        ids = [choice.request.id for choice in generation.choices]
-        if unfinished := [Cancel(id) for id in ids if self._live.pop(id, None)]:
-            self.metrics.on_abort(len(unfinished))
-            self._engine.send(unfinished)
+            self._fail(generation, reason)
 
     def _on_report(self, report: Report) -> None:
-        self._watchdog.heard(report.step_seconds)
         self.metrics.on_report(report)
         for update in report.updates:
             if update.id not in self._live:  # It crossed with its cancellation.
                 continue
             choice, generation = self._live[update.id]
-            previous_at = choice.last_at
+            before = len(choice.tokens), choice.last_at
             try:
-                event = choice.advance(update)
+                if not choice.advance(update):
+                    continue
             except EngineFailure as failure:
-                self._fail(generation, failure)
+                self._fail(generation, str(failure))
                 continue
-            if event:
-                self.metrics.on_event(choice, event, previous_at)
-                generation.put(event)
-                if event.finish:
-                    del self._live[update.id]
-                    if not update.finish:
-                        self._engine.send([Cancel(update.id)])
-        if self._live or report.running or report.waiting:
-            self._watchdog.expect_report()
+            self.metrics.on_tokens(choice, *before)
+            generation.announce(choice)
+            if update.finish:
+                del self._live[update.id]
+            if choice.finish:
+                self._stop(generation, [choice])

@@ -18,9 +18,9 @@ class Watchdog:
         self._report_due = True
         self._timer = self._timer or asyncio.get_running_loop().call_later(1, self._tick)
 
-    def heard(self, step_seconds: float) -> None:
+    def heard(self, step_seconds: float | None) -> None:
         self.stalled = self._report_due = False
-        self._silent_seconds, self._last_step = 0, step_seconds
+        self._silent_seconds, self._last_step = 0, step_seconds or self._last_step
 
     def _tick(self) -> None:
         """Ticks are counted, not the clock, so that a pause of this process is not blamed on the engine."""

@@ -6,7 +6,7 @@ a byte-fallback decoder replaces its whole run of byte tokens, whereas here the 
 """
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from forebay.text.tokenizer import Tokenizer
@@ -48,3 +48,10 @@ class Detokenizer:
         if text:
             text, self._prompt_remnant = text.removeprefix(self._prompt_remnant), ""
         return text
+
+
+def spell(tokenizer: Tokenizer, ids: Iterable[int]) -> Iterator[str]:
+    """What each token adds, special or not, and lastly what was held back."""
+    detokenizer = Detokenizer(tokenizer, (), skip_special_tokens=False)
+    yield from map(detokenizer.push, ids)
+    yield detokenizer.flush()

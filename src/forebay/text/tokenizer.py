@@ -2,7 +2,9 @@
 
 import os
 import re
+from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from forebay.text.tokenizer_files import load_tokenizer
@@ -27,6 +29,10 @@ class Tokenizer:
         vocabulary: dict[str, int] = self._backend.get_vocab()
         self.size = max(vocabulary.values(), default=-1) + 1
         self.eos_token_id = vocabulary.get(self.special_tokens.get("eos_token", ""))
+        self.pad_token_id = vocabulary.get(self.special_tokens.get("pad_token", ""), self.eos_token_id)
+        bos = vocabulary.get(self.special_tokens.get("bos_token", ""))
+        self.added_bos_id = bos if self.encode("a", True)[:1] == [bos] else None
+        """The token that `add_special_tokens` puts first, if that is BOS."""
         self.special_ids = frozenset(
             token for token, added in self._backend.get_added_tokens_decoder().items() if added.special
         )
@@ -39,6 +45,19 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
+    def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids, with special tokens added, and where each lies in the text's UTF-8."""
+        [encoding] = self._backend.encode_batch([text])
+        spans: list[tuple[int, int]] = encoding.offsets
+        if not text.isascii():
+            starts = array("q", accumulate((len(character.encode()) for character in text), initial=0))
+            spans = [(starts[start], starts[end]) for start, end in spans]
+        return encoding.ids, spans
+
+    def piece(self, token: int) -> str:
+        """As the vocabulary spells it. Empty for an unknown id."""
+        return (self._backend.id_to_token(token) if 0 <= token < self.size else None) or ""
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Ids that the tokenizer lacks add nothing."""
         known = [token for token in ids if 0 <= token < self.size]
@@ -47,8 +66,7 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character. Empty for an unknown id."""
-        piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.size else None
-        if piece is None:
+        if not (piece := self.piece(token)):
             return b""
         if self._decoder is None:
             return f" {piece}".encode()

@@ -8,7 +8,7 @@ tokenizer.json decides.
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from forebay.errors import StartupError
 from forebay.text.files import RESTORE, read_settings, read_text
@@ -56,6 +56,8 @@ def _parse(path: Path) -> Tokenizer:
         raise StartupError(f"{path} is damaged: {error}. {RESTORE}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if isinstance(tokenizer.model, models.BPE | models.Unigram):
+        tokenizer.model._resize_cache(0)  # Clients could fill its cache of words with 80 MiB that no account covers.
     return tokenizer
 
 

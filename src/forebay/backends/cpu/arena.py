@@ -10,12 +10,14 @@ from numpy.typing import DTypeLike, NDArray
 
 BLOCK = 256 << 20
 LINE = 64
+HUGE_PAGE = 2 << 20
 
 
 def reserve(size: int) -> mmap.mmap:
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Only Linux has huge pages on request, and they can be built out.
-        block.madvise(mmap.MADV_HUGEPAGE)
+    if mmap.PAGESIZE == 4096:  # With larger pages a huge one is up to 512 MiB, which no margin covers.
+        with suppress(AttributeError, OSError):  # Only Linux has huge pages on request, and they can be built out.
+            block.madvise(mmap.MADV_HUGEPAGE)
     return block
 
 
@@ -25,6 +27,7 @@ class Arena:
     def __init__(self) -> None:
         self.used = 0
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._arrays: list[NDArray[np.uint8]] = []
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         size = prod(shape) * np.dtype(dtype).itemsize
@@ -33,4 +36,10 @@ class Arena:
             self._rest = np.frombuffer(reserve(max(taken, BLOCK)), np.uint8)
         array, self._rest = self._rest[:size], self._rest[taken:]
         self.used += taken
+        self._arrays.append(array)
         return array.view(dtype).reshape(shape)
+
+    def touch(self) -> None:
+        """Make it all resident, which zeroes it."""
+        for array in self._arrays:
+            array.fill(0)

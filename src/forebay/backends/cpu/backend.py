@@ -1,6 +1,6 @@
 """The CPU back end. Creating it records the model and touches no memory, so its size is known before it loads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from forebay.backends.cpu.recorder import Recorder
 from forebay.backends.cpu.target import PAGE, host
 from forebay.backends.cpu.weights import Weights
 from forebay.backends.protocol import Chunk, Costs, Outcome
+from forebay.backends.scores import MOST_ALTERNATIVES, record_size
 from forebay.memory.plan import Footprint
-from forebay.models.checkpoint import Checkpoint
+from forebay.models.checkpoint import Source
 from forebay.models.ops import Model
 
 STEP_TOKENS = 512
@@ -31,14 +32,15 @@ class CpuBackend:
     def __init__(
         self,
         model: Model,
-        checkpoint: Checkpoint,
+        checkpoint: Source,
         *,
         dtype: np.dtype[Any] | None,
         threads: int,
         sequences: int,
         most_kv_bytes: int,
     ) -> None:
-        shape, workspace = model.shape, Arena()
+        shape = model.shape
+        workspace = self._workspace = Arena()
         self.step_tokens = max(STEP_TOKENS, 2 * sequences)
         wide = (checkpoint.dtype if dtype is None else dtype) == np.float32
         self.kv = KvStore(shape, np.dtype(np.float32 if wide else np.int16), most_kv_bytes)
@@ -57,16 +59,29 @@ class CpuBackend:
         self._scratch = workspace.zeros((threads, host().padded(max(p.scratch_floats for p in self._programs))))
         attention = 2 * shape.layers * shape.heads * shape.head_size
         self.costs = Costs(attention=attention / body.products, logits=head.products / body.products)
-        self.footprint = Footprint(self._weights.arena.used, workspace.used, self.kv.page_bytes, PAGE)
+        self._kernels = self._weights.kernels.union(*(program.kernels for program in self._programs))
+        # A step also makes lists of its page tables, arrays of one sequence's tokens, and copies of its results.
+        passing = 2 * self._batch.page_tables.nbytes + 64 * context
+        passing += self.step_tokens * (8 * self._hidden.width + 6 * record_size(MOST_ALTERNATIVES))
+        self.resident = self._weights.arena.used + workspace.used
+        """What loading will add to the process."""
+        self.footprint = Footprint(
+            weights=self._weights.arena.used,
+            workspace=workspace.used + passing,
+            starting=max(library.memory_to_prepare(self._kernels), self._weights.loading_peak),
+            page=self.kv.page_bytes,
+            page_tokens=PAGE,
+        )
 
     def load(self) -> None:
-        library.prepare(self._weights.kernels.union(*(program.kernels for program in self._programs)))
+        library.prepare(self._kernels)
         self._team = Team(self._scratch)
         self._weights.fill(self._team)
+        self._workspace.touch()
 
     def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:
         self._team.run(self._body, *self._batch.fill(chunks))
-        outcomes = [Outcome([]) for _ in chunks]
+        outcomes = [Outcome() for _ in chunks]
         rows: list[Row] = []
         places: list[int] = []
         offset = 0
@@ -84,8 +99,8 @@ class CpuBackend:
             self._picker.pick(self._team, some)
         return outcomes
 
-    def release_pages(self, pages: range) -> None:
-        self.kv.release(pages)
+    def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
+        self.kv.keep(count, moves)
 
     def close(self) -> None:
         self._team.close()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.target import PAGE, QUERY_ROWS
@@ -14,6 +15,9 @@ BLOCKS = 1
 
 
 class Batch:
+    embeddings: NDArray[np.float32]
+    """Where the step's first operation leaves its rows. Those that a chunk brings are written there before it runs."""
+
     def __init__(self, arena: Arena, shape: Shape, step_tokens: int, sequences: int, context: int) -> None:
         self._kv_heads, self._group = shape.kv_heads, shape.heads // shape.kv_heads
         self.tokens, self.positions, self.slots = arena.zeros((3, step_tokens), np.int64)
@@ -30,7 +34,13 @@ class Batch:
         for chunk in chunks:
             first, stop = len(tokens) * self._group, (len(tokens) + chunk.end - chunk.start) * self._group
             blocks += [(q, min(QUERY_ROWS, stop - q), len(tables)) for q in range(first, stop, QUERY_ROWS)]
-            tokens += chunk.tokens[chunk.start : chunk.end]
+            given = 0
+            if chunk.embeddings:
+                rows = np.frombuffer(chunk.embeddings, np.float32).reshape(-1, self.embeddings.shape[1])
+                given = len(rows)
+                self.embeddings[len(tokens) : len(tokens) + given] = rows
+                tokens += [-1] * given
+            tokens += chunk.tokens[chunk.start + given : chunk.end]
             positions += range(chunk.start, chunk.end)
             owners += [len(tables)] * (chunk.end - chunk.start)
             tables += chunk.pages[: -(-chunk.end // PAGE)]

@@ -1,6 +1,10 @@
-"""KV storage. A page holds every layer's keys and values for its tokens in one stretch, which can be handed back."""
+"""KV storage. A page holds every layer's keys and values for its tokens in one stretch.
+
+Memory goes back only from the top. A hole inside a huge page frees nothing at once, and the system fills it again.
+"""
 
 import mmap
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +30,8 @@ class KvStore:
         first_head = self.pages[0, layer * self._kv_heads * self._head_stride :]
         return {"kv": first_head, "page_stride": self.pages.shape[1], "head_stride": self._head_stride}
 
-    def release(self, pages: range) -> None:
-        if pages:
-            self._memory.madvise(mmap.MADV_DONTNEED, pages.start * self.page_bytes, len(pages) * self.page_bytes)
+    def keep(self, count: int, moves: Mapping[int, int]) -> None:
+        for old, new in moves.items():
+            self.pages[new] = self.pages[old]
+        if count < len(self.pages):
+            self._memory.madvise(mmap.MADV_DONTNEED, count * self.page_bytes)

@@ -29,6 +29,8 @@ from forebay.models import ops
 
 log = logging.getLogger(__name__)
 SYMBOL = "forebay_kernel"
+COMPILER_BYTES = 336 << 20
+"""The compiler's process was measured to peak at 292 MiB."""
 
 
 class Build(msgspec.Struct):
@@ -47,10 +49,14 @@ class Kernel:
 linked: dict[str, Kernel] = {}
 
 
+def memory_to_prepare(names: Iterable[str]) -> int:
+    return 0 if all(name in linked or _read(_folder() / name) for name in names) else COMPILER_BYTES
+
+
 def prepare(names: Iterable[str]) -> None:
     """Make these kernels ready in `linked`."""
     wanted = sorted(set(names) - set(linked))
-    folder = Path(os.environ.get("FOREBAY_CACHE_DIR") or platformdirs.user_cache_dir("forebay")) / f"kernels-{_key()}"
+    folder = _folder()
     builds = {name: build for name in wanted if (build := _read(folder / name))}
     if missing := [name for name in wanted if name not in builds]:
         with _writable(folder) as output:
@@ -66,6 +72,10 @@ def save(build: Build, path: Path) -> None:
     partial = path.with_suffix(f".{os.urandom(8).hex()}")
     partial.write_bytes(hashlib.sha256(body).digest() + body)
     partial.replace(path)
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("FOREBAY_CACHE_DIR") or platformdirs.user_cache_dir("forebay")) / f"kernels-{_key()}"
 
 
 def _read(path: Path) -> Build | None:

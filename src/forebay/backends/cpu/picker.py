@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 
 from forebay.backends.cpu.program import Argument, Grid, Program, Team
 from forebay.backends.cpu.target import LOWEST
-from forebay.backends.protocol import MAX_TOP_LOGPROBS, Chunk, Draw, Outcome, Score
+from forebay.backends.protocol import Chunk, Draw, Outcome
+from forebay.backends.scores import MOST_ALTERNATIVES
 
 SKIP = -1
+MOST_FAVOUR = 1e20
+"""Enough to decide any draw, and far enough from LOWEST that other tokens keep their scores."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +31,13 @@ class Picker:
     def __init__(self, logits: NDArray[np.float32], vocab: int) -> None:
         rows, stride = logits.shape
         self._logits, self._vocab = logits, vocab
-        self._settings, self._keys = np.zeros((rows, 4)), np.zeros((rows, 2), np.uint64)
+        self._settings, self._keys = np.zeros((rows, 6)), np.zeros((rows, 2), np.uint64)
         self._tokens, self._tops = np.zeros((2, rows), np.int64)
-        width = 1 + MAX_TOP_LOGPROBS
+        width = 1 + MOST_ALTERNATIVES
         self._ids, self._values = np.zeros((rows, width), np.int64), np.zeros((rows, width), np.float32)
         shared: dict[str, Argument] = {"logits": logits, "stride": stride, "vocab": vocab, "tokens": self._tokens}
         self.sample, self.score = Program(), Program()
-        self.sample.add("sample", Grid(rows=1), stride, settings=self._settings, keys=self._keys, **shared)
+        self.sample.add("sample", Grid(rows=1), 2 * stride, settings=self._settings, keys=self._keys, **shared)
         self.score.add(
             "score", Grid(rows=1), 0, tops=self._tops, ids=self._ids, values=self._values, width=width, **shared
         )
@@ -45,15 +48,15 @@ class Picker:
         for index, row in enumerate(rows):
             if row.draw:
                 s = row.draw.sampler
-                self._settings[index] = s.temperature, s.min_p, s.top_k, s.top_p
+                self._settings[index] = s.temperature, s.min_p, s.top_k, s.top_p, s.typical_p, row.draw.final
                 self._keys[index] = s.seed % 2**64, row.position
-                if changed := _adjust(self._logits[index], row.chunk.tokens, row.draw):
+                if (changed := _adjust(self._logits[index], row.chunk.tokens, row.draw)) and not row.draw.final:
                     originals.append((index, *changed))
                 top = row.draw.top
             else:
                 self._settings[index], self._tokens[index] = SKIP, row.chunk.tokens[row.position + 1]
                 top = row.chunk.scored_top
-            self._tops[index] = SKIP if top is None else min(top, self._vocab)
+            self._tops[index] = SKIP if top is None else top
         team.run(self.sample, len(rows), alone=len(rows) == 1)
         if self._tops[: len(rows)].max() != SKIP:
             for index, ids, values in originals:  # Scores describe the model, not the request's adjustments.
@@ -61,31 +64,33 @@ class Picker:
             self._tops[self._tokens < 0] = SKIP
             team.run(self.score, len(rows), alone=len(rows) == 1)
         for index, (row, token, top) in enumerate(zip(rows, self._tokens.tolist(), self._tops.tolist(), strict=False)):
-            score = None if top == SKIP else self._read_score(index, top)
-            if token < 0 or (score and score.rank == 0):
+            score = b"" if top == SKIP else self._record(index, top)
+            if token < 0 or (score and self._ids[index, 0] == 0):
                 row.outcome.finite = False
             elif row.draw:
                 row.outcome.token, row.outcome.score = token, score
-            elif score:
-                row.outcome.scores.append(score)
+            else:
+                row.outcome.scores += score
 
-    def _read_score(self, index: int, top: int) -> Score:
-        (rank, *ids), (logprob, *values) = self._ids[index, : top + 1].tolist(), self._values[index, : top + 1].tolist()
-        return Score(logprob, rank, list(zip(ids, values, strict=True)))
+    def _record(self, index: int, top: int) -> bytes:
+        pairs = np.empty((1 + top, 2), np.int32)
+        pairs[:, 0], pairs[:, 1] = self._ids[index, : 1 + top], self._values[index, : 1 + top].view(np.int32)
+        return pairs.tobytes()
 
 
 def _adjust(logits: NDArray[np.float32], tokens: Sequence[int], draw: Draw) -> tuple[NDArray[Any], NDArray[Any]] | None:
     """Apply the draw's biases, penalties and bans in place. Returns the ids changed and their former logits."""
     s = draw.sampler
     repeats, counts = s.repetition_penalty != 1, bool(s.frequency_penalty or s.presence_penalty)
-    if not (s.logit_bias or repeats or counts or draw.banned):
+    if not (s.logit_bias or repeats or counts or draw.banned or draw.favoured):
         return None
-    biased, banned = np.array(list(s.logit_bias), int), np.array(draw.banned, int)
-    seen = np.array(tokens if repeats else (), int)
+    biased, banned, favoured = (np.array(list(ids), int) for ids in (s.logit_bias, draw.banned, draw.favoured))
+    seen = np.array(tokens[draw.unseen :] if repeats else (), int)
     made, times = np.unique(np.array(tokens[draw.prompt_length :] if counts else (), int), return_counts=True)
-    ids = np.concatenate([biased, seen, made, banned])
+    ids = np.concatenate([biased, favoured, seen, made, banned])
     before = logits[ids]
     logits[biased] += np.array(list(s.logit_bias.values()), np.float32)
+    logits[favoured] += (np.abs(logits[favoured].astype(float)) * draw.favour).clip(max=MOST_FAVOUR)
     values = logits[seen].astype(float)
     with np.errstate(over="ignore"):
         values = np.where(values > 0, values / s.repetition_penalty, values * s.repetition_penalty)

@@ -50,7 +50,9 @@ class Recorder:
         return value
 
     def embed_tokens(self, table: Linear) -> Value:
-        return self._embed(self._batch.tokens, table, None)
+        out = self._embed(self._batch.tokens, table, None)
+        self._batch.embeddings = out.buffer[:, : out.width]
+        return out
 
     def embed_positions(self, table: Linear, residual: Value) -> Value:
         return self._embed(self._batch.positions, table, residual)

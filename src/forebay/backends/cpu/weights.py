@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.backends.cpu.arena import Arena
+from forebay.backends.cpu.arena import HUGE_PAGE, Arena
 from forebay.backends.cpu.program import Grid, Program, Team
 from forebay.backends.cpu.target import host
 from forebay.errors import StartupError
-from forebay.models.checkpoint import Checkpoint
+from forebay.models.checkpoint import Source
 from forebay.models.ops import Linear, Tensor
+
+Fill = tuple[Tensor, Callable[[NDArray[Any], Team], None]]
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,12 @@ class Packed:
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, dtype: np.dtype[Any] | None) -> None:
+    def __init__(self, checkpoint: Source, dtype: np.dtype[Any] | None) -> None:
         self.arena = Arena()
         self._checkpoint, self._dtype = checkpoint, dtype
         self._packed: dict[Linear, Packed] = {}
-        self._fills: list[tuple[Tensor, Callable[[NDArray[Any], Team], None]]] = []
+        self._fills: list[Fill] = []
+        self._kept: dict[Tensor, np.dtype[Any]] = {}
 
     def vector(self, tensor: Tensor | None, width: int) -> NDArray[np.float32]:
         """A gain or a bias as float32, padded for whole-vector reads. None stands for zeros."""
@@ -47,9 +50,20 @@ class Weights:
     def kernels(self) -> set[str]:
         return {f"pack_{packed.panels.dtype.name}" for packed in self._packed.values()}
 
+    @property
+    def loading_peak(self) -> int:
+        """The part of the arena filled so far, with the tensor being read and its converted copy, at their largest."""
+        filled = peak = 0
+        for tensor, _ in self._in_order():
+            count, stored = prod(tensor.shape), self._checkpoint.dtype_of(tensor)
+            kept = self._kept.get(tensor, stored)
+            filled += count * kept.itemsize + HUGE_PAGE
+            copies = count * (stored.itemsize + (kept != stored) * (kept.itemsize + 1))
+            peak = max(peak, min(filled, self.arena.used) + copies)
+        return peak
+
     def fill(self, team: Team) -> None:
-        # Largest first: the copy being read is then held while most of the arena is still untouched.
-        for tensor, fill in sorted(self._fills, key=lambda entry: -prod(entry[0].shape)):
+        for tensor, fill in self._in_order():
             try:
                 fill(self._checkpoint.read(tensor), team)
             except OverflowError:
@@ -57,6 +71,10 @@ class Weights:
                     f"{tensor.name} has values too large for {self._dtype}. Leave --dtype out."
                 ) from None
         self._fills.clear()
+
+    def _in_order(self) -> list[Fill]:
+        """Largest first: the copy being read is then held while most of the arena is still untouched."""
+        return sorted(self._fills, key=lambda entry: -prod(entry[0].shape))
 
     def _reserve(self, layer: Linear) -> Packed:
         panel = host().panel
@@ -69,6 +87,7 @@ class Weights:
             rows = np.arange(weight.shape[0])
             columns = (rows // panel * 2 + part) * panel + rows % panel if layer.gated else start + rows
             start += len(rows)
+            self._kept[weight] = dtype
             self._fills.append((weight, partial(_pack, packed.panels, columns)))
             if layer.biases:
                 self._fills.append((layer.biases[part], partial(_scatter, packed.bias, columns)))

@@ -1,24 +1,26 @@
-"""A generation's events as an answer, whole or in chunks. The two APIs differ only in how a choice is written."""
+"""A generation as an answer, whole or in chunks. The two APIs differ only in how a choice is written.
+
+An answer keeps nothing of its request's body but settings, since the body's memory is given back before it runs.
+"""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterable
+from itertools import chain
 from typing import Any
 
-import msgspec
-
+from forebay.doors.http.answers import Items, Text, encode, json_parts
 from forebay.doors.openai import logprobs
 from forebay.doors.openai.errors import error_body
+from forebay.doors.openai.logprobs import Echo
 from forebay.doors.openai.requests import ChatCompletion, Completion, Generate, StreamOptions
 from forebay.errors import EngineFailure
-from forebay.serving.generation import Event, Generation
-from forebay.serving.service import Service
+from forebay.serving.choice import Choice, Event, Reader
+from forebay.serving.generation import Generation
 
 Json = dict[str, Any]
-SCORE_SIZE = 64
-"""Writing one token's scores takes about as long as tokenizing this many characters."""
+Events = Callable[[], Iterable[Event]]
 
 
 class Answer(ABC):
@@ -26,17 +28,16 @@ class Answer(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, service: Service, body: Generate, generation: Generation) -> None:
-        self.body, self.generation, self.tokenizer = body, generation, service.prompts.tokenizer
-        self._offload, self._n = service.prompts.offload, body.n or 1
-        self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
-        self._sent = [0] * len(generation.choices)
+    def __init__(self, model: str, body: Generate, generation: Generation) -> None:
+        self.generation, self.stream, self._options = generation, body.stream, body.stream_options or StreamOptions()
+        self._n, self._prompt_top, self._with_ids = body.n or 1, body.prompt_logprobs, body.return_token_ids
+        self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     @abstractmethod
-    def content(self, event: Event, first: bool) -> Json:
+    def content(self, choice: Choice, events: Events, text: Text | str, first: bool) -> Json:
         """The fields of a choice that hold its text and logprobs."""
 
-    def opening(self, event: Event) -> list[Json]:
+    def opening(self, choice: Choice) -> list[Json]:
         """Chunks that go before a choice's first."""
         return []
 
@@ -44,59 +45,62 @@ class Answer(ABC):
         """Fields to move from the choices to the top of a whole answer."""
         return {}
 
-    async def whole(self) -> bytes:
-        events = await self.generation.collect()
+    async def whole(self) -> Json:
+        await self.generation.finished()
+        choices = [self._whole_choice(choice) for choice in self.generation.choices]
+        usage = self._usage(sum(len(choice.tokens) for choice in self.generation.choices))
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage, **self.lift(choices)}
 
-        def write() -> bytes:
-            choices = [self._choice(event) for event in events]
-            answer = {"object": self.whole_object, "choices": choices, "usage": self._usage(), **self.lift(choices)}
-            return msgspec.json.encode(self._head | answer)
+    async def chunks(self) -> AsyncIterator[Iterable[bytes]]:
+        options, sent = self._options, 0
 
-        return await self._offload(sum(map(_size, events)), write)
-
-    async def chunks(self) -> AsyncIterator[bytes]:
-        options = self.body.stream_options or StreamOptions()
-
-        def chunk(choices: list[Json]) -> bytes:
-            fields: Json = {"object": self.chunk_object, "choices": choices}
+        def chunk(choices: list[Json]) -> Json:
+            fields: Json = self._head | {"object": self.chunk_object, "choices": choices}
             if options.include_usage or options.continuous_usage_stats:
-                fields["usage"] = self._usage() if options.continuous_usage_stats or not choices else None
-            return msgspec.json.encode(self._head | fields)
+                fields["usage"] = self._usage(sent) if options.continuous_usage_stats or not choices else None
+            return fields
 
         try:
             async for event in self.generation:
-                for choice in () if self._sent[event.index] else self.opening(event):
-                    yield chunk([choice])
-                yield chunk([await self._offload(_size(event), partial(self._choice, event))])
+                for opening in () if event.place else self.opening(event.choice):
+                    yield [encode(chunk([opening]))]
+                sent += event.token is not None
+                value = chunk([self._chunk_choice(event)])
+                # Most chunks are a few plain values, which one call encodes ten times faster.
+                plain = event.place and event.choice.request.logprobs is None and not self._with_ids
+                yield [encode(value)] if plain else json_parts(value)
             if options.include_usage:
-                yield chunk([])
+                yield [encode(chunk([]))]
         except EngineFailure as failure:
-            yield msgspec.json.encode(error_body(failure))
-        yield b"[DONE]"
+            yield [encode(error_body(failure))]
+        yield [b"[DONE]"]
 
-    def prompt_ids(self, event: Event) -> list[int]:
-        return self.generation.choices[event.index].request.prompt
+    def _whole_choice(self, choice: Choice) -> Json:
+        return self._choice(choice, lambda: Reader(choice), Text(choice.texts()), choice.tokens, True, choice.finish)
 
-    def _choice(self, event: Event) -> Json:
-        first = not self._sent[event.index]
-        self._sent[event.index] += len(event.tokens)
-        choice = {"index": event.index, **self.content(event, first), "finish_reason": event.finish}
-        if event.finish:
-            choice["stop_reason"] = event.stop_reason
-        if (top := self.body.prompt_logprobs) is not None:
-            ids = self.prompt_ids(event)
-            choice["prompt_logprobs"] = logprobs.for_prompt(self.tokenizer, ids, event.prompt_scores, top)
-        if self.body.return_token_ids:
-            choice["token_ids"] = [token.id for token in event.tokens]
+    def _chunk_choice(self, event: Event) -> Json:
+        ids = [] if event.token is None else [event.token]
+        return self._choice(event.choice, lambda: [event], event.text, ids, not event.place, event.finish)
+
+    def _choice(
+        self, choice: Choice, events: Events, text: Text | str, ids: Iterable[int], first: bool, finish: str | None
+    ) -> Json:
+        fields = {"index": choice.index, **self.content(choice, events, text, first), "finish_reason": finish}
+        if finish:
+            fields["stop_reason"] = choice.stop_reason
+        if self._prompt_top is not None:
+            fields["prompt_logprobs"] = logprobs.for_prompt(choice, self._prompt_top)
+        if self._with_ids:
+            fields["token_ids"] = Items(ids)
             if first:
-                choice["prompt_token_ids"] = self.prompt_ids(event)
-        return choice
+                fields["prompt_token_ids"] = Items(choice.prompt)
+        return fields
 
-    def _usage(self) -> Json:
+    def _usage(self, output: int) -> Json:
         """A prompt counts once, however many choices it has, and is cached as far as none of them computed it."""
-        choices, output = self.generation.choices, sum(self._sent)
+        choices = self.generation.choices
         groups = [choices[start : start + self._n] for start in range(0, len(choices), self._n)]
-        prompt = sum(len(group[0].request.prompt) for group in groups)
+        prompt = sum(len(group[0].prompt) for group in groups)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": output,
@@ -108,43 +112,38 @@ class Answer(ABC):
 class CompletionAnswer(Answer):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, service: Service, body: Completion, generation: Generation, echoes: list[str]) -> None:
-        super().__init__(service, body, generation)
+    def __init__(self, model: str, body: Completion, generation: Generation, echoes: list[Echo]) -> None:
+        super().__init__(model, body, generation)
         self._top, self._echoes = body.logprobs, echoes
 
-    def content(self, event: Event, first: bool) -> Json:
-        echo = self._echoes[event.index // self._n] if self.body.echo else ""
-        scores = None
+    def content(self, choice: Choice, events: Events, text: Text | str, first: bool) -> Json:
+        echo, scores = self._echoes[choice.index // self._n] if self._echoes else None, None
         if self._top is not None:
-            tokens = event.tokens
-            if self.body.echo and first:
-                ids = self.prompt_ids(event)
-                tokens = logprobs.echoed_tokens(self.tokenizer, ids, event.prompt_scores, echo) + tokens
-            scores = logprobs.for_completion(self.tokenizer, tokens, self._top, origin=len(echo))
-        return {"text": echo + event.text if first else event.text, "logprobs": scores}
+            scores = logprobs.for_completion(
+                choice, events, self._top, echo if first else None, echo.length if echo else 0
+            )
+        if echo and first:
+            text = Text(chain(echo.parts(choice), text.parts if isinstance(text, Text) else [text]))
+        return {"text": text, "logprobs": scores}
 
 
 class ChatAnswer(Answer):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatCompletion, generation: Generation) -> None:
-        super().__init__(service, body, generation)
+    def __init__(self, model: str, body: ChatCompletion, generation: Generation) -> None:
+        super().__init__(model, body, generation)
         self._scored = body.logprobs
 
-    def content(self, event: Event, first: bool) -> Json:
-        scores = logprobs.for_chat(self.tokenizer, event.tokens) if self._scored else None
-        if self.body.stream:
-            return {"delta": {"content": event.text}, "logprobs": scores}
-        return {"message": {"role": "assistant", "content": event.text, "refusal": None}, "logprobs": scores}
+    def content(self, choice: Choice, events: Events, text: Text | str, first: bool) -> Json:
+        scores = logprobs.for_chat(choice.tokenizer, events) if self._scored else None
+        if self.stream:
+            return {"delta": {"content": text}, "logprobs": scores}
+        return {"message": {"role": "assistant", "content": text, "refusal": None}, "logprobs": scores}
 
-    def opening(self, event: Event) -> list[Json]:
+    def opening(self, choice: Choice) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
-        return [{"index": event.index, "delta": delta, "logprobs": None, "finish_reason": None}]
+        return [{"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}]
 
     def lift(self, choices: list[Json]) -> Json:
         names = [name for name in ("prompt_logprobs", "prompt_token_ids") if name in choices[0]]
         return {name: choice.pop(name) for choice in choices for name in names}
-
-
-def _size(event: Event) -> int:
-    return SCORE_SIZE * (len(event.prompt_scores) + sum(token.score is not None for token in event.tokens))

@@ -1,8 +1,9 @@
 """The routes."""
 
+import sys
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -14,14 +15,17 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from forebay.doors.http import json_response, read_json, send_events, while_connected
-from forebay.doors.openai.answers import Answer, ChatAnswer, CompletionAnswer
+from forebay.doors.http.answers import Items, Text, json_response, send_events, send_json, while_connected
+from forebay.doors.http.bodies import BodyReader
+from forebay.doors.openai.answers import Answer, ChatAnswer, CompletionAnswer, Json
 from forebay.doors.openai.errors import UnknownModel, error_response
-from forebay.doors.openai.logprobs import label
+from forebay.doors.openai.logprobs import Echo, label
 from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Tokenize
-from forebay.errors import EngineFailure, ForebayError
+from forebay.engine.messages import Ids
+from forebay.errors import ForebayError
 from forebay.serving.request import Prompt
 from forebay.serving.service import Service
+from forebay.text.detokenizer import spell
 
 B = TypeVar("B", bound=Body)
 
@@ -31,42 +35,43 @@ class Door:
         self._service, self._prompts = service, service.prompts
         self._created = int(time.time())
 
-    def check_model(self, name: str | None) -> None:
-        if name and name != self._service.name:
-            raise UnknownModel(f"The model {name[:200]!r} does not exist. Use {self._service.name!r}.", "model")
-
-    async def complete(self, body: Completion) -> Answer:
-        sampling, batch = body.sampling(), body.batch()
-        self._service.check_room(len(batch) * sampling.n, "prompt" if len(batch) > 1 else "n")
+    async def complete(self, body: Completion, held: ExitStack) -> Answer:
+        service, sampling, batch = self._service, body.sampling(), body.batch()
+        service.check_room(len(batch) * sampling.n, "prompt" if len(batch) > 1 else "n")
+        soft_prompt = await service.find_soft_prompt(body.prefix_id)
+        texts: list[Any] = batch if isinstance(batch[0], str) else [None] * len(batch)
         if isinstance(batch[0], str):
-            prompts, echoes = await self._prompts.from_texts(batch, body.add_special_tokens is not False), batch
+            prompts = await self._prompts.from_texts(texts, body.add_special_tokens is not False)
         else:
             prompts = [Prompt(ids) for ids in batch]
-            echoes = await self._prompts.to_texts(batch, "prompt") if body.echo else []
-        generation = self._service.generate(prompts, sampling, usual_tokens=16)
-        return CompletionAnswer(self._service, body, generation, echoes)
+        echoes = list(map(Echo, texts, await self._prompts.spelt_lengths(prompts))) if body.echo else []
+        kept = sum(sys.getsizeof(echo.text) for echo in echoes)
+        generation = await service.enqueue(prompts, sampling, soft_prompt, usual_tokens=16, door_bytes=kept)
+        return CompletionAnswer(service.name, body, held.enter_context(generation), echoes)
 
-    async def chat(self, body: ChatCompletion) -> Answer:
-        sampling = body.sampling()
-        self._service.check_room(sampling.n)
+    async def chat(self, body: ChatCompletion, held: ExitStack) -> Answer:
+        service, sampling = self._service, body.sampling()
+        service.check_room(sampling.n)
+        soft_prompt = await service.find_soft_prompt(body.prefix_id)
         prompt = await self._prompts.from_chat(body.chat(body.messages))
-        return ChatAnswer(self._service, body, self._service.generate([prompt], sampling))
+        return ChatAnswer(
+            service.name, body, held.enter_context(await service.enqueue([prompt], sampling, soft_prompt))
+        )
 
-    async def tokenize(self, body: Tokenize) -> Response:
+    async def tokenize(self, body: Tokenize, held: ExitStack) -> Json:
         if isinstance(source := body.source(), str):
             [prompt] = await self._prompts.from_texts([source], body.add_special_tokens is not False)
         else:
             prompt = await self._prompts.from_chat(source)
-        ids = prompt.ids
-        answer = {"count": len(ids), "max_model_len": self._service.rules.max_model_len, "tokens": ids}
+        ids = await self._keep(prompt.ids, held)
+        answer: Json = {"count": len(ids), "max_model_len": self._service.rules.max_model_len, "tokens": Items(ids)}
         if body.return_token_strs:
-            tokenizer = self._prompts.tokenizer
-            answer["token_strs"] = await self._prompts.offload(len(ids), lambda: [label(tokenizer, i) for i in ids])
-        return json_response(answer)
+            answer["token_strs"] = Items(label(self._prompts.tokenizer, token) for token in ids)
+        return answer
 
-    async def detokenize(self, body: Detokenize) -> Response:
-        [text] = await self._prompts.to_texts([body.tokens], "tokens")
-        return json_response({"prompt": text})
+    async def detokenize(self, body: Detokenize, held: ExitStack) -> Json:
+        self._service.rules.check_ids(body.tokens, "tokens")
+        return {"prompt": Text(spell(self._prompts.tokenizer, await self._keep(body.tokens, held)))}
 
     async def tokenizer_info(self, _: Request) -> Response:
         return json_response(
@@ -77,18 +82,22 @@ class Door:
         return json_response({"object": "list", "data": [self._card()]})
 
     async def model(self, request: Request) -> Response:
-        self.check_model(request.path_params["name"])
+        check_model(self._service, request.path_params["name"])
         return json_response(self._card())
 
     async def health(self, _: Request) -> Response:
-        if fault := self._service.fault():
-            raise EngineFailure(fault)
+        self._service.link.check()
         return Response()
 
     async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(self._service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def _card(self) -> dict[str, Any]:
+    async def _keep(self, ids: Sequence[int], held: ExitStack) -> Ids:
+        """For as long as the client takes to read them."""
+        held.enter_context(await self._service.ledger["output"].reserve(4 * len(ids)))
+        return Ids(ids)
+
+    def _card(self) -> Json:
         return {
             "id": self._service.name,
             "object": "model",
@@ -104,38 +113,48 @@ class Door:
 class Post(Generic[B]):
     """A route with a JSON body. Everything after reading that body is cancelled if the client leaves."""
 
-    door: Door
+    service: Service
+    reader: BodyReader
     kind: type[B]
-    handle: Callable[[B], Awaitable[Answer | Response]]
+    handle: Callable[[B, ExitStack], Awaitable[Answer | Json]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def respond(body: B) -> None:
-            self.door.check_model(body.model)
-            body.refuse_unimplemented()
-            answer = await self.handle(body)
-            if isinstance(answer, Answer):
-                with answer.generation:
-                    if answer.body.stream:
+        with suppress(ClientDisconnect), ExitStack() as held, ExitStack() as parsed:
+            # In a list, so that nothing refers to the body once it has been handled and its charge released.
+            bodies = [await self.reader.read(Request(scope, receive), self.kind, parsed)]
+            check_model(self.service, bodies[0].model)
+            bodies[0].refuse_unimplemented()
+
+            async def respond() -> None:
+                answer = await self.handle(bodies.pop(), held)
+                parsed.close()
+                if isinstance(answer, Answer):
+                    await self.service.start(answer.generation)
+                    if answer.stream:
                         return await send_events(send, answer.chunks())
-                    answer = Response(await answer.whole(), media_type="application/json")
-            return await answer(scope, receive, send)
+                    answer = await answer.whole()
+                return await send_json(send, answer)
 
-        with suppress(ClientDisconnect):
-            await while_connected(receive, respond(await read_json(Request(scope, receive), self.kind)))
+            await while_connected(receive, respond())
 
 
-def create_app(service: Service) -> Starlette:
+def check_model(service: Service, name: str | None) -> None:
+    if name and name != service.name:
+        raise UnknownModel(f"The model {name[:200]!r} does not exist. Use {service.name!r}.", "model")
+
+
+def create_app(service: Service, client_timeout: float, monitoring_only: bool = False) -> Starlette:
     door = Door(service)
-    routes = [
-        Route("/v1/chat/completions", Post(door, ChatCompletion, door.chat), methods=["POST"]),
-        Route("/v1/completions", Post(door, Completion, door.complete), methods=["POST"]),
-        Route("/tokenize", Post(door, Tokenize, door.tokenize), methods=["POST"]),
-        Route("/detokenize", Post(door, Detokenize, door.detokenize), methods=["POST"]),
+    reader = BodyReader(service.ledger["bodies"], service.ledger["parsing"], service.limits.body, client_timeout)
+    api = [
+        Route("/v1/chat/completions", Post(service, reader, ChatCompletion, door.chat), methods=["POST"]),
+        Route("/v1/completions", Post(service, reader, Completion, door.complete), methods=["POST"]),
+        Route("/tokenize", Post(service, reader, Tokenize, door.tokenize), methods=["POST"]),
+        Route("/detokenize", Post(service, reader, Detokenize, door.detokenize), methods=["POST"]),
         Route("/tokenizer_info", door.tokenizer_info),
         Route("/v1/models", door.models),
         Route("/v1/models/{name:path}", door.model),
-        Route("/health", door.health),
-        Route("/metrics", door.metrics),
     ]
+    monitoring = [Route("/health", door.health), Route("/metrics", door.metrics)]
     handlers = dict.fromkeys((ForebayError, HTTPException, Exception), error_response)
-    return Starlette(routes=routes, exception_handlers=handlers)
+    return Starlette(routes=monitoring if monitoring_only else api + monitoring, exception_handlers=handlers)

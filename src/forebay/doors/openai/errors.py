@@ -6,15 +6,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from forebay.doors.http import json_response
-from forebay.errors import EngineFailure, InvalidRequest, Overloaded
+from forebay.doors.http.answers import encode, json_response
+from forebay.errors import EngineFailure, InvalidRequest, Overloaded, TooLarge
 
 
 class UnknownModel(InvalidRequest):
     pass
 
 
-STATUSES = {UnknownModel: 404, InvalidRequest: 400, Overloaded: 429, EngineFailure: 503}
+STATUSES = {UnknownModel: 404, InvalidRequest: 400, TooLarge: 400, Overloaded: 429, EngineFailure: 503}
 TYPES = {404: "not_found_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -28,6 +28,10 @@ def error_body(error: Exception) -> dict[str, Any]:
     field = error.field if isinstance(error, InvalidRequest) else None
     kind = TYPES.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": field, "code": status}}
+
+
+def explain(status: int, message: str) -> bytes:
+    return encode(error_body(HTTPException(status, message)))
 
 
 async def error_response(request: Request, error: Exception) -> Response:

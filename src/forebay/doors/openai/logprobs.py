@@ -1,11 +1,37 @@
 """Scores in the three shapes that clients read: completions', chats', and vLLM's prompt_logprobs."""
 
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import Any
 
-from forebay.backends.protocol import Score
-from forebay.serving.generation import Token
-from forebay.text.detokenizer import Detokenizer
+from forebay.backends.scores import Score
+from forebay.doors.http.answers import Items
+from forebay.serving.choice import Choice, Event
+from forebay.text.detokenizer import spell
 from forebay.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Echo:
+    """A prompt that is given back before its answer."""
+
+    text: str | None
+    """None if it came as ids."""
+    spelt_length: int
+    """Of its tokens' text, which is longer than its own by an added BOS."""
+
+    @property
+    def length(self) -> int:
+        return self.spelt_length if self.text is None else len(self.text)
+
+    def parts(self, choice: Choice) -> Iterable[str]:
+        return spell(choice.tokenizer, choice.prompt) if self.text is None else [self.text]
+
+    def offsets(self, choice: Choice) -> Iterator[int]:
+        lengths = map(len, spell(choice.tokenizer, choice.prompt))
+        starts = accumulate(lengths, initial=self.length - self.spelt_length)
+        return (max(start, 0) for start, _ in zip(starts, choice.prompt, strict=False))
 
 
 def label(tokenizer: Tokenizer, token: int) -> str:
@@ -17,50 +43,54 @@ def label(tokenizer: Tokenizer, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def echoed_tokens(tokenizer: Tokenizer, ids: list[int], scores: list[Score], text: str) -> list[Token]:
-    """The prompt's tokens, with offsets counted back from the end of `text`, where the output begins."""
-    detokenizer = Detokenizer(tokenizer, (), skip_special_tokens=False)
-    lengths = [len(detokenizer.push(token)) for token in ids]
-    offset, tokens = -sum(lengths) - len(detokenizer.flush()), []
-    for token, length, score in zip(ids, lengths, [None, *scores], strict=True):
-        tokens.append(Token(token, max(offset, -len(text)), score))  # An added BOS lies before the text.
-        offset += length
-    return tokens
+def for_completion(
+    choice: Choice, events: Callable[[], Iterable[Event]], top: int, echo: Echo | None, origin: int
+) -> dict[str, Items]:
+    """Each column takes its own pass over the `events`, after the prompt if there is an `echo`."""
+    tokenizer = choice.tokenizer
 
+    def scored() -> Iterator[tuple[int, Score | None]]:
+        if echo:
+            yield from zip(choice.prompt, chain([None], choice.prompt_scores), strict=False)
+        yield from ((event.token, event.score) for event in events() if event.token is not None)
 
-def for_completion(tokenizer: Tokenizer, tokens: list[Token], top: int, origin: int) -> dict[str, Any]:
     def likeliest(token: int, score: Score) -> dict[str, float]:
         labelled: dict[str, float] = {}
         for other, logprob in (*score.top[:top], (token, score.logprob)):
             labelled.setdefault(label(tokenizer, other), logprob)
         return labelled
 
+    def offsets() -> Iterator[int]:
+        yield from echo.offsets(choice) if echo else ()
+        yield from (origin + event.offset for event in events() if event.token is not None)
+
     return {
-        "tokens": [label(tokenizer, token.id) for token in tokens],
-        "token_logprobs": [token.score and token.score.logprob for token in tokens],
-        "top_logprobs": [token.score and likeliest(token.id, token.score) for token in tokens],
-        "text_offset": [origin + token.offset for token in tokens],
+        "tokens": Items(label(tokenizer, token) for token, _ in scored()),
+        "token_logprobs": Items(score and score.logprob for _, score in scored()),
+        "top_logprobs": Items(score and likeliest(token, score) for token, score in scored()),
+        "text_offset": Items(offsets()),
     }
 
 
-def for_chat(tokenizer: Tokenizer, tokens: list[Token]) -> dict[str, Any]:
+def for_chat(tokenizer: Tokenizer, events: Callable[[], Iterable[Event]]) -> dict[str, Items]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
         return {"token": label(tokenizer, token), "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
 
-    content = [
-        entry(token.id, token.score.logprob) | {"top_logprobs": [entry(*other) for other in token.score.top]}
-        for token in tokens
-        if token.score
-    ]
-    return {"content": content}
+    def content() -> Iterator[dict[str, Any]]:
+        for event in events():
+            if event.token is not None:
+                score = event.score
+                yield entry(event.token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.top]}
+
+    return {"content": Items(content())}
 
 
-def for_prompt(tokenizer: Tokenizer, ids: list[int], scores: list[Score], top: int) -> list[dict[int, Any] | None]:
+def for_prompt(choice: Choice, top: int) -> Items:
     def position(token: int, score: Score) -> dict[int, Any]:
         ranked = {other: (logprob, rank) for rank, (other, logprob) in enumerate(score.top[:top], 1)}
         return {
-            other: {"logprob": logprob, "rank": rank, "decoded_token": label(tokenizer, other)}
+            other: {"logprob": logprob, "rank": rank, "decoded_token": label(choice.tokenizer, other)}
             for other, (logprob, rank) in ({token: (score.logprob, score.rank)} | ranked).items()
         }
 
-    return [None, *(position(token, score) for token, score in zip(ids[1:], scores, strict=True))]
+    return Items(chain([None] * bool(choice.prompt), map(position, choice.prompt[1:], choice.prompt_scores)))

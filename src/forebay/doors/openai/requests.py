@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from forebay.backends.protocol import MAX_TOP_LOGPROBS
-from forebay.doors.http import invalid_field
+from forebay.doors.http.bodies import invalid_field
 from forebay.errors import InvalidRequest
 from forebay.serving.prompts import Chat
 from forebay.serving.request import Sampling
 
-TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+TopCount = Annotated[int, Meta(ge=0, le=20)]
 
 # Fields that would change the answer and are not implemented, with the values that ask for nothing.
 UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
@@ -115,6 +114,7 @@ class Generate(Prompted, kw_only=True):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    typical_p: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -128,6 +128,7 @@ class Generate(Prompted, kw_only=True):
     prompt_logprobs: TopCount | None = None
     priority: int | None = None
     cache_salt: str | None = None
+    prefix_id: str | None = None
     echo: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -138,9 +139,8 @@ class Generate(Prompted, kw_only=True):
             raise InvalidRequest("Forebay does not implement best_of. Leave it out, or make it equal n.", "best_of")
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequest("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
-        settings: dict[str, Any] = {
-            field.name: getattr(self, field.name) for field in fields(Sampling)
-        } | self.scoring()
+        settings: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Sampling)}
+        settings |= self.scoring() | {"include_stop_token_in_output": self.include_stop_str_in_output}
         if self.max_completion_tokens is not None:
             settings["max_tokens"] = self.max_completion_tokens
         if settings["max_tokens"] == 0 and not self.echo:

@@ -99,8 +99,10 @@ def linear(
 def embed(
     job: Job, ids: Ints, weights: Stored, width: int, residual: Floats, has_residual: int, out: Floats, out_stride: int
 ) -> None:
-    """Look rows up in a packed matrix, so that a tied head needs no second copy."""
+    """Look rows up in a packed matrix, so that a tied head needs no second copy. A negative id keeps its row."""
     for row in range(job.first, job.last):
+        if ids[row] < 0:
+            continue
         panel, lane = weights + ids[row] // PANEL * width * PANEL, ids[row] % PANEL
         for k in range(width):
             store(job.scratch + k * PANEL, load(panel + k * PANEL))

@@ -59,26 +59,44 @@ def _first_largest(row: Floats, vocab: int) -> int:
 
 
 @function
-def _measure(values: Floats, vocab: int, bound: Any, by_mass: bool) -> Any:
-    """The sum, or the number, of the values that are at least `bound`."""
+def _measure(merits: Floats, weights: Floats, vocab: int, bound: Any, by_mass: bool) -> Any:
+    """The weight, or the number, of the tokens whose merit is at least `bound`."""
     sums = splat(0.0)
     for i in range(0, vocab, PANEL):
-        value = load(values + i)
-        sums = sums + where_at_least(value, bound, value if by_mass else splat(1.0), 0.0)
+        sums = sums + where_at_least(load(merits + i), bound, load(weights + i) if by_mass else splat(1.0), 0.0)
     return total(sums)
 
 
 @function
-def _raise_floor(weights: Floats, vocab: int, floor: Any, goal: float, by_mass: bool) -> Any:
+def _raise_floor(merits: Floats, weights: Floats, vocab: int, floor: Any, goal: float, by_mass: bool) -> Any:
     """The highest floor that still keeps `goal`, by bisecting the bits of a float in 0 to 1. Ties are all kept."""
     low, high = 0, ONE_BITS
     while low < high:
         middle = (low + high + 1) // 2
-        if _measure(weights, vocab, _from_bits(middle), by_mass) >= goal:
+        if _measure(merits, weights, vocab, _from_bits(middle), by_mass) >= goal:
             low = middle
         else:
             high = middle - 1
     return max(floor, _from_bits(low))
+
+
+@function
+def _keep_typical(
+    row: Floats, weights: Floats, merits: Floats, vocab: int, floor: Any, share: float, best: int
+) -> None:
+    """Keep that share of the weight whose surprise is nearest the entropy, which is to say: logits nearest the mean."""
+    mass, moment = splat(0.0), splat(0.0)
+    for i in range(0, vocab, PANEL):
+        weight = where_at_least(load(weights + i), floor, load(weights + i), 0.0)
+        store(weights + i, weight)
+        mass, moment = mass + weight, fma(weight, load(row + i) - row[best], moment)
+    mean = total(moment) / total(mass)
+    for i in range(0, vocab, PANEL):
+        offset = (load(row + i) - row[best]) - mean
+        store(merits + i, splat(0.5) / (maximum(offset, offset * -1.0) + 0.5))
+    least = _raise_floor(merits, weights, vocab, np.float32(0), share * total(mass), True)
+    for i in range(0, vocab, PANEL):
+        store(weights + i, where_at_least(load(merits + i), least, load(weights + i), 0.0))
 
 
 @function
@@ -100,9 +118,9 @@ def _race(weights: Floats, vocab: int, floor: Any, key: Any, favourite: int) -> 
 
 @kernel()
 def sample(job: Job, logits: Floats, stride: int, vocab: int, settings: Doubles, keys: Ints, tokens: Ints) -> None:
-    """`settings` is (temperature, min_p, top_k, top_p) and `keys` is (seed, position). A negative temperature skips."""
-    row, weights, own = logits + job.first * stride, job.scratch, settings + 4 * job.first
-    temperature, min_p, top_k, top_p = own[0], own[1], own[2], own[3]
+    """`keys` is (seed, position). A negative temperature skips, and `final` leaves the logits that were drawn from."""
+    row, weights, own = logits + job.first * stride, job.scratch, settings + 6 * job.first
+    temperature, min_p, top_k, top_p, typical_p, final = own[0], own[1], own[2], own[3], own[4], own[5]
     if temperature < 0:
         return
     tokens[job.first] = best = _first_largest(row, vocab)
@@ -112,11 +130,20 @@ def sample(job: Job, logits: Floats, stride: int, vocab: int, settings: Doubles,
         store(weights + i, exp2((load(row + i) - row[best]) * min(LOG2_E / temperature, 1e30)))
     floor = np.float32(max(min_p, 1e-37))
     if 0 < top_k < vocab:
-        floor = _raise_floor(weights, vocab, floor, top_k, False)
+        floor = _raise_floor(weights, weights, vocab, floor, top_k, False)
     if top_p < 1:
-        floor = _raise_floor(weights, vocab, floor, top_p * _measure(weights, vocab, floor, True), True)
+        floor = _raise_floor(
+            weights, weights, vocab, floor, top_p * _measure(weights, weights, vocab, floor, True), True
+        )
+    if typical_p < 1:
+        _keep_typical(row, weights, weights + stride, vocab, floor, typical_p, best)
     key = _mix(_mix(np.uint64(keys[2 * job.first]), 0), keys[2 * job.first + 1])
     tokens[job.first] = _race(weights, vocab, floor, key, best)
+    if final:
+        top, least = row[best], floor if min_p > 0 or 0 < top_k < vocab or top_p < 1 or typical_p < 1 else np.float32(0)
+        for i in range(0, vocab, PANEL):
+            scaled = maximum((load(row + i) - top) * min(1 / temperature, 1e30), LOWEST)
+            store(row + i, where_at_least(load(weights + i), least, scaled, LOWEST))
 
 
 @kernel()

@@ -1,0 +1,1 @@
+"""The memory budget under hostile loads: `python -m benchmarks.memory`."""

@@ -1,0 +1,106 @@
+"""One attempt at one request, through either door. It gives a digest of the answer, or says that it was refused."""
+
+import asyncio
+import hashlib
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+import httptools
+
+REFUSED, DROPPED = "refused", "dropped"
+GRPC_REFUSALS = {
+    grpc.StatusCode.RESOURCE_EXHAUSTED: "Retry",
+    grpc.StatusCode.UNAVAILABLE: "",
+    grpc.StatusCode.CANCELLED: "",
+}
+"""With what the message must hold. The last two are how gRPC's core turns away a connection, and a call in a burst."""
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    path: str
+    """An HTTP path, or the name of a TGIS method."""
+    body: bytes
+    alone: bool = False
+    """Whether it takes a gRPC connection of its own, as every HTTP request does."""
+    unread: bool = False
+
+
+class Clients:
+    def __init__(self, port: int, grpc_address: str) -> None:
+        self._port, self._grpc_address = port, grpc_address
+        self._shared = self._channel()
+
+    async def attempt(self, request: Request) -> str:
+        if request.path.startswith("/"):
+            with socket.socket() as link:
+                link.setblocking(False)
+                return await self._post(link, request)
+        channel = self._channel() if request.alone else self._shared
+        try:
+            return await _call(channel, request)
+        finally:
+            if request.alone:
+                await channel.close()
+
+    async def close(self) -> None:
+        await self._shared.close()
+
+    def _channel(self) -> grpc.aio.Channel:
+        settings = {"enable_http_proxy": 0, "use_local_subchannel_pool": 1, "http2.bdp_probe": 0}
+        return grpc.aio.insecure_channel(self._grpc_address, [(f"grpc.{name}", n) for name, n in settings.items()])
+
+    async def _post(self, link: socket.socket, request: Request) -> str:
+        loop, answer = asyncio.get_running_loop(), _Answer()
+        head = b"POST %b HTTP/1.1\r\nHost: benchmark\r\nContent-Length: %d\r\n\r\n"
+        try:
+            await loop.sock_connect(link, ("127.0.0.1", self._port))
+            await loop.sock_sendall(link, head % (request.path.encode(), len(request.body)))
+            await loop.sock_sendall(link, request.body)
+        except ConnectionError:
+            pass  # The server may have refused it before the body was sent. If so, that is there to be read.
+        parser = httptools.HttpResponseParser(answer)
+        while not answer.complete:
+            try:
+                data = await loop.sock_recv(link, 1 << 18)
+            except ConnectionError as error:
+                return repr(error)
+            if not data:
+                return "closed with no answer"
+            parser.feed_data(data)
+            if request.unread and parser.get_status_code() == 200:
+                while not link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    await asyncio.sleep(0.5)
+                return DROPPED
+        if (status := parser.get_status_code()) != 200:
+            return REFUSED if status == 429 and b"rate_limit_error" in answer.body else f"status {status}"
+        # The id, the time and the count of cached tokens may differ.
+        start, end = answer.body.find(b'"choices"'), answer.body.rfind(b',"prompt_tokens_details"')
+        return hashlib.sha256(memoryview(answer.body)[max(start, 0) : end]).hexdigest()
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.body, self.complete = bytearray(), False
+
+    def on_body(self, data: bytes) -> None:
+        self.body += data
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+
+async def _call(channel: Any, request: Request) -> str:
+    call, digest = channel.unary_stream(f"/fmaas.GenerationService/{request.path}")(request.body), hashlib.sha256()
+    try:
+        while (message := await call.read()) is not grpc.aio.EOF:
+            digest.update(message)
+            if request.unread:
+                await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+                return DROPPED
+    except grpc.aio.AioRpcError as error:
+        refused = error.code() in GRPC_REFUSALS and GRPC_REFUSALS[error.code()] in (error.details() or "")
+        return REFUSED if refused else error.code().name
+    return digest.hexdigest()

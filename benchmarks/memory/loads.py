@@ -1,0 +1,130 @@
+"""The model, the soft prompts and the requests. Every load sends half of its requests through each door."""
+
+import json
+import random
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from benchmarks.memory.clients import Request
+from benchmarks.workloads import MODEL
+from forebay.doors.tgis.schema import messages
+from forebay.models.hub import locate
+from forebay.models.ops import tensors
+from forebay.models.registry import read_model
+
+LENGTH, LONGEST_PREFIX = 1024, 512
+THIN = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 128, "torch_dtype": "float16"}
+THIN |= {"num_attention_heads": 16, "num_key_value_heads": 16}
+"""17 KiB of KV for each token, with a sixteenth of SmolLM2-135M's arithmetic."""
+WORDS = [f" {word}" for word in ("water", "gate", "mill", "river", "stone", "wheel", "night", "flow")]
+DETAILS = {"generated_tokens": True, "token_logprobs": True, "token_ranks": True, "top_n_tokens": 20}
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: list[Request]
+    at_once: int
+    within_limits: bool
+    """Whether, by itself, it gives the server no cause to refuse any."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The server's stated limits, in bytes."""
+
+    body: int
+    text: int
+    message: int
+
+
+def save_thin_model(folder: Path) -> Path:
+    source, rng = locate(MODEL, None), np.random.default_rng(0)
+    folder.mkdir()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(source / name, folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | THIN))
+    weights = {t.name: rng.normal(len(t.shape) == 1, 0.06, t.shape) for t in tensors(read_model(folder))}
+    save_file({name: array.astype(np.float16) for name, array in weights.items()}, folder / "model.safetensors")
+    return folder
+
+
+def make_loads(store: Path, width: int, sizes: Sizes, share: float) -> dict[str, Load]:
+    """`share` scales down what takes arithmetic."""
+    rng, rows = random.Random(0), np.random.default_rng(0)
+
+    def some(count: int) -> range:
+        return range(2 * max(1, round(count * share / 2)))
+
+    def text(tokens: int) -> str:
+        return "".join(rng.choices(WORDS, k=tokens))
+
+    def prefixed(id: str, tokens: int, door: int) -> Request:
+        (store / id).mkdir()
+        embeddings = rows.normal(0, 0.06, (tokens, width)).astype(np.float32)
+        save_file({"prompt_embeddings": embeddings}, store / id / "adapter_model.safetensors")
+        return tgis([text(16)], 8, prefix_id=id) if door % 2 else openai(text(16), 8, prefix_id=id)
+
+    def scored(door: int) -> Request:
+        if door % 2:
+            return tgis([text(LENGTH - 1)], 1, response=DETAILS | {"input_tokens": True})
+        return openai(text(LENGTH - 1), 1, echo=True, logprobs=20)
+
+    def unread(door: int) -> Request:
+        if door % 2:
+            params = {"stopping": {"max_new_tokens": 400, "min_new_tokens": 400}, "response": DETAILS}
+            request = messages["SingleGenerationRequest"](request={"text": text(8)}, params=params)
+            return Request("GenerateStream", request.SerializeToString(), alone=True, unread=True)
+        return Request(
+            "/v1/completions", openai(text(8), 400, logprobs=20, n=2, stream=door % 4 == 0).body, unread=True
+        )
+
+    tokens = max(8, int(320 * share))
+    widest = [
+        openai(text(8), tokens, n=128, logprobs=20, temperature=1, seed=1),
+        tgis([text(8) for _ in range(128)], min(tokens, 48), response=DETAILS),
+    ]
+    tiny = [openai("Hi", 1), Request("Generate", tgis(["Hi"], 1).body, alone=True)]
+    return {
+        "Distinct prefixes": Load(
+            [prefixed(f"mixed-{i}", rng.randint(1, LONGEST_PREFIX), i) for i in some(500)], 100, True
+        ),
+        "Longest prefixes at once": Load([prefixed(f"long-{i}", LONGEST_PREFIX, i) for i in some(200)], 200, True),
+        "Prompt logprobs": Load([scored(i) for i in some(48)], 48, True),
+        "Largest n and top logprobs": Load(widest, 2, True),
+        "Connections": Load(tiny * 1000, 2000, False),
+        "Bodies at the limit": Load(_largest_bodies(sizes) * 25, 200, True),
+        "Readers that never read": Load([unread(i) for i in some(64)], 64, True),
+    }
+
+
+def openai(prompt: str, tokens: int, **fields: object) -> Request:
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True} | fields
+    return Request("/v1/completions", json.dumps(body, ensure_ascii=False).encode())
+
+
+def tgis(texts: list[str], tokens: int, response: dict[str, Any] | None = None, **fields: object) -> Request:
+    params = {"stopping": {"max_new_tokens": tokens, "min_new_tokens": tokens}, "response": response}
+    request = messages["BatchedGenerationRequest"](requests=[{"text": text} for text in texts], params=params, **fields)
+    return Request("Generate", request.SerializeToString())
+
+
+def _largest_bodies(sizes: Sizes) -> list[Request]:
+    """The shapes that grow most when they are decoded or tokenized. Some are rightly answered with an error."""
+    words = "a." * (sizes.text // 2)
+    offsets = messages["BatchedTokenizeRequest"](requests=[{"text": words}] * 2, return_offsets=True)
+    wide = {"messages": [{"role": "user", "content": "🌊" + "a" * (sizes.body - 99)}]}
+    return [
+        openai("Hi", 1, user="a" * (sizes.body - 200)),
+        tgis(["Hi"], 1, model_id="a" * (sizes.message - 200)),
+        Request("/v1/chat/completions", json.dumps(wide, ensure_ascii=False).encode()),
+        tgis([""] * (sizes.message // 4 - 50), 1),
+        Request("/detokenize", json.dumps({"tokens": [12345] * (sizes.body // 24)}).encode().ljust(sizes.body)),
+        Request("Tokenize", offsets.SerializeToString()),
+        Request("/tokenize", json.dumps({"prompt": words, "user": "a" * (sizes.body - len(words) - 99)}).encode()),
+        Request("Tokenize", b"\x12\x00" * (sizes.message // 2)),
+    ]

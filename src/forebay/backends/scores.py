@@ -1,0 +1,45 @@
+"""Tokens' scores, packed from the back end to the door: as objects they would take fifteen times the memory.
+
+A record is pairs of an int32 and a float32: the token's rank and log probability, then each alternative's id and its.
+"""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+MOST_ALTERNATIVES = 80
+IMPOSSIBLE = -1e29
+"""A log probability below this pads a record that has too few alternatives."""
+_PAIR = struct.Struct("if")
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The rank is from 1, and `top` has the likeliest first."""
+
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+def record_size(top: int | None) -> int:
+    return 0 if top is None else _PAIR.size * (1 + top)
+
+
+class Scores:
+    """Records with `top` alternatives each."""
+
+    __slots__ = ("_size", "packed")
+
+    def __init__(self, top: int | None, packed: bytes | bytearray = b"") -> None:
+        self._size, self.packed = record_size(top), bytearray(packed)
+
+    def __len__(self) -> int:
+        return len(self.packed) // self._size if self.packed else 0
+
+    def __getitem__(self, index: int) -> Score:
+        (rank, logprob), *top = _PAIR.iter_unpack(self.packed[index * self._size : (index + 1) * self._size])
+        return Score(logprob, rank, [pair for pair in top if pair[1] > IMPOSSIBLE])
+
+    def __iter__(self) -> Iterator[Score]:
+        return (self[index] for index in range(len(self)))

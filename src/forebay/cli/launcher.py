@@ -1,0 +1,157 @@
+"""`text-generation-launcher`: TGIS's command, flags, variables and ports, over the same server as `forebay serve`."""
+
+import argparse
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from forebay.cli import process
+from forebay.errors import StartupError
+from forebay.options import GrpcOptions, Options, flag
+
+log = logging.getLogger(__name__)
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise ValueError(text)
+    return text.lower() in ("true", "1")
+
+
+# Each is a flag, and a variable in capitals: its type, its default and its help.
+SETTINGS: dict[str, tuple[Callable[[str], Any], Any, str]] = {
+    "model_name": (str, None, "a Hugging Face hub id, or a folder"),
+    "revision": (str, None, "branch, tag or commit of a hub model"),
+    "dtype": (str, None, "bfloat16, float16 or float32; by default the checkpoint's own"),
+    "dtype_str": (str, None, "the same as --dtype"),
+    "quantize": (str, None, "refused"),
+    "num_shard": (int, 1, "refused above 1"),
+    "port": (int, 3000, "for /health and /metrics"),
+    "grpc_port": (int, 8033, "for fmaas.GenerationService"),
+    "max_sequence_length": (int, None, "by default the model's, or the longest that fits"),
+    "max_new_tokens": (int, 1024, "the most that a request may ask for"),
+    "max_batch_size": (int, Options.max_num_seqs, "sequences running at once"),
+    "max_concurrent_requests": (int, 512, "inputs running or waiting"),
+    "default_include_stop_seqs": (switch, True, "whether text keeps its stop sequence, unless the request says"),
+    "output_special_tokens": (switch, False, "whether text keeps special tokens"),
+    "tls_cert_path": (Path, None, "a PEM certificate chain, for gRPC"),
+    "tls_key_path": (Path, None, "its PEM private key"),
+    "tls_client_ca_cert_path": (Path, None, "PEM certificates, one of which must have signed each client's"),
+    "prefix_store_path": (str, "", "a folder of soft prompts"),
+    "prompt_cache_size_mb": (int, Options.prompt_cache_size_mb, "MiB of soft prompts kept in memory"),
+    "max_prompt_prefix_length": (int, None, "by default half the sequence length"),
+}
+# Ours, whose variables start with FOREBAY_.
+OWN_SETTINGS: dict[str, tuple[Callable[[str], Any], Any, str]] = {
+    "host": (str, None, "address to listen on; by default 127.0.0.1"),
+    "memory": (str, None, "the most that all processes may take, such as 8GiB or 50%%"),
+    "threads": (int, None, "kernel threads"),
+    "scheduler_policy": (str, Options.scheduler_policy, "max-utilization or guaranteed-no-evict"),
+    "client_timeout": (float, Options.client_timeout, "seconds that a client may go without reading"),
+}
+MEANINGLESS = {
+    "memory is planned from --memory": [
+        *("batch_safety_margin", "cuda_process_memory_fraction", "estimate_memory"),
+        *("max_batch_weight", "max_prefill_weight", "pytorch_cuda_alloc_conf"),
+    ],
+    "prompts join the batch at once, unpadded": ["max_waiting_tokens", "max_prefill_padding"],
+    "there is one engine, with its own kernels": [
+        *("deployment_framework", "flash_attention", "paged_attention", "pt2_compile"),
+        *("master_addr", "master_port", "shard_uds_path", "speculator_name"),
+    ],
+    "logs are plain text, and there is no tracing": ["json_output", "otlp_endpoint", "otlp_service_name"],
+}
+# Messages from below name our flags, and a user of this command needs TGIS's.
+SPELLINGS = {
+    "--max-model-len": "--max-sequence-length",
+    "--max-num-seqs": "--max-batch-size or --max-concurrent-requests",
+    "--tgis-max-new-tokens": "--max-new-tokens",
+    "--grpc-tls-cert": "--tls-cert-path",
+    "--grpc-tls-key": "--tls-key-path",
+}
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "text-generation-launcher",
+        description="Serve a model as TGIS does. Each of its flags is also a variable: --model-name is MODEL_NAME.",
+        allow_abbrev=False,
+    )
+    for prefix, settings in (("", SETTINGS), ("FOREBAY_", OWN_SETTINGS)):
+        for name, (kind, default, text) in settings.items():
+            names = [flag(name), *{"port": ["-p"], "grpc_port": ["-g"]}.get(name, [])]
+            bare: dict[str, Any] = {"nargs": "?", "const": True} if kind is switch else {}
+            parser.add_argument(*names, type=kind, default=_variable(prefix + name) or default, help=text, **bare)
+    for name in (name for names in MEANINGLESS.values() for name in names):
+        names = [flag(name), *["-c"] * name.startswith("cuda")]
+        parser.add_argument(*names, nargs="?", const=True, default=_variable(name), help=argparse.SUPPRESS)
+    return parser.parse_args(arguments)
+
+
+def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
+    if not given.model_name:
+        raise StartupError("No model is named. Set MODEL_NAME, or give --model-name.")
+    if given.num_shard != 1 or _variable("num_gpus") not in (None, "0", "1"):
+        raise StartupError("Forebay runs a model as one shard. Leave NUM_SHARD and NUM_GPUS out, or set them to 1.")
+    if given.quantize:
+        raise StartupError(f"QUANTIZE is {given.quantize}, but Forebay runs only unquantized weights. Leave it out.")
+    dtypes = {given.dtype, given.dtype_str} - {None}
+    if len(dtypes) > 1 or not dtypes <= {"bfloat16", "float16", "float32"}:
+        raise StartupError(
+            f"DTYPE and DTYPE_STR give {' and '.join(sorted(dtypes))}. Give one of bfloat16, float16, float32."
+        )
+    if given.scheduler_policy not in ("max-utilization", "guaranteed-no-evict"):
+        raise StartupError("--scheduler-policy must be max-utilization or guaranteed-no-evict.")
+    if not 0 <= given.port <= 65_535:
+        raise StartupError(f"--port is {given.port}, but must be from 0 to 65535.")
+    for reason, names in MEANINGLESS.items():
+        for name in filter(lambda name: getattr(given, name), names):
+            log.warning("%s has no meaning here, and is ignored: %s.", name.upper(), reason)
+    running = min(given.max_batch_size, given.max_concurrent_requests)
+    same = ("revision", "memory", "threads", "scheduler_policy", "client_timeout")
+    options = Options(
+        **{name: getattr(given, name) for name in (*same, *map(str.lower, process.TGIS_SPELLINGS))},
+        dtype=dtypes.pop() if dtypes else "auto",
+        max_model_len=given.max_sequence_length,
+        max_num_seqs=running,
+        max_queued=given.max_concurrent_requests - running,
+    )
+    return options, GrpcOptions(
+        grpc_port=given.grpc_port,
+        grpc_tls_cert=given.tls_cert_path,
+        grpc_tls_key=given.tls_key_path,
+        grpc_tls_client_ca=given.tls_client_ca_cert_path,
+        tgis_max_new_tokens=given.max_new_tokens,
+        tgis_exclude_stop_sequences=not given.default_include_stop_seqs,
+        tgis_output_special_tokens=given.output_special_tokens,
+    )
+
+
+def launch() -> None:
+    given = parse()
+    try:
+        options, grpc = translate(given)
+        if given.host is None:
+            log.warning("Unlike TGIS, this listens on loopback only. In a container, set FOREBAY_HOST=0.0.0.0.")
+        # TGIS's images name their model folder this way. The hub's client reads its variable when first imported.
+        if cache := _variable("transformers_cache"):
+            os.environ.setdefault("HF_HUB_CACHE", cache)
+        from forebay.cli.server import Doors, run
+
+        host = "127.0.0.1" if given.host is None else given.host
+        run(given.model_name, options, Doors(host, given.port, grpc, monitoring_only=True))
+    except StartupError as error:
+        message = str(error)
+        for ours, theirs in SPELLINGS.items():
+            message = message.replace(ours, theirs)
+        raise StartupError(message) from None
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name.upper(), "").strip() or None
+
+
+def main() -> None:
+    process.run(launch)

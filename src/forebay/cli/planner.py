@@ -1,0 +1,35 @@
+"""`forebay plan`: the memory plan, with no weights fetched or read. It may be for a larger machine than this one."""
+
+import numpy as np
+
+from forebay.backends.cpu.backend import CpuBackend
+from forebay.memory.limits import MIB
+from forebay.memory.machine import usable_cores, usable_memory
+from forebay.memory.plan import read_budget
+from forebay.models.checkpoint import Declared
+from forebay.models.hub import locate
+from forebay.models.registry import read_model
+from forebay.options import Options
+from forebay.serving.startup import make_plan
+
+RUNTIME, GRPC_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 700
+"""Fitted to what servers measure, in bytes: the two processes, gRPC's library, and each entry of the vocabulary."""
+
+
+def run(name: str, options: Options, grpc: bool) -> None:
+    budget, folder = read_budget(options.memory), locate(name, options.revision, config_only=True)
+    model = read_model(folder)
+    backend = CpuBackend(
+        model,
+        Declared(folder),
+        dtype=None if options.dtype == "auto" else np.dtype(options.dtype),
+        threads=options.threads or usable_cores(),
+        sequences=options.max_num_seqs,
+        most_kv_bytes=min(budget, usable_memory()),
+    )
+    runtime = RUNTIME + GRPC_RUNTIME * grpc + PER_WORD * model.shape.vocab
+    plan = make_plan(budget, model.shape, backend.footprint, runtime, options, grpc)
+    print(plan)
+    if plan.max_model_len < (options.max_model_len or model.shape.context):
+        print(f"The model's full context of {model.shape.context} tokens does not fit.")
+    print("The runtime is an estimate here; a server measures its own.")

@@ -1,0 +1,139 @@
+"""Answers of any size in constant memory: JSON that is made as it is sent, whole or as server-sent events."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Send
+
+KEEP_ALIVE_SECONDS = 5
+PIECE = 8 << 10
+"""Bytes made, and sent, between two turns of the event loop."""
+MOST_PARTS = 1024
+"""In a piece. Tokens that add no text take time all the same."""
+
+
+@dataclass(frozen=True, slots=True)
+class Items:
+    """An array whose items are small, and are made one at a time."""
+
+    items: Iterable[object]
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """A string, from its parts."""
+
+    parts: Iterable[str]
+
+
+encode = msgspec.json.Encoder().encode
+
+
+def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(encode(content), status, headers, "application/json")
+
+
+def json_parts(value: object) -> Iterator[bytes]:
+    match value:
+        case Text(parts):
+            yield b'"'
+            for part in parts:
+                for start in range(0, len(part) or 1, PIECE // 8):
+                    yield encode(part[start : start + PIECE // 8])[1:-1]
+            yield b'"'
+        case Items(items):
+            yield b"["
+            for index, item in enumerate(items):
+                yield b"," + encode(item) if index else encode(item)
+            yield b"]"
+        case list():
+            yield b"["
+            for index, item in enumerate(value):
+                yield b"," if index else b""
+                yield from json_parts(item)
+            yield b"]"
+        case dict():
+            yield b"{"
+            for index, (key, item) in enumerate(value.items()):
+                yield b"%b%b:" % (b"," if index else b"", encode(key))
+                yield from json_parts(item)
+            yield b"}"
+        case _:
+            yield encode(value)
+
+
+def _pieces(parts: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """Each with whether another follows."""
+    piece = bytearray()
+    for count, part in enumerate(parts, 1):
+        if len(piece) >= PIECE or not count % MOST_PARTS:
+            yield bytes(piece), True
+            piece.clear()
+        piece += part
+    yield bytes(piece), False
+
+
+async def _write(send: Send, body: bytes, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+async def send_json(send: Send, value: object) -> None:
+    for index, (piece, more) in enumerate(_pieces(json_parts(value))):
+        if not index:
+            headers = [(b"content-type", b"application/json")] + [(b"content-length", b"%d" % len(piece))] * (not more)
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _write(send, piece, more)
+        if more:
+            await asyncio.sleep(0)
+
+
+async def send_events(send: Send, events: AsyncIterator[Iterable[bytes]]) -> None:
+    """Each event comes in parts. Comments fill silences, so that nothing on the way times out during a long prompt."""
+    spoken = writing = False
+
+    async def keep_alive() -> None:
+        nonlocal spoken
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if not (spoken or writing):
+                await _write(send, b": waiting\n\n")
+            spoken = False
+
+    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    comments, unbroken = asyncio.create_task(keep_alive()), 0
+    try:
+        async for parts in events:
+            spoken = writing = True
+            for piece, more in _pieces(chain([b"data: "], parts, [b"\n\n"])):
+                await _write(send, piece)
+                if (unbroken := unbroken + len(piece)) >= PIECE or more:
+                    unbroken = 0
+                    await asyncio.sleep(0)
+            writing = False
+    finally:
+        comments.cancel()
+    await _write(send, b"", more=False)
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Run `work`, once the body has been read, and cancel it if the client goes away."""
+
+    async def departure() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, leaving = asyncio.create_task(work), asyncio.create_task(departure())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+        await asyncio.wait([working])  # What it holds may be given back only once it has stopped.

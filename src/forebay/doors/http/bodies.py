@@ -1,0 +1,136 @@
+"""JSON request bodies: read once there is room for their bytes, and decoded once there is room for their values."""
+
+import asyncio
+import codecs
+import json
+import math
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from forebay.errors import InvalidRequest
+from forebay.memory.ledger import Account
+from forebay.memory.limits import JSON_PARSING
+from forebay.memory.sizes import format_size
+from forebay.serving.threads import in_thread
+
+T = TypeVar("T")
+MOST_CONTAINERS = 1 << 16
+"""Decoding holds the interpreter's lock, and 8 MiB of empty arrays would pause every stream for 4 s."""
+VALUE_BYTES, CONTAINER_BYTES = 96, 512
+"""What decoding makes of a list's item or half a pair, and of an array or object, with the copy that a door takes."""
+SLOWEST = 64 << 10
+"""Bytes a second. A body gets the client timeout, and the time that it takes at this rate."""
+_EXPLAINER = ThreadPoolExecutor(1, "explain")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class BodyReader:
+    bodies: Account
+    parsing: Account
+    most_bytes: int
+    timeout: float
+
+    async def read(self, request: Request, kind: type[T], held: ExitStack) -> T:
+        """The result stays charged until `held` is closed, with room for its text to be rendered and tokenized."""
+        declared = int(request.headers.get("content-length", self.most_bytes))
+        self._check_length(declared)
+        with await self.bodies.reserve(declared * 9 // 8):  # A bytearray grows by an eighth.
+            body = await self._receive(request, declared)
+            narrow = body.isascii() and b"\\u" not in body  # One emoji makes every character of a string 4 bytes.
+            text = len(body) * (JSON_PARSING // 2 if narrow else JSON_PARSING - 1)
+            containers, size = _weigh(body)
+            held.enter_context(await self.parsing.reserve(min(text + size, self.parsing.largest)))
+            if containers > MOST_CONTAINERS or text + size > self.parsing.largest:
+                containers, size = map(sum, zip(*map(_weigh, _outside_strings(body)), strict=True))
+                if containers > MOST_CONTAINERS:
+                    raise _too_large(f"has over {MOST_CONTAINERS} arrays and objects")
+                if text + size > self.parsing.largest:
+                    raise _too_large(f"has more values than fit in {format_size(self.parsing.largest)} once decoded")
+            try:
+                return msgspec.json.decode(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :], type=kind)
+            except msgspec.ValidationError as error:
+                raise invalid_field(error) from None
+            except RecursionError:
+                raise InvalidRequest("The request body is nested too deeply. Flatten it.") from None
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise await in_thread(_EXPLAINER, partial(_explain, body, str(error))) from None
+
+    async def _receive(self, request: Request, declared: int) -> bytearray:
+        body, seconds = bytearray(), self.timeout + declared / SLOWEST
+        try:
+            async with asyncio.timeout(seconds):
+                async for piece in request.stream():
+                    body += piece
+                    self._check_length(len(body))
+        except TimeoutError:
+            message = f"The request body did not arrive within {seconds:.0f} s. Send it again."
+            raise HTTPException(408, message, {"Connection": "close"}) from None
+        return body
+
+    def _check_length(self, length: int) -> None:
+        if length > self.most_bytes:
+            raise _too_large(f"is over the limit of {format_size(self.most_bytes)}")
+
+
+def _too_large(problem: str) -> HTTPException:
+    return HTTPException(413, f"The request body {problem}. Send less at once.")
+
+
+def _weigh(source: bytes | bytearray) -> tuple[int, int]:
+    """The arrays and objects in some JSON, and the bytes that it decodes to apart from its text."""
+    containers = source.count(b"[") + source.count(b"{")
+    return containers, CONTAINER_BYTES * containers + VALUE_BYTES * (source.count(b",") + source.count(b":"))
+
+
+def _outside_strings(body: bytearray) -> Iterator[bytes]:
+    plain, inside = body.replace(b"\\\\", b"").replace(b'\\"', b""), 0
+    for start in range(0, len(plain) + 1, 1 << 15):
+        parts = bytes(plain[start : start + (1 << 15)]).split(b'"')
+        yield b"".join(parts[inside::2])
+        inside = (inside + len(parts) - 1) % 2
+
+
+def invalid_field(error: msgspec.ValidationError, within: str = "") -> InvalidRequest:
+    problem, _, place = str(error).replace("`", "").partition(" - at ")
+    path = within + place.rpartition("$")[2].removesuffix("[...]")
+    if missing := re.fullmatch(r"Object missing required field (\w+)", problem):
+        path, problem = f"{path}.{missing[1]}", "This field is required"
+    field = path.removeprefix(".") or None
+    return InvalidRequest(f"{field or 'The request body'} is invalid. {problem}.", field)
+
+
+def _explain(body: bytearray, error: str) -> InvalidRequest:
+    """Many clients write NaN and lone surrogates. Python's lenient parser can tell which field holds one."""
+    try:
+        text = body.decode("utf-8-sig")
+    except UnicodeDecodeError as fault:
+        return InvalidRequest(f"The request body is not UTF-8 (byte {fault.start}). Send it as UTF-8.")
+    with suppress(ValueError, RecursionError):
+        for path, problem in _faults(json.loads(text), ""):
+            field = path.removeprefix(".").encode(errors="replace").decode() or None
+            return InvalidRequest(f"{field or 'The request body'} holds {problem}. Remove it.", field)
+    return InvalidRequest(f"The request body is not valid JSON ({error}). Send one JSON object.")
+
+
+def _faults(value: object, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, float) and not math.isfinite(value):
+        yield path, "NaN or an infinity, which JSON does not allow"
+    elif isinstance(value, str) and _SURROGATE.search(value):
+        yield path, "a lone surrogate, which is not a character"
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _faults(key, path)
+            yield from _faults(item, f"{path}.{key[:64]}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _faults(item, f"{path}[{index}]")

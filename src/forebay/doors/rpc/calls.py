@@ -1,0 +1,143 @@
+"""A gRPC call under the ledger. Every method is served as a two-way stream, which is the same on the wire.
+
+That way nothing is read before there is room for it, and we see when a reply has left.
+"""
+
+import asyncio
+import os
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
+from forebay.memory.ledger import Ledger
+from forebay.memory.limits import PROTOBUF_PARSING, REPLY_COPIES, STREAM, Limits
+from forebay.memory.sizes import format_size
+
+Writer = Callable[[bytearray], Iterable[int]]
+"""Appends a message to a buffer, yielding its length every so often. It may be run more than once."""
+SMALL_REPLY = 4 << 10
+"""Covered by the call's own charge."""
+STEPS_PER_TURN = 64
+
+
+class TooSlow(ForebayError):
+    pass
+
+
+STATUSES = {
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    TooLarge: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    TooSlow: grpc.StatusCode.DEADLINE_EXCEEDED,
+    EngineFailure: grpc.StatusCode.UNKNOWN,
+}
+
+
+def append(out: bytearray, message: Any) -> int:
+    out += message.SerializeToString()
+    return len(out)
+
+
+class Call:
+    def __init__(self, context: Any, ledger: Ledger, limits: Limits, timeout: float) -> None:
+        self.context, self.parsed = context, ExitStack()
+        """Holds the charge for the last message received. Close it once nothing refers to that."""
+        self._ledger, self._limits, self._timeout = ledger, limits, timeout
+
+    async def receive(self, kind: Any) -> Any:
+        """None if the client has sent all that it will."""
+        self.parsed.close()
+        with await self._ledger["messages"].reserve(2 * self._limits.message):
+            try:
+                async with asyncio.timeout(self._timeout):
+                    data = await self.context.read()
+            except TimeoutError:
+                raise TooSlow(f"The request did not arrive within {self._timeout:g} s. Send it again.") from None
+            if data is grpc.aio.EOF:
+                return None
+            self.parsed.enter_context(await self._ledger["parsing"].reserve(PROTOBUF_PARSING * len(data)))
+            try:
+                return kind.FromString(data)
+            except DecodeError:
+                raise InvalidRequest(f"The request is not a valid {kind.DESCRIPTOR.name}. Check the client.") from None
+
+    async def request(self, kind: Any) -> Any:
+        if (message := await self.receive(kind)) is None:
+            raise InvalidRequest(f"The call has no request. Send one {kind.DESCRIPTOR.name}.")
+        return message
+
+    async def reply(self, message: Any) -> None:
+        await self.write(lambda out: [append(out, message)])
+
+    async def write(self, writer: Writer) -> None:
+        """A reply's size is known only once it is made, so one that outgrows its charge starts again with more."""
+        allowed, most = SMALL_REPLY, self._limits.reply
+        sent = await self._try(writer, allowed)
+        while not sent:
+            if allowed >= most:
+                raise TooLarge(f"The reply would be over the limit of {format_size(most)}. Ask for less at once.")
+            allowed = min(4 * allowed, most)
+            with await self._ledger["replies"].reserve(REPLY_COPIES * allowed):
+                sent = await self._try(writer, allowed)
+
+    async def _try(self, writer: Writer, allowed: int) -> bool:
+        out = bytearray()
+        for step, length in enumerate(writer(out), 1):
+            if length > allowed:
+                return False
+            if not step % STEPS_PER_TURN:
+                await asyncio.sleep(0)
+        stuck = asyncio.get_running_loop().call_later(self._timeout, lambda: _hang_up(self.context.peer()))
+        try:
+            await self.context.write(bytes(out))
+        finally:
+            stuck.cancel()
+        return True
+
+
+def _hang_up(peer: str) -> None:
+    """gRPC gives a server no way to take back a write, or to end its call, so the client's connection has to go."""
+    host, _, port = unquote(peer).partition(":")[2].rpartition(":")
+    for descriptor in os.listdir("/dev/fd"):  # noqa: PTH208
+        with suppress(OSError), _borrowed(int(descriptor)) as link:
+            address = link.getpeername() if link.family in (socket.AF_INET, socket.AF_INET6) else ("", 0)
+            if (address[0].removeprefix("::ffff:"), address[1]) == (host.strip("[]"), int(port)):
+                link.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    link = socket.socket(fileno=descriptor)
+    try:
+        yield link
+    finally:
+        link.detach()
+
+
+def handler(method: Callable[[Call], Awaitable[None]], ledger: Ledger, limits: Limits, timeout: float) -> Any:
+    streams = ledger["streams"]
+
+    async def serve(_: object, context: Any) -> None:
+        call = Call(context, ledger, limits, timeout)
+        try:
+            if not streams.has_room(STREAM):
+                raise Overloaded(f"The server has {limits.streams} calls open, which is its limit. Retry shortly.")
+            charge = await streams.reserve(STREAM)
+            with charge, call.parsed:
+                return await method(call)
+        except ForebayError as error:
+            status, message = STATUSES[type(error)], str(error)
+        except grpc.aio.BaseError:  # The client has gone.
+            return None
+        # Set, not raised: the abort's traceback would keep the request in memory until a collection.
+        context.set_code(status)
+        context.set_details(message)
+        return None
+
+    return grpc.stream_stream_rpc_method_handler(serve)

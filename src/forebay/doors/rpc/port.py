@@ -1,0 +1,69 @@
+"""The gRPC server: its TLS, and its bounds on what arrives before a call reaches us."""
+
+import ssl
+from typing import Any
+
+import grpc
+
+from forebay.doors.rpc.calls import handler
+from forebay.doors.rpc.standard import Methods, standard_services
+from forebay.errors import StartupError
+from forebay.options import GrpcOptions
+from forebay.serving.service import Service
+
+WINDOW = 8 << 10
+"""Bytes that a client may send on a call before we ask for its message."""
+MOST_METADATA = 8 << 10
+IDLE_CONNECTION_MS = 300_000
+
+
+def read_credentials(options: GrpcOptions) -> Any:
+    """None without TLS. Python's ssl reads the files first, since gRPC would say only that it could not listen."""
+    cert, key, authority = options.grpc_tls_cert, options.grpc_tls_key, options.grpc_tls_client_ca
+    if not (cert and key):
+        return None
+    context, suspect = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), f"the certificate {cert} with the key {key}"
+    try:
+        context.load_cert_chain(cert, key, password="")
+        if authority:
+            suspect = f"the client CA {authority}"
+            context.load_verify_locations(authority)
+    except OSError as error:
+        raise StartupError(f"Cannot use {suspect}: {error.strerror}. Give matching, unencrypted PEM files.") from None
+    pair = key.read_bytes(), cert.read_bytes()
+    return grpc.ssl_server_credentials([pair], authority and authority.read_bytes(), bool(authority))
+
+
+async def open_port(
+    service: Service, doors: dict[Any, Methods], address: str, credentials: Any, timeout: float
+) -> grpc.aio.Server:
+    """`doors` maps each service's descriptor to its methods."""
+    limits = service.limits
+    settings = {
+        "so_reuseport": 0,
+        "max_receive_message_length": limits.message,
+        "max_metadata_size": MOST_METADATA,
+        "absolute_max_metadata_size": MOST_METADATA,
+        "compression_enabled_algorithms_bitset": 1,  # None but identity: a message could inflate without limit.
+        "http2.bdp_probe": 0,  # It would widen every window to megabytes.
+        "http2.lookahead_bytes": WINDOW,
+        "tcp_receive_buffer_size": 2 * WINDOW,
+        "max_concurrent_streams": limits.streams,
+        "max_allowed_incoming_connections": limits.grpc_connections,
+        "server.max_pending_requests": limits.grpc_backlog,
+        "server.max_pending_requests_hard_limit": limits.grpc_backlog,
+        "server_handshake_timeout_ms": int(1000 * timeout),
+        "max_connection_idle_ms": IDLE_CONNECTION_MS,
+        "enable_channelz": 0,
+    }
+    server = grpc.aio.server(options=[(f"grpc.{name}", value) for name, value in settings.items()])
+    services = {door.full_name: methods for door, methods in doors.items()}
+    for name, methods in (services | standard_services(service.link, list(doors))).items():
+        handlers = {method: handler(serve, service.ledger, limits, timeout) for method, serve in methods.items()}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+    try:
+        server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartupError(f"Cannot listen on {address}. Change --grpc-port.") from None
+    await server.start()
+    return server

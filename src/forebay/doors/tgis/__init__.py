@@ -1,0 +1,1 @@
+"""IBM TGIS's gRPC service, `fmaas.GenerationService`."""

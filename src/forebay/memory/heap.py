@@ -1,0 +1,32 @@
+"""This process's own memory: how much is resident, and getting what it has freed back to the system."""
+
+import ctypes
+import gc
+
+import psutil
+
+_LIBC = ctypes.CDLL(None)
+_GLIBC = hasattr(_LIBC, "malloc_trim")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def resident() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def keep_compact() -> None:
+    """Left alone, glibc keeps freed blocks of up to 32 MiB, in a separate heap for each thread."""
+    if _GLIBC:
+        _LIBC.mallopt(_M_ARENA_MAX, 1)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 20)
+
+
+def trim() -> None:
+    if _GLIBC:
+        _LIBC.malloc_trim(0)
+
+
+def tidy() -> None:
+    gc.collect()
+    trim()

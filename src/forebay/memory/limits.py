@@ -1,0 +1,106 @@
+"""How large each of the ledger's accounts may grow, and the limits on requests that follow from that."""
+
+from dataclasses import dataclass
+
+KIB, MIB = 1 << 10, 1 << 20
+CONNECTION, STREAM = 128 * KIB, 64 * KIB
+"""An HTTP connection with its socket's buffers, and a gRPC call with its flow-control window."""
+GRPC_CONNECTION, GRPC_BACKLOG_CALL = 32 * KIB, 16 * KIB
+"""What gRPC's core holds for a connection, and for a call that it has not yet handed to us."""
+TOKENIZING = 512
+"""Bytes for each byte of text. Prose takes 120, and 490 is the worst we found: a word in every byte, with offsets."""
+JSON_PARSING, PROTOBUF_PARSING = 10, 40
+"""Bytes for each byte of a body that is mostly text, and of a message that is all empty parts."""
+REPLY_COPIES = 4
+TEXT_PER_TOKEN = 8
+"""However small the budget, a prompt may fill the context at this many bytes a token."""
+CONCURRENT_MESSAGES = 16
+
+
+def largest(limit: int) -> int:
+    """What an account gives to large charges. The rest is kept so that small requests never wait for them."""
+    return limit * 3 // 4
+
+
+@dataclass(frozen=True)
+class Share:
+    """A percentage of what the model leaves of the budget, within bounds, and enough for one full-length request."""
+
+    percent: float
+    least_mib: int
+    most_mib: int
+    per_token: int = 0
+
+    def of(self, spare: int, length: int) -> int:
+        share = min(max(int(spare * self.percent / 100), self.least_mib * MIB), self.most_mib * MIB)
+        return max(share, length * self.per_token * 4 // 3 + 1)
+
+
+_JSON_PER_TOKEN = 3 * TEXT_PER_TOKEN  # Many clients escape all but ASCII.
+ACCOUNTS = {
+    "connections": Share(4, 36, 512),
+    "bodies": Share(1.5, 8, 256, 3 * _JSON_PER_TOKEN),
+    "parsing": Share(3, 16, 512, 2 * TEXT_PER_TOKEN * PROTOBUF_PARSING),
+    "tokenizing": Share(3, 16, 512, TEXT_PER_TOKEN * TOKENIZING),
+    "queue": Share(3, 16, 512, 256),
+    "output": Share(4, 40, 1024, 1024),
+}
+GRPC_ACCOUNTS = {
+    "streams": Share(2, 16, 256),
+    "messages": Share(1.5, 8, 256, 2 * TEXT_PER_TOKEN * 2 * CONCURRENT_MESSAGES),
+    "replies": Share(2, 22, 512, 128 * REPLY_COPIES),
+}
+GRPC_CORE = Share(2, 16, 128)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In bytes, but for the counts of connections and calls."""
+
+    accounts: dict[str, int]
+    grpc_core: int
+    length: int
+
+    @property
+    def body(self) -> int:
+        wanted = max(8 * MIB, self.length * _JSON_PER_TOKEN)
+        return min(wanted, self._largest("bodies") // 3, self._largest("parsing") // JSON_PARSING)
+
+    @property
+    def text(self) -> int:
+        return self._largest("tokenizing") // TOKENIZING
+
+    @property
+    def connections(self) -> int:
+        return self.accounts["connections"] // CONNECTION
+
+    @property
+    def streams(self) -> int:
+        return self.accounts["streams"] // STREAM
+
+    @property
+    def message(self) -> int:
+        """Its size is unknown until it has been read, so each read is charged for two copies of the largest."""
+        wanted, reading = max(4 * MIB, self.length * 2 * TEXT_PER_TOKEN), self._largest("messages")
+        return min(wanted, reading // (2 * CONCURRENT_MESSAGES), self._largest("parsing") // PROTOBUF_PARSING)
+
+    @property
+    def reply(self) -> int:
+        return self._largest("replies") // REPLY_COPIES
+
+    @property
+    def grpc_connections(self) -> int:
+        return self.grpc_core // 2 // GRPC_CONNECTION
+
+    @property
+    def grpc_backlog(self) -> int:
+        return self.grpc_core // 2 // GRPC_BACKLOG_CALL
+
+    def _largest(self, account: str) -> int:
+        return largest(self.accounts[account])
+
+
+def choose_limits(spare: int, length: int, grpc: bool, further: dict[str, int]) -> Limits:
+    shares = ACCOUNTS | (GRPC_ACCOUNTS if grpc else {})
+    accounts = {name: share.of(spare, length) for name, share in shares.items()}
+    return Limits(accounts | further, GRPC_CORE.of(spare, length) if grpc else 0, length)

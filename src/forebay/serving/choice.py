@@ -1,0 +1,144 @@
+"""One sequence's output. It is kept as ids and packed scores, and becomes text only when somebody reads it.
+
+So its size is known before it starts, and neither the engine nor the ledger ever has to wait for a reader.
+"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from forebay.backends.scores import Score, Scores
+from forebay.engine.messages import Ids, Submit, Update
+from forebay.errors import EngineFailure
+from forebay.serving.request import Sampling
+from forebay.text.detokenizer import Detokenizer
+from forebay.text.stops import StopStrings
+from forebay.text.tokenizer import Tokenizer
+
+Finish = Literal["stop", "length", "time"]
+
+
+@dataclass(slots=True)
+class Event:
+    """One more token of a choice. Only the last event has `finish`, and only that one may lack a token."""
+
+    choice: "Choice"
+    place: int
+    """How many tokens came before it."""
+    offset: int
+    """Where its token starts in the choice's text."""
+    token: int | None = None
+    text: str = ""
+    finish: Finish | None = None
+
+    @property
+    def score(self) -> Score:
+        return self.choice.scores[self.place]
+
+
+class Choice:
+    """Times are on the monotonic clock."""
+
+    def __init__(
+        self, index: int, request: Submit, prefix: int, sampling: Sampling, tokenizer: Tokenizer, arrived: float
+    ) -> None:
+        self.index, self.request, self.sampling, self.tokenizer = index, request, sampling, tokenizer
+        self.tokens, self.scores, self.prompt_scores = Ids(), Scores(request.logprobs), Scores(request.prompt_logprobs)
+        self.cut: Finish | None = None
+        """Why no more tokens will come, where that is not a stop string."""
+        self.stop_string: str | None = None
+        self.cached = 0
+        self.arrived_at = self.admitted_at = self.first_at = self.last_at = arrived
+        self.prefix = prefix
+        """Places at the start of the request's prompt that a soft prompt takes."""
+        self._watcher = Reader(self) if sampling.stop else None
+
+    @property
+    def prompt(self) -> memoryview:
+        return memoryview(self.request.prompt)[self.prefix :]
+
+    @property
+    def finish(self) -> Finish | None:
+        return self.cut if self.stop_string is None else "stop"
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        """The request's stop string or token id that ended it, if one did."""
+        if self.stop_string is None and self.cut == "stop" and self.tokens[-1] in self.sampling.stop_token_ids:
+            return self.tokens[-1]
+        return self.stop_string
+
+    def advance(self, update: Update) -> bool:
+        """Returns whether there is anything new to read."""
+        self.prompt_scores.packed += update.prompt_scores
+        if update.finish == "error":
+            raise EngineFailure("The model's logits are NaN or infinite for this input. Check its weights.")
+        if not (update.tokens or update.finish):
+            return False
+        self.last_at = time.monotonic()
+        if not self.tokens:
+            self.first_at, self.admitted_at = self.last_at, update.admitted_at
+            self.cached = max(0, update.cached_tokens - self.prefix)
+        self.tokens.extend(update.tokens)
+        self.scores.packed += update.scores
+        self.end(update.finish)
+        return True
+
+    def end(self, cut: Finish | None) -> None:
+        self.cut = cut
+        if watcher := self._watcher:
+            while watcher.ready:
+                next(watcher)
+            self.stop_string = watcher.stops.matched
+            del self.tokens[watcher.count :]
+            if self.finish:
+                self._watcher = None
+
+    def texts(self) -> Iterator[str]:
+        for event in Reader(self):
+            yield event.text
+
+
+class Reader:
+    """A place in a choice's output. As an iterator, it stops where the output does so far."""
+
+    def __init__(self, choice: Choice) -> None:
+        sampling = choice.sampling
+        self.count, self.done = 0, False
+        self.stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
+        self._choice, self._length = choice, 0
+        self._detokenizer = Detokenizer(choice.tokenizer, choice.prompt, sampling.skip_special_tokens)
+
+    @property
+    def ready(self) -> bool:
+        return not self.done and (self.count < len(self._choice.tokens) or self._choice.cut is not None)
+
+    def __iter__(self) -> Iterator[Event]:
+        return self
+
+    def __next__(self) -> Event:
+        if not self.ready:
+            raise StopIteration
+        choice = self._choice
+        event = Event(choice, self.count, self._length)
+        event.finish = cut = choice.cut if self.count + 1 >= len(choice.tokens) else None
+        if self.count < len(choice.tokens):
+            event.token = choice.tokens[self.count]
+            self.count += 1
+            if cut != "stop" or choice.sampling.include_stop_token_in_output:
+                self._add(event, self._detokenizer.push(event.token), cut)
+        if cut and self.stops.matched is None:
+            self._add(event, self._detokenizer.flush(), cut)
+            event.text += self.stops.flush()
+        self.done = event.finish is not None
+        return event
+
+    def _add(self, event: Event, text: str, cut: Finish | None) -> None:
+        sampling = self._choice.sampling
+        past = self.count - sampling.min_tokens
+        active = past >= 0 and not cut if sampling.limits_first else past > 0
+        self._length += len(text)
+        event.text += self.stops.push(text, active)
+        if self.stops.matched is not None:
+            event.finish = "stop"

@@ -1,0 +1,104 @@
+"""A running engine as the front sees it: commands go in, reports come out, and it is well or it is not."""
+
+import asyncio
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from forebay.engine.messages import Command, Report, Resize
+from forebay.errors import EngineFailure
+from forebay.memory.plan import MemoryPlan
+from forebay.serving.engine_process import EngineProcess
+from forebay.serving.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+STALLED = "The engine has stopped making steps. Restart the server if this lasts."
+
+
+class Link:
+    def __init__(self, engine: EngineProcess, plan: MemoryPlan, step_seconds: float) -> None:
+        self.on_report: list[Callable[[Report], None]] = []
+        self.on_fault: list[Callable[[str], None]] = []
+        self._engine, self._floor, self._page_bytes = engine, plan.pages, plan.page_bytes
+        self._watchdog = Watchdog(step_seconds, self._on_stall)
+        self._lost: str | None = None
+        self._sent = 0
+        self._applied: float = 0
+        self._owed: deque[tuple[int, Callable[[], None]]] = deque()
+        self._changed = asyncio.Event()
+        self.lend(0, lambda: None)
+
+    def fault(self) -> str | None:
+        """What is wrong with the engine, if anything."""
+        return self._lost or (STALLED if self._watchdog.stalled else None)
+
+    def check(self) -> None:
+        if fault := self.fault():
+            raise EngineFailure(fault)
+
+    def send(self, commands: Sequence[Command]) -> None:
+        """Commands sent together take effect before the same step."""
+        self._sent += len(commands)
+        self._engine.send(commands)
+        if self._applied < self._sent:
+            self._watchdog.expect_report()
+
+    async def drain(self) -> None:
+        """Wait until what has been sent has left this process."""
+        with suppress(ConnectionError):  # `listen` reports it.
+            await self._engine.drain()
+
+    def after_commands(self, callback: Callable[[], None]) -> None:
+        """Call it once the engine has carried out everything sent so far, or has ended."""
+        if self._applied >= self._sent:
+            callback()
+        else:
+            self._owed.append((self._sent, callback))
+
+    def lend(self, size: int, done: Callable[[], None]) -> None:
+        self.send([Resize(self._floor + size // self._page_bytes, self._floor)])
+        self.after_commands(done)
+
+    async def progress(self) -> None:
+        self.check()
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def listen(self) -> None:
+        cause = "an internal error; see the server's log"
+        try:
+            cause = await self._engine.listen(self._receive)
+            log.error("The engine has ended: %s.", cause)
+        except Exception:
+            log.exception("Handling the engine's report failed.")
+        self._engine.close()
+        self.end(f"The engine has ended ({cause}). Restart the server.")
+        self._applied = math.inf
+        self._receive(Report())  # Nothing runs any more, and nothing is owed.
+
+    def end(self, reason: str) -> None:
+        """Fail every request, present and future."""
+        self._lost = reason
+        self._fail(reason)
+
+    def _on_stall(self) -> None:
+        log.error(STALLED)
+        self._fail(STALLED)
+
+    def _fail(self, reason: str) -> None:
+        self._changed.set()
+        for observer in self.on_fault:
+            observer(reason)
+
+    def _receive(self, report: Report) -> None:
+        self._watchdog.heard(report.step.seconds if report.step else None)
+        self._applied = max(self._applied, report.applied)
+        for observer in self.on_report:
+            observer(report)
+        while self._owed and self._owed[0][0] <= self._applied:
+            self._owed.popleft()[1]()
+            self._changed.set()
+        if report.running or report.waiting or self._applied < self._sent:
+            self._watchdog.expect_report()

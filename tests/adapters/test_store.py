@@ -1,0 +1,173 @@
+"""Soft prompts' files, as PyTorch and safetensors write them, and as they go wrong."""
+
+import os
+import random
+import zipfile
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from forebay.adapters.store import Store, parts
+from forebay.errors import InvalidRequest
+
+WIDTH = 6
+ROWS = torch.randn(5, WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "store/team/tuned").mkdir(parents=True)
+    return tmp_path / "store/team/tuned"
+
+
+def load(folder, id="team/tuned"):
+    store = Store(folder.parents[1], WIDTH, longest=8, most_stored=1000)
+    version = store.locate(id)
+    rows, digest = store.read(id, version, store.measure(id, version))
+    return np.vstack(list(parts(rows))), digest
+
+
+def problem(folder, id="team/tuned"):
+    with pytest.raises(InvalidRequest) as caught:
+        load(folder, id)
+    assert caught.value.field == "prefix_id"
+    return str(caught.value)
+
+
+def save(folder, name, tensor, **settings):
+    if name.endswith("safetensors"):
+        save_file({"prompt_embeddings": tensor}, folder / name)
+    else:
+        torch.save(tensor if name == "decoder.pt" else {"prompt_embeddings": tensor}, folder / name, **settings)
+
+
+NAMES = ["adapter_model.safetensors", "adapter_model.bin", "decoder.pt"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_every_file_and_type(folder, name, dtype):
+    save(folder, name, ROWS.to(dtype))
+    assert np.array_equal(load(folder)[0], ROWS.to(dtype).float())
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.nn.Parameter(ROWS),
+        ROWS.T.contiguous().T,
+        torch.cat([ROWS, ROWS], 1)[1:, 3:9],
+        ROWS[:1].expand(4, WIDTH),
+        ROWS.clone().requires_grad_(),
+    ],
+)
+def test_parameters_and_views(folder, tensor, protocol):
+    save(folder, "decoder.pt", tensor, pickle_protocol=protocol)
+    assert np.array_equal(load(folder)[0], tensor.detach())
+
+
+def test_a_state_dict_with_more_in_it(folder):
+    state = OrderedDict(other=torch.ones(3, dtype=torch.int64), prompt_embeddings=ROWS)
+    state._metadata = OrderedDict({"": {"version": 1}})
+    torch.save(state, folder / "adapter_model.bin")
+    assert np.array_equal(load(folder)[0], ROWS)
+
+
+def test_peft_wins_and_the_digest_follows_the_values(folder):
+    digests = []
+    for name, tensor in zip(NAMES[::-1], (ROWS, ROWS.double(), ROWS + 1), strict=True):
+        save(folder, name, tensor)
+        digests.append(load(folder)[1])
+    assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (torch.ones(5, 7), "shape [5, 7], but this model takes [tokens, 6]"),
+        (torch.ones(1, 5, 6), "shape [1, 5, 6]"),
+        (torch.ones(0, 6), "shape [0, 6]"),
+        (torch.ones(9, 6), "has 9 tokens"),
+        (ROWS.long(), "floating-point"),
+        (ROWS / 0, "NaN or infinite"),
+        (ROWS.double() * 1e200, "NaN or infinite"),
+    ],
+)
+def test_wrong_values(folder, name, tensor, message):
+    save(folder, name, tensor)
+    assert message in problem(folder)
+
+
+def test_the_declared_size_is_checked_before_reading(folder):
+    save(folder, "decoder.pt", torch.ones(1, 6).expand(2**40, 6))
+    assert f"has {2**40} tokens" in problem(folder)
+    save(folder, "decoder.pt", torch.ones(999, 6)[:2])
+    assert "stored in 23976 bytes" in problem(folder)
+    with zipfile.ZipFile(folder / "decoder.pt", "a") as archive:
+        for number in range(5000):
+            archive.writestr(str(number), "")
+    assert "far more than a soft prompt" in problem(folder)
+
+
+def test_pickled_code_is_not_run(folder):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    torch.save(Trap(), folder / "decoder.pt")
+    assert "bare tensor" in problem(folder)
+    torch.save({"trap": Trap(), "prompt_embeddings": ROWS}, folder / "adapter_model.bin")
+    assert np.array_equal(load(folder)[0], ROWS) and not (folder / "ran").exists()
+
+
+def test_other_things_that_people_put_there(folder):
+    assert "not in the prefix store" in problem(folder)
+    os.mkfifo(folder / "adapter_model.bin")
+    torch.save(ROWS, folder / "encoder.pt")
+    assert "encoder-decoder" in problem(folder)
+    save(folder, "decoder.pt", ROWS, _use_new_zipfile_serialization=False)
+    assert "before 1.6" in problem(folder)
+    save_file({"lora_A.weight": ROWS}, folder / "adapter_model.safetensors")
+    assert "no tensor named prompt_embeddings" in problem(folder)
+
+
+@pytest.mark.parametrize("id", ["", "../outside", "team/../../outside", "a b", "tuned\n", "a\0", "a" * 300, "a" * 9999])
+def test_bad_ids(folder, id):
+    assert "The prefix" in problem(folder, id)
+
+
+def test_nothing_outside_the_store_is_read(folder, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    save(outside, "decoder.pt", ROWS)
+    (folder.parent / "linked").symlink_to(outside)
+    (folder / "decoder.pt").symlink_to(outside / "decoder.pt")
+    for id in (str(outside), "team/linked", "team/tuned"):
+        assert "leads out of the prefix store" in problem(folder, id)
+
+
+def test_links_within_the_store_are_followed(folder):
+    save_file({"prompt_embeddings": ROWS}, folder.parent / "blob")
+    (folder / "adapter_model.safetensors").symlink_to("../blob")
+    assert np.array_equal(load(folder)[0], ROWS)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_damage_is_refused_and_never_crashes(folder, name):
+    save(folder, name, ROWS)
+    sound, rng, refused = (folder / name).read_bytes(), random.Random(0), 0
+    for _ in range(400):
+        damaged = bytearray(sound[: rng.choice([None, None, rng.randrange(1, len(sound))])])
+        damaged[rng.randrange(len(damaged))] = rng.randrange(256)
+        (folder / name).write_bytes(damaged)
+        try:
+            rows, _ = load(folder)
+        except InvalidRequest:
+            refused += 1
+        else:
+            assert name.endswith("safetensors") or np.array_equal(rows, ROWS)  # Only a zip has checksums.
+    assert refused > 150

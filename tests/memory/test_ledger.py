@@ -1,0 +1,124 @@
+import asyncio
+import random
+
+import pytest
+
+from forebay.memory import ledger as ledgers
+from forebay.memory.ledger import Ledger
+from forebay.memory.limits import MIB
+
+
+class Pool:
+    """Always uses its whole loan, and gives pages back only when `step` is called."""
+
+    def __init__(self):
+        self.used, self._owed, self._stepped = 0, [], asyncio.Event()
+
+    def lend(self, size, done):
+        self.used = max(self.used, size)
+        self._owed.append((size, done))
+
+    async def progress(self):
+        self._stepped.clear()
+        await self._stepped.wait()
+
+    def step(self):
+        while self._owed:
+            self.used, done = self._owed.pop(0)
+            done()
+        self._stepped.set()
+
+
+async def settle(pool=None):
+    for _ in range(10):
+        await asyncio.sleep(0)
+        if pool:
+            pool.step()
+
+
+def in_loop(test):
+    return lambda: asyncio.run(test())
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(ledgers, "REVIEW_SECONDS", 0.002)
+    monkeypatch.setattr(ledgers.heap, "tidy", lambda: None)
+
+
+@in_loop
+async def test_a_charge_waits_for_pages_only_when_the_headroom_is_too_small():
+    pool = Pool()
+    ledger = Ledger({"a": 100 * MIB}, 8 * MIB, pool, lambda: 0)
+    assert ledger.loan == 92 * MIB
+    await ledger["a"].reserve(2 * MIB)
+    large = asyncio.create_task(ledger["a"].reserve(50 * MIB))
+    await settle()
+    assert not large.done()
+    await settle(pool)
+    assert pool.used == 40 * MIB and large.done()
+
+
+@in_loop
+async def test_memory_that_was_released_but_is_still_resident_is_not_lent():
+    pool, resident = Pool(), [500 * MIB]
+    ledger = Ledger({"a": 100 * MIB}, 8 * MIB, pool, lambda: resident[0])
+    for growth in (30, 0):
+        with await ledger["a"].reserve(1):
+            resident[0] = (500 + growth) * MIB
+        await asyncio.sleep(0.05)
+        pool.step()
+        assert ledger.loan == pytest.approx((92 - growth) * MIB, abs=MIB)
+    assert ledger._timer is None
+
+
+@in_loop
+async def test_small_charges_pass_a_large_one_but_never_delay_it():
+    account = Ledger({"a": 80}, 8 * MIB, Pool(), lambda: 0)["a"]
+    first = await account.reserve(30)
+    large, *small = (asyncio.create_task(account.reserve(size)) for size in (60, 10, 10, 10))
+    await settle()
+    assert [task.done() for task in (large, *small)] == [False, True, True, False]
+    first.release()
+    await settle()
+    assert large.done() and account.used == 80
+    with pytest.raises(ValueError, match="for ever"):
+        await account.reserve(61)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_work_never_passes_the_total_and_leaves_nothing(seed):
+    async def run():
+        rng, pool, limits, granted = random.Random(seed), Pool(), {"a": 40 * MIB, "b": 64 * MIB}, {"a": 0, "b": 0}
+        ledger = Ledger(limits, 8 * MIB, pool, lambda: 0)
+
+        async def work(name, size):
+            with await ledger[name].reserve(size):
+                granted[name] += size
+                try:
+                    assert granted[name] <= limits[name]
+                    for _ in range(rng.randrange(20)):
+                        assert sum(granted.values()) + pool.used <= sum(limits.values())
+                        await asyncio.sleep(0)
+                finally:
+                    granted[name] -= size
+
+        tasks = []
+        for turn in range(100_000):
+            if turn < 1500 and rng.random() < 0.15:
+                name = rng.choice("ab")
+                tasks.append(asyncio.create_task(work(name, int(ledger[name].largest * rng.random() ** 5))))
+            if tasks and rng.random() < 0.05:
+                rng.choice(tasks[-8:]).cancel()
+            if rng.random() < 0.2:
+                pool.step()
+            await asyncio.sleep(0.003 if rng.random() < 0.005 else 0)
+            if turn > 1500 and all(task.done() for task in tasks):
+                break
+        assert [task.result() for task in tasks if not task.cancelled()].count(None) > 100
+        await asyncio.sleep(0.05)
+        pool.step()
+        assert [(account.used, account.waiting) for account in ledger.accounts.values()] == [(0, 0)] * 2
+        assert ledger.loan > 95 * MIB
+
+    asyncio.run(run())

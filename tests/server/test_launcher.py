@@ -1,0 +1,142 @@
+"""`text-generation-launcher`, and TLS."""
+
+import json
+import shutil
+import subprocess
+
+import grpc
+import pytest
+import trustme
+
+from forebay.cli import launcher
+from forebay.errors import StartupError
+from tests.support.server import PATIENCE, environment, refusal, serving, until
+from tests.support.tgis import EXHAUSTED, LAUNCHER, connect, failure, pb
+
+
+@pytest.fixture(scope="module")
+def launched(tiny, tmp_path_factory):
+    """Its tokenizer adds a BOS."""
+    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("launched") / "model")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    text, bos = {"Sequence": {"id": "A", "type_id": 0}}, "<|im_start|>"
+    tokenizer["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": bos, "type_id": 0}}, text],
+        "pair": [text],
+        "special_tokens": {bos: {"id": bos, "ids": [1], "tokens": [bos]}},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    variables = {"MODEL_NAME": folder, "PORT": 0, "MAX_SEQUENCE_LENGTH": 64, "MAX_BATCH_SIZE": 1, "NUM_GPUS": 1}
+    variables |= {"DEFAULT_INCLUDE_STOP_SEQS": "false", "PREFIX_STORE_PATH": "", "MAX_BATCH_WEIGHT": 9, "DTYPE": ""}
+    flags = ["--grpc-port", 0, "--max-concurrent-requests", 3, "--json-output", "--max-batch-weight", 5]
+    with serving(*flags, command=LAUNCHER, **variables) as server, connect(server) as server.tgis:
+        yield server
+
+
+def test_what_it_says_and_serves(launched):
+    assert launched.log.count("MAX_BATCH_WEIGHT has no meaning") == launched.log.count("JSON_OUTPUT has no") == 1
+    assert launched.log.count("no meaning") == 2 and "adapters" not in launched.log
+    assert launched.grpc_address.startswith("127.0.0.1:")
+    assert launched.tgis.info() == pb.ModelInfoResponse(max_sequence_length=64, max_new_tokens=63)
+    refusal(launched.http.post("/v1/completions", json={"prompt": "TLS would not guard this"}), 404)
+
+
+def test_token_limit_and_the_default_for_stops(launched):
+    response = launched.tgis.generate(new=63)
+    assert (response.input_token_count, response.generated_token_count) == (5, 59)
+    assert response.stop_reason == pb.TOKEN_LIMIT
+    assert launched.tgis.generate(stopping={"stop_sequences": [response.text[9:20]]}).text == response.text[:9]
+
+
+def test_bos_survives_truncation_in_generate_but_not_in_tokenize(launched):
+    response = launched.tgis.generate(truncate_input_tokens=3, response={"input_tokens": True})
+    assert [info.text for info in response.input_tokens] == ["<|im_start|>", "Ġa", "Ġtime"]
+    whole, tail = (launched.tgis.tokenize("Once upon", return_tokens=True, truncate_input_tokens=n)[0] for n in (0, 2))
+    assert (whole.tokens, tail.tokens) == (["<|im_start|>", "Once", "Ġupon"], ["Once", "Ġupon"])
+
+
+def test_each_input_counts_toward_the_limit_and_time_runs_in_the_queue(launched):
+    tgis = launched.tgis
+    launched.engine.suspend()
+    try:
+        streams = [tgis.stream(), tgis.stream()]
+        until(lambda: launched.metric("forebay:memory_used_bytes", account="queue") > 8192)
+        assert "queue is full" in failure(EXHAUSTED, tgis.batch, ["a", "b"])
+        late = tgis.generate(stopping={"time_limit_millis": 50}, response={"input_tokens": True})
+    finally:
+        launched.engine.resume()
+    assert late == pb.GenerationResponse(input_token_count=5, stop_reason=pb.TIME_LIMIT)
+    assert [list(stream)[-1].generated_token_count for stream in streams] == [20, 20]
+    launched.wait_until_idle()
+
+
+def test_default_ports(monkeypatch):
+    monkeypatch.delenv("PORT", raising=False)
+    given = launcher.parse(["--model-name", "m", "--output-special-tokens", "--dtype-str", "float16"])
+    options, grpc = launcher.translate(given)
+    assert (given.port, grpc.grpc_port, options.max_num_seqs + options.max_queued) == (3000, 8033, 512)
+    assert (options.dtype, grpc.tgis_output_special_tokens, grpc.tgis_exclude_stop_sequences) == (
+        "float16",
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("variables", "named"),
+    [
+        ({"MODEL_NAME": ""}, "MODEL_NAME"),
+        ({"NUM_SHARD": "2"}, "NUM_SHARD"),
+        ({"NUM_GPUS": "4"}, "NUM_GPUS"),
+        ({"QUANTIZE": "gptq"}, "QUANTIZE"),
+        ({"DTYPE_STR": "int8"}, "int8"),
+        ({"DTYPE": "float16", "DTYPE_STR": "float32"}, "DTYPE and DTYPE_STR"),
+        ({"TLS_CERT_PATH": "cert.pem"}, "--tls-key-path"),
+        ({"TLS_CERT_PATH": "cert.pem", "TLS_KEY_PATH": "key.pem"}, "cert.pem"),
+        ({"MAX_SEQUENCE_LENGTH": "99999"}, "--max-sequence-length is 99999"),
+        (
+            {"MAX_SEQUENCE_LENGTH": "64", "MAX_PROMPT_PREFIX_LENGTH": "64", "PREFIX_STORE_PATH": "."},
+            "prefix-length is 64",
+        ),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_honoured_is_refused_by_name(tiny, monkeypatch, variables, named):
+    for name, value in ({"MODEL_NAME": str(tiny), "PORT": "0", "GRPC_PORT": "0"} | variables).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("sys.argv", ["launcher"])
+    with pytest.raises(StartupError, match=named):
+        launcher.launch()
+
+
+def test_an_encoder_decoder_model_is_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "is_encoder_decoder": True}))
+    variables = environment(MODEL_NAME=tmp_path, PORT=0, GRPC_PORT=0)
+    done = subprocess.run(LAUNCHER, env=variables, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 1 and "Encoder-decoder models such as t5" in done.stderr
+
+
+@pytest.mark.parametrize("mutual", [False, True])
+def test_tls(tiny, tmp_path, mutual):
+    def credentials(identity=None):
+        own = (identity.private_key_pem.bytes(), identity.cert_chain_pems[0].bytes()) if identity else ()
+        return grpc.ssl_channel_credentials(authority.cert_pem.bytes(), *own)
+
+    authority = trustme.CA()
+    certificate, paths = authority.issue_cert("127.0.0.1"), {}
+    files = {"TLS_CERT_PATH": certificate.cert_chain_pems[0], "TLS_KEY_PATH": certificate.private_key_pem}
+    for name, pem in (files | ({"TLS_CLIENT_CA_CERT_PATH": authority.cert_pem} if mutual else {})).items():
+        paths[name] = tmp_path / name
+        paths[name].write_bytes(pem.bytes().replace(b"\n", b"\r\n"))
+    with serving("--model-name", tiny, "-p", 0, "-g", 0, command=LAUNCHER, **paths) as server:
+        with connect(server, credentials(authority.issue_cert("client") if mutual else None)) as client:
+            assert client.generate().generated_token_count == 20
+        for refused in [None, *[credentials(), credentials(trustme.CA().issue_cert("client"))] * mutual]:
+            with connect(server, refused) as client:
+                failure(grpc.StatusCode.UNAVAILABLE, client.info)
+        with connect(server, credentials(authority.issue_cert("client"))) as client:
+            next(stream := client.stream(new=1000, stopping={"min_new_tokens": 1000}))
+            server.process.terminate()  # It drains.
+            assert list(stream)[-1].generated_token_count == 1000
+        assert server.process.wait(PATIENCE) == 0

@@ -1,0 +1,177 @@
+"""What the doors do at the limits of a small budget. That the budget then holds is for benchmarks/memory.py to show."""
+
+import json
+import re
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from http.client import HTTPResponse
+
+import grpc
+import pytest
+
+from forebay.doors.http.connections import VISITORS
+from forebay.memory.limits import ACCOUNTS, GRPC_ACCOUNTS
+from forebay.memory.sizes import parse_size
+from tests.support.checkpoints import SMOL, hub_folder
+from tests.support.server import PATIENCE, forebay, refusal, serving, until
+from tests.support.tgis import EXHAUSTED, connect, failure
+
+LENGTH = 1024
+HEAVIEST = {"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": LENGTH - 1, "ignore_eos": True}
+FLAGS = ["--memory", "600MiB", "--max-model-len", LENGTH, "--threads", 1, "--grpc-port", 0]
+
+
+@pytest.fixture(scope="module")
+def small(tiny):
+    with serving(tiny, *FLAGS, "--client-timeout", 2) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def ledger_returns_to_idle(small):
+    yield
+    small.wait_until_idle()
+    until(lambda: small.metric("forebay:memory_used_bytes", account="connections") <= 2 * 128 << 10)
+
+
+def stated(server, pattern):
+    return parse_size(re.search(pattern, server.log)[1].replace(",", ""))
+
+
+def exchange(link, data):
+    link.sendall(data)
+    with HTTPResponse(link) as response:
+        response.begin()
+        return response.status, response.read()
+
+
+def connection(server):
+    return socket.create_connection(server.address, PATIENCE)
+
+
+def test_the_plan_is_printed_and_served_and_needs_only_the_config(small, tiny, tmp_path):
+    planned = {s.labels["account"]: s.value for s in small.samples() if s.name == "forebay:memory_planned_bytes"}
+    assert 599 << 20 < sum(planned.values()) <= small.metric("forebay:memory_budget_bytes") == 600 << 20
+    assert all(f"\n  {name} " in small.log for name in planned.keys() - {"kv"})
+    (tmp_path / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    status, output, _ = forebay("plan", tmp_path, *FLAGS)
+    assert status == 0
+    for name in ("weights", "workspace", "output"):
+        assert re.search(f"  {name} .*", output)[0] in small.log
+    fitting = [int(re.search(r"fit at once: (\d+)", text)[1]) for text in (output, small.log)]
+    assert fitting[0] == pytest.approx(fitting[1], rel=0.15)
+
+
+def test_a_plan_for_a_model_larger_than_this_machine(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+    sizes |= {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
+    config = json.loads((hub_folder(SMOL) / "config.json").read_text()) | sizes | {"tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    status, output, _ = forebay("plan", tmp_path, "--memory", "256GiB")
+    assert status == 0 and re.search(r"weights +131\.4\d GiB", output) and "131072 tokens" in output
+    assert "does not fit" in forebay("plan", tmp_path, "--memory", "160GiB")[1]
+    assert "Set --memory" in forebay("plan", tmp_path, "--memory", "64GiB")[2]
+
+
+def test_what_could_never_fit_is_refused_at_once(small):
+    assert (
+        "raise --memory"
+        in refusal(small.http.post("/v1/completions", json=HEAVIEST | {"prompt": ["a"] * 2}))["message"]
+    )
+    text = "a" * (stated(small, r"each text up to (.*)") + 1024)
+    for path, body in (("/tokenize", {"prompt": text}), ("/v1/chat/completions", {"messages": [{"role": text * 5}]})):
+        assert "this server's limit" in refusal(small.http.post(path, json=body))["message"]
+    assert "values" in refusal(small.http.post("/detokenize", json={"tokens": [1] * 400_000}), 413)["message"]
+    with connect(small) as client:
+        details = {"input_tokens": True, "token_logprobs": True, "top_n_tokens": 20}
+        assert "reply would be over" in failure(EXHAUSTED, client.batch, [" a" * 1000] * 16, new=1, response=details)
+
+
+def test_what_fits_later_waits_while_small_requests_pass_and_the_kv_pool_gives_way(small):
+    lent = sum(
+        s.value
+        for s in small.samples()
+        if s.name == "forebay:memory_planned_bytes" and s.labels["account"] in ACCOUNTS | GRPC_ACCOUNTS
+    )
+    with ThreadPoolExecutor(1) as pool, small.send(**HEAVIEST | {"n": 100}) as first:
+        until(lambda: small.metric("num_requests_running") == 100)
+        assert small.metric("forebay:memory_lent_bytes") <= lent - small.charged()["output"]
+        second = pool.submit(small.post, "/v1/completions", **HEAVIEST | {"stop": list("aeiou")})
+        until(lambda: small.metric("forebay:memory_waiting", account="output") == 1)
+        assert len(small.ids()) == 16 and not second.done()
+        first.close()
+        assert len(second.result()["choices"]) == 128
+    until(lambda: small.metric("forebay:memory_lent_bytes") > lent - (32 << 20))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reader_that_stops_is_dropped(small, stream):
+    with small.send(**HEAVIEST | {"n": 2, "stream": stream}) as link:
+        until(lambda: small.charged())
+        until(lambda: not small.charged())
+        with pytest.raises(ConnectionResetError):
+            while link.recv(1 << 20):
+                pass
+
+
+def test_a_grpc_reader_that_stops_is_dropped(small):
+    details = {"generated_tokens": True, "top_n_tokens": 20}
+    with connect(small, options=[("grpc.http2.bdp_probe", 0)]) as client, connect(small) as other:
+        other.info()
+        stream = client.stream(new=1000, stopping={"min_new_tokens": 1000}, response=details)
+        until(lambda: small.charged())
+        until(lambda: not small.charged())
+        failure(grpc.StatusCode.UNAVAILABLE, list, stream)
+        assert other.generate().generated_token_count == 20
+
+
+def test_a_sender_that_stops_is_dropped(small):
+    with connection(small) as link:
+        assert exchange(link, b"POST /tokenize HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")[0] == 408
+    with connect(small) as client:
+        silent = client.channel.stream_unary("/fmaas.GenerationService/Generate")
+        assert "did not arrive" in failure(
+            grpc.StatusCode.DEADLINE_EXCEEDED, silent, (time.sleep(4) or b"" for _ in "a")
+        )
+
+
+@pytest.mark.parametrize(
+    "headers", [b"a: b\r\n" * 101 + b"\r\n", b"a: " + b"b" * 20_000 + b"\r\n\r\n", b"a: " + b"b" * 999_999], ids=len
+)
+def test_too_many_headers(small, headers):
+    with connection(small) as link:
+        status, body = exchange(link, b"GET /health HTTP/1.1\r\n" + headers)
+    assert status == json.loads(body)["error"]["code"] == 431
+
+
+def test_pipelined_requests_are_not_queued(small):
+    with connection(small) as link:
+        assert exchange(link, b"GET /health HTTP/1.1\r\n\r\n" * 200) == (200, b"")
+        assert link.recv(1) == b""
+
+
+def test_connections_past_the_limit(small):
+    post = b'POST /tokenize HTTP/1.1\r\nContent-Length: 15\r\n\r\n{"prompt": "a"}'
+    with ExitStack() as stack:
+        # Each declares a large body, so none is idle or times out.
+        for _ in range(stated(small, r"(\S+) over HTTP")):
+            stack.enter_context(connection(small)).sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 999999\r\n\r\n")
+        for _ in range(2 * VISITORS):
+            with connection(small) as link:
+                status, body = exchange(link, post)
+        assert status == 429 and "no room for another connection" in json.loads(body)["error"]["message"]
+        assert small.http.get("/health").status_code == 200
+    with ExitStack() as stack:
+        for _ in range(600):
+            stack.enter_context(connection(small))
+        until(lambda: small.http.post("/tokenize", json={"prompt": "Silent ones give way."}).status_code == 200)
+
+
+def test_grpc_calls_past_the_limit(small):
+    limit = stated(small, r"(\S+) gRPC calls")
+    with connect(small) as first, connect(small) as second:
+        watches = [first.channel.unary_stream("/grpc.health.v1.Health/Watch")(b"") for _ in range(limit)]
+        assert all(next(watch) for watch in watches)
+        assert f"{limit} calls open" in failure(EXHAUSTED, second.info)

@@ -1,0 +1,195 @@
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.checkpoints import GPT2, hub_folder
+from tests.support.server import refusal, serving, until
+from tests.support.tgis import INVALID, connect, failure, pb
+
+TEXT = "The water waits in the basin until"
+WIDTH, LONG = 60, 2000
+"""The tiny model's, and a length of which the cache below holds two."""
+LOADS, PINNED = "forebay:soft_prompt_loads_total", "forebay:soft_prompt_pinned_bytes"
+
+
+def tune(model, folder, tokens):
+    """Embeddings of ordinary words, disturbed."""
+    torch.manual_seed(tokens)
+    tuned = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=tokens)).eval()
+    rows = model.get_input_embeddings().weight[torch.randint(300, 3000, (tokens,))]
+    tuned.prompt_encoder["default"].embedding.weight.data = rows + 0.02 * torch.randn_like(rows)
+    tuned.save_pretrained(folder)
+    return tuned
+
+
+def check_against_peft(server, tuned, id):
+    ids = server.post("/tokenize", prompt=TEXT)["tokens"]
+    made = tuned.generate(input_ids=torch.tensor([ids]), do_sample=False, max_new_tokens=16, eos_token_id=None)
+    with torch.no_grad():
+        rows = tuned(input_ids=made).logits[0, -made.shape[1] : -1].log_softmax(-1)
+    [choice] = server.complete(TEXT, prefix_id=id, max_tokens=16, ignore_eos=True, echo=True, logprobs=0).choices
+    assert ids + choice.token_ids == made[0].tolist()
+    expected = rows.gather(1, made[0, 1:, None])[:, 0].tolist()
+    assert choice.logprobs.token_logprobs == [None, *(pytest.approx(value, abs=0.02) for value in expected)]
+    assert choice.token_ids != server.ids(TEXT, max_tokens=16, ignore_eos=True)
+    with connect(server) as client:
+        response = client.generate(TEXT, prefix_id=id, new=16)
+    assert (TEXT + response.text, response.input_token_count) == (choice.text, len(ids))
+
+
+@pytest.mark.filterwarnings("ignore:Position ids")
+@pytest.mark.parametrize("tokens", [1, 8, 70])
+def test_output_equals_pefts(smol, smol_oracle, store, tokens):
+    check_against_peft(smol, tune(smol_oracle, store / f"peft/{tokens}", tokens), f"peft/{tokens}")
+
+
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_output_equals_pefts_with_learnt_positions(tmp_path):
+    tuned = tune(AutoModelForCausalLM.from_pretrained(hub_folder(GPT2)), tmp_path / "tuned", 12)
+    with serving(hub_folder(GPT2), "--grpc-port", 0, "--prefix-store-path", tmp_path) as server:
+        check_against_peft(server, tuned, "tuned")
+
+
+def test_with_no_store_nothing_is_reserved_and_a_prefix_is_refused(server):
+    assert "adapters" not in server.log
+    error = refusal(server.http.post("/v1/completions", json={"prompt": "a", "prefix_id": "tuned"}))
+    assert error["param"] == "prefix_id" and "PREFIX_STORE_PATH" in error["message"]
+
+
+@pytest.fixture(scope="module")
+def small(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("store")
+    flags = ["--grpc-port", 0, "--threads", 1, "--max-model-len", 8192, "--scheduler-policy", "guaranteed-no-evict"]
+    with serving(tiny, *flags, PREFIX_STORE_PATH=folder, PROMPT_CACHE_SIZE_MB=1) as server, connect(server) as client:
+
+        def put(id, tokens, seed=0, scale=1.0):
+            (folder / id).mkdir(exist_ok=True)
+            rows = torch.randn(tokens, WIDTH, generator=torch.Generator().manual_seed(seed))
+            torch.save(rows * scale, folder / id / "decoder.pt")
+            return id
+
+        server.put, server.tgis, server.folder = put, client, folder
+        yield server
+        server.wait_until_idle()
+        assert server.metric(PINNED) == 0
+
+
+def test_its_kv_is_shared_by_content(small):
+    def run(id, **fields):
+        before = small.metric("tgi_batch_inference_count_total", method="prefill")
+        answer = small.complete(list(range(100, 140)), prefix_id=id, **fields)
+        assert answer.usage.prompt_tokens == 40
+        steps = small.metric("tgi_batch_inference_count_total", method="prefill") - before
+        return answer.choices[0].token_ids, answer.usage.prompt_tokens_details.cached_tokens, steps
+
+    small.ids()
+    ids, cached, steps = run(small.put("first", 1000, seed=1))
+    assert cached == 0 and steps > 1  # It counts in the step's budget.
+    assert run(small.put("same-values", 1000, seed=1)) == (ids, 24, 1)
+    assert run("first", cache_salt="other")[:2] == (ids, 0)
+    other, cached, _ = run(small.put("other-values", 1000, seed=2))
+    assert other != ids and cached == 0
+
+
+def test_a_replaced_or_removed_file_is_noticed(small):
+    first = small.ids(prefix_id=small.put("changing", 9, seed=1))
+    assert (
+        first != small.ids(prefix_id=small.put("changing", 9, seed=2)) == small.ids(prefix_id=small.put("b", 9, seed=2))
+    )
+    (small.folder / "changing/decoder.pt").unlink()
+    assert "not in the prefix store" in failure(INVALID, small.tgis.generate, prefix_id="changing")
+
+
+def test_it_counts_in_the_length(small):
+    id, text = small.put("long", LONG), " a" * (8192 - LONG - 2)
+    response = small.tgis.generate(text, prefix_id=id)
+    assert (response.generated_token_count, response.stop_reason) == (2, pb.TOKEN_LIMIT)
+    assert f"after a prefix of {LONG}" in failure(INVALID, small.tgis.generate, text + " a a", prefix_id=id)
+    assert "4096" in failure(INVALID, small.tgis.generate, prefix_id=small.put("too-long", 4097))
+
+
+def test_its_places_are_padding_in_input_tokens_and_it_needs_no_text(small):
+    details = {"input_tokens": True, "token_logprobs": True}
+    infos = small.tgis.generate("Once", prefix_id=small.put("short", 2), response=details).input_tokens
+    assert [(i.text, math.isnan(i.logprob)) for i in infos] == [
+        ("<|im_end|>", True),
+        ("<|im_end|>", False),
+        ("Once", False),
+    ]
+    assert (
+        small.tgis.generate("", prefix_id="short").text
+        == small.complete("", prefix_id="short", max_tokens=20).choices[0].text
+    )
+    assert small.chat(prefix_id="short").choices[0].token_ids != small.chat().choices[0].token_ids
+
+
+def test_concurrent_misses_load_once(small):
+    id, before = small.put("popular", LONG, seed=3), small.metric(LOADS)
+    with ThreadPoolExecutor(16) as pool:
+        assert len({tuple(ids) for ids in pool.map(lambda _: small.ids(prefix_id=id), range(16))}) == 1
+    assert small.metric(LOADS) == before + 1
+
+
+def test_the_least_recently_used_goes_first(small):
+    for seed, id in enumerate("xyz"):
+        small.put(id, LONG, seed)
+    loads = []
+    for id in "xyxzxy":
+        before = small.metric(LOADS)
+        small.ids(prefix_id=id, max_tokens=1)
+        loads.append(small.metric(LOADS) - before)
+        assert small.metric("forebay:memory_used_bytes", account="adapters") <= 2**20
+    assert loads == [1, 1, 0, 1, 0, 1]
+
+
+def test_pinned_entries_stay_and_others_wait_for_them(small):
+    ids = [small.put(f"pinned-{seed}", LONG, seed + 10) for seed in range(3)]
+    expected, endless = small.ids(prefix_id=ids[2]), {"prompt": "a", "max_tokens": 6000, "ignore_eos": True, "n": 16}
+    with (
+        ThreadPoolExecutor(1) as pool,
+        small.send(prefix_id=ids[0], **endless) as first,
+        small.send(prefix_id=ids[1], **endless),
+    ):
+        until(lambda: small.metric("num_requests_running") == 32)
+        third = pool.submit(small.ids, prefix_id=ids[2])
+        until(lambda: small.metric("num_requests_waiting") == 1)
+        assert len(small.ids()) == 16 and not third.done()
+        late = small.tgis.generate(prefix_id=ids[2], stopping={"time_limit_millis": 20})
+        assert (late.stop_reason, late.generated_token_count) == (pb.TIME_LIMIT, 0)
+        assert 2 * 4 * WIDTH * LONG < small.metric(PINNED) <= 2**20
+        first.close()
+        assert third.result() == expected
+
+
+def test_a_bad_prefix_fails_only_its_request(small):
+    good, bad = small.put("good", 40), small.put("bad", 40, scale=math.inf)
+    expected, failures = small.ids(prefix_id=good), small.metric("tgi_prompt_load_failure_total")
+    with small.complete(prefix_id=good, stream=True) as stream:
+        response = small.http.post("/v1/completions", json={"prompt": "a", "prefix_id": bad, "stream": True})
+        assert "NaN" in refusal(response)["message"]
+        assert "NaN" in failure(INVALID, lambda: next(small.tgis.stream(prefix_id=bad)))
+        assert "valid id" in failure(INVALID, small.tgis.generate, prefix_id="../good")
+        assert [chunk.choices[0].token_ids[0] for chunk in stream] == expected
+    assert small.metric("tgi_prompt_load_failure_total") == failures + 3
+    assert small.ids(prefix_id=small.put("bad", 40)) == expected
+
+
+def test_clients_that_leave_at_any_moment_leave_nothing_behind(small):
+    ids = [small.put(f"churn-{seed}", 500 + 300 * seed, seed) for seed in range(8)]
+    expected = {id: small.ids(prefix_id=id, max_tokens=2) for id in ids}
+
+    def visit(turn):
+        id = ids[turn * 5 % 8]
+        if turn % 3:
+            small.tgis.generate(prefix_id=id, new=500, stopping={"time_limit_millis": 1 + turn % 20})
+        else:
+            assert small.ids(prefix_id=id, max_tokens=2) == expected[id]
+
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(visit, range(240)))
+    small.wait_until_idle()
+    assert small.metric(PINNED) == 0 and small.metric("forebay:memory_used_bytes", account="adapters") <= 2**20

@@ -1,0 +1,255 @@
+"""The TGIS contract, through caikit's stubs."""
+
+import math
+import random
+
+import grpc
+import pytest
+import torch
+from google.protobuf import descriptor_pb2, descriptor_pool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+
+from tests.support.server import CONTEXT
+from tests.support.tgis import EXHAUSTED, INVALID, failure, pb
+
+COUNTING = "one, two, three, four,"
+CHAT = "<|im_start|>user\nSay hello.<|im_end|>\n<|im_start|>assistant\n"
+DETAILS = {"generated_tokens": True, "input_tokens": True, "token_logprobs": True, "token_ranks": True}
+
+
+def test_the_schema_is_the_stubs_own(tgis):
+    def shape(message):
+        return {
+            "fields": {
+                (f.name, f.number, f.type, f.is_repeated, f.has_presence, getattr(f.message_type, "full_name", None))
+                for f in message.fields
+            },
+            "enums": {f.name: {v.name: v.number for v in f.enum_type.values} for f in message.fields if f.enum_type},
+            "nested": {nested.name: shape(nested) for nested in message.nested_types},
+        }
+
+    def methods(file):
+        [service] = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb).service
+        return [(m.name, m.input_type, m.output_type, m.server_streaming) for m in service.method]
+
+    reflection = ProtoReflectionDescriptorDatabase(tgis.channel)
+    assert {"fmaas.GenerationService", "grpc.health.v1.Health"} <= set(reflection.get_services())
+    ours = descriptor_pool.DescriptorPool(reflection).FindServiceByName("fmaas.GenerationService").file
+    assert methods(ours) == methods(pb.DESCRIPTOR)
+    for name, message in pb.DESCRIPTOR.message_types_by_name.items():
+        assert shape(ours.message_types_by_name[name]) == shape(message)
+
+
+def test_health(tgis):
+    stub, answers = health_pb2_grpc.HealthStub(tgis.channel), health_pb2.HealthCheckResponse
+    for name in ("", "fmaas.GenerationService"):
+        assert stub.Check(health_pb2.HealthCheckRequest(service=name)).status == answers.SERVING
+    failure(grpc.StatusCode.NOT_FOUND, stub.Check, health_pb2.HealthCheckRequest(service="other"))
+    assert next(stub.Watch(health_pb2.HealthCheckRequest())).status == answers.SERVING
+
+
+def test_model_info_and_defaults(tgis, server):
+    assert tgis.info() == pb.ModelInfoResponse(max_sequence_length=CONTEXT, max_new_tokens=1024)
+    assert tgis.batch([]) == []
+    text = server.complete(max_tokens=20).choices[0].text
+    expected = pb.GenerationResponse(generated_token_count=20, text=text, input_token_count=4, stop_reason="MAX_TOKENS")
+    assert tgis.generate() == expected
+    assert tgis.generate(sampling={"temperature": 0.01, "top_p": 7, "seed": 5}) == expected  # GREEDY ignores these.
+
+
+def test_a_batch_keeps_its_order(tgis):
+    texts = ["a b c", "🌊", "Once upon a time " * 50]
+    assert tgis.batch(texts) == [tgis.generate(text) for text in texts]
+
+
+def test_seeds(tgis):
+    first, second = tgis.batch(["Hi", "Hi"], method="SAMPLE")
+    assert first.seed != second.seed and first.text != second.text and max(first.seed, second.seed) < 2**32
+    assert tgis.generate("Hi", method="SAMPLE", sampling={"seed": first.seed, "temperature": 1}) == first
+    for seed in (0, 2**64 - 1):
+        first, second = tgis.batch(["Hi", "Hi"], method="SAMPLE", sampling={"seed": seed})
+        assert first == second and first.seed == seed
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        *(
+            ({"method": "SAMPLE", "sampling": {name: value}}, name)
+            for name, values in {
+                "temperature": [0.04, -1, math.nan],
+                "top_p": [1.1, -0.1],
+                "typical_p": [1.1, math.nan],
+            }.items()
+            for value in values
+        ),
+        ({"method": 2}, "method"),
+        ({"new": 1025}, "max_new_tokens"),
+        ({"stopping": {"min_new_tokens": 21}}, "min_new_tokens"),
+        ({"decoding": {"repetition_penalty": -1}}, "repetition_penalty"),
+        *(({"decoding": {"length_penalty": {"decay_factor": f}}}, "decay_factor") for f in (0, 0.9, 10.1, math.nan)),
+        *(({"stopping": {"stop_sequences": s}}, "stop_sequences") for s in (list("abcdefg"), [""], ["é" * 121])),
+        *(({"response": {name: 1}}, name) for name in ("token_logprobs", "token_ranks", "top_n_tokens")),
+        ({"response": {"generated_tokens": True, "top_n_tokens": 21}}, "top_n_tokens"),
+        *(({"prefix_id": id}, "PREFIX_STORE_PATH") for id in ("tuned", "")),
+        ({"adapter_id": "lora"}, "adapter_id"),
+        ({"decoding": {"regex": "a+"}}, "regex"),
+        ({"decoding": {"format": "JSON"}}, "format"),
+        ({"text": ""}, "empty"),
+        ({"text": " a" * CONTEXT}, f"{CONTEXT} prompt tokens"),
+        ({"text": " a" * (CONTEXT - 5), "stopping": {"min_new_tokens": 6}}, "6 more"),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_a_mistake_fails_the_whole_call(tgis, fields, named):
+    assert named in failure(INVALID, tgis.generate, **fields)
+    assert named in failure(INVALID, lambda: list(tgis.stream(**fields)))
+
+
+def test_calls_that_are_no_requests(tgis):
+    assert "request" in failure(INVALID, lambda: list(tgis.stub.GenerateStream(pb.SingleGenerationRequest())))
+    raw = "/fmaas.GenerationService/Generate"
+    assert "not a valid" in failure(INVALID, tgis.channel.unary_unary(raw), b"\xff\xff")
+    assert "no request" in failure(INVALID, tgis.channel.stream_unary(raw), iter([]))
+    assert "sequences" in failure(EXHAUSTED, tgis.batch, ["a"] * 2000)
+    assert "larger than max" in failure(EXHAUSTED, tgis.generate, "a" * (5 << 20))
+
+
+def test_truncation_keeps_the_tail(tgis):
+    text = "x " * (2 * CONTEXT) + "Once upon a time"
+    cut = tgis.generate(text, truncate_input_tokens=4, response={"input_text": True})
+    assert cut.input_token_count == 4 and cut.text == text + tgis.generate(" Once upon a time").text
+
+
+def test_tokenize(tgis, tokenizer):
+    text = "Café 🌊 waits."
+    [whole, empty] = tgis.tokenize(text, "", return_tokens=True, return_offsets=True)
+    assert list(whole.tokens) == tokenizer.tokenize(text) and whole.token_count == len(whole.tokens)
+    spans = tokenizer(text, return_offsets_mapping=True).offset_mapping
+    assert [text.encode()[o.start : o.end].decode() for o in whole.offsets] == [text[a:b] for a, b in spans]
+    assert empty == pb.TokenizeResponse() and tgis.tokenize() == []
+    [tail] = tgis.tokenize(text, return_tokens=True, return_offsets=True, truncate_input_tokens=2)
+    assert tail == pb.TokenizeResponse(token_count=2, tokens=whole.tokens[-2:], offsets=whole.offsets[-2:])
+    assert tgis.tokenize(text) == [pb.TokenizeResponse(token_count=whole.token_count)]
+
+
+def test_stop_sequences_and_the_order_of_checks(smol_tgis):
+    def run(new=20, **stopping):
+        r = smol_tgis.generate(COUNTING, new=new, stopping={"stop_sequences": ["ve, s", "never"]} | stopping)
+        return r.text, r.generated_token_count, pb.StopReason.Name(r.stop_reason), r.stop_sequence
+
+    assert run() == run(min_new_tokens=3) == (" five, s", 3, "STOP_SEQUENCE", "ve, s")
+    assert run(include_stop_sequence=False) == (" fi", 3, "STOP_SEQUENCE", "ve, s")
+    assert run(new=3) == (" five, six", 3, "MAX_TOKENS", "")
+    assert run(new=5, min_new_tokens=4) == (" five, six, seven", 5, "MAX_TOKENS", "")
+
+
+def test_eos_is_counted_but_not_shown_and_waits_for_min_new_tokens(smol_tgis):
+    ended = smol_tgis.generate(CHAT, new=99, response={"generated_tokens": True})
+    count = ended.generated_token_count
+    assert (ended.stop_reason, ended.tokens[-1].text, len(ended.tokens)) == (pb.EOS_TOKEN, "<|im_end|>", count)
+    assert "<|" not in ended.text
+    assert smol_tgis.generate(CHAT, new=count).stop_reason == pb.EOS_TOKEN
+    assert smol_tgis.generate(CHAT, new=count, stopping={"min_new_tokens": count}).stop_reason == pb.MAX_TOKENS
+
+
+def test_token_details_and_the_length_penalty_match_transformers(smol_tgis, smol_oracle, tokenizer):
+    penalty = {"repetition_penalty": 1.3, "length_penalty": {"start_index": 2, "decay_factor": 1.25}}
+    got = smol_tgis.generate(COUNTING, new=40, decoding=penalty, response=DETAILS | {"top_n_tokens": 3})
+    ids = tokenizer(COUNTING, return_tensors="pt").input_ids
+    settings = {"max_new_tokens": 40, "output_scores": True, "return_dict_in_generate": True}
+    end = tokenizer.eos_token_id
+
+    def tgis_order(tokens, logits):
+        """transformers' own two processors, with the length penalty first."""
+        import transformers
+
+        logits = transformers.ExponentialDecayLengthPenalty((2, 1.25), end, ids.shape[1])(tokens, logits)
+        return transformers.RepetitionPenaltyLogitsProcessor(1.3)(tokens, logits)
+
+    made = smol_oracle.generate(ids, do_sample=False, logits_processor=[tgis_order], **settings)
+    assert got.stop_reason == pb.EOS_TOKEN
+    with torch.no_grad():
+        rows = torch.cat([smol_oracle(ids).logits[0, :-1], *made.scores]).log_softmax(-1)
+    first, *infos = *got.input_tokens, *got.tokens
+    assert math.isnan(first.logprob) and (first.text, first.rank, list(first.top_tokens)) == ("one", 0, [])
+    for info, token, row in zip(infos, made.sequences[0, 1:].tolist(), rows, strict=True):
+        assert (info.text, info.rank) == (tokenizer.convert_ids_to_tokens(token), 1 + (row > row[token]).sum())
+        assert info.logprob == pytest.approx(row[token].item(), abs=0.03)
+        assert [top.text for top in info.top_tokens] == tokenizer.convert_ids_to_tokens(row.topk(3).indices)
+
+
+def test_details_come_only_as_asked_and_follow_the_final_scores(tgis):
+    plain = tgis.generate(new=2, response={"generated_tokens": True, "input_tokens": True})
+    assert [info.text for info in plain.input_tokens] == ["Once", "Ġupon", "Ġa", "Ġtime"]
+    assert all(info == pb.TokenInfo(text=info.text) for info in (*plain.input_tokens, *plain.tokens))
+    response = {"generated_tokens": True, "token_logprobs": True, "top_n_tokens": 5}
+    for info in tgis.generate(method="SAMPLE", sampling={"top_k": 2}, response=response).tokens:
+        assert len(info.top_tokens) == 2 and sum(math.exp(top.logprob) for top in info.top_tokens) == pytest.approx(1)
+
+
+def test_the_order_of_a_stream(tgis):
+    fields = {"new": 3, "method": "SAMPLE", "sampling": {"seed": 7}, "response": DETAILS | {"input_text": True}}
+    opening, inputs, *deltas = tgis.stream(**fields)
+    assert opening == pb.GenerationResponse(input_token_count=4, seed=7, text="Once upon a time")
+    assert [field.name for field, _ in inputs.ListFields()] == ["input_tokens"] and len(inputs.input_tokens) == 4
+    assert [(d.generated_token_count, d.stop_reason, d.seed) for d in deltas] == [(1, 0, 0), (2, 0, 0), (3, 1, 7)]
+    assert [info for delta in deltas for info in delta.tokens] == list(tgis.generate(**fields).tokens)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_deltas_sum_to_the_whole_text(tgis, seed):
+    rng, fields = random.Random(seed), {"new": 60, "method": "SAMPLE", "sampling": {"seed": seed}}
+    text = tgis.generate(**fields).text
+    stops = [text[at : at + rng.randint(1, 12)] + rng.choice(["", "\0"]) for at in rng.sample(range(200), 3)]
+    fields["stopping"] = {"stop_sequences": stops, "include_stop_sequence": bool(seed % 2)}
+    whole, (_, *deltas) = tgis.generate(**fields), tgis.stream(**fields)
+    assert "".join(delta.text for delta in deltas) == whole.text and all(delta.text for delta in deltas[:-1])
+    for name in ("generated_token_count", "stop_reason", "stop_sequence"):
+        assert getattr(deltas[-1], name) == getattr(whole, name)
+
+
+def test_a_time_limit_ends_it_with_what_there_is(smol_tgis, smol):
+    stopping = {"min_new_tokens": 1024, "time_limit_millis": 500}
+    cut = smol_tgis.generate(new=1024, stopping=stopping)
+    assert cut.stop_reason == pb.TIME_LIMIT and cut.generated_token_count < 1024
+    if count := cut.generated_token_count:
+        assert cut.text == smol_tgis.generate(new=count, stopping={"min_new_tokens": count}).text
+    assert list(smol_tgis.stream(new=1024, stopping=stopping))[-1].stop_reason == pb.TIME_LIMIT
+    smol.wait_until_idle()
+
+
+def test_a_client_that_leaves_frees_everything(smol_tgis, smol):
+    aborted = smol.metric("request_success_total", finished_reason="abort")
+    stream = smol_tgis.stream(new=1024, stopping={"min_new_tokens": 1024})
+    next(stream), next(stream), stream.cancel()
+    smol.wait_until_idle()
+    assert smol.metric("request_success_total", finished_reason="abort") == aborted + 1
+
+
+def test_metrics(tgis, server):
+    def read():
+        failure(INVALID, tgis.generate, new=9999)
+        tgis.batch(["a", "b c"], new=3)
+        server.wait_until_idle()
+        text = server.http.get("/metrics").text
+        return {
+            line.rpartition(" ")[0]: float(line.split()[-1]) for line in text.splitlines() if line.startswith("tgi_")
+        }
+
+    before, after = read(), read()
+    expected = {
+        'tgi_request_count{kind="batch"}': 1,
+        'tgi_request_count_total{kind="single"}': 1,
+        "tgi_request_input_count": 3,
+        'tgi_request_failure{err="validation"}': 1,
+        'tgi_request_success{kind="batch",stop_reason="MAX_TOKENS"}': 2,
+        "tgi_request_input_length_sum": 3,
+        "tgi_request_generated_tokens_sum": 6,
+        "tgi_request_duration_count": 2,
+        'tgi_batch_inference_count{method="prefill"}': 1,
+        'tgi_batch_inference_success{method="next_token"}': 2,
+        "tgi_queue_size": 0,
+    }
+    assert {name: after[name] - before[name] for name in expected} == expected
