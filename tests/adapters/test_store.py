@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from forebay.adapters.store import Store, parts
+from forebay.adapters.store import Replaced, Store, parts
 from forebay.errors import InvalidRequest
 
 WIDTH = 6
@@ -44,6 +44,11 @@ def save(folder, name, tensor, **settings):
         torch.save(tensor if name == "decoder.pt" else {"prompt_embeddings": tensor}, folder / name, **settings)
 
 
+def marked(tensor):
+    tensor._is_hf_initialized = True
+    return tensor
+
+
 NAMES = ["adapter_model.safetensors", "adapter_model.bin", "decoder.pt"]
 
 
@@ -59,6 +64,8 @@ def test_every_file_and_type(folder, name, dtype):
     "tensor",
     [
         torch.nn.Parameter(ROWS),
+        marked(torch.nn.Parameter(ROWS)),
+        marked(ROWS.clone()),
         ROWS.T.contiguous().T,
         torch.cat([ROWS, ROWS], 1)[1:, 3:9],
         ROWS[:1].expand(4, WIDTH),
@@ -94,6 +101,7 @@ def test_peft_wins_and_the_digest_follows_the_values(folder):
         (torch.ones(0, 6), "shape [0, 6]"),
         (torch.ones(9, 6), "has 9 tokens"),
         (ROWS.long(), "floating-point"),
+        (ROWS.to(torch.float8_e4m3fn), "floating-point"),
         (ROWS / 0, "NaN or infinite"),
         (ROWS.double() * 1e200, "NaN or infinite"),
     ],
@@ -171,3 +179,15 @@ def test_damage_is_refused_and_never_crashes(folder, name):
         else:
             assert name.endswith("safetensors") or np.array_equal(rows, ROWS)  # Only a zip has checksums.
     assert refused > 150
+
+
+def test_a_file_replaced_since_it_was_found_is_not_taken_for_it(folder):
+    save(folder, "decoder.pt", ROWS)
+    store = Store(folder.parents[1], WIDTH, longest=8, most_stored=1000)
+    version = store.locate("team/tuned")
+    measured = store.measure("team/tuned", version)
+    folder.rename(folder.with_name("old"))
+    folder.mkdir()
+    save(folder, "decoder.pt", ROWS + 1)
+    with pytest.raises(Replaced):
+        store.read("team/tuned", version, measured)

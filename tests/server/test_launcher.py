@@ -137,6 +137,8 @@ def test_tls(tiny, tmp_path, mutual):
                 failure(grpc.StatusCode.UNAVAILABLE, client.info)
         with connect(server, credentials(authority.issue_cert("client"))) as client:
             next(stream := client.stream(new=1000, stopping={"min_new_tokens": 1000}))
+            next(watch := client.channel.unary_stream("/grpc.health.v1.Health/Watch")(b""))
             server.process.terminate()  # It drains.
+            assert list(watch) == [b"\x08\x02"]  # NOT_SERVING
             assert list(stream)[-1].generated_token_count == 1000
         assert server.process.wait(PATIENCE) == 0

@@ -3,9 +3,10 @@
 import json
 import re
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 
 import grpc
@@ -15,8 +16,8 @@ from forebay.doors.http.connections import VISITORS
 from forebay.memory.limits import ACCOUNTS, GRPC_ACCOUNTS
 from forebay.memory.sizes import parse_size
 from tests.support.checkpoints import SMOL, hub_folder
-from tests.support.server import PATIENCE, forebay, refusal, serving, until
-from tests.support.tgis import EXHAUSTED, connect, failure
+from tests.support.server import PATIENCE, events, forebay, refusal, serving, until
+from tests.support.tgis import EXHAUSTED, connect, failure, pb
 
 LENGTH = 1024
 HEAVIEST = {"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": LENGTH - 1, "ignore_eos": True}
@@ -25,8 +26,15 @@ FLAGS = ["--memory", "600MiB", "--max-model-len", LENGTH, "--threads", 1, "--grp
 
 @pytest.fixture(scope="module")
 def small(tiny):
-    with serving(tiny, *FLAGS, "--client-timeout", 2) as server:
+    with serving(tiny, *FLAGS) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def hasty(tiny):
+    with serving(tiny, *FLAGS, "--client-timeout", 1) as server:
+        yield server
+        server.wait_until_idle()
 
 
 @pytest.fixture(autouse=True)
@@ -107,30 +115,32 @@ def test_what_fits_later_waits_while_small_requests_pass_and_the_kv_pool_gives_w
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_reader_that_stops_is_dropped(small, stream):
-    with small.send(**HEAVIEST | {"n": 2, "stream": stream}) as link:
-        until(lambda: small.charged())
-        until(lambda: not small.charged())
+def test_a_reader_that_stops_is_dropped(hasty, stream):
+    with hasty.send(**HEAVIEST | {"n": 2, "stream": stream}) as link:
+        until(lambda: hasty.charged())
+        until(lambda: not hasty.charged())
         with pytest.raises(ConnectionResetError):
             while link.recv(1 << 20):
                 pass
 
 
-def test_a_grpc_reader_that_stops_is_dropped(small):
+def test_a_grpc_reader_that_stops_is_dropped(hasty):
     details = {"generated_tokens": True, "top_n_tokens": 20}
-    with connect(small, options=[("grpc.http2.bdp_probe", 0)]) as client, connect(small) as other:
+    with connect(hasty, options=[("grpc.http2.bdp_probe", 0)]) as client, connect(hasty) as other:
         other.info()
         stream = client.stream(new=1000, stopping={"min_new_tokens": 1000}, response=details)
-        until(lambda: small.charged())
-        until(lambda: not small.charged())
+        until(lambda: hasty.charged())
+        until(lambda: not hasty.charged())
         failure(grpc.StatusCode.UNAVAILABLE, list, stream)
         assert other.generate().generated_token_count == 20
 
 
-def test_a_sender_that_stops_is_dropped(small):
-    with connection(small) as link:
+def test_a_sender_that_stops_is_dropped(hasty):
+    with connection(hasty) as link:
         assert exchange(link, b"POST /tokenize HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")[0] == 408
-    with connect(small) as client:
+    with connection(hasty) as link:
+        assert exchange(link, b"POST /tokenize HTTP/1.1\r\nContent-")[0] == 408
+    with connect(hasty) as client:
         silent = client.channel.stream_unary("/fmaas.GenerationService/Generate")
         assert "did not arrive" in failure(
             grpc.StatusCode.DEADLINE_EXCEEDED, silent, (time.sleep(4) or b"" for _ in "a")
@@ -155,7 +165,7 @@ def test_pipelined_requests_are_not_queued(small):
 def test_connections_past_the_limit(small):
     post = b'POST /tokenize HTTP/1.1\r\nContent-Length: 15\r\n\r\n{"prompt": "a"}'
     with ExitStack() as stack:
-        # Each declares a large body, so none is idle or times out.
+        # Each owes a body, so none is idle.
         for _ in range(stated(small, r"(\S+) over HTTP")):
             stack.enter_context(connection(small)).sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 999999\r\n\r\n")
         for _ in range(2 * VISITORS):
@@ -175,3 +185,85 @@ def test_grpc_calls_past_the_limit(small):
         watches = [first.channel.unary_stream("/grpc.health.v1.Health/Watch")(b"") for _ in range(limit)]
         assert all(next(watch) for watch in watches)
         assert f"{limit} calls open" in failure(EXHAUSTED, second.info)
+
+
+def test_stalled_uploads_block_no_small_request_and_leave_the_line_with_their_clients(small):
+    def waiting():
+        return small.metric("forebay:memory_waiting", account="bodies")
+
+    with ExitStack() as stack:
+        for _ in range(20):
+            head = b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n5000\r\n"
+            stack.enter_context(connection(small)).sendall(head + b" " * 0x5000)
+        before = until(lambda: (count := waiting()) > 10 and count)
+        assert small.http.post("/tokenize", content=iter([b'{"prompt":', b'"a"}'])).json()["count"] == 1
+        with connection(small) as link:
+            link.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 999999\r\n\r\n" + b" " * 17_000)
+            before = until(lambda: (count := waiting()) > before and count)
+        deadline = time.monotonic() + 20  # Sooner than the others time out.
+        until(lambda: waiting() < before)
+        assert time.monotonic() < deadline
+
+
+def test_a_refusal_that_cannot_be_sent_does_not_keep_its_body(small):
+    def post(link, text):
+        body = json.dumps({"prompt": text}, ensure_ascii=False).encode()
+        link.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+
+    with ExitStack() as stack:
+        for _ in range(40):
+            link = stack.enter_context(socket.socket())
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            link.connect(small.address)
+            post(link, "7" * 7000)
+            link.recv(1)
+            time.sleep(0.03)
+            with suppress(ConnectionError):
+                post(link, "🌊" + "a" * 1_000_000)
+        assert small.metric("forebay:memory_growth_bytes") < 80 << 20  # Keeping them would take 160 MiB more.
+
+
+def test_a_wait_for_memory_goes_by_priority_gets_comments_and_ends_if_the_engine_stalls(tiny):
+    def stream(priority):
+        body = HEAVIEST | {"stream": True, "priority": priority}
+        return stack.enter_context(server.http.stream("POST", "/v1/completions", json=body)).iter_lines()
+
+    with serving(tiny, *FLAGS) as server, ExitStack() as stack:
+        first = stack.enter_context(server.send(**HEAVIEST | {"stream": True}))
+        until(lambda: server.metric("num_requests_running"))
+        patient, urgent = stream(1), stream(0)
+        first.close()
+        assert "choices" in next(line for line in urgent if line.startswith("data: "))
+        server.engine.suspend()
+        lines = list(patient)
+        assert lines[0].startswith(":") and [event["error"]["code"] for event in events(lines)] == [503]
+
+
+def test_an_offer_to_upgrade_is_declined_and_nonsense_is_refused(small):
+    head = (
+        b"POST /tokenize HTTP/1.1\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nContent-Length: 15\r\n\r\n"
+    )
+    with connection(small) as link:
+        for _ in range(2):
+            assert json.loads(exchange(link, head + b'{"prompt": "a"}')[1])["count"] == 1
+    for nonsense in (b"\x16\x03\x01", b"CONNECT a:1 HTTP/1.1\r\n\r\n"):
+        with connection(small) as link:
+            assert exchange(link, nonsense)[0] == 400
+
+
+def test_a_deep_fault_is_named_briefly(small):
+    body = ('{"' + "k" * 64 + '":') * 900 + "NaN" + "}" * 900
+    assert len(refusal(small.http.post("/tokenize", content=body))["message"]) < 400
+
+
+def test_silent_grpc_calls_give_way_and_keep_alive_pings_do_no_harm(small):
+    pings = [("grpc.keepalive_time_ms", 200), ("grpc.http2.max_pings_without_data", 0)]
+    with connect(small, options=pings) as client, ExitStack() as stack:
+        watch = client.channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+        stack.callback((done := threading.Event()).set)
+        mirror = client.channel.stream_stream("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
+        silent = [mirror(iter(done.wait, True)) for _ in range(30)]
+        until(lambda: small.metric("forebay:memory_waiting", account="messages"))
+        assert client.stub.ModelInfo(pb.ModelInfoRequest(), timeout=20).max_sequence_length == LENGTH
+        until(lambda: any(call.done() for call in silent))
+        assert not watch.done()

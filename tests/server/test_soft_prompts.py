@@ -161,6 +161,7 @@ def test_pinned_entries_stay_and_others_wait_for_them(small):
         late = small.tgis.generate(prefix_id=ids[2], stopping={"time_limit_millis": 20})
         assert (late.stop_reason, late.generated_token_count) == (pb.TIME_LIMIT, 0)
         assert 2 * 4 * WIDTH * LONG < small.metric(PINNED) <= 2**20
+        small.put(ids[2], LONG, seed=12)  # Replaced while it waits.
         first.close()
         assert third.result() == expected
 

@@ -36,6 +36,7 @@ def test_the_schema_is_the_stubs_own(tgis):
     reflection = ProtoReflectionDescriptorDatabase(tgis.channel)
     assert {"fmaas.GenerationService", "grpc.health.v1.Health"} <= set(reflection.get_services())
     ours = descriptor_pool.DescriptorPool(reflection).FindServiceByName("fmaas.GenerationService").file
+    assert reflection.FindFileContainingSymbol("grpc.health.v1.Health.Check").package == "grpc.health.v1"
     assert methods(ours) == methods(pb.DESCRIPTOR)
     for name, message in pb.DESCRIPTOR.message_types_by_name.items():
         assert shape(ours.message_types_by_name[name]) == shape(message)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from forebay.adapters.torch_file import MOST_METADATA, TorchTensor, Unreadable
+from forebay.adapters.torch_file import FLOATS, MOST_METADATA, TorchTensor, Unreadable
 from forebay.errors import InvalidRequest
 
 FIELD = "prefix_id"
@@ -36,6 +36,14 @@ class Version:
     stamp: tuple[int, ...]
 
 
+class Replaced(Exception):
+    """The file is no longer the version that was found."""
+
+
+def _stamp(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
 class _SafeTensor:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         if int.from_bytes(file.read(8), "little") > MOST_METADATA:
@@ -45,7 +53,7 @@ class _SafeTensor:
             raise Unreadable(f"has no tensor named {PEFT_KEY}")
         header = self._tensors.get_slice(PEFT_KEY)
         if header.get_dtype() not in ITEM_BYTES:
-            raise Unreadable("does not hold floating-point values")
+            raise Unreadable(f"does not hold {FLOATS} values")
         self.shape = tuple(header.get_shape())
         self.stored_bytes = prod(self.shape) * ITEM_BYTES[header.get_dtype()]
 
@@ -73,7 +81,7 @@ class Store:
             except OSError:
                 continue
             if stat.S_ISREG(found.st_mode):
-                return Version(path, name, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+                return Version(path, name, _stamp(found))
         if os.path.exists(root / id / "encoder.pt"):  # noqa: PTH110 (Path.exists raises for a name too long)
             raise refusal(id, "has an encoder.pt, and encoder-decoder models are not supported")
         raise refusal(id, f"is not in the prefix store. Name a folder there that holds one of {', '.join(FILES)}")
@@ -87,8 +95,10 @@ class Store:
         """Its rows as stored, and a digest of their values as float32."""
         with self._open(id, version) as tensor:
             if (tensor.shape[0], tensor.stored_bytes) != measured:
-                raise refusal(id, "was replaced while the request waited. Send it again")
+                raise Replaced
             rows = tensor.read()
+            if _stamp(version.path.stat()) != version.stamp:
+                raise Replaced
         digest = hashlib.sha256()
         for part in parts(rows):
             if not np.isfinite(part).all():
@@ -105,7 +115,7 @@ class Store:
                 tensor = _SafeTensor(file, version.path) if safe else TorchTensor(file, FILES[name])
                 self._check(id, tensor.shape, tensor.stored_bytes)
                 yield tensor
-        except InvalidRequest:
+        except (InvalidRequest, Replaced):
             raise
         except Unreadable as error:
             raise refusal(id, f"cannot be read: its {name} {error}. Save it again") from None

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOST_METADATA = 64 << 10
+FLOATS = "16-, 32- or 64-bit floating-point"
 STORAGES: dict[str, np.dtype[Any]] = {
     "torch BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
     "torch HalfStorage": np.dtype(np.float16),
@@ -54,15 +55,19 @@ class TorchTensor:
         saved = _parse(self._zip.read(pickled))
         if key is not None:
             saved = saved.get(key) if isinstance(saved, dict) else None
-        if isinstance(saved, _Call) and saved.function == "torch._utils _rebuild_parameter":
-            saved = saved.arguments[0]
+        match saved:  # Those with Python attributes are wrapped, as parameters are.
+            case _Call("torch._utils _rebuild_parameter" | "torch._utils _rebuild_parameter_with_state", (inner, *_)):
+                saved = inner
+            case _Call("torch._tensor _rebuild_from_type_v2", (function, _, arguments, _)):
+                saved = _Call(function, arguments)
         if not (isinstance(saved, _Call) and saved.function == "torch._utils _rebuild_tensor_v2"):
-            raise Unreadable(f"has no tensor named {key}" if key else "does not hold one bare tensor")
+            wanted = f"a tensor named {key}" if key else "one bare tensor"
+            raise Unreadable(f"does not hold {wanted} of {FLOATS} values")
         (_, storage, name, _, _), self._offset, self.shape, self._strides = msgspec.convert(
             saved.arguments[:4], tuple[tuple[str, str, str, str, int], int, tuple[int, ...], tuple[int, ...]]
         )
         if storage not in STORAGES:
-            raise Unreadable("does not hold floating-point values")
+            raise Unreadable(f"does not hold {FLOATS} values")
         self._dtype, self._storage = STORAGES[storage], self._zip.getinfo(f"{folder}data/{name}")
         self.stored_bytes = max(self._storage.file_size, self._storage.compress_size)
 

@@ -28,6 +28,7 @@ SETTINGS: dict[str, tuple[Callable[[str], Any], Any, str]] = {
     "dtype_str": (str, None, "the same as --dtype"),
     "quantize": (str, None, "refused"),
     "num_shard": (int, 1, "refused above 1"),
+    "num_gpus": (int, 1, "refused above 1"),
     "port": (int, 3000, "for /health and /metrics"),
     "grpc_port": (int, 8033, "for fmaas.GenerationService"),
     "max_sequence_length": (int, None, "by default the model's, or the longest that fits"),
@@ -66,7 +67,7 @@ MEANINGLESS = {
 # Messages from below name our flags, and a user of this command needs TGIS's.
 SPELLINGS = {
     "--max-model-len": "--max-sequence-length",
-    "--max-num-seqs": "--max-batch-size or --max-concurrent-requests",
+    "--max-num-seqs": "--max-batch-size",
     "--tgis-max-new-tokens": "--max-new-tokens",
     "--grpc-tls-cert": "--tls-cert-path",
     "--grpc-tls-key": "--tls-key-path",
@@ -93,7 +94,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
     if not given.model_name:
         raise StartupError("No model is named. Set MODEL_NAME, or give --model-name.")
-    if given.num_shard != 1 or _variable("num_gpus") not in (None, "0", "1"):
+    if given.num_shard != 1 or given.num_gpus > 1:
         raise StartupError("Forebay runs a model as one shard. Leave NUM_SHARD and NUM_GPUS out, or set them to 1.")
     if given.quantize:
         raise StartupError(f"QUANTIZE is {given.quantize}, but Forebay runs only unquantized weights. Leave it out.")
@@ -104,6 +105,8 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
         )
     if given.scheduler_policy not in ("max-utilization", "guaranteed-no-evict"):
         raise StartupError("--scheduler-policy must be max-utilization or guaranteed-no-evict.")
+    if given.max_concurrent_requests < 1:
+        raise StartupError(f"--max-concurrent-requests is {given.max_concurrent_requests}, but must be at least 1.")
     if not 0 <= given.port <= 65_535:
         raise StartupError(f"--port is {given.port}, but must be from 0 to 65535.")
     for reason, names in MEANINGLESS.items():

@@ -72,6 +72,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._acceptor.close()
+        self._service.link.stopping = True
         if self.server_state.tasks or self._service.ledger["queue"].used:
             log.info("Stopping. Requests have %d s to finish; Ctrl-C again stops at once.", DRAIN_SECONDS)
         deadline = asyncio.create_task(self._end_requests())

@@ -6,6 +6,7 @@ and none too seldom. With no loan, the plan's worst case holds.
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from forebay.memory.limits import MIB, largest
 
 REVIEW_SECONDS = 2
 """The loan grows again only by what stayed unused for this long, so that pages are not evicted for every request."""
+MOST_OVERTAKES = 32
 GARBAGE = 4 * MIB
 """Growth that no charge explains is collected once it reaches this."""
 
@@ -36,6 +38,12 @@ class Charge:
     account: "Account"
     size: int
     ticket: int
+    priority: int
+    overtaken: int = 0
+
+    @property
+    def rank(self) -> tuple[float, int]:
+        return -math.inf if self.overtaken >= MOST_OVERTAKES else self.priority, self.ticket
 
     def release(self) -> None:
         """Only the first call counts."""
@@ -49,7 +57,10 @@ class Charge:
 
 
 class Account:
-    """Charges wait their turn, except that a small one may take room that the first in line will not need."""
+    """Charges wait in order of priority, then arrival, though the oldest is overtaken only so often.
+
+    A small one may also take room that the first in line will not need.
+    """
 
     def __init__(self, limit: int, ledger: "Ledger") -> None:
         self.limit, self.largest, self.used = limit, largest(limit), 0
@@ -64,11 +75,11 @@ class Account:
     def has_room(self, size: int) -> bool:
         return self.used + size <= self.limit and self._used_by_large + self._large(size) <= self.largest
 
-    async def reserve(self, size: int) -> Charge:
+    async def reserve(self, size: int, priority: int = 0) -> Charge:
         """Returns once the memory is free to use. The caller has refused anything over `largest`."""
         if size > self.largest:
             raise ValueError(f"A charge of {size} bytes would wait for ever")
-        charge = Charge(self, size, next(self._tickets))
+        charge = Charge(self, size, next(self._tickets), priority)
         try:
             if self._waiting or not self.has_room(size):
                 turn = self._waiting[charge] = asyncio.get_running_loop().create_future()
@@ -100,12 +111,13 @@ class Account:
 
     def _admit(self) -> None:
         spare: int | None = None  # Set once somebody has had to stay in line.
-        for charge, turn in list(self._waiting.items()):
-            if turn.cancelled():
+        for charge in sorted(self._waiting, key=lambda charge: charge.rank):
+            if (turn := self._waiting[charge]).cancelled():
                 continue
             if self.has_room(charge.size) and (
                 spare is None or (charge.size <= spare and not self._large(charge.size))
             ):
+                next(iter(self._waiting)).overtaken += spare is None
                 del self._waiting[charge]
                 self._held.add(charge)
                 self._count(charge, 1)

@@ -15,6 +15,8 @@ REPLY_COPIES = 4
 TEXT_PER_TOKEN = 8
 """However small the budget, a prompt may fill the context at this many bytes a token."""
 CONCURRENT_MESSAGES = 16
+SLOWEST = 64 * KIB
+"""Bytes a second. A large transfer holds its charge only until it is the client timeout behind this rate."""
 
 
 def largest(limit: int) -> int:
@@ -43,7 +45,7 @@ ACCOUNTS = {
     "parsing": Share(3, 16, 512, 2 * TEXT_PER_TOKEN * PROTOBUF_PARSING),
     "tokenizing": Share(3, 16, 512, TEXT_PER_TOKEN * TOKENIZING),
     "queue": Share(3, 16, 512, 256),
-    "output": Share(4, 40, 1024, 1024),
+    "output": Share(4, 40, 1024, 1536),  # Also enough for 128 requests that set no max_tokens.
 }
 GRPC_ACCOUNTS = {
     "streams": Share(2, 16, 256),

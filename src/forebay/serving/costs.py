@@ -5,7 +5,7 @@ from forebay.serving.request import Sampling
 
 SEQUENCE = 6 << 10
 """Its records, readers and the frames of its answer."""
-PROMPT_TOKEN, OUTPUT_TOKEN = 24, 20
+PROMPT_TOKEN, OUTPUT_TOKEN = 24, 14
 """An id is 4 bytes in each process and on its way between them, and has a share of a page's key and number."""
 SETTING = 256
 """An entry of logit_bias or stop_token_ids."""

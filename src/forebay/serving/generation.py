@@ -66,9 +66,12 @@ class Generation:
         self._failure = reason
         self._news.set()
 
-    async def _wait(self) -> bool:
+    def check(self) -> None:
         if self._failure:
             raise EngineFailure(self._failure)
+
+    async def _wait(self) -> bool:
+        self.check()
         if not self.unfinished:
             return False
         self._news.clear()

@@ -79,9 +79,9 @@ class Prompts:
 
     async def tokenize_each(self, texts: Sequence[str], tokenize: Callable[[str], T], name: str) -> list[T]:
         """The results are the caller's to account for."""
-        longest = max((len(text if text.isascii() else text.encode()) for text in texts), default=0)
-        if longest > self._most_text:
-            raise self.rules.too_long(f"{longest} bytes of text, over this server's limit of {self._most_text}", name)
+        longest = max(map(len, texts), default=0)
+        if longest > self._most_text or (longest := max(map(self.tokenizer.weigh, texts), default=0)) > self._most_text:
+            raise self._too_much_text(name)
         size = sum(TEXT_SIZE + len(text) for text in texts)
         return await self._run(size, TOKENIZING * longest, lambda: list(map(tokenize, texts)))
 
@@ -104,7 +104,7 @@ class Prompts:
 
         most = self._account.largest // RENDERING
         if (size := chat.size(most)) > most:
-            raise self.rules.too_long(f"more text than this server's limit of {self._most_text} bytes", "messages")
+            raise self._too_much_text("messages")
         text = await self._run(size, RENDERING * size, render)
         [prompt] = await self.from_texts([text], chat.add_special_tokens, "messages")
         return prompt
@@ -116,6 +116,9 @@ class Prompts:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _too_much_text(self, name: str) -> InvalidRequest:
+        return self.rules.too_long(f"more text than this server's limit of {self._most_text} bytes", name)
 
     async def _run(self, size: int, memory: int, work: Callable[[], T]) -> T:
         """Do work whose time is proportional to `size` characters."""

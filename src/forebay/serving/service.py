@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from forebay.engine.messages import Cancel, Report
 from forebay.errors import EngineFailure, Overloaded, TooLarge
-from forebay.memory.ledger import Ledger
+from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.plan import MemoryPlan
 from forebay.memory.sizes import format_size
 from forebay.serving import costs
@@ -39,6 +39,7 @@ class Service:
         self._capacity, self._sequences, self._next_id = capacity, 0, 0
         self._live: dict[int, tuple[Choice, Generation]] = {}
         """The sequences that the engine has been given and has not finished."""
+        self._starting: dict[Generation, asyncio.Timeout] = {}
         link.on_report.append(self._on_report)
         link.on_fault.append(self._fail_all)
 
@@ -53,6 +54,13 @@ class Service:
             )
         if self._sequences + sequences > self._capacity:
             raise Overloaded(f"The queue is full, with {self._sequences} sequences in the server. Retry shortly.")
+
+    async def take_room(self, size: int, what: str) -> Charge:
+        """In the queue's account, which refuses and never waits, since its callers still hold a decoded request."""
+        self._check_size("queue", size, what)
+        if not (queue := self.ledger["queue"]).has_room(size):
+            raise Overloaded(f"The queue is full, with {format_size(queue.used)} of requests in it. Retry shortly.")
+        return await queue.reserve(size)
 
     async def find_soft_prompt(self, id: str | None) -> SoftPrompt | None:
         if id is None:
@@ -74,16 +82,12 @@ class Service:
 
         `door_bytes` is what the caller keeps for its answer. It enters the result at once, and then calls `start`.
         """
-        count, prefix, queue = len(prompts) * sampling.n, soft_prompt.length if soft_prompt else 0, self.ledger["queue"]
+        count, prefix = len(prompts) * sampling.n, soft_prompt.length if soft_prompt else 0
         most_tokens = self.rules.check(prompts, sampling, prefix, usual_tokens)
         lengths = [prefix + len(prompt.ids) for prompt in prompts]
-        size = door_bytes + costs.queued(lengths, sampling)
-        self._check_size("queue", size, "prompts and settings")
         self._check_size("output", output := costs.output(lengths, most_tokens, sampling), "answers")
-        self.check_room(count)
-        if not queue.has_room(size):
-            raise Overloaded(f"The queue is full, with {format_size(queue.used)} of requests in it. Retry shortly.")
-        charge, now = await queue.reserve(size), time.monotonic()
+        charge = await self.take_room(door_bytes + costs.queued(lengths, sampling), "prompts and settings")
+        now = time.monotonic()
         try:
             self.check_room(count)
             requests = self.rules.submissions(self._next_id, prompts, most_tokens, sampling, prefix)
@@ -105,9 +109,13 @@ class Service:
         At the `deadline`, on the monotonic clock, whatever is unfinished ends as it stands.
         """
         seconds = None if deadline is None else deadline - time.monotonic()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._submit(generation)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds) as self._starting[generation]:
+                    await self._submit(generation)
+        finally:
+            del self._starting[generation]
+        generation.check()
         if deadline is not None:
             timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._expire, generation)
             generation.while_running.callback(timer.cancel)
@@ -116,7 +124,8 @@ class Service:
         choices, embeddings = generation.choices, None
         if generation.soft_prompt and self.soft_prompts:
             embeddings = await self.soft_prompts.pin(generation.soft_prompt, generation.while_running)
-        generation.while_kept.enter_context(await self.ledger["output"].reserve(generation.output_bytes))
+        charge = await self.ledger["output"].reserve(generation.output_bytes, choices[0].request.priority)
+        generation.while_kept.enter_context(charge)
         self.link.check()
         self._live |= {choice.request.id: (choice, generation) for choice in choices}
         self.link.send([replace(choice.request, embeddings=embeddings) for choice in choices])
@@ -161,6 +170,10 @@ class Service:
     def _fail_all(self, reason: str) -> None:
         for generation in {generation for _, generation in self._live.values()}:
             self._fail(generation, reason)
+        for generation, wait in self._starting.items():
+            generation.fail(reason)
+            if not wait.expired():
+                wait.reschedule(0)
 
     def _on_report(self, report: Report) -> None:
         self.metrics.on_report(report)

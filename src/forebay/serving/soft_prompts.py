@@ -5,15 +5,15 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
 
-from forebay.adapters.store import FIELD, Store, Version, parts
+from forebay.adapters.store import FIELD, Replaced, Store, Version, parts
 from forebay.engine.messages import AddRows, DropRows, Embeddings
-from forebay.errors import InvalidRequest, StartupError
+from forebay.errors import InvalidRequest, Overloaded, StartupError
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.limits import MIB
 from forebay.options import Options
@@ -116,6 +116,20 @@ class SoftPrompts:
 
     async def pin(self, prompt: SoftPrompt, held: ExitStack) -> Embeddings:
         """Have the engine hold it until `held` is closed. This waits while the cache is full of pinned entries."""
+        while True:
+            with suppress(Replaced), ExitStack() as attempt:
+                embeddings = await self._pin(prompt, attempt)
+                held.push(attempt.pop_all())
+                return embeddings
+            length, prompt = prompt.length, await self.find(prompt.id)
+            if prompt.length != length:  # The request was measured and queued by that.
+                raise Overloaded(f"The prefix {prompt.id!r} changed its length while the request waited. Retry it.")
+
+    def close(self) -> None:
+        for threads in (self._finder, self._reader):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _pin(self, prompt: SoftPrompt, held: ExitStack) -> Embeddings:
         entry = self._entries.get(prompt.version)
         if entry and self._overtakes < MOST_OVERTAKES:
             self._overtakes += self._line.locked()
@@ -128,10 +142,6 @@ class SoftPrompts:
         entry.pins += 1
         held.callback(self._unpin, entry)
         return await asyncio.shield(entry.loaded)
-
-    def close(self) -> None:
-        for threads in (self._finder, self._reader):
-            threads.shutdown(wait=False, cancel_futures=True)
 
     async def _enter(self, prompt: SoftPrompt) -> _Entry:
         size = self._settings.size(prompt.length)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
@@ -44,6 +45,15 @@ class Tokenizer:
         """Other threads run meanwhile."""
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def weigh(self, text: str) -> int:
+        """The bytes that encoding works on. Normalizing can make eleven of one."""
+        if text.isascii():
+            return len(text)
+        size = len(text.encode())
+        return (
+            size if self._backend.normalizer is None else max(size, len(unicodedata.normalize("NFKC", text).encode()))
+        )
 
     def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Ids, with special tokens added, and where each lies in the text's UTF-8."""

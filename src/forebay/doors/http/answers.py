@@ -1,14 +1,13 @@
 """Answers of any size in constant memory: JSON that is made as it is sent, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import Send
 
 KEEP_ALIVE_SECONDS = 5
 PIECE = 8 << 10
@@ -119,21 +118,3 @@ async def send_events(send: Send, events: AsyncIterator[Iterable[bytes]]) -> Non
     finally:
         comments.cancel()
     await _write(send, b"", more=False)
-
-
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """Run `work`, once the body has been read, and cancel it if the client goes away."""
-
-    async def departure() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    working, leaving = asyncio.create_task(work), asyncio.create_task(departure())
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
-        await asyncio.wait([working])  # What it holds may be given back only once it has stopped.

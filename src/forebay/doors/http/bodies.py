@@ -16,9 +16,10 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from forebay.doors.http.connections import BUFFER
 from forebay.errors import InvalidRequest
 from forebay.memory.ledger import Account
-from forebay.memory.limits import JSON_PARSING
+from forebay.memory.limits import JSON_PARSING, SLOWEST
 from forebay.memory.sizes import format_size
 from forebay.serving.threads import in_thread
 
@@ -27,8 +28,7 @@ MOST_CONTAINERS = 1 << 16
 """Decoding holds the interpreter's lock, and 8 MiB of empty arrays would pause every stream for 4 s."""
 VALUE_BYTES, CONTAINER_BYTES = 96, 512
 """What decoding makes of a list's item or half a pair, and of an array or object, with the copy that a door takes."""
-SLOWEST = 64 << 10
-"""Bytes a second. A body gets the client timeout, and the time that it takes at this rate."""
+LONGEST_PATH = 256
 _EXPLAINER = ThreadPoolExecutor(1, "explain")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -44,8 +44,8 @@ class BodyReader:
         """The result stays charged until `held` is closed, with room for its text to be rendered and tokenized."""
         declared = int(request.headers.get("content-length", self.most_bytes))
         self._check_length(declared)
-        with await self.bodies.reserve(declared * 9 // 8):  # A bytearray grows by an eighth.
-            body = await self._receive(request, declared)
+        with ExitStack() as raw:
+            body = await self._receive(request, declared, raw)
             narrow = body.isascii() and b"\\u" not in body  # One emoji makes every character of a string 4 bytes.
             text = len(body) * (JSON_PARSING // 2 if narrow else JSON_PARSING - 1)
             containers, size = _weigh(body)
@@ -60,20 +60,25 @@ class BodyReader:
                 return msgspec.json.decode(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :], type=kind)
             except msgspec.ValidationError as error:
                 raise invalid_field(error) from None
-            except RecursionError:
-                raise InvalidRequest("The request body is nested too deeply. Flatten it.") from None
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise await in_thread(_EXPLAINER, partial(_explain, body, str(error))) from None
 
-    async def _receive(self, request: Request, declared: int) -> bytearray:
-        body, seconds = bytearray(), self.timeout + declared / SLOWEST
+    async def _receive(self, request: Request, declared: int, held: ExitStack) -> bytearray:
+        """A body that fits in its connection's buffer needs no charge, so it never waits behind a slow upload."""
+        body, now = bytearray(), asyncio.get_running_loop().time
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(self.timeout) as timer:
+                began = now()
                 async for piece in request.stream():
+                    self._check_length(len(body) + len(piece))
+                    if len(body) <= BUFFER < len(body) + len(piece):
+                        timer.reschedule(None)
+                        held.enter_context(await self.bodies.reserve(declared * 9 // 8))  # As a bytearray grows.
+                        began = now()
                     body += piece
-                    self._check_length(len(body))
+                    timer.reschedule(began + self.timeout + len(body) / SLOWEST)
         except TimeoutError:
-            message = f"The request body did not arrive within {seconds:.0f} s. Send it again."
+            message = f"The request body did not arrive within {now() - began:.0f} s. Send it again."
             raise HTTPException(408, message, {"Connection": "close"}) from None
         return body
 
@@ -130,7 +135,7 @@ def _faults(value: object, path: str) -> Iterator[tuple[str, str]]:
     elif isinstance(value, dict):
         for key, item in value.items():
             yield from _faults(key, path)
-            yield from _faults(item, f"{path}.{key[:64]}")
+            yield from _faults(item, f"{path}.{key[:64]}"[:LONGEST_PATH])
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _faults(item, f"{path}[{index}]")
+            yield from _faults(item, f"{path}[{index}]"[:LONGEST_PATH])

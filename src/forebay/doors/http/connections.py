@@ -9,6 +9,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
@@ -104,16 +105,18 @@ class Acceptor:
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's protocol, with bounds on headers, on buffers and on how long a client may go without reading."""
+    """uvicorn's protocol, with bounds on headers, buffers and a client's silences. Its end cancels its request."""
 
     def __init__(self, acceptor: Acceptor, charge: Charge | None, visitor: bool) -> None:
         super().__init__(acceptor.config, acceptor.state, {})
         self._acceptor, self._charge, self._visitor = acceptor, charge, visitor
         self._placed, self._deaf, self._since_body = True, False, 0
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._request: asyncio.Task[Any] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app = self._serve
         transport.set_write_buffer_limits(0)
         if self._visitor:
             self._timers["visit"] = self.loop.call_later(VISIT_SECONDS, self.evict)
@@ -122,6 +125,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self.app = self.config.loaded_app  # Or only a collection could free this object.
+        if self._request:
+            self._request.cancel()
         self.leave()
 
     def leave(self) -> None:
@@ -141,16 +147,27 @@ class Connection(HttpToolsProtocol):
         self.leave()
 
     def data_received(self, data: bytes) -> None:
-        if not self._deaf:
-            self._since_body += len(data)
-            super().data_received(data)
-            if self._since_body > MOST_HEAD_BYTES:
-                self._refuse_head()
+        if self._deaf:
+            return
+        self._unset_keepalive_if_required()
+        self._since_body += len(data)
+        try:
+            try:
+                self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                self._decline_upgrade(data[upgrade.args[0] :])
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._refuse(400, "The request is not valid HTTP/1.1. Check the client, and that its URL is http://.")
+        if self._since_body > MOST_HEAD_BYTES:
+            self._refuse_head()
 
     def on_message_begin(self) -> None:
         if self.cycle and not self.cycle.response_complete:
             # uvicorn would queue pipelined requests without limit. Closing tells their client to send them again.
             self._deaf, self.cycle.keep_alive = True, False
+        elif "head" not in self._timers:
+            late = f"The request's headers did not arrive within {self._acceptor.timeout:g} s. Send it again."
+            self._timers["head"] = self.loop.call_later(self._acceptor.timeout, self._refuse, 408, late)
         super().on_message_begin()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -165,7 +182,8 @@ class Connection(HttpToolsProtocol):
             self._refuse_head()
         if self._visitor and self.parser.get_method() != b"GET":
             self._refuse(429, FULL)
-        if not self._deaf:
+        if not (self._deaf or self.parser.should_upgrade()):
+            self._timers.pop("head").cancel()
             self._acceptor.idle.pop(self, None)
             super().on_headers_complete()
             self.cycle.keep_alive &= not self._visitor
@@ -179,8 +197,9 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._since_body = 0
-        if not self._deaf:
+        if not (self._deaf or self.parser.should_upgrade()):
             super().on_message_complete()
+            self.flow.resume_reading()  # That is how we learn that the client has left.
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -194,6 +213,23 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
         self._timers.pop("write").cancel()
         self._note_if_idle()
+
+    async def _serve(self, *arguments: Any) -> None:
+        self._request = task = asyncio.current_task()
+        try:
+            with suppress(asyncio.CancelledError):
+                if self._placed:
+                    await self.config.loaded_app(*arguments)
+        finally:
+            if self._request is task:
+                self._request = None
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 this way. The parser then skips the body, so it is given the request anew."""
+        head = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
+        head += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.feed_data(b"\r\n".join([*head, b"", rest]))
 
     def _note_if_idle(self) -> None:
         if (
@@ -220,7 +256,7 @@ class Connection(HttpToolsProtocol):
         if self._deaf or self.transport.is_closing():
             return
         self._deaf = True
-        if self.cycle and not self.cycle.response_complete:  # The fault is in its trailers, and it has its own answer.
+        if self.cycle and not self.cycle.response_complete:  # The fault is in its body, and it has its own answer.
             self.transport.abort()
             return
         body = self._acceptor.explain(status, message)

@@ -6,7 +6,7 @@ An answer keeps nothing of its request's body but settings, since the body's mem
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -15,7 +15,7 @@ from forebay.doors.openai import logprobs
 from forebay.doors.openai.errors import error_body
 from forebay.doors.openai.logprobs import Echo
 from forebay.doors.openai.requests import ChatCompletion, Completion, Generate, StreamOptions
-from forebay.errors import EngineFailure
+from forebay.errors import ForebayError
 from forebay.serving.choice import Choice, Event, Reader
 from forebay.serving.generation import Generation
 
@@ -51,7 +51,7 @@ class Answer(ABC):
         usage = self._usage(sum(len(choice.tokens) for choice in self.generation.choices))
         return self._head | {"object": self.whole_object, "choices": choices, "usage": usage, **self.lift(choices)}
 
-    async def chunks(self) -> AsyncIterator[Iterable[bytes]]:
+    async def chunks(self, started: Awaitable[None]) -> AsyncIterator[Iterable[bytes]]:
         options, sent = self._options, 0
 
         def chunk(choices: list[Json]) -> Json:
@@ -61,6 +61,7 @@ class Answer(ABC):
             return fields
 
         try:
+            await started
             async for event in self.generation:
                 for opening in () if event.place else self.opening(event.choice):
                     yield [encode(chunk([opening]))]
@@ -71,7 +72,7 @@ class Answer(ABC):
                 yield [encode(value)] if plain else json_parts(value)
             if options.include_usage:
                 yield [encode(chunk([]))]
-        except EngineFailure as failure:
+        except ForebayError as failure:
             yield [encode(error_body(failure))]
         yield [b"[DONE]"]
 

@@ -1,7 +1,9 @@
 """The routes."""
 
+import asyncio
 import sys
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -15,14 +17,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from forebay.doors.http.answers import Items, Text, json_response, send_events, send_json, while_connected
+from forebay.doors.http.answers import KEEP_ALIVE_SECONDS, Items, Text, json_response, send_events, send_json
 from forebay.doors.http.bodies import BodyReader
 from forebay.doors.openai.answers import Answer, ChatAnswer, CompletionAnswer, Json
 from forebay.doors.openai.errors import UnknownModel, error_response
 from forebay.doors.openai.logprobs import Echo, label
 from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Tokenize
 from forebay.engine.messages import Ids
-from forebay.errors import ForebayError
+from forebay.errors import ForebayError, InvalidRequest
 from forebay.serving.request import Prompt
 from forebay.serving.service import Service
 from forebay.text.detokenizer import spell
@@ -94,7 +96,7 @@ class Door:
 
     async def _keep(self, ids: Sequence[int], held: ExitStack) -> Ids:
         """For as long as the client takes to read them."""
-        held.enter_context(await self._service.ledger["output"].reserve(4 * len(ids)))
+        held.enter_context(await self._service.take_room(4 * len(ids), "tokens"))
         return Ids(ids)
 
     def _card(self) -> Json:
@@ -111,7 +113,7 @@ class Door:
 
 @dataclass
 class Post(Generic[B]):
-    """A route with a JSON body. Everything after reading that body is cancelled if the client leaves."""
+    """A route with a JSON body. Its connection cancels it if the client leaves."""
 
     service: Service
     reader: BodyReader
@@ -119,23 +121,40 @@ class Post(Generic[B]):
     handle: Callable[[B, ExitStack], Awaitable[Answer | Json]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect), ExitStack() as held, ExitStack() as parsed:
-            # In a list, so that nothing refers to the body once it has been handled and its charge released.
-            bodies = [await self.reader.read(Request(scope, receive), self.kind, parsed)]
-            check_model(self.service, bodies[0].model)
-            bodies[0].refuse_unimplemented()
+        request = Request(scope, receive)
+        try:
+            with suppress(ClientDisconnect), ExitStack() as held:
+                await self._answer(await self._take(request, held), held, send)
+            return
+        except (ForebayError, HTTPException) as error:
+            # Sending may take long, and the traceback still refers to the body, whose charge is gone.
+            response = await error_response(request, error)
+            traceback.clear_frames(error.__traceback__)
+        await response(scope, receive, send)
 
-            async def respond() -> None:
-                answer = await self.handle(bodies.pop(), held)
-                parsed.close()
-                if isinstance(answer, Answer):
-                    await self.service.start(answer.generation)
-                    if answer.stream:
-                        return await send_events(send, answer.chunks())
-                    answer = await answer.whole()
-                return await send_json(send, answer)
+    async def _take(self, request: Request, held: ExitStack) -> Answer | Json:
+        with ExitStack() as parsed:
+            try:
+                body = await self.reader.read(request, self.kind, parsed)
+                check_model(self.service, body.model)
+                body.refuse_unimplemented()
+                return await self.handle(body, held)
+            except RecursionError:
+                raise InvalidRequest("The request body is nested too deeply. Flatten it.") from None
 
-            await while_connected(receive, respond())
+    async def _answer(self, answer: Answer | Json, held: ExitStack, send: Send) -> None:
+        if not isinstance(answer, Answer):
+            await send_json(send, answer)
+        elif answer.stream:
+            # An early failure still gets its status, and a long wait for memory gets the stream's comments.
+            started = asyncio.create_task(self.service.start(answer.generation))
+            held.callback(started.cancel)
+            if (await asyncio.wait([started], timeout=KEEP_ALIVE_SECONDS))[0]:
+                started.result()
+            await send_events(send, answer.chunks(started))
+        else:
+            await self.service.start(answer.generation)
+            await send_json(send, await answer.whole())
 
 
 def check_model(service: Service, name: str | None) -> None:

@@ -6,6 +6,7 @@ That way nothing is read before there is room for it, and we see when a reply ha
 import asyncio
 import os
 import socket
+import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -16,14 +17,16 @@ from google.protobuf.message import DecodeError
 
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
 from forebay.memory.ledger import Ledger
-from forebay.memory.limits import PROTOBUF_PARSING, REPLY_COPIES, STREAM, Limits
+from forebay.memory.limits import PROTOBUF_PARSING, REPLY_COPIES, SLOWEST, STREAM, Limits
 from forebay.memory.sizes import format_size
+from forebay.serving.service import Service
 
 Writer = Callable[[bytearray], Iterable[int]]
 """Appends a message to a buffer, yielding its length every so often. It may be run more than once."""
 SMALL_REPLY = 4 << 10
 """Covered by the call's own charge."""
 STEPS_PER_TURN = 64
+CROWDED_SECONDS = 2
 
 
 class TooSlow(ForebayError):
@@ -54,11 +57,7 @@ class Call:
         """None if the client has sent all that it will."""
         self.parsed.close()
         with await self._ledger["messages"].reserve(2 * self._limits.message):
-            try:
-                async with asyncio.timeout(self._timeout):
-                    data = await self.context.read()
-            except TimeoutError:
-                raise TooSlow(f"The request did not arrive within {self._timeout:g} s. Send it again.") from None
+            data = await self._read()
             if data is grpc.aio.EOF:
                 return None
             self.parsed.enter_context(await self._ledger["parsing"].reserve(PROTOBUF_PARSING * len(data)))
@@ -86,6 +85,27 @@ class Call:
             with await self._ledger["replies"].reserve(REPLY_COPIES * allowed):
                 sent = await self._try(writer, allowed)
 
+    async def _read(self) -> Any:
+        """A pending read holds room for the largest message, so a silent client gives way to those that wait."""
+        loop = asyncio.get_running_loop()
+        check: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal check
+            if self._ledger["messages"].waiting and not timer.expired():
+                timer.reschedule(0)
+            else:
+                check = loop.call_later(CROWDED_SECONDS, look)
+
+        check, began = loop.call_later(CROWDED_SECONDS, look), loop.time()
+        try:
+            async with asyncio.timeout(self._timeout) as timer:
+                return await self.context.read()
+        except TimeoutError:
+            raise TooSlow(f"The request did not arrive within {loop.time() - began:.0f} s. Send it again.") from None
+        finally:
+            check.cancel()
+
     async def _try(self, writer: Writer, allowed: int) -> bool:
         out = bytearray()
         for step, length in enumerate(writer(out), 1):
@@ -93,7 +113,8 @@ class Call:
                 return False
             if not step % STEPS_PER_TURN:
                 await asyncio.sleep(0)
-        stuck = asyncio.get_running_loop().call_later(self._timeout, lambda: _hang_up(self.context.peer()))
+        seconds = self._timeout + len(out) / SLOWEST
+        stuck = asyncio.get_running_loop().call_later(seconds, lambda: _hang_up(self.context.peer()))
         try:
             await self.context.write(bytes(out))
         finally:
@@ -120,8 +141,8 @@ def _borrowed(descriptor: int) -> Iterator[socket.socket]:
         link.detach()
 
 
-def handler(method: Callable[[Call], Awaitable[None]], ledger: Ledger, limits: Limits, timeout: float) -> Any:
-    streams = ledger["streams"]
+def handler(method: Callable[[Call], Awaitable[None]], service: Service, timeout: float) -> Any:
+    ledger, limits, streams = service.ledger, service.limits, service.ledger["streams"]
 
     async def serve(_: object, context: Any) -> None:
         call = Call(context, ledger, limits, timeout)
@@ -132,7 +153,9 @@ def handler(method: Callable[[Call], Awaitable[None]], ledger: Ledger, limits: L
             with charge, call.parsed:
                 return await method(call)
         except ForebayError as error:
-            status, message = STATUSES[type(error)], str(error)
+            stopped = isinstance(error, EngineFailure) and service.link.stopping
+            status, message = grpc.StatusCode.UNAVAILABLE if stopped else STATUSES[type(error)], str(error)
+            traceback.clear_frames(error.__traceback__)
         except grpc.aio.BaseError:  # The client has gone.
             return None
         # Set, not raised: the abort's traceback would keep the request in memory until a collection.

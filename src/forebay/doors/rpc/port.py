@@ -54,12 +54,14 @@ async def open_port(
         "server.max_pending_requests_hard_limit": limits.grpc_backlog,
         "server_handshake_timeout_ms": int(1000 * timeout),
         "max_connection_idle_ms": IDLE_CONNECTION_MS,
+        "http2.max_ping_strikes": 0,  # By default, a client with keep-alive is cut off during a long silent call.
+        "keepalive_permit_without_calls": 1,
         "enable_channelz": 0,
     }
     server = grpc.aio.server(options=[(f"grpc.{name}", value) for name, value in settings.items()])
     services = {door.full_name: methods for door, methods in doors.items()}
     for name, methods in (services | standard_services(service.link, list(doors))).items():
-        handlers = {method: handler(serve, service.ledger, limits, timeout) for method, serve in methods.items()}
+        handlers = {method: handler(serve, service, timeout) for method, serve in methods.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
     try:
         server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)

@@ -24,6 +24,7 @@ def standard_services(link: Link, others: list[Any]) -> dict[str, Methods]:
     names, pool = [service.full_name for service in services], descriptor_pool.DescriptorPool()
     for service in services:
         pool.AddSerializedFile(service.file.serialized_pb)
+    methods = {method.full_name for service in services for method in service.methods}
     mirror = reflection.aio.ReflectionServicer(names, pool)
 
     async def knows_service(call: Call) -> bool:
@@ -31,7 +32,7 @@ def standard_services(link: Link, others: list[Any]) -> dict[str, Methods]:
             return (await call.request(health_pb2.HealthCheckRequest)).service in ("", *names)
 
     def health() -> Any:
-        return Health(status=Health.NOT_SERVING if link.fault() else Health.SERVING)
+        return Health(status=Health.NOT_SERVING if link.fault() or link.stopping else Health.SERVING)
 
     async def check(call: Call) -> None:
         if await knows_service(call):
@@ -44,11 +45,15 @@ def standard_services(link: Link, others: list[Any]) -> dict[str, Methods]:
         while True:
             if (now := health() if known else Health(status=Health.SERVICE_UNKNOWN)) != told:
                 await call.reply(told := now)
+            if link.stopping:
+                return
             await asyncio.sleep(WATCH_SECONDS)
 
     async def reflect(call: Call) -> None:
         async def questions() -> AsyncIterator[Any]:
             while (question := await call.receive(reflection_pb2.ServerReflectionRequest)) is not None:
+                if (symbol := question.file_containing_symbol) in methods:  # The pool finds all symbols but these.
+                    question.file_containing_symbol = symbol.rpartition(".")[0]
                 yield question
 
         async for answer in mirror.ServerReflectionInfo(questions(), call.context):

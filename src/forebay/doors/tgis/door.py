@@ -68,10 +68,7 @@ class Door:
 
         results = await self._service.prompts.tokenize_each([part.text for part in request.requests], tokenize, "text")
         size = sum(TOKENIZED_TEXT + TOKENIZED_TOKEN * result.count for result in results)
-        output = self._service.ledger["output"]
-        if size > output.largest:
-            raise TooLarge("The call has more tokens than this server can hold for one. Send it in parts.")
-        with await output.reserve(size):
+        with await self._service.take_room(size, "tokens"):
             del request
             call.parsed.close()
             await call.write(lambda out: chain.from_iterable(result.write(out, tokenizer) for result in results))
