@@ -4,17 +4,15 @@ That way nothing is read before there is room for it, and we see when a reply ha
 """
 
 import asyncio
-import os
-import socket
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import DecodeError
 
+from forebay.doors.rpc.hang_up import hang_up
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import PROTOBUF_PARSING, REPLY_COPIES, SLOWEST, STREAM, Limits
@@ -48,10 +46,10 @@ def append(out: bytearray, message: Any) -> int:
 
 
 class Call:
-    def __init__(self, context: Any, ledger: Ledger, limits: Limits, timeout: float) -> None:
+    def __init__(self, context: Any, ledger: Ledger, limits: Limits, port: int, timeout: float) -> None:
         self.context, self.parsed = context, ExitStack()
         """Holds the charge for the last message received. Close it once nothing refers to that."""
-        self._ledger, self._limits, self._timeout = ledger, limits, timeout
+        self._ledger, self._limits, self._port, self._timeout = ledger, limits, port, timeout
 
     async def receive(self, kind: Any) -> Any:
         """None if the client has sent all that it will."""
@@ -114,7 +112,7 @@ class Call:
             if not step % STEPS_PER_TURN:
                 await asyncio.sleep(0)
         seconds = self._timeout + len(out) / SLOWEST
-        stuck = asyncio.get_running_loop().call_later(seconds, lambda: _hang_up(self.context.peer()))
+        stuck = asyncio.get_running_loop().call_later(seconds, lambda: hang_up(self._port, self.context.peer()))
         try:
             await self.context.write(bytes(out))
         finally:
@@ -122,30 +120,11 @@ class Call:
         return True
 
 
-def _hang_up(peer: str) -> None:
-    """gRPC gives a server no way to take back a write, or to end its call, so the client's connection has to go."""
-    host, _, port = unquote(peer).partition(":")[2].rpartition(":")
-    for descriptor in os.listdir("/dev/fd"):  # noqa: PTH208
-        with suppress(OSError), _borrowed(int(descriptor)) as link:
-            address = link.getpeername() if link.family in (socket.AF_INET, socket.AF_INET6) else ("", 0)
-            if (address[0].removeprefix("::ffff:"), address[1]) == (host.strip("[]"), int(port)):
-                link.shutdown(socket.SHUT_RDWR)
-
-
-@contextmanager
-def _borrowed(descriptor: int) -> Iterator[socket.socket]:
-    link = socket.socket(fileno=descriptor)
-    try:
-        yield link
-    finally:
-        link.detach()
-
-
-def handler(method: Callable[[Call], Awaitable[None]], service: Service, timeout: float) -> Any:
+def handler(method: Callable[[Call], Awaitable[None]], service: Service, port: int, timeout: float) -> Any:
     ledger, limits, streams = service.ledger, service.limits, service.ledger["streams"]
 
     async def serve(_: object, context: Any) -> None:
-        call = Call(context, ledger, limits, timeout)
+        call = Call(context, ledger, limits, port, timeout)
         try:
             if not streams.has_room(STREAM):
                 raise Overloaded(f"The server has {limits.streams} calls open, which is its limit. Retry shortly.")

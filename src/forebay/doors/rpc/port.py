@@ -59,13 +59,13 @@ async def open_port(
         "enable_channelz": 0,
     }
     server = grpc.aio.server(options=[(f"grpc.{name}", value) for name, value in settings.items()])
-    services = {door.full_name: methods for door, methods in doors.items()}
-    for name, methods in (services | standard_services(service.link, list(doors))).items():
-        handlers = {method: handler(serve, service, timeout) for method, serve in methods.items()}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
     try:
-        server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"Cannot listen on {address}. Change --grpc-port.") from None
+    services = {door.full_name: methods for door, methods in doors.items()}
+    for name, methods in (services | standard_services(service.link, list(doors))).items():
+        handlers = {method: handler(serve, service, port, timeout) for method, serve in methods.items()}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
     await server.start()
     return server
