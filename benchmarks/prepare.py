@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import transformers
 
@@ -22,7 +22,7 @@ MESSAGES = [
 ]
 
 
-async def microseconds(prepare: Callable[[], Awaitable[list[int]]]) -> float:
+async def microseconds(prepare: Callable[[], Awaitable[Sequence[int]]]) -> float:
     start = time.perf_counter()
     for _ in range(CALLS):
         await prepare()
@@ -32,14 +32,14 @@ async def microseconds(prepare: Callable[[], Awaitable[list[int]]]) -> float:
 async def compare(prompts: Prompts) -> Comparison:
     tokenizer = transformers.AutoTokenizer.from_pretrained(locate(MODEL, None))
 
-    async def ours() -> list[int]:
+    async def ours() -> Sequence[int]:
         return (await prompts.from_chat(Chat(MESSAGES))).ids
 
     async def theirs() -> list[int]:
         return tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=True, return_dict=False)
 
     # This also has both sides compile the template before any timing.
-    if (our_ids := await ours()) != (their_ids := await theirs()):
+    if (our_ids := list(await ours())) != (their_ids := await theirs()):
         raise SystemExit(f"The ids differ.\nForebay:      {our_ids}\ntransformers: {their_ids}")
     our_times, their_times = [], []
     for _ in range(ROUNDS):
