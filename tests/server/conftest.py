@@ -40,7 +40,7 @@ def tokenizer():
 @pytest.fixture(scope="session")
 def server(tiny):
     with serving(
-        tiny, "--served-model-name", "team/tiny", "--threads", 1, "--memory", "6GiB", "--grpc-port", 0
+        tiny, "--served-model-name", "team/tiny", "--threads", 1, "--memory", "4GiB", "--grpc-port", 0
     ) as server:
         yield server
 

@@ -136,9 +136,11 @@ def test_tls(tiny, tmp_path, mutual):
             with connect(server, refused) as client:
                 failure(grpc.StatusCode.UNAVAILABLE, client.info)
         with connect(server, credentials(authority.issue_cert("client"))) as client:
-            next(stream := client.stream(new=1000, stopping={"min_new_tokens": 1000}))
+            server.engine.suspend()
+            next(stream := client.stream())
             next(watch := client.channel.unary_stream("/grpc.health.v1.Health/Watch")(b""))
             server.process.terminate()  # It drains.
             assert list(watch) == [b"\x08\x02"]  # NOT_SERVING
-            assert list(stream)[-1].generated_token_count == 1000
+            server.engine.resume()
+            assert list(stream)[-1].generated_token_count == 20
         assert server.process.wait(PATIENCE) == 0

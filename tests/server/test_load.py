@@ -69,7 +69,7 @@ def test_trap_a_long_prompt_does_not_freeze_a_stream(server):
 
 @pytest.mark.parametrize("field", ["content", "role"])
 def test_streams_flow_while_a_huge_chat_is_prepared(server, field):
-    huge = {"role": "user", "content": "Hi"} | {field: "The water waits in the basin. " * 9_000}
+    huge = {"role": "user", "content": "Hi"} | {field: "a." * 130_000}
     body = json.dumps({"messages": [huge]})
 
     def prepare():
