@@ -30,7 +30,7 @@ class Row:
 class Picker:
     def __init__(self, logits: NDArray[np.float32], vocab: int) -> None:
         rows, stride = logits.shape
-        self._logits, self._vocab = logits, vocab
+        self._logits = logits
         self._settings, self._keys = np.zeros((rows, 6)), np.zeros((rows, 2), np.uint64)
         self._tokens, self._tops = np.zeros((2, rows), np.int64)
         width = 1 + MOST_ALTERNATIVES
