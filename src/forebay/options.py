@@ -52,6 +52,10 @@ class ModelOptions(_Bounded):
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     """Whether the template gets each message's content as a string or as a list of parts."""
 
+    @property
+    def forced_dtype(self) -> str | None:
+        return None if self.dtype == "auto" else self.dtype
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(ModelOptions):

@@ -10,7 +10,8 @@ from forebay.models.checkpoint import Declared
 from forebay.models.hub import locate
 from forebay.models.registry import read_model
 from forebay.options import Options
-from forebay.serving.startup import make_plan
+from forebay.serving.soft_prompts import Settings
+from forebay.serving.startup import Planner
 
 RUNTIME, GRPC_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 700
 """Fitted to what servers measure, in bytes: the two processes, gRPC's library, and each entry of the vocabulary."""
@@ -22,13 +23,14 @@ def run(name: str, options: Options, grpc: bool) -> None:
     backend = CpuBackend(
         model,
         Declared(folder),
-        dtype=None if options.dtype == "auto" else np.dtype(options.dtype),
+        dtype=np.dtype(options.forced_dtype) if options.forced_dtype else None,
         threads=options.threads or usable_cores(),
         sequences=options.max_num_seqs,
         most_kv_bytes=min(budget, usable_memory()),
     )
     runtime = RUNTIME + GRPC_RUNTIME * grpc + PER_WORD * model.shape.vocab
-    plan = make_plan(budget, model.shape, backend.footprint, runtime, options, grpc)
+    store = Settings.of(options, model.shape.hidden)
+    plan = Planner(budget, model.shape, options, grpc, store).plan(backend.footprint, runtime)
     print(plan)
     if plan.max_model_len < (options.max_model_len or model.shape.context):
         print(f"The model's full context of {model.shape.context} tokens does not fit.")

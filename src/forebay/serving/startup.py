@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from forebay.engine.messages import Start
 from forebay.memory import heap
@@ -12,7 +12,7 @@ from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB
 from forebay.memory.machine import usable_cores
 from forebay.memory.plan import Demand, Footprint, MemoryPlan, choose_budget, plan_memory
-from forebay.models.files import generation_config
+from forebay.models.files import GenerationConfig, generation_config
 from forebay.models.hub import locate
 from forebay.models.ops import Shape
 from forebay.models.registry import read_model
@@ -31,12 +31,21 @@ LINKING = 32 * MIB
 """More than the engine grows by as it links kernels and starts threads, after which it is measured again."""
 
 
-def make_plan(
-    budget: int, shape: Shape, footprint: Footprint, runtime: int, options: Options, grpc: bool
-) -> MemoryPlan:
-    store = soft_prompts.Settings.of(options, shape.hidden)
-    demand = Demand(footprint, runtime, grpc, store.accounts) if store else Demand(footprint, runtime, grpc)
-    return plan_memory(budget, demand, shape.context, options.max_model_len)
+@dataclass(frozen=True)
+class Planner:
+    """What a plan depends on that is known before the model has been measured."""
+
+    budget: int
+    shape: Shape
+    options: Options
+    grpc: bool
+    store: soft_prompts.Settings | None
+
+    def plan(self, footprint: Footprint, runtime: int) -> MemoryPlan:
+        demand = Demand(footprint, runtime, self.grpc)
+        if self.store:
+            demand = replace(demand, adapters=self.store.accounts)
+        return plan_memory(self.budget, demand, self.shape.context, self.options.max_model_len)
 
 
 @asynccontextmanager
@@ -52,25 +61,25 @@ async def open_service(
         folder = locate(model, options.revision)
         shape = read_model(folder).shape
         store = soft_prompts.Settings.of(options, shape.hidden)
-        dtype = None if options.dtype == "auto" else options.dtype
-        evict = options.scheduler_policy == "max-utilization"
+        planner = Planner(budget, shape, options, grpc, store)
+        dtype, evict = options.forced_dtype, options.scheduler_policy == "max-utilization"
         engine.start(Start(str(folder), budget, threads, dtype, options.max_num_seqs, evict, options.release_after))
-        tokenizer = Tokenizer(folder)
+        tokenizer, defaults = Tokenizer(folder), generation_config(folder)
         templates = ChatTemplates(
             folder, tokenizer.special_tokens, options.chat_template, options.chat_template_content_format
         )
         heap.tidy()
         measured = await engine.measured()
-        make_plan(budget, shape, measured.footprint, heap.resident() + measured.runtime + LINKING, options, grpc)
+        planner.plan(measured.footprint, heap.resident() + measured.runtime + LINKING)  # Refuses before loading.
         ready = await engine.load()
-        plan = make_plan(budget, shape, measured.footprint, heap.resident() + ready.runtime, options, grpc)
+        plan = planner.plan(measured.footprint, heap.resident() + ready.runtime)
         log.info("%s Threads: %d.", plan, threads)
         if not options.max_model_len and plan.max_model_len < shape.context:
             log.warning("The model's full context of %d tokens does not fit. Raise --memory to get it.", shape.context)
 
         link = Link(engine, plan, ready.step_seconds)
         ledger = Ledger(plan.limits.accounts, plan.margin // 2, link)
-        rules = _rules(folder, tokenizer, shape, plan.max_model_len)
+        rules = _rules(defaults, tokenizer, shape, plan.max_model_len)
         prompts = Prompts(tokenizer, templates, rules, ledger["tokenizing"], options.trust_request_chat_template)
         stack.callback(prompts.close)
         cache = soft_prompts.SoftPrompts(store, plan.max_model_len, ledger, link) if store else None
@@ -82,11 +91,10 @@ async def open_service(
         yield service
 
 
-def _rules(folder: Path, tokenizer: Tokenizer, shape: Shape, max_model_len: int) -> Rules:
+def _rules(defaults: GenerationConfig, tokenizer: Tokenizer, shape: Shape, max_model_len: int) -> Rules:
     def known(*tokens: int | None) -> list[int]:
         return [token for token in tokens if token is not None and 0 <= token < shape.vocab]
 
-    defaults = generation_config(folder)
     ends = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
     eos_ids = frozenset(known(*ends, tokenizer.eos_token_id))
     return Rules(shape.vocab, max_model_len, eos_ids, known(tokenizer.pad_token_id, 0)[0], defaults)
