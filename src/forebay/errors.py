@@ -27,3 +27,7 @@ class Overloaded(ForebayError):
 
 class EngineFailure(ForebayError):
     """The engine died or stopped making steps."""
+
+
+class Closed(EngineFailure):
+    """An embedded model was used after it had been closed, or was closed under a request."""

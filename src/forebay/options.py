@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from forebay.errors import StartupError
+from forebay.values import WrongType, retype
 
 BOUNDS = {
     "max_model_len": (1, 2**31),
@@ -23,6 +24,10 @@ BOUNDS = {
 
 class _Bounded:
     def __post_init__(self) -> None:
+        try:
+            retype(self)
+        except WrongType as error:
+            raise StartupError(str(error)) from None
         for name, (low, high) in BOUNDS.items():
             if (value := getattr(self, name, None)) is not None and not low <= value <= high:
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
@@ -45,6 +50,10 @@ class ModelOptions(_Bounded):
     """Kernel threads. The default is every core that affinity and the container's quota allow."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Width that weights are kept in; auto is the checkpoint's own. Sums are always float32."""
+    speculate: Literal["off", "lookup"] = "lookup"
+    """Whether to guess tokens by looking for repeats in the text so far. Guessing never changes an answer."""
+    draft_model: str | None = None
+    """A smaller model with the same tokenizer, to guess tokens with too: a hub id or a folder."""
     release_after: float = 300
     """Idle seconds after which the KV pool's memory, with the prefix cache in it, goes back to the system."""
     chat_template: Path | None = None
@@ -67,6 +76,8 @@ class Options(ModelOptions):
     """Most sequences waiting to run. Requests past it get 429."""
     scheduler_policy: Literal["max-utilization", "guaranteed-no-evict"] = "max-utilization"
     """Whether to admit all that fits now and preempt later, or only what is sure to fit to its end."""
+    batching: Literal["inflight", "lockstep"] = "inflight"
+    """Whether sequences join a running batch, or wait until all of it has ended."""
     client_timeout: float = 30
     """Seconds that a client may take to send a request, or go without reading, before it is dropped."""
     prefix_store_path: str = ""

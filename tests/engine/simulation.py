@@ -7,6 +7,7 @@ from forebay.backends.protocol import Costs, Outcome
 from forebay.backends.scores import Score
 from forebay.engine.loop import Engine
 from forebay.engine.policies import max_utilization
+from forebay.models.ops import Shape
 
 VOCAB = 3
 
@@ -39,15 +40,18 @@ def expected(request):
 class FakeBackend:
     costs = Costs(attention=0.001, logits=0.25)
 
-    def __init__(self, page_tokens, step_tokens):
-        self.page_tokens, self.step_tokens = page_tokens, step_tokens
+    shape = Shape(VOCAB, 1, 1, 1, 1, context=10**6, hidden=1)
+
+    def __init__(self, page_tokens, step_tokens, mistakes=0):
+        """As a draft model, it makes that percentage of `mistakes`."""
+        self.page_tokens, self.step_tokens, self.mistakes = page_tokens, step_tokens, mistakes
         self.slots, self.steps = {}, []
 
     @property
     def computed(self):
         return sum(count for step in self.steps for count in step)
 
-    def run(self, chunks):
+    def run(self, chunks, spans=None):
         self.steps.append([chunk.end - chunk.start for chunk in chunks])
         assert chunks and min(self.steps[-1]) > 0 and sum(self.steps[-1]) <= self.step_tokens
         written = {}
@@ -70,13 +74,25 @@ class FakeBackend:
     def _outcome(self, chunk):
         assert set(chunk.scored) <= set(range(chunk.start, chunk.end))
         scores = b"".join(struct.pack("if", 1, score_of(chunk.tokens[: at + 2]).logprob) for at in chunk.scored)
-        return Outcome(scores, following(chunk.tokens, chunk.draw.sampler.seed) if chunk.draw else None)
+        draws = enumerate(chunk.draws, chunk.end - len(chunk.draws) + 1)
+        return Outcome(scores, [(self._draw(chunk.tokens[:end], draw), b"") for end, draw in draws])
+
+    def _draw(self, tokens, draw):
+        wrong = zlib.crc32(bytes(list(tokens))) % 100 < self.mistakes
+        return (following(tokens, draw.sampler.seed) + wrong) % VOCAB
 
 
-def simulate(pages=1000, page_tokens=4, most_running=16, step_tokens=512, policy=max_utilization):
-    """An engine whose steps seem to last max(10, work) ms."""
+def simulate(
+    pages=1000, page_tokens=4, most_running=16, step_tokens=512, policy=max_utilization, draft_cost=0.1, **more
+):
+    """An engine whose steps seem to last max(10, work) ms. A draft model's seem to last `draft_cost` of 10 ms."""
     backend = FakeBackend(page_tokens, step_tokens)
-    engine = Engine(backend, pages, most_running, policy)
+    engine = Engine(backend, pages, most_running, policy, **more)
     observe = engine._pace.observe
     engine._pace.observe = lambda work, _: observe(work, max(10, work) / 1000)
+    if model := engine._draft_model:
+        run = model._run
+        model._run = lambda chunks: (run(chunks)[0], draft_cost * max(1, sum(c.end - c.start for c in chunks) / 10))
+        model.warm_up()
+        more["draft"].steps.clear()
     return engine, backend

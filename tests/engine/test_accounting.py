@@ -4,11 +4,12 @@ import random
 from collections import Counter, defaultdict
 
 import pytest
+from msgspec.structs import replace
 
 from forebay.backends.protocol import Sampler
 from forebay.engine.messages import Cancel, Resize, Submit
 from forebay.engine.policies import guaranteed_no_evict, max_utilization
-from tests.engine.simulation import expected, simulate
+from tests.engine.simulation import FakeBackend, expected, simulate
 from tests.support.engines import answer
 
 
@@ -22,13 +23,15 @@ def audit(scheduler):
     assert pool._by_key == {page.key: number for number, page in enumerate(pool._touched) if page.key}
     assert all(pool._touched[number].key and pool.filled(number) == pool.page_tokens for number in pool._idle)
     assert not any(pool.filled(number) for number in pool._blank)
+    assert all(page.mirrored <= page.filled for page in pool._touched)
+    assert all(len(s.pages) <= len(pool.span(0, len(s.tokens))) for s in scheduler.running.values())
     assert not any(sequence.pages for sequence in scheduler.waiting._by_rank)
     assert len(scheduler.running) + len(scheduler.waiting) == len(scheduler._sequences)
 
 
-def random_request(rng, id, stems, room):
+def random_request(rng, id, stems, room, guessing):
     prompt = (rng.choice(stems)[: rng.randint(0, room)] + rng.choices(range(2), k=rng.randint(1, 4)))[: room - 1]
-    return Submit(
+    request = Submit(
         id,
         prompt,
         max_tokens=rng.randint(0, room - len(prompt)),
@@ -38,18 +41,26 @@ def random_request(rng, id, stems, room):
         priority=rng.randint(-1, 1),
         cache_salt=rng.choice(["", "", "other"]),
     )
+    if not guessing:
+        return request
+    right = expected(request)["tokens"][: rng.choice([0, 0, 3, 30])]
+    return replace(request, draft=(*right, *rng.choices(range(3), k=rng.randint(0, 2))))
 
 
-def run(seed, policy):
+def run(seed, policy, guessing=False):
     rng = random.Random(seed)
     pages, page_tokens, most_running = rng.randint(3, 14), rng.randint(1, 4), rng.randint(1, 8)
-    engine, _ = simulate(pages, page_tokens, most_running, most_running + rng.randint(1, 12), policy)
+    step_tokens, more = most_running + rng.randint(1, 12), {}
+    if guessing:
+        draft = rng.choice([None, FakeBackend(page_tokens, step_tokens, mistakes=rng.choice([0, 30]))])
+        more = {"lookup": rng.random() < 0.5, "draft": draft, "lockstep": rng.random() < 0.1}
+    engine, _ = simulate(pages, page_tokens, most_running, step_tokens, policy, **more)
     room = min(40, pages * page_tokens)
     stems = [rng.choices(range(2), k=room) for _ in range(2)]
     requests, cancelled, updates = [], set(), defaultdict(list)
     for step in range(20_000):
         while step < 80 and rng.random() < 0.35:
-            requests.append(random_request(rng, len(requests), stems, room))
+            requests.append(random_request(rng, len(requests), stems, room, guessing))
             engine.apply(requests[-1])
         if requests and step < 100 and rng.random() < 0.1:
             cancelled.add(id := rng.randrange(len(requests)))
@@ -70,15 +81,27 @@ def run(seed, policy):
     for request in requests:
         if request.id not in cancelled:
             assert answer(updates[request.id], request) == expected(request)
-    return engine.scheduler.preemptions, sum(own[-1].cached_tokens for own in updates.values())
+    every = [update for own in updates.values() for update in own]
+    right = sum(len(update.tokens[1:]) for update in every)
+    cached = sum(own[-1].cached_tokens for own in updates.values())
+    return engine.scheduler.preemptions, cached, right, sum(update.drafted for update in every) - right
 
 
 @pytest.mark.parametrize("first_seed", range(0, 400, 100))
 def test_random_work(first_seed):
     runs = [run(seed, max_utilization) for seed in range(first_seed, first_seed + 100)]
-    preemptions, cached = map(sum, zip(*runs, strict=True))
+    preemptions, cached, *_ = map(sum, zip(*runs, strict=True))
     assert preemptions > 100 and cached > 1000  # The work did reach the hard paths.
 
 
-def test_guaranteed_no_evict_never_preempts():
-    assert [run(seed, guaranteed_no_evict)[0] for seed in range(200)] == [0] * 200
+def test_random_work_with_every_kind_of_guess():
+    runs = [run(seed, max_utilization, guessing=True) for seed in range(200)]
+    preemptions, cached, right, wrong = map(sum, zip(*runs, strict=True))
+    assert preemptions > 100 and cached > 1000 and right > 5000 and wrong > 2000
+
+
+@pytest.mark.parametrize("guessing", [False, True])
+def test_guaranteed_no_evict_never_preempts(guessing):
+    runs = [run(seed, guaranteed_no_evict, guessing) for seed in range(200)]
+    preemptions, _, right, _ = map(sum, zip(*runs, strict=True))
+    assert preemptions == 0 and (right > 5000) == guessing

@@ -110,3 +110,24 @@ def test_a_prompts_scores_equal_those_given_when_its_tokens_were_generated(backe
         answer(complete(Engine(backend, 64, 8), [request])[0], request)["prompt_scores"][len(prompt) - 1 :]
         == made["scores"]
     )
+
+
+@pytest.mark.parametrize("right", [0, 5, 100])
+def test_with_guesses_in_a_batch(backend, alone, right):
+    guessing = [replace(r, draft=(*alone[r.id]["tokens"][:right], 7, 8, 9)) for r in REQUESTS]
+    updates = complete(Engine(backend, 64, 8, lookup=True), guessing, steps_between=2)
+    assert results(updates) == alone
+    assert right == 0 or all(max(len(update.tokens) for update in own) > 1 for own in updates.values())
+
+
+def test_a_draft_model_shares_the_noise(folder, backend, alone):
+    """As its own draft, a model must be right every time, even when it samples."""
+    with open_backend(folder) as draft:
+        engine = Engine(backend, 64, 8, draft=draft)
+        run = engine._draft_model._run
+        engine._draft_model._run = lambda chunks: (run(chunks)[0], 0.001)
+        engine.warm_up()
+        updates = {request.id: complete(engine, [request])[request.id] for request in REQUESTS}
+    assert results(updates) == alone
+    for own in updates.values():
+        assert sum(update.drafted for update in own) == sum(len(update.tokens[1:]) for update in own) > 0

@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -5,7 +7,7 @@ from msgspec.structs import replace
 from forebay.backends.cpu.picker import Picker, Row
 from forebay.backends.cpu.target import host
 from forebay.backends.protocol import Chunk, Draw, Outcome, Sampler
-from forebay.backends.scores import Scores
+from forebay.backends.scores import Score, Scores
 from tests.kernels import reference
 from tests.kernels.rig import team_for
 
@@ -17,12 +19,22 @@ def pick(logits, draws, tokens=(0, 0)):
     picker, chunk = Picker(buffer, len(logits)), Chunk(tokens, 0, len(tokens), (), scored_top=5)
     rows = [Row(chunk, len(tokens) - (1 if draw else 2), draw, Outcome()) for draw in draws]
     team = team_for(picker.sample, picker.score)
-    picker.pick(team, rows)
+    picker.pick(team, rows, None)
     team.close()
-    for row in rows:
-        row.outcome.scores = list(Scores(5, row.outcome.scores))
-        row.outcome.score = Scores(row.draw.top, row.outcome.score)[0] if row.outcome.score else b""
-    return [row.outcome for row in rows]
+    return [unpack(row.outcome, row.draw) for row in rows]
+
+
+class Picked(NamedTuple):
+    scores: list
+    token: int | None = None
+    score: Score | None = None
+    finite: bool = True
+
+
+def unpack(outcome, draw):
+    token, score = (outcome.drawn and outcome.drawn[0]) or (None, b"")
+    finite = outcome.finite and None not in outcome.drawn
+    return Picked(list(Scores(5, outcome.scores)), token, Scores(draw.top, score)[0] if score else None, finite)
 
 
 def logits_for(vocab, spread=2.0):
@@ -106,7 +118,7 @@ def test_logits_that_are_not_finite_are_reported(bad):
     logits = logits_for(100)
     logits[57] = bad
     outcomes = pick(logits, [None, Draw(Sampler(), 2, top=2), Draw(Sampler(temperature=0), 2)])
-    assert outcomes == [Outcome([], finite=False)] * 3
+    assert outcomes == [Picked([], finite=False)] * 3
 
 
 def test_a_draw_stays_in_the_vocabulary_when_every_token_is_banned():

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.checkpoints import SMOL, hub_folder
-from tests.support.server import save_tiny, serving
+from tests.support.server import serving
 from tests.support.tgis import connect
 
 TEMPLATE = (
@@ -19,17 +19,6 @@ TEMPLATE = (
 def pytest_configure(config):
     # The client marks /v1/completions as deprecated, but lm-eval and many others rely on it.
     config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning:tests.support.server")
-
-
-@pytest.fixture(scope="session")
-def saved(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    return folder, save_tiny(folder)
-
-
-@pytest.fixture(scope="session")
-def tiny(saved):
-    return saved[0]
 
 
 @pytest.fixture(scope="session")

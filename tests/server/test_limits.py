@@ -13,7 +13,7 @@ import grpc
 import pytest
 
 from forebay.doors.http.connections import VISITORS
-from forebay.memory.limits import ACCOUNTS, GRPC_ACCOUNTS
+from forebay.memory.limits import ACCOUNTS, GRPC_ACCOUNTS, HTTP_ACCOUNTS
 from forebay.memory.sizes import parse_size
 from tests.support.checkpoints import SMOL, hub_folder
 from tests.support.server import PATIENCE, events, forebay, refusal, serving, until
@@ -101,7 +101,7 @@ def test_what_fits_later_waits_while_small_requests_pass_and_the_kv_pool_gives_w
     lent = sum(
         s.value
         for s in small.samples()
-        if s.name == "forebay:memory_planned_bytes" and s.labels["account"] in ACCOUNTS | GRPC_ACCOUNTS
+        if s.name == "forebay:memory_planned_bytes" and s.labels["account"] in ACCOUNTS | HTTP_ACCOUNTS | GRPC_ACCOUNTS
     )
     with ThreadPoolExecutor(1) as pool, small.send(**HEAVIEST | {"n": 100}) as first:
         until(lambda: small.metric("num_requests_running") == 100)

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
+
+from forebay.models.ops import Shape
 
 
 class Sampler(msgspec.Struct, frozen=True):
@@ -24,7 +26,7 @@ class Sampler(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """Choose the token that follows the sequence. It is scored, with `top` alternatives, unless that is None."""
+    """Choose the token that follows a position. It is scored, with `top` alternatives, unless that is None."""
 
     sampler: Sampler
     prompt_length: int
@@ -35,37 +37,47 @@ class Draw:
     favoured: Sequence[int] = ()
     favour: float = 0
     """Each favoured logit grows by this multiple of its own size."""
-    unseen: int = 0
-    """Leading tokens that only hold places, which no penalty counts."""
+    unseen: Sequence[int] = ()
+    """Positions whose tokens only hold places, which no penalty counts."""
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """Compute tokens[start:end] of one sequence, whose KV lives in `pages`.
 
-    At each of the `scored` positions, also score the token that follows it, with `scored_top` alternatives.
+    Its last positions have one of the `draws` each, which sees only the tokens up to there. At each of the `scored`
+    positions, score the token that follows it, with `scored_top` alternatives.
     """
 
     tokens: Sequence[int]
     start: int
     end: int
     pages: Sequence[int]
-    draw: Draw | None = None
+    draws: Sequence[Draw] = ()
     scored: range = range(0)
     scored_top: int = 0
+    embedded: Sequence[int] = ()
     embeddings: bytes = b""
-    """Rows of float32 that stand in for the embeddings of the chunk's first tokens."""
+    """A row of float32 for each of the `embedded` positions, which stands in for its token's."""
 
 
 @dataclass(slots=True)
 class Outcome:
-    """What a chunk produced. A token is None if none was drawn, and `finite` is False if logits were NaN or inf."""
+    """What a chunk produced. Scores are packed; see `scores.py`."""
 
     scores: bytearray = field(default_factory=bytearray)
-    """Packed, as is `score`; see `scores.py`."""
-    token: int | None = None
-    score: bytes = b""
+    drawn: list[tuple[int, bytes] | None] = field(default_factory=list)
+    """Each draw's token and score, or None where the logits were NaN or infinite."""
     finite: bool = True
+    """Whether the logits were sound at every scored position."""
+
+
+class Span(NamedTuple):
+    """One run of one operation, in nanoseconds of CLOCK_MONOTONIC."""
+
+    name: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -83,8 +95,11 @@ class Backend(Protocol):
     step_tokens: int
     """The most tokens in one step."""
     costs: Costs
+    shape: Shape
 
-    def run(self, chunks: Sequence[Chunk]) -> list[Outcome]: ...
+    def run(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> list[Outcome]:
+        """With `spans`, time every operation and add it there."""
+        ...
 
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
         """Copy each moved page to its new place, then hand back the memory of all but the first `count`.

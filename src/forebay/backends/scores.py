@@ -41,5 +41,8 @@ class Scores:
         (rank, logprob), *top = _PAIR.iter_unpack(self.packed[index * self._size : (index + 1) * self._size])
         return Score(logprob, rank, [pair for pair in top if pair[1] > IMPOSSIBLE])
 
+    def keep(self, count: int) -> None:
+        del self.packed[count * self._size :]
+
     def __iter__(self) -> Iterator[Score]:
         return (self[index] for index in range(len(self)))

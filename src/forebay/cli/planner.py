@@ -18,19 +18,25 @@ RUNTIME, GRPC_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 700
 
 
 def run(name: str, options: Options, grpc: bool) -> None:
-    budget, folder = read_budget(options.memory), locate(name, options.revision, config_only=True)
-    model = read_model(folder)
-    backend = CpuBackend(
-        model,
-        Declared(folder),
-        dtype=np.dtype(options.forced_dtype) if options.forced_dtype else None,
-        threads=options.threads or usable_cores(),
-        sequences=options.max_num_seqs,
-        most_kv_bytes=min(budget, usable_memory()),
-    )
+    def measure(name: str, revision: str | None) -> CpuBackend:
+        folder = locate(name, revision, config_only=True)
+        return CpuBackend(
+            read_model(folder),
+            Declared(folder),
+            dtype=np.dtype(options.forced_dtype) if options.forced_dtype else None,
+            threads=options.threads or usable_cores(),
+            sequences=options.max_num_seqs,
+            most_kv_bytes=min(budget, usable_memory()),
+        )
+
+    budget = read_budget(options.memory)
+    model = measure(name, options.revision)
+    footprint = model.footprint
+    if options.draft_model:
+        footprint = footprint.after(measure(options.draft_model, None).footprint)
     runtime = RUNTIME + GRPC_RUNTIME * grpc + PER_WORD * model.shape.vocab
     store = Settings.of(options, model.shape.hidden)
-    plan = Planner(budget, model.shape, options, grpc, store).plan(backend.footprint, runtime)
+    plan = Planner(budget, model.shape, options, grpc, store).plan(footprint, runtime)
     print(plan)
     if plan.max_model_len < (options.max_model_len or model.shape.context):
         print(f"The model's full context of {model.shape.context} tokens does not fit.")

@@ -22,6 +22,7 @@ from forebay.backends.cpu.backend import CpuBackend
 from forebay.engine import policies
 from forebay.engine.loop import Engine
 from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measured, Ready, Start, decoder, frame
+from forebay.engine.profiler import Profiler
 from forebay.errors import StartupError
 from forebay.memory import heap
 from forebay.models.checkpoint import Checkpoint
@@ -31,9 +32,26 @@ from forebay.models.registry import read_model
 
 def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     settings: Start = inbox.get()
-    folder = Path(settings.folder)
+    draft = record(Path(settings.draft_folder), settings) if settings.draft_folder else None
+    backend = record(Path(settings.folder), settings)
+    send(Measured(backend.footprint.after(draft.footprint) if draft else backend.footprint, heap.resident()))
+    inbox.get()
+    if draft:
+        draft.load()
+    backend.load(beside=draft)
+    policy = policies.max_utilization if settings.evict else policies.guaranteed_no_evict
+    engine = Engine(
+        backend, 1, settings.max_num_seqs, policy, lockstep=settings.lockstep, lookup=settings.lookup, draft=draft
+    )
+    step_seconds = engine.warm_up()
+    engine.profiler = Profiler(settings.trace)
+    send(Ready(heap.resident() - backend.resident - (draft.resident if draft else 0), step_seconds))
+    engine.serve(inbox, send, settings.release_after)
+
+
+def record(folder: Path, settings: Start) -> CpuBackend:
     model = read_model(folder)
-    backend = CpuBackend(
+    return CpuBackend(
         model,
         Checkpoint(folder, tensors(model)),
         dtype=np.dtype(settings.dtype) if settings.dtype else None,
@@ -41,14 +59,6 @@ def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
         sequences=settings.max_num_seqs,
         most_kv_bytes=settings.memory,
     )
-    send(Measured(backend.footprint, heap.resident()))
-    inbox.get()
-    backend.load()
-    policy = policies.max_utilization if settings.evict else policies.guaranteed_no_evict
-    engine = Engine(backend, 1, settings.max_num_seqs, policy)
-    step_seconds = engine.warm_up()
-    send(Ready(heap.resident() - backend.resident, step_seconds))
-    engine.serve(inbox, send, settings.release_after)
 
 
 def listen(link: socket.socket, inbox: SimpleQueue[Any]) -> None:

@@ -8,21 +8,55 @@ from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from forebay.backends.protocol import Backend
-from forebay.engine.messages import AddRows, Cancel, Command, DropRows, Ids, Report, Resize, Step, Submit, Update
+from forebay.engine.draft_model import DraftModel
+from forebay.engine.lookup import Lookup
+from forebay.engine.messages import (
+    AddRows,
+    Announce,
+    Begun,
+    Cancel,
+    Command,
+    DropRows,
+    Ids,
+    Profile,
+    Report,
+    Resize,
+    Step,
+    Submit,
+    Update,
+)
 from forebay.engine.pace import Pace
 from forebay.engine.pages import PagePool
 from forebay.engine.policies import Policy, max_utilization
+from forebay.engine.profiler import Profiler
 from forebay.engine.rows import Rows
 from forebay.engine.scheduler import Scheduler
+from forebay.engine.speculation import Drafter, Speculator
 from forebay.memory import heap
 
 
 class Engine:
-    def __init__(self, backend: Backend, pages: int, most_running: int, policy: Policy = max_utilization) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        pages: int,
+        most_running: int,
+        policy: Policy = max_utilization,
+        *,
+        lockstep: bool = False,
+        lookup: bool = False,
+        draft: Backend | None = None,
+    ) -> None:
         self._backend, self._pace, self._pool = backend, Pace(backend.costs), PagePool(pages, backend.page_tokens)
-        self.scheduler = Scheduler(self._pool, self._pace, policy, most_running, backend.step_tokens)
+        self.scheduler = Scheduler(self._pool, self._pace, policy, most_running, backend.step_tokens, lockstep)
+        self._backends = [backend, draft] if draft else [backend]
+        self._draft_model = DraftModel(draft, self._pool, self._pace, backend.shape.vocab) if draft else None
+        drafters: list[Drafter | None] = [Lookup() if lookup else None, self._draft_model]
+        self._speculator = Speculator(self.scheduler, self._pace, list(filter(None, drafters)))
+        self.profiler = Profiler(None)
         self._rows: defaultdict[int, Rows] = defaultdict(Rows)
-        self._applied = 0
+        self._applied = self._steps = 0
+        self._announcing = False
         self._step: Step | None = None
 
     def apply(self, command: Command) -> None:
@@ -38,21 +72,41 @@ class Engine:
             case Resize():
                 self._keep(command.pages)
                 self._pool.size, self._pool.floor = command.pages, command.floor
+            case Announce():
+                self._announcing = True
+            case Profile():
+                self.profiler.by_layer = command.on
 
-    def step(self) -> list[Update]:
+    def step(self, announce: Callable[[Report], None] | None = None) -> list[Update]:
         if self.scheduler.idle:
             return []
-        plan, began = self.scheduler.plan(), time.perf_counter()
-        outcomes = self._backend.run(plan.chunks)
-        decodes = sum(chunk.end - chunk.start == 1 for chunk in plan.chunks)
-        self._step = Step(time.perf_counter() - began, decodes, len(plan.chunks) - decodes)
-        self._pace.observe(plan.work, self._step.seconds)
-        return self.scheduler.record(plan, outcomes)
+        began, spans = time.perf_counter(), self.profiler.begin(self._steps)
+        plan = self.scheduler.plan()
+        if announce:
+            reached = {s.request.id: chunk.end for s, chunk in zip(plan.sequences, plan.chunks, strict=True)}
+            paused = [sequence.request.id for sequence in self.scheduler.waiting if sequence.preemptions]
+            announce(self._report([], Begun(self._steps, reached, paused)))
+        drafts = self._speculator.extend(plan)
+        drafted = time.perf_counter()
+        outcomes = self._backend.run(plan.chunks, spans)
+        ended = time.perf_counter()
+        self._pace.observe(plan.work, ended - drafted)
+        layers = {} if spans is None else self.profiler.end(self._steps, spans)
+        self._step = Step(
+            ended - began, plan.decodes, len(plan.chunks) - plan.decodes, plan.tokens - plan.decodes, layers
+        )
+        self._steps += 1
+        updates = self.scheduler.record(plan, outcomes)
+        self._speculator.learn(plan, drafts)
+        return updates
 
     def warm_up(self) -> float:
         """Run one token, which shows the pace its floor. Returns how long that took."""
         self.apply(Submit(id=-1, prompt=Ids([0]), max_tokens=1))
         self.step()
+        self._steps = 0
+        if self._draft_model:
+            self._draft_model.warm_up()
         self.release_memory()
         step = self._report([]).step
         assert step
@@ -71,7 +125,7 @@ class Engine:
                 self._take(inbox, None, send)
             for _ in range(inbox.qsize()):
                 self._take(inbox, 0, send)
-            send(self._report(self.step()))
+            send(self._report(self.step(send if self._announcing else None)))
 
     def _take(self, inbox: SimpleQueue[list[Command]], timeout: float | None, send: Callable[[Report], None]) -> bool:
         try:
@@ -86,12 +140,13 @@ class Engine:
         return True
 
     def _keep(self, pages: int) -> None:
-        self._backend.keep_pages(pages, self.scheduler.compact(pages))
+        moves = self.scheduler.compact(pages)
+        for backend in self._backends:
+            backend.keep_pages(pages, moves)
         heap.trim()
 
-    def _report(self, updates: list[Update]) -> Report:
+    def _report(self, updates: list[Update], begun: Begun | None = None) -> Report:
         s, pool, step = self.scheduler, self._pool, self._step
         self._step = None
-        return Report(
-            updates, step, self._applied, len(s.running), len(s.waiting), pool.held, len(pool.touched), s.preemptions
-        )
+        counts = len(s.running), len(s.waiting), pool.held, len(pool.touched), s.preemptions
+        return Report(updates, step, self._applied, *counts, begun)

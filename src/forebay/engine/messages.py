@@ -10,7 +10,8 @@ from forebay.backends.protocol import Sampler
 from forebay.memory.plan import Footprint
 
 LENGTH_BYTES = 4
-Finish = Literal["stop", "length", "error"]
+Finish = Literal["stop", "words", "length", "error"]
+Words = tuple[tuple[int, ...], ...]
 if TYPE_CHECKING:
     _Array = array[int]
 else:
@@ -26,6 +27,13 @@ class Ids(_Array):
         return cast(Self, super().__new__(cls, "i", ids))
 
 
+class Trace(msgspec.Struct, frozen=True):
+    """A file to write, and the first and last step of each stretch that goes in it."""
+
+    path: str
+    stretches: list[tuple[int, int]]
+
+
 class Start(msgspec.Struct, frozen=True, tag=True):
     """Answered with `Measured`, before anything large is in memory."""
 
@@ -35,7 +43,11 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     dtype: str | None
     max_num_seqs: int
     evict: bool
+    lockstep: bool
     release_after: float
+    lookup: bool
+    draft_folder: str | None
+    trace: Trace | None
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):
@@ -43,11 +55,13 @@ class Load(msgspec.Struct, frozen=True, tag=True):
 
 
 class Embeddings(msgspec.Struct, frozen=True, array_like=True):
-    """Rows that the engine holds, standing in for a prompt's first `length` tokens."""
+    """Rows that the engine holds, standing in for the tokens at `places`, or else a prompt's first `length`."""
 
     id: int
     length: int
     digest: bytes
+    """Of the rows and the places."""
+    places: Ids | None = None
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
@@ -59,6 +73,8 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
     sampler: Sampler = Sampler()
     min_tokens: int = 0
     stop_ids: tuple[int, ...] = ()
+    stop_words: Words = ()
+    bad_words: Words = ()
     length_penalty: tuple[int, float] | None = None
     """After this many tokens, the stop ids are favoured by a further factor of this for each token."""
     logprobs: int | None = None
@@ -69,6 +85,8 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
     priority: int = 0
     cache_salt: str = ""
     embeddings: Embeddings | None = None
+    draft: tuple[int, ...] = ()
+    """The sender's guess at how the output begins."""
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
@@ -96,7 +114,17 @@ class Resize(msgspec.Struct, frozen=True, tag=True):
     floor: int
 
 
-Command = Submit | Cancel | AddRows | DropRows | Resize
+class Announce(msgspec.Struct, frozen=True, tag=True):
+    """From now on, report the start of each step too."""
+
+
+class Profile(msgspec.Struct, frozen=True, tag=True):
+    """Whether each step reports its time by layer."""
+
+    on: bool
+
+
+Command = Submit | Cancel | AddRows | DropRows | Resize | Announce | Profile
 
 
 class Measured(msgspec.Struct, frozen=True, tag=True):
@@ -125,13 +153,28 @@ class Update(msgspec.Struct, array_like=True):
     cached_tokens: int
     admitted_at: float
     """On the monotonic clock, which processes share."""
+    drafted: int
+    """Guesses that the step checked. Each token but the first is owed to a right one."""
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
+    """Sequences that only had their last token to compute are `decodes`, and the others `prompts`."""
+
     seconds: float
     decodes: int
     prompts: int
-    """Sequences that advanced by more than a token."""
+    prompt_tokens: int
+    layers: dict[str, float]
+    """Seconds, while profiling."""
+
+
+class Begun(msgspec.Struct, frozen=True, array_like=True):
+    number: int
+    """Steps count from 0."""
+    reached: dict[int, int]
+    """For each sequence in the step, how many of its tokens will then have been computed."""
+    paused: list[int]
+    """Those that wait after a preemption."""
 
 
 class Report(msgspec.Struct, frozen=True, tag=True):
@@ -146,10 +189,15 @@ class Report(msgspec.Struct, frozen=True, tag=True):
     pages_held: int = 0
     pages_touched: int = 0
     preemptions: int = 0
+    begun: Begun | None = None
+
+
+def encode(message: object) -> bytes:
+    return msgspec.msgpack.encode(message, enc_hook=memoryview)
 
 
 def frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message, enc_hook=memoryview)
+    body = encode(message)
     return len(body).to_bytes(LENGTH_BYTES) + body
 
 

@@ -23,6 +23,9 @@ class Pace:
         self._costs = costs
         self._floors: deque[float] = deque(maxlen=15)
         self._rates: deque[float] = deque(maxlen=7)
+        self.floor = 1.0
+        self._knee: float = LIGHT
+        """The work that takes as long as the floor."""
 
     def work(self, start: int, count: int, logit_rows: int) -> float:
         return count * (1 + self._costs.attention * (start + count / 2)) + self._costs.logits * logit_rows
@@ -34,12 +37,21 @@ class Pace:
 
     def allowance(self, decoding: float, streaming: bool) -> float:
         """The work of a whole step, of which `decoding` is owed to the running streams."""
-        floor = median(self._floors) / median(self._rates) if self._floors and self._rates else LIGHT
         stretch = STREAMING_STRETCH if streaming else IDLE_STRETCH
-        return max(stretch * max(floor, decoding), HEAVY + 4)  # Any less, and the rate would never be seen again.
+        return max(stretch * max(self._knee, decoding), HEAVY + 4)  # Any less, and the rate would never be seen again.
+
+    def floors(self, work: float) -> float:
+        """How long that takes, in floors. Reading and arithmetic overlap in part, which rounds the corner."""
+        return math.cbrt(1 + (work / self._knee) ** 3)
+
+    def work_within(self, floors: float) -> float:
+        return self._knee * math.cbrt(floors**3 - 1)
 
     def observe(self, work: float, seconds: float) -> None:
         if work < LIGHT:
             self._floors.append(seconds)
+            self.floor = median(self._floors)
         elif work > HEAVY:
             self._rates.append(seconds / work)
+        if self._floors and self._rates:
+            self._knee = self.floor / median(self._rates)

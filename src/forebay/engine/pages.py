@@ -2,7 +2,7 @@
 
 A page gets its key, a hash of all the tokens up to its end, as soon as those tokens are known, which for
 a prompt is before any is computed. Sequences with a common prefix therefore hold the same pages from the
-start, and whichever of them has its turn fills the next slots for all. No slot is written twice.
+start, and whichever of them has its turn fills the next slots for all. No filled slot is written again.
 
 Every page is held, or idle (cached, evicted oldest first), or blank, or has never been touched.
 """
@@ -16,6 +16,8 @@ from dataclasses import dataclass
 class _Page:
     holders: int = 0
     filled: int = 0
+    mirrored: int = 0
+    """Slots whose KV the draft model has too. It catches up only when it is used."""
     key: bytes | None = None
 
 
@@ -64,7 +66,19 @@ class PagePool:
         return self._touched[number].filled
 
     def fill(self, number: int, slots: int) -> None:
-        self._touched[number].filled = slots
+        """Any later slots held wrong guesses."""
+        page = self._touched[number]
+        page.filled, page.mirrored = slots, min(slots, page.mirrored)
+
+    def mirrored(self, number: int) -> int:
+        return self._touched[number].mirrored
+
+    def mirror(self, number: int, slots: int) -> None:
+        self._touched[number].mirrored = slots
+
+    def span(self, start: int, end: int) -> range:
+        """Which of a sequence's pages hold these positions."""
+        return range(start // self.page_tokens, -(-end // self.page_tokens))
 
     def release(self, numbers: Sequence[int]) -> None:
         for number in reversed(numbers):  # A prefix then outlives what follows it.

@@ -28,17 +28,24 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     tokens: int = 0
     work: float = 0
+    decodes: int = 0
+    """Chunks that are just the last token of a sequence that has begun its output."""
+    owed: float = 0
+    """The part of `work` that no allowance limits: that of single tokens."""
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, pace: Pace, policy: Policy, most_running: int, step_tokens: int) -> None:
+    def __init__(
+        self, pool: PagePool, pace: Pace, policy: Policy, most_running: int, step_tokens: int, lockstep: bool
+    ) -> None:
+        """In `lockstep`, nobody is admitted until all who were admitted together have ended."""
         self.pool, self.waiting = pool, WaitingQueue()
         self.running: dict[int, Sequence] = {}
         self.preemptions = 0
         self._pace, self._policy, self._most_running, self._step_tokens = pace, policy, most_running, step_tokens
         self._sequences: dict[int, Sequence] = {}
         self._arrivals = count()
-        self._passes = 0
+        self._passes, self._lockstep = 0, lockstep
 
     @property
     def idle(self) -> bool:
@@ -67,34 +74,41 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._grow()
-        self._admit()
+        if not (self._lockstep and self.running):
+            self._admit()
         plan, prompts = Plan(), []
         for sequence in self.running.values():
             self._catch_up(sequence)
             if sequence.gap == 1:
                 self._include(plan, sequence, 1)
+                plan.decodes += sequence.generated > 0
             else:
                 prompts.append(sequence)
+        plan.owed = plan.work
         if prompts:
             self._include_prompts(plan, prompts)
         return plan
 
+    def room_for_guesses(self, plan: Plan) -> float:
+        return min(self._step_tokens - plan.tokens, self._policy.lead(self.pool, self.running.values()))
+
     def record(self, plan: Plan, outcomes: list[Outcome]) -> list[Update]:
         updates, size = [], self.pool.page_tokens
         for sequence, chunk, outcome in zip(plan.sequences, plan.chunks, outcomes, strict=True):
-            for index in self._page_span(chunk.start, chunk.end):
-                filled = min(size, chunk.end - index * size)
+            update = sequence.record(chunk, outcome)
+            for index in self.pool.span(chunk.start, chunk.end):
+                filled = min(size, max(0, sequence.computed - index * size))
                 self.pool.fill(sequence.pages[index], filled)
                 if filled == size:
                     self.pool.publish(sequence.pages[index], sequence.key(index, size))
-            if update := sequence.record(chunk, outcome):
+            if len(sequence.pages) > (needed := -(-len(sequence.tokens) // size)):  # They were taken for guesses.
+                self.pool.release(sequence.pages[needed:])
+                del sequence.pages[needed:]
+            if update:
                 updates.append(update)
                 if update.finish:
                     self.remove(update.id)
         return updates
-
-    def _page_span(self, start: int, end: int) -> range:
-        return range(start // self.pool.page_tokens, -(-end // self.pool.page_tokens))
 
     def _grow(self) -> None:
         """Find a page for each new token that needs one, preempting from the back of the ranking."""
@@ -124,9 +138,9 @@ class Scheduler:
         size = self.pool.page_tokens
         while self.waiting and len(self.running) < self._most_running:
             sequence = self.waiting.first
-            pages = len(self._page_span(0, len(sequence.tokens)))
+            pages = len(self.pool.span(0, len(sequence.tokens)))
             keys = [sequence.key(index, size) for index in range(sequence.skippable // size)]
-            if not self._policy(self.pool, self.running.values(), sequence, pages - self.pool.count_held(keys)):
+            if not self._policy.admits(self.pool, self.running.values(), sequence, pages - self.pool.count_held(keys)):
                 return
             self.running[sequence.request.id] = self.waiting.pop()
             sequence.pages = [*map(self.pool.claim, keys), *(self.pool.claim() for _ in range(pages - len(keys)))]
@@ -148,27 +162,27 @@ class Scheduler:
         plan.sequences.append(sequence)
         plan.chunks.append(chunk)
         plan.tokens += tokens
-        plan.work += self._pace.work(chunk.start, tokens, len(chunk.scored) + (chunk.draw is not None))
+        plan.work += self._pace.work(chunk.start, tokens, len(chunk.scored) + len(chunk.draws))
         return chunk
 
     def _include_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
-        decoding, size = plan.work, self.pool.page_tokens
-        allowance = self._pace.allowance(decoding, streaming=bool(plan.chunks))
+        size = self.pool.page_tokens
+        allowance = self._pace.allowance(plan.owed, streaming=bool(plan.chunks))
         writing: set[int] = set()
         for sequence in self._in_turn(prompts):
             affordable = self._pace.tokens_within(allowance - plan.work, sequence.computed, sequence.scoring)
             tokens = min(sequence.gap, self._step_tokens - plan.tokens, affordable if writing else max(affordable, 1))
             if tokens <= 0:
                 break
-            span = self._page_span(sequence.computed, sequence.computed + tokens)
+            span = self.pool.span(sequence.computed, sequence.computed + tokens)
             for index in span:  # Stop short of a shared page that another sequence is writing or has begun.
                 page = sequence.pages[index]
                 if page in writing or (index > span.start and self.pool.filled(page)):
                     tokens = index * size - sequence.computed
                     break
                 writing.add(page)
-            if tokens > 0 and self._include(plan, sequence, tokens).draw:
-                allowance = self._pace.allowance(decoding, streaming=True)  # Its first token is not kept waiting.
+            if tokens > 0 and self._include(plan, sequence, tokens).draws:
+                allowance = self._pace.allowance(plan.owed, streaming=True)  # Its first token is not kept waiting.
 
     def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
         prompts = sorted(prompts, key=lambda s: (*s.rank[:2], s.gap, s.arrival))

@@ -2,16 +2,21 @@
 
 import hashlib
 import math
+from bisect import bisect_left
+from itertools import zip_longest
 
 from forebay.backends.protocol import Chunk, Draw, Outcome
 from forebay.engine.messages import Finish, Ids, Submit, Update
+from forebay.engine.odds import Odds
 from forebay.engine.rows import Rows
+from forebay.engine.words import WordList
 
 
 class Sequence:
     def __init__(self, request: Submit, arrival: int, rows: Rows | None) -> None:
         self.request, self.arrival, self._rows = request, arrival, rows
         self.tokens = Ids(request.prompt)
+        """From a step's planning until it is recorded, guesses may follow the known ones."""
         self.computed = 0
         self.pages: list[int] = []
         self.cached = 0
@@ -19,8 +24,13 @@ class Sequence:
         self.overdue = False
         self.preemptions = 0
         self.admitted_at = 0.0
+        self.odds = Odds(half_life=64)
+        self._stop_words, self._bad_words = (
+            WordList(w) if w else None for w in (request.stop_words, request.bad_words)
+        )
         self._unscored = range(request.scored_from, 0 if request.prompt_logprobs is None else len(request.prompt) - 1)
-        self._given, digest = (request.embeddings.length, request.embeddings.digest) if request.embeddings else (0, b"")
+        given = request.embeddings
+        self._given, digest = (given.places or range(given.length), given.digest) if given else (range(0), b"")
         self._root = hashlib.sha256(b"salt:" + digest.hex().encode() + b":" + request.cache_salt.encode()).digest()
         self._keys: list[bytes] = []
 
@@ -59,41 +69,63 @@ class Sequence:
 
     def chunk(self, count: int) -> Chunk:
         request, start, end = self.request, self.computed, self.computed + count
-        draw = self._draw() if end == len(self.tokens) and request.max_tokens else None
-        scored = range(self._unscored.start, min(end, self._unscored.stop))
-        rows = self._rows.read(start, min(end, self._given)) if self._rows and start < self._given else b""
-        return Chunk(self.tokens, start, end, self.pages, draw, scored, request.prompt_logprobs or 0, rows)
+        draws = [self.draw()] if end == len(self.tokens) and request.max_tokens else []
+        scored, top = range(self._unscored.start, min(end, self._unscored.stop)), request.prompt_logprobs or 0
+        first, last = bisect_left(self._given, start), bisect_left(self._given, end)
+        rows = self._rows.read(first, last) if self._rows and first < last else b""
+        return Chunk(self.tokens, start, end, self.pages, draws, scored, top, self._given[first:last], rows)
 
-    def record(self, chunk: Chunk, outcome: Outcome) -> Update | None:
-        """Take in a chunk's outcome. Returns None if there is nothing to tell the client."""
-        self.computed = chunk.end
-        self._unscored = self._unscored[len(chunk.scored) :]
-        tokens = [] if outcome.token is None else [outcome.token]
-        complete = self.gap == 0
-        self.tokens.extend(tokens)
-        finish: Finish | None = None
-        if not outcome.finite:
-            finish = "error"
-        elif outcome.token in self.request.stop_ids:
-            finish = "stop"
-        elif complete and not self.remaining:
-            finish = "length"
-        if not (tokens or outcome.scores or finish):
-            return None
-        scores = outcome.score, bytes(outcome.scores)
-        return Update(self.request.id, tokens, *scores, finish, self.cached, self.admitted_at)
-
-    def _draw(self) -> Draw:
+    def draw(self) -> Draw:
+        """How to choose the token after `tokens`, as they are now."""
         request, favour = self.request, 0.0
         if request.length_penalty and (past := self.generated - request.length_penalty[0]) > 0:
             favour = math.expm1(min(past * math.log(request.length_penalty[1]), 100))
+        banned = request.stop_ids if self.generated < request.min_tokens else ()
         return Draw(
             request.sampler,
             len(request.prompt),
-            banned=request.stop_ids if self.generated < request.min_tokens else (),
+            banned=(*banned, *self._bad_words.endings(self.tokens)) if self._bad_words else banned,
             top=request.logprobs,
             final=request.final_scores,
             favoured=request.stop_ids if favour else (),
             favour=favour,
             unseen=self._given,
         )
+
+    def record(self, chunk: Chunk, outcome: Outcome) -> Update | None:
+        """Take in a chunk's outcome. Returns None if there is nothing to tell the client.
+
+        A draw counts only if every guess before it was right. It is then the very draw that a later step would make.
+        """
+        self._unscored = self._unscored[len(chunk.scored) :]
+        known = len(self.tokens) - max(len(chunk.draws) - 1, 0)
+        guesses, scores = self.tokens[known:], b""
+        del self.tokens[known:]
+        finish: Finish | None = None
+        if not outcome.finite or outcome.drawn[:1] == [None]:
+            finish = "error"
+        elif chunk.end == known and not self.remaining:
+            finish = "length"
+        for drawn, guess in zip_longest(outcome.drawn, guesses):
+            if finish or drawn is None:  # After a guess, unsound logits are left for the next step to report.
+                break
+            finish, scores = self._append(drawn[0]), scores + drawn[1]
+            if drawn[0] != guess:
+                break
+        tokens = self.tokens[known:].tolist()
+        self.computed = min(chunk.end, len(self.tokens) - bool(tokens))
+        if not (tokens or outcome.scores or finish):
+            return None
+        return Update(
+            self.request.id, tokens, scores, bytes(outcome.scores), finish, self.cached, self.admitted_at, len(guesses)
+        )
+
+    def _append(self, token: int) -> Finish | None:
+        request, words = self.request, self._stop_words
+        ends_word = words and token in words.endings(self.tokens, len(request.prompt))
+        self.tokens.append(token)
+        if token in request.stop_ids:
+            return "stop"
+        if ends_word and self.generated > request.min_tokens:
+            return "words"
+        return None if self.remaining else "length"

@@ -1,6 +1,7 @@
 """The queue of sequences that hold no pages. Priority decides, but the oldest is overtaken only so often."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterator
 from operator import attrgetter
 
 from forebay.engine.sequence import Sequence
@@ -17,6 +18,9 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._by_age)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._by_age)
 
     @property
     def first(self) -> Sequence:

@@ -39,10 +39,12 @@ class Share:
 
 
 _JSON_PER_TOKEN = 3 * TEXT_PER_TOKEN  # Many clients escape all but ASCII.
-ACCOUNTS = {
+HTTP_ACCOUNTS = {
     "connections": Share(4, 36, 512),
     "bodies": Share(1.5, 8, 256, 3 * _JSON_PER_TOKEN),
     "parsing": Share(3, 16, 512, 2 * TEXT_PER_TOKEN * PROTOBUF_PARSING),
+}
+ACCOUNTS = {
     "tokenizing": Share(3, 16, 512, TEXT_PER_TOKEN * TOKENIZING),
     "queue": Share(3, 16, 512, 256),
     "output": Share(4, 40, 1024, 1536),  # Also enough for 128 requests that set no max_tokens.
@@ -102,7 +104,7 @@ class Limits:
         return largest(self.accounts[account])
 
 
-def choose_limits(spare: int, length: int, grpc: bool, further: dict[str, int]) -> Limits:
-    shares = ACCOUNTS | (GRPC_ACCOUNTS if grpc else {})
+def choose_limits(spare: int, length: int, http: bool, grpc: bool, further: dict[str, int]) -> Limits:
+    shares = (HTTP_ACCOUNTS if http else {}) | ACCOUNTS | (GRPC_ACCOUNTS if grpc else {})
     accounts = {name: share.of(spare, length) for name, share in shares.items()}
     return Limits(accounts | further, GRPC_CORE.of(spare, length) if grpc else 0, length)

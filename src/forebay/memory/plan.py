@@ -29,6 +29,12 @@ class Footprint(msgspec.Struct, frozen=True):
     page: int
     page_tokens: int
 
+    def after(self, draft: "Footprint") -> "Footprint":
+        """With a draft model, which is loaded first and keeps its own KV for every page."""
+        starting = max(draft.starting, draft.weights + draft.workspace + self.starting)
+        weights, workspace = self.weights + draft.weights, self.workspace + draft.workspace
+        return Footprint(weights, workspace, starting, self.page + draft.page, self.page_tokens)
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -40,6 +46,7 @@ class Demand:
     grpc: bool = False
     adapters: Callable[[int], dict[str, int]] = lambda _: {}
     """The adapter cache's accounts, for a context of a given length."""
+    http: bool = True
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class MemoryPlan:
     def limits(self) -> Limits:
         costs, adapters = self.demand.footprint, self.demand.adapters(self.max_model_len)
         spare = self.budget - self.demand.runtime - costs.weights - costs.workspace - sum(adapters.values())
-        return choose_limits(spare, self.max_model_len, self.demand.grpc, adapters)
+        return choose_limits(spare, self.max_model_len, self.demand.http, self.demand.grpc, adapters)
 
     @property
     def margin(self) -> int:
@@ -89,11 +96,12 @@ class MemoryPlan:
     def __str__(self) -> str:
         limits, pages = self.limits, self.pages
         notes = {
-            "connections": f"{limits.connections:,} over HTTP",
-            "bodies": f"each up to {format_size(limits.body)}",
             "tokenizing": f"each text up to {format_size(limits.text)}",
             "KV floor": f"{pages * self.demand.footprint.page_tokens:,} tokens",
         }
+        if self.demand.http:
+            notes["connections"] = f"{limits.connections:,} over HTTP"
+            notes["bodies"] = f"each up to {format_size(limits.body)}"
         if self.demand.grpc:
             notes["grpc"] = f"{limits.grpc_connections:,} connections"
             notes["streams"] = f"{limits.streams:,} gRPC calls"

@@ -17,6 +17,8 @@ from forebay.text.stops import StopStrings
 from forebay.text.tokenizer import Tokenizer
 
 Finish = Literal["stop", "length", "time"]
+Cut = Literal[Finish, "words"]
+"""A stop word is a "stop" whose tokens are all part of the text."""
 
 
 @dataclass(slots=True)
@@ -45,10 +47,10 @@ class Choice:
     ) -> None:
         self.index, self.request, self.sampling, self.tokenizer = index, request, sampling, tokenizer
         self.tokens, self.scores, self.prompt_scores = Ids(), Scores(request.logprobs), Scores(request.prompt_logprobs)
-        self.cut: Finish | None = None
+        self.cut: Cut | None = None
         """Why no more tokens will come, where that is not a stop string."""
         self.stop_string: str | None = None
-        self.cached = 0
+        self.cached = self.drafted = self.accepted = 0
         self.arrived_at = self.admitted_at = self.first_at = self.last_at = arrived
         self.prefix = prefix
         """Places at the start of the request's prompt that a soft prompt takes."""
@@ -60,7 +62,7 @@ class Choice:
 
     @property
     def finish(self) -> Finish | None:
-        return self.cut if self.stop_string is None else "stop"
+        return "stop" if self.cut == "words" or self.stop_string is not None else self.cut
 
     @property
     def stop_reason(self) -> str | int | None:
@@ -80,18 +82,23 @@ class Choice:
         if not self.tokens:
             self.first_at, self.admitted_at = self.last_at, update.admitted_at
             self.cached = max(0, update.cached_tokens - self.prefix)
+        self.drafted += update.drafted
+        self.accepted += max(0, len(update.tokens) - 1)
         self.tokens.extend(update.tokens)
         self.scores.packed += update.scores
         self.end(update.finish)
         return True
 
-    def end(self, cut: Finish | None) -> None:
+    def end(self, cut: Cut | None) -> None:
         self.cut = cut
         if watcher := self._watcher:
             while watcher.ready:
                 next(watcher)
             self.stop_string = watcher.stops.matched
-            del self.tokens[watcher.count :]
+            if watcher.count < len(self.tokens):  # The step's later tokens, and how they ended, never happened.
+                self.cut = None
+                del self.tokens[watcher.count :]
+                self.scores.keep(watcher.count)
             if self.finish:
                 self._watcher = None
 
@@ -122,7 +129,8 @@ class Reader:
             raise StopIteration
         choice = self._choice
         event = Event(choice, self.count, self._length)
-        event.finish = cut = choice.cut if self.count + 1 >= len(choice.tokens) else None
+        cut = choice.cut if self.count + 1 >= len(choice.tokens) else None
+        event.finish = "stop" if cut == "words" else cut
         if self.count < len(choice.tokens):
             event.token = choice.tokens[self.count]
             self.count += 1
@@ -134,7 +142,7 @@ class Reader:
         self.done = event.finish is not None
         return event
 
-    def _add(self, event: Event, text: str, cut: Finish | None) -> None:
+    def _add(self, event: Event, text: str, cut: Cut | None) -> None:
         sampling = self._choice.sampling
         past = self.count - sampling.min_tokens
         active = past >= 0 and not cut if sampling.limits_first else past > 0

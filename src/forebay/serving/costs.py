@@ -1,22 +1,24 @@
 """The most memory that a request's sequences can take in both processes, KV apart."""
 
 from forebay.backends.scores import record_size
-from forebay.serving.request import Sampling
+from forebay.serving.request import Prompt, Sampling
 
 SEQUENCE = 6 << 10
 """Its records, readers and the frames of its answer."""
 PROMPT_TOKEN, OUTPUT_TOKEN = 24, 14
 """An id is 4 bytes in each process and on its way between them, and has a share of a page's key and number."""
 SETTING = 256
-"""An entry of logit_bias or stop_token_ids."""
+"""An entry of logit_bias or stop_token_ids, or an id in a word or a draft."""
 
 
-def queued(lengths: list[int], sampling: Sampling) -> int:
-    """For prompts of these lengths."""
+def queued(prompts: list[Prompt], lengths: list[int], sampling: Sampling) -> int:
+    """The prompts have these lengths with their soft prompt. A table is held here, on its way, and in the engine."""
+    tables = 3 * sum(prompt.table.rows.nbytes for prompt in prompts if prompt.table)
+    ids = sum(len(word) for words in sampling.words.values() for word in words) + max(len(p.draft) for p in prompts)
     stops = [4 * len(stop) + 128 for stop in sampling.stop]
-    each = SEQUENCE + SETTING * (len(sampling.logit_bias) + len(sampling.stop_token_ids))
+    each = SEQUENCE + SETTING * (len(sampling.logit_bias) + len(sampling.stop_token_ids) + ids)
     each += 12 * len(sampling.cache_salt) + 3 * (max(stops, default=0) + 8 * len(stops))
-    return sum(stops) + sampling.n * (each * len(lengths) + PROMPT_TOKEN * sum(lengths))
+    return tables + sum(stops) + sampling.n * (each * len(lengths) + PROMPT_TOKEN * sum(lengths))
 
 
 def output(lengths: list[int], most_tokens: list[int], sampling: Sampling) -> int:

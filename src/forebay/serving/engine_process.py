@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
-from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measured, Ready, Report, Start, frame
+from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measured, Ready, Report, Start, encode, frame
 from forebay.errors import StartupError
 
 T = TypeVar("T", Measured, Ready)
@@ -32,7 +32,9 @@ class EngineProcess:
                 start_new_session=True,  # Ctrl-C is for the front to handle.
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads would spin at start-up.
             )
+        self.pid = self._process.pid
         self._writer: asyncio.StreamWriter | None = None
+        self._unsent: list[msgspec.Raw] = []
 
     def start(self, settings: Start) -> None:
         with suppress(ConnectionError):  # `measured` reports it.
@@ -43,14 +45,17 @@ class EngineProcess:
         return await self._answer(Measured)
 
     async def load(self) -> Ready:
-        self.send(Load())
+        self._write(Load())
         return await self._answer(Ready)
 
-    def send(self, message: Load | Sequence[Command]) -> None:
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(frame(message))
+    def send(self, commands: Sequence[Command]) -> None:
+        encoded = [msgspec.Raw(encode(command)) for command in commands]
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent += encoded
 
     async def drain(self) -> None:
+        self._flush()
         if self._writer:
             await self._writer.drain()
 
@@ -65,6 +70,15 @@ class EngineProcess:
             os.killpg(self._process.pid, signal.SIGKILL)  # It holds nothing that needs saving.
             self._process.wait()
         (self._writer or self._socket).close()
+
+    def _flush(self) -> None:
+        if commands := self._unsent:
+            self._unsent = []
+            self._write(commands)
+
+    def _write(self, message: Load | list[msgspec.Raw]) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(frame(message))
 
     async def _answer(self, kind: type[T]) -> T:
         message = await self._receive()
@@ -85,4 +99,4 @@ class EngineProcess:
         status = self._process.wait()
         if status == -signal.SIGKILL:
             return "it was killed; if the system ran out of memory, lower --memory"
-        return f"signal {-status}" if status < 0 else f"exit status {status}; the cause is in the server's log"
+        return f"signal {-status}" if status < 0 else f"exit status {status}; the cause is printed above"

@@ -7,6 +7,7 @@ from typing import Self
 
 from forebay.errors import EngineFailure
 from forebay.serving.choice import Choice, Event, Reader
+from forebay.serving.request import Table
 from forebay.serving.soft_prompts import SoftPrompt
 
 
@@ -17,10 +18,13 @@ class Generation:
         self,
         choices: list[Choice],
         soft_prompt: SoftPrompt | None,
+        tables: list[Table | None],
         output_bytes: int,
         close: Callable[["Generation"], None],
     ) -> None:
         self.choices, self.soft_prompt, self.output_bytes, self._close = choices, soft_prompt, output_bytes, close
+        self.tables = tables
+        """One for each prompt."""
         self.unfinished = len(choices)
         self.while_running = ExitStack()
         """What it holds until the engine has been told that it is over."""

@@ -6,15 +6,19 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
-from forebay.engine.messages import Command, Report, Resize
+from numpy.typing import NDArray
+
+from forebay.adapters.store import parts
+from forebay.engine.messages import AddRows, Command, Report, Resize
 from forebay.errors import EngineFailure
 from forebay.memory.plan import MemoryPlan
 from forebay.serving.engine_process import EngineProcess
 from forebay.serving.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
-STALLED = "The engine has stopped making steps. Restart the server if this lasts."
+STALLED = "The engine has stopped making steps. Restart Forebay if this lasts."
 
 
 class Link:
@@ -41,13 +45,18 @@ class Link:
             raise EngineFailure(fault)
 
     def send(self, commands: Sequence[Command]) -> None:
-        """Commands sent together take effect before the same step."""
-        self._sent += len(commands)
+        """Commands sent in one turn of the event loop take effect before the same step."""
         self._engine.send(commands)
+        self._sent += len(commands)
         if self._applied < self._sent:
             self._watchdog.expect_report()
 
-    async def drain(self) -> None:
+    async def send_rows(self, id: int, rows: NDArray[Any]) -> None:
+        for part in parts(rows):
+            self.send([AddRows(id, len(part), part.tobytes())])
+            await self._drain()
+
+    async def _drain(self) -> None:
         """Wait until what has been sent has left this process."""
         with suppress(ConnectionError):  # `listen` reports it.
             await self._engine.drain()
@@ -69,14 +78,14 @@ class Link:
         await self._changed.wait()
 
     async def listen(self) -> None:
-        cause = "an internal error; see the server's log"
+        cause = "an internal error; see the log"
         try:
             cause = await self._engine.listen(self._receive)
             log.error("The engine has ended: %s.", cause)
         except Exception:
             log.exception("Handling the engine's report failed.")
         self._engine.close()
-        self.end(f"The engine has ended ({cause}). Restart the server.")
+        self.end(f"The engine has ended ({cause}). Restart Forebay.")
         self._applied = math.inf
         self._receive(Report())  # Nothing runs any more, and nothing is owed.
 

@@ -74,6 +74,9 @@ class Metrics:
         self._generated = counter("generation_tokens", "Tokens generated.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens that did not have to be computed.")
+        self._drafts = counter("spec_decode_num_drafts", "Steps of a sequence in which guesses were checked.")
+        self._drafted = counter("spec_decode_num_draft_tokens", "Guesses checked.")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Guesses that were right.")
         ended = Counter("vllm:request_success", "Sequences ended.", [*labels, "finished_reason"], registry=registry)
         self._ended = {reason: ended.labels(**labels, finished_reason=reason) for reason in ("stop", "length", "abort")}
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
@@ -97,6 +100,11 @@ class Metrics:
         if report.preemptions > self._report.preemptions:
             self._preemptions.inc(report.preemptions - self._report.preemptions)
         self._report = report
+        for update in report.updates:
+            if update.drafted:
+                self._drafts.inc()
+                self._drafted.inc(update.drafted)
+                self._accepted.inc(max(0, len(update.tokens) - 1))
 
     def on_tokens(self, choice: Choice, had: int, previous_at: float) -> None:
         self._generated.inc(len(choice.tokens) - had)

@@ -5,11 +5,15 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forebay.backends.protocol import Sampler
 from forebay.backends.scores import MOST_ALTERNATIVES
-from forebay.engine.messages import Ids, Submit
+from forebay.engine.messages import Ids, Submit, Words
 from forebay.errors import InvalidRequest
 from forebay.models.files import GenerationConfig
+from forebay.values import WrongType, check_text, retype
 
 INT64 = -(2**63), 2**63 - 1
 BOUNDS: dict[str, tuple[float, float]] = {
@@ -31,7 +35,8 @@ BOUNDS: dict[str, tuple[float, float]] = {
 }
 # These cost time at every step, which other requests would pay for too.
 MOST_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024, "cache_salt": 1024}
-LONGEST_STOP = 1024
+MOST_ITEMS |= {"stop_words_ids": 1024, "bad_words_ids": 1024}
+LONGEST_STOP, LONGEST_WORD = 1024, 32
 MOST_BIAS = 100
 
 
@@ -57,7 +62,12 @@ class Sampling:
     """After this many tokens, end tokens are favoured by a further factor of this for each token."""
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop: Sequence[str] = ()
+    """One string is taken as a list of one."""
     stop_token_ids: Sequence[int] = ()
+    stop_words_ids: Sequence[Sequence[int]] = ()
+    """Runs of ids that end the output, and stay in it."""
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    """Runs of ids that are never completed."""
     limits_first: bool = False
     """Stop strings count from the token that reaches min_tokens, and not in one that ends the sequence anyway."""
     ignore_eos: bool = False
@@ -74,6 +84,13 @@ class Sampling:
     cache_salt: str = ""
 
     def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", [self.stop])
+        try:
+            retype(self)
+            check_text("cache_salt", self.cache_salt)
+        except WrongType as error:
+            raise InvalidRequest(str(error), error.name) from None
         for name, (low, high) in BOUNDS.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
@@ -85,6 +102,24 @@ class Sampling:
             raise InvalidRequest(f"Each stop string must have 1 to {LONGEST_STOP} characters.", "stop")
         if not all(map(math.isfinite, self.logit_bias.values())):
             raise InvalidRequest("logit_bias must hold finite numbers.", "logit_bias")
+        for name, words in self.words.items():
+            if not all(0 < len(word) <= LONGEST_WORD for word in words):
+                raise InvalidRequest(f"Each word in {name} must have 1 to {LONGEST_WORD} token ids.", name)
+        if self.end_penalty and not (0 <= self.end_penalty[0] <= INT64[1] and 1 <= self.end_penalty[1] < math.inf):
+            raise InvalidRequest("end_penalty must be a count of tokens and a factor of at least 1.", "end_penalty")
+
+    @property
+    def words(self) -> dict[str, Words]:
+        return {name: tuple(map(tuple, getattr(self, name))) for name in ("stop_words_ids", "bad_words_ids")}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Embeddings that come with a prompt: a row for each of its `places`, whose ids then count for nothing."""
+
+    places: Ids
+    rows: NDArray[np.float32]
+    digest: bytes
 
 
 @dataclass(frozen=True)
@@ -92,6 +127,9 @@ class Prompt:
     ids: Sequence[int]
     field: str = "prompt"
     """Where it came from, for error messages."""
+    draft: Sequence[int] = ()
+    """A guess at how the output begins."""
+    table: Table | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +137,8 @@ class Rules:
     """What one model allows, and what it chooses when a request is silent."""
 
     vocab: int
+    width: int
+    """Of an embedding."""
     max_model_len: int
     eos_ids: frozenset[int]
     pad_id: int
@@ -121,6 +161,9 @@ class Rules:
         lengths = [self._max_tokens(prompt, sampling, prefix, usual_tokens) for prompt in prompts]
         for prompt in prompts:
             self.check_ids(prompt.ids, prompt.field)
+            self.check_ids(prompt.draft, "draft_tokens")
+        for name, words in sampling.words.items():
+            self.check_ids([token for word in words for token in word], name)
         self.check_ids(sampling.stop_token_ids, "stop_token_ids")
         self.check_ids(list(sampling.logit_bias), "logit_bias")
         return lengths
@@ -143,6 +186,7 @@ class Rules:
         }
         bias = {token: min(max(value, -MOST_BIAS), MOST_BIAS) for token, value in sampling.logit_bias.items()}
         stop_ids = (*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_ids))
+        stop_words, bad_words = sampling.words.values()
         return [
             Submit(
                 id=first_id + place * sampling.n + choice,
@@ -158,6 +202,8 @@ class Rules:
                 ),
                 min_tokens=sampling.min_tokens,
                 stop_ids=stop_ids,
+                stop_words=stop_words,
+                bad_words=bad_words,
                 length_penalty=sampling.end_penalty,
                 logprobs=sampling.logprobs,
                 final_scores=sampling.final_scores,
@@ -165,6 +211,7 @@ class Rules:
                 scored_from=0 if sampling.score_soft_prompt else prefix,
                 priority=sampling.priority,
                 cache_salt=sampling.cache_salt,
+                draft=tuple(prompts[place].draft),
             )
             for place, (ids, max_tokens, seed) in enumerate(zip(padded, most_tokens, seeds, strict=True))
             for choice in range(sampling.n)

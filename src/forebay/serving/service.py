@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from forebay.engine.messages import Cancel, Report
+from forebay.engine.messages import Cancel, DropRows, Embeddings, Report
 from forebay.errors import EngineFailure, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.plan import MemoryPlan
@@ -17,7 +17,7 @@ from forebay.serving.generation import Generation
 from forebay.serving.link import Link
 from forebay.serving.metrics import Metrics
 from forebay.serving.prompts import Prompts
-from forebay.serving.request import Prompt, Sampling
+from forebay.serving.request import Prompt, Sampling, Table
 from forebay.serving.soft_prompts import SoftPrompt, SoftPrompts, store_is_off
 
 
@@ -34,9 +34,11 @@ class Service:
         capacity: int,
     ) -> None:
         self.name, self.source, self.prompts, self.rules = name, source, prompts, prompts.rules
+        self.plan, self.capacity = plan, capacity
         self.limits, self.link, self.ledger, self.soft_prompts = plan.limits, link, ledger, soft_prompts
         self.metrics = Metrics(name, plan, ledger, soft_prompts, lambda: self._sequences - len(self._live))
-        self._capacity, self._sequences, self._next_id = capacity, 0, 0
+        self._sequences = self._next_id = 0
+        self._room = asyncio.Event()
         self._live: dict[int, tuple[Choice, Generation]] = {}
         """The sequences that the engine has been given and has not finished."""
         self._starting: dict[Generation, asyncio.Timeout] = {}
@@ -46,13 +48,13 @@ class Service:
     def check_room(self, sequences: int, field: str = "n") -> None:
         """Doors call this before preparing prompts too, so that an overloaded server refuses cheaply."""
         self.link.check()
-        if sequences > self._capacity:
+        if sequences > self.capacity:
             raise TooLarge(
-                f"The request has {sequences} sequences (prompts times n), and this server holds {self._capacity}. "
+                f"The request has {sequences} sequences (prompts times n), and this server holds {self.capacity}. "
                 "Send it in parts.",
                 field,
             )
-        if self._sequences + sequences > self._capacity:
+        if self._sequences + sequences > self.capacity:
             raise Overloaded(f"The queue is full, with {self._sequences} sequences in the server. Retry shortly.")
 
     async def take_room(self, size: int, what: str) -> Charge:
@@ -62,12 +64,27 @@ class Service:
             raise Overloaded(f"The queue is full, with {format_size(queue.used)} of requests in it. Retry shortly.")
         return await queue.reserve(size)
 
+    async def room_freed(self) -> None:
+        """For callers that would rather wait than be refused. There may still not be enough."""
+        self._room.clear()
+        await self._room.wait()
+
     async def find_soft_prompt(self, id: str | None) -> SoftPrompt | None:
         if id is None:
             return None
         if not self.soft_prompts:
             raise store_is_off()
         return await self.soft_prompts.find(id)
+
+    def check(
+        self, prompts: list[Prompt], sampling: Sampling, prefix: int, usual_tokens: int | None = None
+    ) -> tuple[list[int], int, int]:
+        """Refuse what could never run. Returns each prompt's max_tokens, and the bytes for `queue` and for `output`."""
+        most_tokens = self.rules.check(prompts, sampling, prefix, usual_tokens)
+        lengths = [prefix + len(prompt.ids) for prompt in prompts]
+        self._check_size("output", output := costs.output(lengths, most_tokens, sampling), "answers")
+        self._check_size("queue", queued := costs.queued(prompts, lengths, sampling), "prompts and settings")
+        return most_tokens, queued, output
 
     async def enqueue(
         self,
@@ -83,10 +100,8 @@ class Service:
         `door_bytes` is what the caller keeps for its answer. It enters the result at once, and then calls `start`.
         """
         count, prefix = len(prompts) * sampling.n, soft_prompt.length if soft_prompt else 0
-        most_tokens = self.rules.check(prompts, sampling, prefix, usual_tokens)
-        lengths = [prefix + len(prompt.ids) for prompt in prompts]
-        self._check_size("output", output := costs.output(lengths, most_tokens, sampling), "answers")
-        charge = await self.take_room(door_bytes + costs.queued(lengths, sampling), "prompts and settings")
+        most_tokens, queued, output = self.check(prompts, sampling, prefix, usual_tokens)
+        charge = await self.take_room(door_bytes + queued, "prompts and settings")
         now = time.monotonic()
         try:
             self.check_room(count)
@@ -99,7 +114,8 @@ class Service:
             raise
         self._next_id += count
         self._sequences += count
-        generation = Generation(choices, soft_prompt, output, self._close)
+        generation = Generation(choices, soft_prompt, [prompt.table for prompt in prompts], output, self._close)
+        generation.while_kept.callback(self._room.set)
         generation.while_kept.enter_context(charge)
         return generation
 
@@ -121,14 +137,25 @@ class Service:
             generation.while_running.callback(timer.cancel)
 
     async def _submit(self, generation: Generation) -> None:
-        choices, embeddings = generation.choices, None
+        choices, soft = generation.choices, None
         if generation.soft_prompt and self.soft_prompts:
-            embeddings = await self.soft_prompts.pin(generation.soft_prompt, generation.while_running)
+            soft = await self.soft_prompts.pin(generation.soft_prompt, generation.while_running)
         charge = await self.ledger["output"].reserve(generation.output_bytes, choices[0].request.priority)
         generation.while_kept.enter_context(charge)
+        each = len(choices) // len(generation.tables)
+        given = [
+            await self._send_table(table, choices[place * each], generation) if table else soft
+            for place, table in enumerate(generation.tables)
+        ]
         self.link.check()
         self._live |= {choice.request.id: (choice, generation) for choice in choices}
-        self.link.send([replace(choice.request, embeddings=embeddings) for choice in choices])
+        self.link.send([replace(choice.request, embeddings=given[choice.index // each]) for choice in choices])
+
+    async def _send_table(self, table: Table, choice: Choice, generation: Generation) -> Embeddings:
+        id = -1 - choice.request.id  # Soft prompts count upward.
+        generation.while_running.callback(self.link.send, [DropRows(id)])
+        await self.link.send_rows(id, table.rows)
+        return Embeddings(id, len(table.rows), table.digest, table.places)
 
     def _check_size(self, account: str, size: int, what: str) -> None:
         if size > (most := self.ledger[account].largest):
@@ -168,6 +195,7 @@ class Service:
         self._abort(generation)
 
     def _fail_all(self, reason: str) -> None:
+        self._room.set()
         for generation in {generation for _, generation in self._live.values()}:
             self._fail(generation, reason)
         for generation, wait in self._starting.items():

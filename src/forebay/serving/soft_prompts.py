@@ -11,8 +11,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from forebay.adapters.store import FIELD, Replaced, Store, Version, parts
-from forebay.engine.messages import AddRows, DropRows, Embeddings
+from forebay.adapters.store import FIELD, Replaced, Store, Version
+from forebay.engine.messages import DropRows, Embeddings
 from forebay.errors import InvalidRequest, Overloaded, StartupError
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.limits import MIB
@@ -168,9 +168,7 @@ class SoftPrompts:
             except InvalidRequest:
                 self._tell(None)
                 raise
-            for part in parts(rows):
-                self._link.send([AddRows(entry.number, len(part), part.tobytes())])
-                await self._link.drain()
+            await self._link.send_rows(entry.number, rows)
         self._tell(time.monotonic() - began)
         return Embeddings(entry.number, prompt.length, digest)
 

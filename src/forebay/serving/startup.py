@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 
 from forebay.engine.messages import Start
+from forebay.errors import StartupError
 from forebay.memory import heap
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB
@@ -23,6 +24,7 @@ from forebay.serving.link import Link
 from forebay.serving.prompts import Prompts
 from forebay.serving.request import Rules
 from forebay.serving.service import Service
+from forebay.serving.tracing import requested_trace
 from forebay.text.templates import ChatTemplates
 from forebay.text.tokenizer import Tokenizer
 
@@ -40,55 +42,99 @@ class Planner:
     options: Options
     grpc: bool
     store: soft_prompts.Settings | None
+    http: bool = True
 
     def plan(self, footprint: Footprint, runtime: int) -> MemoryPlan:
-        demand = Demand(footprint, runtime, self.grpc)
+        demand = Demand(footprint, runtime, self.grpc, http=self.http)
         if self.store:
             demand = replace(demand, adapters=self.store.accounts)
         return plan_memory(self.budget, demand, self.shape.context, self.options.max_model_len)
+
+
+class Startup:
+    """Creating it does the part that blocks, which may download. `stack` ends whatever has been started.
+
+    With `grpc`, the plan has room for that door. As a `guest`, Forebay is in somebody else's process: it has no doors,
+    and neither counts nor tidies that process's memory, beyond what starting adds.
+    """
+
+    def __init__(self, model: str, options: Options, stack: ExitStack, grpc: bool = False, guest: bool = False) -> None:
+        self._model, self._options, self._stack, self._guest = model, options, stack, guest
+        budget, self._threads = choose_budget(options.memory), options.threads or usable_cores()
+        if self._threads > (cores := usable_cores()):
+            log.warning(
+                "--threads is %d, but only %d can run at once here. Lower it, or steps will crawl.",
+                self._threads,
+                cores,
+            )
+        self._engine = stack.enter_context(closing(EngineProcess()))
+        folder = locate(model, options.revision)
+        shape = read_model(folder).shape
+        draft = locate(options.draft_model, None) if options.draft_model else None
+        self._planner = Planner(
+            budget, shape, options, grpc, soft_prompts.Settings.of(options, shape.hidden), not guest
+        )
+        self._engine.start(
+            Start(
+                folder=str(folder),
+                memory=budget,
+                threads=self._threads,
+                dtype=options.forced_dtype,
+                max_num_seqs=options.max_num_seqs,
+                evict=options.scheduler_policy == "max-utilization",
+                lockstep=options.batching == "lockstep",
+                release_after=options.release_after,
+                lookup=options.speculate == "lookup",
+                draft_folder=str(draft) if draft else None,
+                trace=requested_trace(self._engine.pid),
+            )
+        )
+        before = heap.resident()
+        self._tokenizer, self._defaults = Tokenizer(folder), generation_config(folder)
+        if draft and not self._tokenizer.agrees_with(Tokenizer(draft)):
+            raise StartupError(
+                f"{options.draft_model} has another tokenizer than {model}, so its guesses would be wrong. "
+                "Give a smaller model of the same family as --draft-model."
+            )
+        self._templates = ChatTemplates(
+            folder, self._tokenizer.special_tokens, options.chat_template, options.chat_template_content_format
+        )
+        (heap.trim if guest else heap.tidy)()
+        self._added = max(0, heap.resident() - before)
+
+    async def finish(self, name: str | None = None) -> Service:
+        """The stack must from here on be closed in this event loop."""
+        engine, options, planner, stack = self._engine, self._options, self._planner, self._stack
+        front: Callable[[], int] = (lambda: self._added) if self._guest else heap.resident
+        measured = await engine.measured()
+        planner.plan(measured.footprint, front() + measured.runtime + LINKING)  # Refuses before loading.
+        ready = await engine.load()
+        plan, shape = planner.plan(measured.footprint, front() + ready.runtime), planner.shape
+        log.info("%s Threads: %d.", plan, self._threads)
+        if not options.max_model_len and plan.max_model_len < shape.context:
+            log.warning("The model's full context of %d tokens does not fit. Raise --memory to get it.", shape.context)
+
+        link = Link(engine, plan, ready.step_seconds)
+        ledger = Ledger(plan.limits.accounts, plan.margin // 2, link, front)
+        rules = _rules(self._defaults, self._tokenizer, shape, plan.max_model_len)
+        trust = options.trust_request_chat_template
+        prompts = Prompts(self._tokenizer, self._templates, rules, ledger["tokenizing"], trust)
+        stack.callback(prompts.close)
+        cache = soft_prompts.SoftPrompts(planner.store, plan.max_model_len, ledger, link) if planner.store else None
+        if cache:
+            stack.callback(cache.close)
+        capacity = options.max_num_seqs + options.max_queued
+        service = Service(name or self._model, self._model, plan, link, ledger, prompts, cache, capacity)
+        stack.callback(asyncio.create_task(link.listen()).cancel)
+        return service
 
 
 @asynccontextmanager
 async def open_service(
     model: str, options: Options, name: str | None = None, grpc: bool = False
 ) -> AsyncIterator[Service]:
-    """With `grpc`, the plan has room for that door."""
-    budget, threads = choose_budget(options.memory), options.threads or usable_cores()
-    if threads > (cores := usable_cores()):
-        log.warning("--threads is %d, but only %d can run at once here. Lower it, or steps will crawl.", threads, cores)
     with ExitStack() as stack:
-        engine = stack.enter_context(closing(EngineProcess()))
-        folder = locate(model, options.revision)
-        shape = read_model(folder).shape
-        store = soft_prompts.Settings.of(options, shape.hidden)
-        planner = Planner(budget, shape, options, grpc, store)
-        dtype, evict = options.forced_dtype, options.scheduler_policy == "max-utilization"
-        engine.start(Start(str(folder), budget, threads, dtype, options.max_num_seqs, evict, options.release_after))
-        tokenizer, defaults = Tokenizer(folder), generation_config(folder)
-        templates = ChatTemplates(
-            folder, tokenizer.special_tokens, options.chat_template, options.chat_template_content_format
-        )
-        heap.tidy()
-        measured = await engine.measured()
-        planner.plan(measured.footprint, heap.resident() + measured.runtime + LINKING)  # Refuses before loading.
-        ready = await engine.load()
-        plan = planner.plan(measured.footprint, heap.resident() + ready.runtime)
-        log.info("%s Threads: %d.", plan, threads)
-        if not options.max_model_len and plan.max_model_len < shape.context:
-            log.warning("The model's full context of %d tokens does not fit. Raise --memory to get it.", shape.context)
-
-        link = Link(engine, plan, ready.step_seconds)
-        ledger = Ledger(plan.limits.accounts, plan.margin // 2, link)
-        rules = _rules(defaults, tokenizer, shape, plan.max_model_len)
-        prompts = Prompts(tokenizer, templates, rules, ledger["tokenizing"], options.trust_request_chat_template)
-        stack.callback(prompts.close)
-        cache = soft_prompts.SoftPrompts(store, plan.max_model_len, ledger, link) if store else None
-        if cache:
-            stack.callback(cache.close)
-        capacity = options.max_num_seqs + options.max_queued
-        service = Service(name or model, model, plan, link, ledger, prompts, cache, capacity)
-        stack.callback(asyncio.create_task(link.listen()).cancel)
-        yield service
+        yield await Startup(model, options, stack, grpc).finish(name)
 
 
 def _rules(defaults: GenerationConfig, tokenizer: Tokenizer, shape: Shape, max_model_len: int) -> Rules:
@@ -97,4 +143,4 @@ def _rules(defaults: GenerationConfig, tokenizer: Tokenizer, shape: Shape, max_m
 
     ends = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
     eos_ids = frozenset(known(*ends, tokenizer.eos_token_id))
-    return Rules(shape.vocab, max_model_len, eos_ids, known(tokenizer.pad_token_id, 0)[0], defaults)
+    return Rules(shape.vocab, shape.hidden, max_model_len, eos_ids, known(tokenizer.pad_token_id, 0)[0], defaults)

@@ -3,9 +3,39 @@
 import json
 from typing import Any
 
+import msgspec
+from msgspec import Struct
+
 from forebay.errors import InvalidRequest
 
 Message = dict[str, Any]
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+
+
+class Turn(Struct, omit_defaults=True):
+    """A message as a caller gives it."""
+
+    role: str
+    content: str | list[Part] | None = None
+    name: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+def as_messages(messages: list[Turn]) -> list[Message]:
+    for index, message in enumerate(messages):
+        for place, part in enumerate(message.content if isinstance(message.content, list) else ()):
+            if part.type != "text" or part.text is None:
+                field = f"messages[{index}].content[{place}]"
+                raise InvalidRequest(f'{field} is not text. Send parts as {{"type": "text", "text": ...}}.', field)
+    plain: list[Message] = msgspec.to_builtins(messages)
+    return plain
 
 
 def normalize(messages: list[Message], keep_developer_role: bool) -> list[Message]:

@@ -80,7 +80,7 @@ class ChatTemplates:
     @cached_property
     def _compiled_default(self) -> CompiledTemplate:
         """Kept here, so that requests' own templates can neither evict it nor make it wait for the compiler."""
-        remedy = "Start the server with --chat-template FILE, or use /v1/completions."
+        remedy = "Start Forebay with --chat-template FILE, or send a plain prompt, as to /v1/completions."
         if self.default is None:
             raise InvalidRequest(f"This model has no default chat template. {remedy}", "messages")
         try:

@@ -68,6 +68,11 @@ class Tokenizer:
         """As the vocabulary spells it. Empty for an unknown id."""
         return (self._backend.id_to_token(token) if 0 <= token < self.size else None) or ""
 
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether ids mean the same to both, apart from the few special tokens in which a family's models differ."""
+        ids = range(0, self.size, self.size // 1000 + 1)
+        return sum(self.piece(token) == other.piece(token) for token in ids) >= 0.9 * len(ids)
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Ids that the tokenizer lacks add nothing."""
         known = [token for token in ids if 0 <= token < self.size]

@@ -14,7 +14,7 @@ from forebay.backends.cpu.program import Team
 from forebay.backends.cpu.recorder import Recorder
 from forebay.backends.cpu.target import PAGE, host
 from forebay.backends.cpu.weights import Weights
-from forebay.backends.protocol import Chunk, Costs, Outcome
+from forebay.backends.protocol import Chunk, Costs, Outcome, Span
 from forebay.backends.scores import MOST_ALTERNATIVES, record_size
 from forebay.memory.plan import Footprint
 from forebay.models.checkpoint import Source
@@ -39,7 +39,7 @@ class CpuBackend:
         sequences: int,
         most_kv_bytes: int,
     ) -> None:
-        shape = model.shape
+        shape = self.shape = model.shape
         workspace = self._workspace = Arena()
         self.step_tokens = max(STEP_TOKENS, 2 * sequences)
         wide = (checkpoint.dtype if dtype is None else dtype) == np.float32
@@ -73,30 +73,30 @@ class CpuBackend:
             page_tokens=PAGE,
         )
 
-    def load(self) -> None:
+    def load(self, beside: "CpuBackend | None" = None) -> None:
+        """It shares the threads of one that it is `beside`."""
         library.prepare(self._kernels)
-        self._team = Team(self._scratch)
+        self._team: Team = beside._team.sharing(self._scratch) if beside else Team(self._scratch)
         self._weights.fill(self._team)
         self._workspace.touch()
 
-    def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:
-        self._team.run(self._body, *self._batch.fill(chunks))
+    def run(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> list[Outcome]:
+        self._team.run(self._body, *self._batch.fill(chunks), spans=spans)
         outcomes = [Outcome() for _ in chunks]
         rows: list[Row] = []
         places: list[int] = []
         offset = 0
         for chunk, outcome in zip(chunks, outcomes, strict=True):
             own = [Row(chunk, position, None, outcome) for position in chunk.scored]
-            if chunk.draw:
-                own.append(Row(chunk, chunk.end - 1, chunk.draw, outcome))
+            own += [Row(chunk, at, draw, outcome) for at, draw in enumerate(chunk.draws, chunk.end - len(chunk.draws))]
             rows += own
             places += [offset + row.position - chunk.start for row in own]
             offset += chunk.end - chunk.start
         for first in range(0, len(rows), LOGIT_ROWS):
             some = rows[first : first + LOGIT_ROWS]
             self._chosen.buffer[: len(some)] = self._hidden.buffer[places[first : first + LOGIT_ROWS]]
-            self._team.run(self._head, len(some))
-            self._picker.pick(self._team, some)
+            self._team.run(self._head, len(some), spans=spans)
+            self._picker.pick(self._team, some, spans)
         return outcomes
 
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:

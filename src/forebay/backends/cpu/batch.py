@@ -30,22 +30,23 @@ class Batch:
         positions: list[int] = []
         tables: list[int] = []
         owners: list[int] = []
+        given: list[int] = []
         blocks: list[tuple[int, int, int]] = []
         for chunk in chunks:
             first, stop = len(tokens) * self._group, (len(tokens) + chunk.end - chunk.start) * self._group
             blocks += [(q, min(QUERY_ROWS, stop - q), len(tables)) for q in range(first, stop, QUERY_ROWS)]
-            given = 0
-            if chunk.embeddings:
-                rows = np.frombuffer(chunk.embeddings, np.float32).reshape(-1, self.embeddings.shape[1])
-                given = len(rows)
-                self.embeddings[len(tokens) : len(tokens) + given] = rows
-                tokens += [-1] * given
-            tokens += chunk.tokens[chunk.start + given : chunk.end]
+            if chunk.embedded:
+                rows = [len(tokens) + position - chunk.start for position in chunk.embedded]
+                self.embeddings[rows] = np.frombuffer(chunk.embeddings, np.float32).reshape(len(rows), -1)
+                given += rows
+            tokens += chunk.tokens[chunk.start : chunk.end]
             positions += range(chunk.start, chunk.end)
             owners += [len(tables)] * (chunk.end - chunk.start)
             tables += chunk.pages[: -(-chunk.end // PAGE)]
         count = len(tokens)
         self.tokens[:count], self.positions[:count], self.page_tables[: len(tables)] = tokens, positions, tables
+        if given:
+            self.tokens[given] = -1
         page, slot = np.divmod(self.positions[:count], PAGE)
         self.slots[:count] = self.page_tables[page + owners] * PAGE + slot
         # Head by head, so that a thread's next block finds the keys and values in its cache.

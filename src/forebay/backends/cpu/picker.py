@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from forebay.backends.cpu.program import Argument, Grid, Program, Team
 from forebay.backends.cpu.target import LOWEST
-from forebay.backends.protocol import Chunk, Draw, Outcome
+from forebay.backends.protocol import Chunk, Draw, Outcome, Span
 from forebay.backends.scores import MOST_ALTERNATIVES
 
 SKIP = -1
@@ -37,12 +37,22 @@ class Picker:
         self._ids, self._values = np.zeros((rows, width), np.int64), np.zeros((rows, width), np.float32)
         shared: dict[str, Argument] = {"logits": logits, "stride": stride, "vocab": vocab, "tokens": self._tokens}
         self.sample, self.score = Program(), Program()
-        self.sample.add("sample", Grid(rows=1), 2 * stride, settings=self._settings, keys=self._keys, **shared)
+        self.sample.add(
+            "sampling", "sample", Grid(rows=1), 2 * stride, settings=self._settings, keys=self._keys, **shared
+        )
         self.score.add(
-            "score", Grid(rows=1), 0, tops=self._tops, ids=self._ids, values=self._values, width=width, **shared
+            "scoring",
+            "score",
+            Grid(rows=1),
+            0,
+            tops=self._tops,
+            ids=self._ids,
+            values=self._values,
+            width=width,
+            **shared,
         )
 
-    def pick(self, team: Team, rows: Sequence[Row]) -> None:
+    def pick(self, team: Team, rows: Sequence[Row], spans: list[Span] | None) -> None:
         """Fill in each row's outcome."""
         originals = []
         for index, row in enumerate(rows):
@@ -50,27 +60,28 @@ class Picker:
                 s = row.draw.sampler
                 self._settings[index] = s.temperature, s.min_p, s.top_k, s.top_p, s.typical_p, row.draw.final
                 self._keys[index] = s.seed % 2**64, row.position
-                if (changed := _adjust(self._logits[index], row.chunk.tokens, row.draw)) and not row.draw.final:
+                if (changed := _adjust(self._logits[index], row, row.draw)) and not row.draw.final:
                     originals.append((index, *changed))
                 top = row.draw.top
             else:
                 self._settings[index], self._tokens[index] = SKIP, row.chunk.tokens[row.position + 1]
                 top = row.chunk.scored_top
             self._tops[index] = SKIP if top is None else top
-        team.run(self.sample, len(rows), alone=len(rows) == 1)
+        team.run(self.sample, len(rows), alone=len(rows) == 1, spans=spans)
         if self._tops[: len(rows)].max() != SKIP:
             for index, ids, values in originals:  # Scores describe the model, not the request's adjustments.
                 self._logits[index, ids] = values
             self._tops[self._tokens < 0] = SKIP
-            team.run(self.score, len(rows), alone=len(rows) == 1)
+            team.run(self.score, len(rows), alone=len(rows) == 1, spans=spans)
         for index, (row, token, top) in enumerate(zip(rows, self._tokens.tolist(), self._tops.tolist(), strict=False)):
             score = b"" if top == SKIP else self._record(index, top)
-            if token < 0 or (score and self._ids[index, 0] == 0):
-                row.outcome.finite = False
-            elif row.draw:
-                row.outcome.token, row.outcome.score = token, score
-            else:
+            finite = token >= 0 and not (score and self._ids[index, 0] == 0)
+            if row.draw:
+                row.outcome.drawn.append((token, score) if finite else None)
+            elif finite:
                 row.outcome.scores += score
+            else:
+                row.outcome.finite = False
 
     def _record(self, index: int, top: int) -> bytes:
         pairs = np.empty((1 + top, 2), np.int32)
@@ -78,15 +89,16 @@ class Picker:
         return pairs.tobytes()
 
 
-def _adjust(logits: NDArray[np.float32], tokens: Sequence[int], draw: Draw) -> tuple[NDArray[Any], NDArray[Any]] | None:
+def _adjust(logits: NDArray[np.float32], row: Row, draw: Draw) -> tuple[NDArray[Any], NDArray[Any]] | None:
     """Apply the draw's biases, penalties and bans in place. Returns the ids changed and their former logits."""
     s = draw.sampler
     repeats, counts = s.repetition_penalty != 1, bool(s.frequency_penalty or s.presence_penalty)
     if not (s.logit_bias or repeats or counts or draw.banned or draw.favoured):
         return None
     biased, banned, favoured = (np.array(list(ids), int) for ids in (s.logit_bias, draw.banned, draw.favoured))
-    seen = np.array(tokens[draw.unseen :] if repeats else (), int)
-    made, times = np.unique(np.array(tokens[draw.prompt_length :] if counts else (), int), return_counts=True)
+    tokens = np.array(row.chunk.tokens[: row.position + 1] if repeats or counts else (), int)
+    seen = np.delete(tokens, np.array(draw.unseen, int)) if repeats else tokens[:0]
+    made, times = np.unique(tokens[draw.prompt_length :] if counts else tokens[:0], return_counts=True)
     ids = np.concatenate([biased, favoured, seen, made, banned])
     before = logits[ids]
     logits[biased] += np.array(list(s.logit_bias.values()), np.float32)

@@ -1,10 +1,13 @@
 """Programs of kernel calls, and the threads that run one in a single native call each."""
 
+import copy
 import ctypes
 import struct
 import threading
+import time
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from queue import SimpleQueue
 from typing import Any
 
@@ -12,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.backends.cpu import library
-from forebay.backends.cpu.target import COUNTS, HEADER, INSTRUCTION
+from forebay.backends.cpu.target import CLOCK, COUNTS, HEADER, INSTRUCTION
+from forebay.backends.protocol import Span
 
 Argument = NDArray[Any] | int | float
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
@@ -30,6 +34,8 @@ class Grid:
 
 @dataclass(frozen=True)
 class Instruction:
+    name: str
+    """What a profile calls it."""
     kernel: str
     grid: Grid
     arguments: dict[str, Argument]
@@ -40,8 +46,8 @@ class Program:
         self.instructions: list[Instruction] = []
         self.scratch_floats = 0
 
-    def add(self, kernel: str, grid: Grid, scratch_floats: int = 0, **arguments: Argument) -> None:
-        self.instructions.append(Instruction(kernel, grid, arguments))
+    def add(self, name: str, kernel: str, grid: Grid, scratch_floats: int = 0, **arguments: Argument) -> None:
+        self.instructions.append(Instruction(name, kernel, grid, arguments))
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
 
     @property
@@ -76,16 +82,26 @@ class Team:
         for thread, inbox in enumerate(self._inboxes, 1):
             threading.Thread(target=self._help, args=(thread, inbox), name=f"kernels-{thread}", daemon=True).start()
 
-    def run(self, program: Program, *counts: int, alone: bool = False) -> None:
+    def sharing(self, scratch: NDArray[np.float32]) -> "Team":
+        """The same threads with other scratch memory. Two sets would crowd each other, since helpers linger."""
+        twin = copy.copy(self)
+        twin._scratch = scratch
+        return twin
+
+    def run(self, program: Program, *counts: int, alone: bool = False, spans: list[Span] | None = None) -> None:
         """Return when every job is done. `alone` spares waking helpers for a single job."""
         if program.scratch_floats > self._scratch.shape[1]:
             raise ValueError("The program needs more scratch memory than the team has")
-        state = np.zeros(COUNTS + (1 + self._size) * len(program.code), np.int64)
-        state[: len(counts)] = counts
+        times = COUNTS + (1 + self._size) * len(program.code)
+        state = np.zeros(times + (0 if spans is None else 2 * (1 + len(program.code))), np.int64)
+        state[: len(counts)], state[CLOCK] = counts, -1 if spans is None else time.CLOCK_MONOTONIC
         number = int(self._begun[0]) + (not alone)
         for inbox in () if alone else self._inboxes:
-            inbox.put((program.code, state, number))
-        self._work(0, program.code, state, number)
+            inbox.put((self._scratch, program.code, state, number))
+        self._work(0, self._scratch, program.code, state, number)
+        if spans is not None:
+            bounds = pairwise((state[times::2] * 10**9 + state[times + 1 :: 2]).tolist())
+            spans += [Span(each.name, *bound) for each, bound in zip(program.instructions, bounds, strict=True)]
 
     def close(self) -> None:
         for inbox in self._inboxes:
@@ -95,6 +111,8 @@ class Team:
         while run := inbox.get():
             self._work(thread, *run)
 
-    def _work(self, thread: int, code: NDArray[np.int64], state: NDArray[np.int64], number: int) -> None:
-        scratch, begun = self._scratch[thread].ctypes.data, self._begun.ctypes.data
+    def _work(
+        self, thread: int, rows: NDArray[np.float32], code: NDArray[np.int64], state: NDArray[np.int64], number: int
+    ) -> None:
+        scratch, begun = rows[thread].ctypes.data, self._begun.ctypes.data
         self._native(code.ctypes.data, len(code), state.ctypes.data, thread, self._size, scratch, begun, number)

@@ -13,7 +13,7 @@ from forebay.backends.cpu.kv import KvStore
 from forebay.backends.cpu.program import Grid, Program
 from forebay.backends.cpu.target import QUERY_ROWS, SEGMENT, STRIDE, host
 from forebay.backends.cpu.weights import Weights
-from forebay.models.ops import Attention, Linear, Norm, Rotary, Shape
+from forebay.models.ops import Attention, Linear, Norm, Rotary, Shape, Tensor
 
 LEFT_OPERAND_BYTES = 384 << 10
 """A product's block of rows stays in the second-level cache while the weights stream past it."""
@@ -67,6 +67,7 @@ class Recorder:
         rows = min(max(LEFT_OPERAND_BYTES // (4 * layer.inputs), 48), 192) // target.rows * target.rows
         self.products += packed.panels.size
         self.program.add(
+            _name(*layer.weights),
             f"linear_{packed.panels.dtype.name}",
             Grid(rows, groups=target.padded(layer.outputs) // target.panel),
             scratch_floats=2 * target.rows * target.panel + _staged_floats(rows, layer.inputs),
@@ -93,6 +94,7 @@ class Recorder:
         turns = self._angles(layer.rotary) if layer.rotary else qkv
         shared = {"qkv": qkv.buffer, "stride": qkv.stride, "size": size, **self._kv.arguments(layer.layer)}
         self.program.add(
+            f"layer {layer.layer}: rotary and KV write",
             f"write_kv_{self._kv.dtype.name}",
             Grid(rows=32, groups=shape.kv_heads),
             scratch_floats=target.padded(size),
@@ -107,6 +109,7 @@ class Recorder:
         out = self.value(shape.heads * size)
         running = QUERY_ROWS * (2 + 2 * target.panel + target.padded(size))
         self.program.add(
+            f"layer {layer.layer}: attention",
             f"attend_{self._kv.dtype.name}",
             Grid(rows=1, count=BLOCKS),
             scratch_floats=running + (target.rows + 1) * STRIDE + _staged_floats(QUERY_ROWS, size),
@@ -125,6 +128,7 @@ class Recorder:
     def _embed(self, ids: NDArray[np.int64], table: Linear, residual: Value | None) -> Value:
         panels, out = self._weights.packed(table).panels, self.value(table.inputs)
         self.program.add(
+            f"{_name(*table.weights)}: look-up",
             f"embed_{panels.dtype.name}",
             Grid(rows=4),
             scratch_floats=panels[0].size,
@@ -141,6 +145,7 @@ class Recorder:
     def _norm(self, x: NDArray[np.float32], stride: int, layer: Norm, runs: int, out: NDArray[np.float32]) -> None:
         width = layer.gain.shape[0]
         self.program.add(
+            _name(layer.gain),
             "norm",
             Grid(rows=8, groups=runs),
             x=x,
@@ -158,6 +163,7 @@ class Recorder:
             half = len(rotary.frequencies)
             out = self._turns[rotary] = self.value(2 * half)
             self.program.add(
+                "rotary angles",
                 "angles",
                 Grid(rows=8),
                 positions=self._batch.positions,
@@ -168,6 +174,12 @@ class Recorder:
                 stride=out.stride,
             )
         return self._turns[rotary]
+
+
+def _name(*weights: Tensor) -> str:
+    """Such as model.layers.0.mlp.gate_proj+up_proj."""
+    first, *others = (weight.name.removesuffix(".weight") for weight in weights)
+    return "+".join([first, *(name.rpartition(".")[2] for name in others)])
 
 
 def _staged_floats(rows: int, depth: int) -> int:

@@ -20,6 +20,8 @@ QUERY_ROWS = 48
 """The most (token, head) queries in one attention job, which share each span of keys while it is in cache."""
 COUNTS, HEADER, INSTRUCTION = 8, 4, 20
 """In 64-bit words: a run's row counts; an instruction's (kernel, count, rows per job, groups); it and its arguments."""
+CLOCK = COUNTS - 1
+"""The last of those counts is the clock to time instructions by, or -1."""
 LOWEST = -1e30
 """The logit of a token that cannot be chosen. It is finite, so that inf and NaN always mean a fault."""
 

@@ -111,6 +111,7 @@ def _pack(panels: NDArray[Any], columns: NDArray[Any], matrix: NDArray[Any], tea
     row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
     program = Program()
     program.add(
+        "packing",
         f"pack_{panels.dtype.name}",
         Grid(rows=2 * panel),
         source=matrix,

@@ -10,6 +10,7 @@ from forebay.doors.http.bodies import invalid_field
 from forebay.errors import InvalidRequest
 from forebay.serving.prompts import Chat
 from forebay.serving.request import Sampling
+from forebay.text.messages import Turn, as_messages
 
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 
@@ -45,21 +46,6 @@ else:
     _Unimplemented = msgspec.defstruct("_Unimplemented", [(name, Any, None) for name in UNIMPLEMENTED], kw_only=True)
 
 
-class Part(Struct):
-    type: str
-    text: str | None = None
-
-
-class Message(Struct, omit_defaults=True):
-    role: str
-    content: str | list[Part] | None = None
-    name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    tool_call_id: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-
 class Body(_Unimplemented, kw_only=True):
     model: str | None = None
 
@@ -80,17 +66,12 @@ class Prompted(Body, kw_only=True):
     documents: Any = None
     reasoning_effort: str | None = None
 
-    def chat(self, messages: list[Message]) -> Chat:
-        for index, message in enumerate(messages):
-            for place, part in enumerate(message.content if isinstance(message.content, list) else ()):
-                if part.type != "text" or part.text is None:
-                    field = f"messages[{index}].content[{place}]"
-                    raise InvalidRequest(f'{field} is not text. Send parts as {{"type": "text", "text": ...}}.', field)
+    def chat(self, messages: list[Turn]) -> Chat:
         variables: dict[str, Any] = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
         if self.reasoning_effort == "none":
             variables["enable_thinking"] = False
         return Chat(
-            msgspec.to_builtins(messages),
+            as_messages(messages),
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=bool(self.continue_final_message),
             template=self.chat_template,
@@ -177,7 +158,7 @@ class Completion(Generate, kw_only=True):
 
 
 class ChatCompletion(Generate, kw_only=True):
-    messages: list[Message]
+    messages: list[Turn]
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
 
@@ -191,7 +172,7 @@ class ChatCompletion(Generate, kw_only=True):
 
 class Tokenize(Prompted, kw_only=True):
     prompt: str | None = None
-    messages: list[Message] | None = None
+    messages: list[Turn] | None = None
     return_token_strs: bool | None = None
 
     def source(self) -> str | Chat:

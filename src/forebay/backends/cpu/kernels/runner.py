@@ -12,7 +12,7 @@ from numba import types
 
 from forebay.backends.cpu.kernels.native import ENTRIES, FLOATS, INTS, Entry, Floats, Ints, call, inline, primitive
 from forebay.backends.cpu.kernels.tile import split
-from forebay.backends.cpu.target import COUNTS, HEADER, INSTRUCTION
+from forebay.backends.cpu.target import CLOCK, COUNTS, HEADER, INSTRUCTION
 
 I32 = ir.IntType(32)
 SPINS, YIELDS = 400, 2000
@@ -41,6 +41,11 @@ def _pause(builder: Any) -> None:
 def _call_kernel(builder: Any, address: Any, *arguments: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
+@primitive(types.void)
+def _read_clock(builder: Any, clock: Any, out: Any) -> None:
+    call(builder, "clock_gettime", I32, builder.trunc(clock, I32), out)
 
 
 _yield = primitive(types.void)(lambda builder: call(builder, "sched_yield", I32))
@@ -74,12 +79,16 @@ def run(
 ) -> None:
     """`state` is the row counts, then zeroed counters: jobs done for each instruction, and jobs taken from each thread.
 
+    If it names a clock, two words follow for the time of the run's start, and two for the end of each instruction.
     Every run has its own state, so a thread that is still in an old run finds nothing to do there.
     Thread 0 sets `begun` to the run's `number`, which tells the others to stop waiting for it.
     """
     if thread == 0:
         _fetch_add(begun, number - begun[0])
     done, taken = state + COUNTS, state + COUNTS + length
+    timed, times = thread == 0 and state[CLOCK] >= 0, taken + threads * length
+    if timed:
+        _read_clock(state[CLOCK], times)
     for index in range(length):
         instruction = code + index * INSTRUCTION
         address, rows, rows_per_job, groups = instruction[0], state[instruction[1]], instruction[2], instruction[3]
@@ -101,6 +110,8 @@ def run(
             if finished and _fetch_add(done + index, finished) + finished == blocks * groups:
                 break
         _wait(done + index, blocks * groups)
+        if timed:
+            _read_clock(state[CLOCK], times + 2 * (index + 1))
     if thread > 0:
         _linger(begun, number)
 
