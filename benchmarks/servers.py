@@ -39,7 +39,7 @@ class Server:
 
 
 def forebay() -> AbstractContextManager[Server]:
-    return serve([*FOREBAY, MODEL])
+    return serve([*FOREBAY, MODEL, "--speculate", "off"])  # Answers to random ids repeat, which would flatter it.
 
 
 def llama_cpp(peers: Peers) -> AbstractContextManager[Server]:

@@ -1,0 +1,44 @@
+"""Small margins on a noisy machine: ten pairs of runs, taking turns to go first, and an interval for their ratio."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from benchmarks import report
+from benchmarks.report import Target, number
+
+PAIRS = 10
+T_975 = 2.262
+"""Student's t for nine degrees of freedom."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """The geometric mean, and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    def cells(self, target: Target) -> list[str]:
+        """A target that lies inside the interval is judged by the mean, and marked."""
+        bound, verdict = target.cells(self.mean)
+        sure = target.met(self.low) == target.met(self.high)
+        return [f"{number(self.mean)} ({number(self.low)} to {number(self.high)})", bound, verdict + "*" * (not sure)]
+
+
+def time_ratio(label: str, numerator: Callable[[int], object], denominator: Callable[[int], object]) -> Ratio:
+    """Each side is called with the pair's number."""
+    logs = []
+    for pair in range(PAIRS):
+        seconds = {}
+        for side in (numerator, denominator) if pair % 2 else (denominator, numerator):
+            began = time.perf_counter()
+            side(pair)
+            seconds[side] = time.perf_counter() - began
+        logs.append(math.log(seconds[numerator] / seconds[denominator]))
+        report.progress(f"{label}, pair {pair + 1}:", {"first": seconds[numerator], "second": seconds[denominator]})
+    margin = T_975 * stdev(logs) / math.sqrt(PAIRS)
+    return Ratio(*(math.exp(fmean(logs) + side) for side in (0, -margin, margin)))

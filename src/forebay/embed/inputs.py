@@ -1,0 +1,99 @@
+"""What callers pass as inputs, checked and copied on their own thread, and then made into orders on the loop."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forebay.embed.host import refusing
+from forebay.embed.job import Order
+from forebay.engine.messages import Ids
+from forebay.errors import InvalidRequest
+from forebay.serving.prompts import Chat
+from forebay.serving.request import Prompt, Sampling
+from forebay.serving.service import Service
+from forebay.text.messages import Turn, as_messages
+from forebay.values import check_text, typed
+
+Text = str | Sequence[int]
+"""Or its token ids."""
+Messages = Sequence[Mapping[str, Any]]
+Source = str | list[int] | Chat
+
+
+def read_texts(given: object) -> tuple[list[Source], bool]:
+    """Returns the inputs, and whether they came as a list."""
+    with refusing():
+        value = typed("prompt", given, str | list[Any])
+        if isinstance(value, list) and not (value and isinstance(value[0], int)):
+            if value and isinstance(value[0], dict):
+                raise InvalidRequest("The prompt holds messages. Pass them to chat instead.", "prompt")
+            return list(typed("prompt", value, list[str | list[int]])), True
+        return [typed("prompt", value, str | list[int])], False
+
+
+def read_chats(
+    given: object, generation_prompt: bool | None, continuing: bool, variables: object
+) -> tuple[list[Source], bool]:
+    with refusing():
+        value = typed("messages", given, list[Any])
+        many = not value or isinstance(value[0], list)
+        chats = [as_messages(typed("messages", chat, list[Turn])) for chat in (value if many else [value])]
+        known = typed("chat_template_kwargs", variables or {}, dict[str, Any])
+    opening = not continuing if generation_prompt is None else generation_prompt
+    return [Chat(chat, opening, continuing, None, known) for chat in chats], many
+
+
+def read_one(given: object) -> Source:
+    """A text, its ids, or a chat."""
+    chat = isinstance(given, Sequence) and len(given) > 0 and isinstance(given[0], Mapping)
+    sources, many = read_chats(given, None, False, None) if chat else read_texts(given)
+    if many:
+        raise InvalidRequest("This takes one text, one list of token ids, or one list of messages.", "prompt")
+    return sources[0]
+
+
+def read_samplings(given: Any, count: int) -> list[Sampling]:
+    each = list(given) if isinstance(given, list | tuple) else [Sampling() if given is None else given] * count
+    if len(each) != count or not all(isinstance(sampling, Sampling) for sampling in each):
+        raise InvalidRequest(
+            f"sampling must be a Sampling, or a list with one for each of the {count} inputs.", "sampling"
+        )
+    return each
+
+
+@dataclass(frozen=True)
+class Inputs:
+    sources: list[Source]
+    samplings: list[Sampling]
+    prefix_id: str | None
+
+    async def orders(self, service: Service) -> list[Order]:
+        """One bad input refuses them all, before any work is spent on the others."""
+        with refusing():
+            soft_prompt = await service.find_soft_prompt(typed("prefix_id", self.prefix_id, str | None))
+        orders = []
+        for place, (source, sampling) in enumerate(zip(self.sources, self.samplings, strict=True)):
+            try:
+                prompt = await tokenize(service, source)
+                service.check([prompt], sampling, soft_prompt.length if soft_prompt else 0)
+            except InvalidRequest as error:
+                if len(self.sources) > 1:
+                    error.args = (f"Input {place}: {error}",)
+                raise
+            orders.append(Order(Prompt(Ids(prompt.ids), prompt.field), sampling, soft_prompt))
+            await asyncio.sleep(0)  # Other requests' pieces flow meanwhile.
+        return orders
+
+
+async def tokenize(service: Service, source: Source, add_special_tokens: bool = True) -> Prompt:
+    if isinstance(source, list):
+        return Prompt(source)
+    try:
+        if isinstance(source, Chat):
+            return await service.prompts.from_chat(source)
+        return (await service.prompts.from_texts([source], add_special_tokens))[0]
+    except UnicodeEncodeError as error:
+        with refusing():
+            check_text("prompt", error.object)
+        raise

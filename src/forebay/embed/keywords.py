@@ -1,0 +1,32 @@
+"""The server's options, as keywords."""
+
+import re
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Any
+
+from forebay.errors import StartupError
+from forebay.options import GrpcOptions, Options, flag
+
+FOR_DOORS = {"host", "port", "served_model_name", "client_timeout", "trust_request_chat_template"}
+FOR_DOORS |= {field.name for field in fields(GrpcOptions)}
+KNOWN = [field.name for field in fields(Options) if field.name not in FOR_DOORS]
+_FLAGS = re.compile(rf"(?<!\S)({'|'.join(map(flag, KNOWN))})(?![\w-])")
+
+
+def read_keywords(given: dict[str, Any]) -> Options:
+    for name in given:
+        if name in FOR_DOORS:
+            raise StartupError(f"{name} is only for a server. Leave it out, or run `forebay serve`.")
+        if name not in KNOWN:
+            raise StartupError(
+                f"There is no option {name}. Use {' or '.join(get_close_matches(name, KNOWN) or KNOWN)}."
+            )
+    if isinstance(given.get("memory"), int):
+        given = given | {"memory": str(given["memory"])}
+    return Options(**given)
+
+
+def as_keywords(message: str) -> str:
+    """Messages name options as flags."""
+    return _FLAGS.sub(lambda found: found[1][2:].replace("-", "_"), message)

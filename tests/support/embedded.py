@@ -1,0 +1,73 @@
+"""Looking inside an embedded model, to see what it still holds."""
+
+import threading
+from contextlib import contextmanager
+
+import psutil
+
+from forebay import Sampling
+from tests.support.server import CONTEXT, until
+
+TEXT = "Once upon a time"
+ENDLESS = Sampling(max_tokens=CONTEXT - 100, ignore_eos=True, seed=0)
+SMALL = {"threads": 1, "memory": "2GiB"}
+
+
+def greedy(tokens, **more):
+    return Sampling(**{"max_tokens": tokens, "temperature": 0, "ignore_eos": True} | more)
+
+
+def host_of(owner):
+    return owner._host if hasattr(owner, "_host") else owner._exchange.host
+
+
+def engine_of(owner):
+    return psutil.Process(host_of(owner).service.link._engine.pid)
+
+
+def wait_until_idle(owner):
+    service = host_of(owner).service
+
+    def holding():
+        report, accounts = service.metrics._report, service.ledger.accounts
+        charged = [account.used for name, account in accounts.items() if name != "adapters"]
+        return any([report.running, report.waiting, report.pages_held, service._sequences, *charged])
+
+    until(lambda: not holding())
+
+
+def our_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("forebay-")]
+
+
+@contextmanager
+def leaving_nothing():
+    def census():
+        me = psutil.Process()
+        return set(threading.enumerate()), {child.pid for child in me.children()}, me.num_fds()
+
+    threads, children, files = census()
+    yield
+    assert census()[1] <= children
+    until(lambda: census()[0] <= threads)
+    assert census()[2] <= files
+
+
+class Recorder:
+    """A token streamer that answers with `verdict` on its `at`th piece, or raises it."""
+
+    def __init__(self, at=None, verdict=None, each=lambda: None):
+        self.ids, self.ends, self.threads = [], 0, set()
+        self._at, self._verdict, self._each = at, verdict, each
+
+    def write(self, ids):
+        assert not self.ends
+        self.ids += ids
+        self.threads.add(threading.current_thread())
+        self._each()
+        if len(self.ids) == self._at and isinstance(self._verdict, BaseException):
+            raise self._verdict
+        return self._verdict if len(self.ids) == self._at else None
+
+    def end(self):
+        self.ends += 1
