@@ -1,4 +1,4 @@
-"""Install OpenVINO GenAI and llama.cpp, each with its copy of the model, outside Forebay's environment.
+"""Install OpenVINO GenAI and llama.cpp, each with its copy of the model, and Triton, outside Forebay's environment.
 
 Whatever is already there is skipped. llama.cpp needs cmake and a C++ compiler, and 20 minutes on two cores.
 """
@@ -35,6 +35,9 @@ class Peers:
         self.llama_build = self.folder / "llama.cpp"
         self.llama_server = self.llama_build / "bin/llama-server"
         self.gguf = self.folder / "model-f16.gguf"
+        self.triton_env = self.folder / "triton-env"
+        self.triton = self.triton_env / "wheel/pytriton/tritonserver"
+        self.perf_analyzer = self.triton_env / "client/bin/perf_analyzer"
 
     def require(self, *paths: Path) -> None:
         for path in paths:
@@ -90,6 +93,24 @@ def convert_to_gguf(peers: Peers) -> None:
     _run(peers.openvino_python, converter, locate(MODEL, None), "--outtype", "f16", "--outfile", peers.gguf)
 
 
+def install_triton(peers: Peers) -> None:
+    """NVIDIA's PyTriton wheel holds a whole server, with ensembles and the Python backend, which needs NumPy 1."""
+    pip = [peers.triton_env / "bin/python", "-m", "pip", "install"]
+    _run(sys.executable, "-m", "venv", peers.triton_env)
+    _run(*pip, "numpy<2", "pillow")
+    _run(*pip, "--no-deps", "--target", peers.triton_env / "wheel", "nvidia-pytriton==0.7.0")
+    stub = peers.triton / "python_backend_stubs/{}.{}/triton_python_backend_stub".format(*sys.version_info)
+    for program in (Path(shutil.copy(stub, peers.triton / "backends/python")), peers.triton / "bin/tritonserver"):
+        program.chmod(0o755)
+    # perf_analyzer comes in this build of the client, and the server's wheel has the two libraries that it lacks.
+    client = ["--platform", "manylinux1_x86_64", "--target", peers.triton_env / "client", "tritonclient==2.51.0"]
+    _run(*pip, "--no-deps", *client)
+    peers.perf_analyzer.chmod(0o755)
+    for name in ("libb64.so.0d", "libcudart.so.12"):
+        [library] = peers.triton_env.glob(f"wheel/*.libs/{name.partition('.')[0]}-*")
+        peers.perf_analyzer.with_name(name).symlink_to(library)
+
+
 def _ensure(product: Path, make: Callable[[Peers], None], peers: Peers) -> None:
     if product.exists():
         print(f"Found {product}", flush=True)
@@ -115,8 +136,13 @@ def _run(*command: str | Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, default=DEFAULT_FOLDER, help="where to install (default: %(default)s)")
-    peers = Peers(parser.parse_args().dir)
+    parser.add_argument("--only-triton", action="store_true", help="install just the peer of benchmarks.pipelines")
+    arguments = parser.parse_args()
+    peers = Peers(arguments.dir)
     peers.folder.mkdir(parents=True, exist_ok=True)
+    _ensure(peers.triton_env, install_triton, peers)
+    if arguments.only_triton:
+        return
     _ensure(peers.openvino_env, install_openvino, peers)
     _ensure(peers.openvino_model, export_openvino, peers)
     _ensure(peers.llama_server, build_llama, peers)

@@ -17,6 +17,10 @@ class InvalidRequest(ForebayError):
         self.field = field
 
 
+class UnknownModel(InvalidRequest):
+    """A request for a language model that the server does not have."""
+
+
 class TooLarge(InvalidRequest):
     """A request that would not fit in this server even if it were alone."""
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from forebay.errors import StartupError
 from forebay.values import WrongType, retype
@@ -19,6 +19,8 @@ BOUNDS = {
     "max_prompt_prefix_length": (1, 2**31),
     "grpc_port": (0, 65_535),
     "tgis_max_new_tokens": (1, 2**31),
+    "repository_poll_secs": (0.05, 86_400),
+    "exit_timeout_secs": (0, 86_400),
 }
 
 
@@ -32,6 +34,11 @@ class _Bounded:
             if (value := getattr(self, name, None)) is not None and not low <= value <= high:
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise StartupError(f"{flag(name)} is {value}, but must be {allowed}.")
+
+
+def changed(options: Any) -> list[str]:
+    """The names of those that are not at their defaults."""
+    return [field.name for field in fields(options) if getattr(options, field.name) != field.default]
 
 
 def flag(name: str) -> str:
@@ -93,7 +100,7 @@ class Options(ModelOptions):
 @dataclass(frozen=True, kw_only=True)
 class GrpcOptions(_Bounded):
     grpc_port: int | None = None
-    """Also serve TGIS's gRPC API on this port; 0 picks a free one."""
+    """Also serve gRPC on this port: TGIS's API for MODEL, and Triton's for a repository. 0 picks a free one."""
     grpc_tls_cert: Path | None = None
     """A PEM certificate chain, which makes the gRPC port use TLS."""
     grpc_tls_key: Path | None = None
@@ -109,8 +116,50 @@ class GrpcOptions(_Bounded):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        given = changed(self)
         if given and self.grpc_port is None:
             raise StartupError(f"{flag(given[0])} is for the gRPC port. Add --grpc-port, or leave it out.")
         if any(name.startswith("grpc_tls") for name in given) and not (self.grpc_tls_cert and self.grpc_tls_key):
             raise StartupError("TLS needs both a certificate and its key. Give --grpc-tls-cert and --grpc-tls-key.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepositoryOptions(_Bounded):
+    model_repository: tuple[Path, ...] = ()
+    """A Triton model repository to serve. It may be given more than once."""
+    model_control_mode: Literal["none", "explicit", "poll"] = "none"
+    """Whether to load every model at start-up, load and unload on request, or follow changes to the folders."""
+    load_model: tuple[str, ...] = ()
+    """In explicit mode, a model to load at start-up, or * for all. It may be given more than once."""
+    repository_poll_secs: float = 15
+    """In poll mode, the seconds between two looks."""
+    disable_auto_complete_config: bool = False
+    """Take each config.pbtxt as it is, without asking the model for what it leaves out."""
+    keep_going: bool = False
+    """Start even if some models fail to load."""
+    allow_model_upload: bool = False
+    """In explicit mode, let a load call bring the model's files. Whoever can reach a port can then run code here."""
+    rate_limit_resource: tuple[str, ...] = ()
+    """The size of a resource pool, as NAME:COUNT. It may be given more than once."""
+    repository_memory: str | None = None
+    """Beside MODEL, the part of --memory that the repository gets. The default is half of what its weights leave."""
+    max_request_size: str | None = None
+    """The largest inference request, such as 256MiB. The default is 64MiB, or less over gRPC in a small budget."""
+    exit_timeout_secs: float = 30
+    """Seconds that requests get to finish when the server is told to stop."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = changed(self)
+        if given and not self.model_repository:
+            raise StartupError(f"{flag(given[0])} is for a repository. Add --model-repository, or leave it out.")
+        for name, mode in {
+            "load_model": "explicit",
+            "allow_model_upload": "explicit",
+            "repository_poll_secs": "poll",
+        }.items():
+            if name in given and self.model_control_mode != mode:
+                raise StartupError(f"{flag(name)} needs --model-control-mode {mode}. Add that, or leave it out.")
+        for root in self.model_repository:
+            if not root.is_dir():
+                raise StartupError(f"--model-repository is {root}, which is not a folder on this machine.")

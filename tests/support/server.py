@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.checkpoints import SMOL, hub_folder, save_random
 
 FOREBAY = [sys.executable, "-m", "forebay"]
-PATIENCE = 180
+PATIENCE = 15
 """Seconds. Enough for a first compile on a busy machine; nothing that works waits it out."""
 VOCAB, CONTEXT, EOS = 49152, 32768, 2
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -104,6 +104,10 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text(errors="replace")
 
+    def forget_log(self):
+        """After a traceback that was meant."""
+        self._log.truncate(0)
+
     def ready(self):
         def announced():
             assert self.process.poll() is None, self.log
@@ -112,7 +116,7 @@ class Server:
         self.name, self.url, host, port = until(announced).groups()
         self.address = host, int(port)
         self.grpc_address = (grpc := re.search(r"Serving gRPC on (\S+)", self.log)) and grpc[1]
-        [self.engine] = self.front.children()
+        self.engine = next(iter(self.front.children()), None)
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
         transport = openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(
@@ -147,7 +151,7 @@ class Server:
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
-        name = name if ":" in name or name.startswith("tgi_") else f"vllm:{name}"
+        name = name if ":" in name or name.startswith(("tgi_", "nv_")) else f"vllm:{name}"
         [value] = [s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()]
         return value
 

@@ -7,6 +7,8 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 MOST_ALTERNATIVES = 80
 IMPOSSIBLE = -1e29
 """A log probability below this pads a record that has too few alternatives."""
@@ -40,6 +42,12 @@ class Scores:
     def __getitem__(self, index: int) -> Score:
         (rank, logprob), *top = _PAIR.iter_unpack(self.packed[index * self._size : (index + 1) * self._size])
         return Score(logprob, rank, [pair for pair in top if pair[1] > IMPOSSIBLE])
+
+    def total(self, count: int) -> float:
+        """The log probability of the first tokens together."""
+        return float(
+            np.frombuffer(self.packed[: count * self._size], np.float32)[1 :: self._size // 4].sum(dtype=float)
+        )
 
     def keep(self, count: int) -> None:
         del self.packed[count * self._size :]

@@ -6,7 +6,7 @@ from cyclopts import App, Parameter, config, validators
 
 from forebay import __version__
 from forebay.cli import process
-from forebay.options import GrpcOptions, ModelOptions, Options
+from forebay.options import GrpcOptions, ModelOptions, Options, RepositoryOptions
 
 app = App(
     name="forebay",
@@ -20,15 +20,16 @@ FLAT = Parameter(name="*")
 
 @app.command
 def serve(
-    model: str,
+    model: str | None = None,
     *,
     host: str = "127.0.0.1",
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
     served_model_name: str | None = None,
     options: Annotated[Options | None, FLAT] = None,
     grpc: Annotated[GrpcOptions | None, FLAT] = None,
+    repository: Annotated[RepositoryOptions | None, FLAT] = None,
 ) -> None:
-    """Serve a model over OpenAI's API, and TGIS's too with --grpc-port.
+    """Serve a language model over OpenAI's and TGIS's APIs, a model repository over Triton's, or both.
 
     Parameters
     ----------
@@ -43,7 +44,7 @@ def serve(
     """
     from forebay.cli.server import Doors, run
 
-    run(model, options or Options(), Doors(host, port, grpc or GrpcOptions()), served_model_name)
+    run(model, options or Options(), Doors(host, port, grpc or GrpcOptions()), served_model_name, repository)
 
 
 @app.command

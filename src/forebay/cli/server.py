@@ -1,4 +1,4 @@
-"""`forebay serve`: take the ports, start the model, then listen."""
+"""`forebay serve`: take the ports, start the models, then listen."""
 
 import asyncio
 import gc
@@ -6,24 +6,29 @@ import logging
 import resource
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
 import uvloop
 
 from forebay.cli.signals import exit_at_once_on_signals
+from forebay.doors.http.answers import encode
 from forebay.doors.http.connections import BUFFER, Acceptor
 from forebay.doors.openai.app import create_app
 from forebay.doors.openai.errors import explain
 from forebay.errors import StartupError
-from forebay.options import GrpcOptions, Options
-from forebay.serving.service import Service
-from forebay.serving.startup import open_service
+from forebay.options import GrpcOptions, Options, RepositoryOptions, changed, flag
+from forebay.serving.site import Site, open_site
+
+if TYPE_CHECKING:
+    from forebay.cli.wing import Wing
 
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 5
+STOPPING = "The server is stopping. Send the request again once it is back."
 IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and load balancers keep theirs, so that we never close one that they are about to use."""
 BACKLOG = 4096
@@ -46,24 +51,33 @@ class Server(uvicorn.Server):
     """On a signal, requests get a while to finish and then an error. A second signal does not wait."""
 
     def __init__(
-        self, service: Service, listener: socket.socket, timeout: float, monitoring_only: bool, stop_grpc: Stop | None
+        self,
+        site: Site,
+        wing: "Wing | None",
+        doors: Doors,
+        listener: socket.socket,
+        timeout: float,
+        stop_grpc: Stop | None,
     ) -> None:
+        app = create_app(site, timeout, doors.monitoring_only)
         settings = uvicorn.Config(
-            create_app(service, timeout, monitoring_only),
+            wing.beside(app) if wing else app,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
+            proxy_headers=False,
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         )
         super().__init__(settings)
-        self._service, self._stop_grpc = service, stop_grpc
+        self._site, self._wing, self._stop_grpc = site, wing, stop_grpc
+        self._drain = wing.repository.options.exit_timeout_secs if wing else DRAIN_SECONDS
         try:
             listener.listen(BACKLOG)
         except OSError as error:
             raise StartupError(f"The port was taken while the model loaded: {error.strerror}. Change --port.") from None
         self._acceptor = Acceptor(
-            listener, service.ledger["connections"], settings, self.server_state, timeout, explain
+            listener, site.ledger["connections"], settings, self.server_state, timeout, self._explain
         )
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -72,33 +86,55 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._acceptor.close()
-        self._service.link.stopping = True
-        if self.server_state.tasks or self._service.ledger["queue"].used:
-            log.info("Stopping. Requests have %d s to finish; Ctrl-C again stops at once.", DRAIN_SECONDS)
+        self._site.stopping = True
+        queued = any(service.ledger["queue"].used for service in self._site.services)
+        if self.server_state.tasks or queued or (self._wing and self._wing.repository.room.inputs.used):
+            log.info("Stopping. Requests have %g s to finish; Ctrl-C again stops at once.", self._drain)
         deadline = asyncio.create_task(self._end_requests())
-        await asyncio.gather(
-            super().shutdown(sockets), *[self._stop_grpc(DRAIN_SECONDS + 1)] if self._stop_grpc else []
-        )
+        await asyncio.gather(super().shutdown(sockets), *[self._stop_grpc(self._drain + 1)] if self._stop_grpc else [])
         deadline.cancel()
 
     async def _end_requests(self) -> None:
-        await asyncio.sleep(DRAIN_SECONDS)
-        self._service.link.end("The server is stopping. Send the request again once it is back.")
+        await asyncio.sleep(self._drain)
+        for service in self._site.services:
+            service.link.end(STOPPING)
+        if self._wing:
+            self._wing.repository.refuse_waiting(STOPPING)
         await asyncio.sleep(1)
         for connection in list(self.server_state.connections):  # Its client has stopped sending or reading.
             connection.transport.abort()
 
+    def _explain(self, url: bytes, status: int, message: str) -> bytes:
+        return encode({"error": message}) if self._wing and url.startswith(b"/v2") else explain(status, message)
 
-def run(model: str, options: Options, doors: Doors, name: str | None = None) -> None:
+
+def run(
+    model: str | None,
+    options: Options,
+    doors: Doors,
+    name: str | None = None,
+    repository: RepositoryOptions | None = None,
+) -> None:
     async def serve() -> None:
-        async with open_service(model, options, name, grpc=open_grpc is not None) as service:
-            stop_grpc = await open_grpc(service, options.client_timeout) if open_grpc else None
-            server = Server(service, listener, options.client_timeout, doors.monitoring_only, stop_grpc)
+        async with AsyncExitStack() as held:
+            site = await open_site(model, name, options, bool(open_grpc), sizes, held.enter_context(ExitStack()))
+            wing = await held.enter_async_context(Wing(site, repository, options)) if repository else None
+            stop_grpc = await open_grpc(site, wing, options.client_timeout) if open_grpc else None
+            server = Server(site, wing, doors, listener, options.client_timeout, stop_grpc)
             gc.freeze()  # Later collections then look only at what requests made.
             url = f"http://{doors.address(listener.getsockname()[1])}"
-            log.info("Serving %s at %s/%s", service.name, url, "health" if doors.monitoring_only else "v1")
+            if wing:
+                log.info("Serving the repository at %s/v2", url)
+            if site.main:
+                log.info("Serving %s at %s/%s", site.main.name, url, "health" if doors.monitoring_only else "v1")
             await server.serve([])
 
+    repository, sizes = repository if repository and repository.model_repository else None, None
+    _check_purpose(model, name, options, doors.grpc, repository)
+    if repository:  # Imported only if wanted, and before the runtime is measured.
+        from forebay.cli.wing import Wing, read_sizes
+
+        sizes = read_sizes(repository)
     with suppress(ValueError, OSError):  # The usual soft limit, 1,024, is below the connections that we plan for.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with ExitStack() as stack:
@@ -112,7 +148,24 @@ def run(model: str, options: Options, doors: Doors, name: str | None = None) -> 
         uvloop.run(serve())
 
 
-def _prepare_grpc(doors: Doors, placeholder: socket.socket) -> Callable[[Service, float], Awaitable[Stop]]:
+def _check_purpose(
+    model: str | None, name: str | None, options: Options, grpc: GrpcOptions, repository: RepositoryOptions | None
+) -> None:
+    if model is not None:
+        return
+    if not repository:
+        raise StartupError("There is nothing to serve. Give a MODEL, or --model-repository.")
+    idle = [option for option in changed(options) if option not in ("memory", "threads", "client_timeout")]
+    idle += [option for option in changed(grpc) if option.startswith("tgis")] + ["served_model_name"] * bool(name)
+    if idle:
+        raise StartupError(
+            f"{flag(idle[0])} is for MODEL, and none is given. In a repository, model.json sets up a model."
+        )
+    if repository.repository_memory:
+        raise StartupError("With no MODEL, the repository has all the memory. Give --memory for --repository-memory.")
+
+
+def _prepare_grpc(doors: Doors, placeholder: socket.socket) -> Callable[[Site, "Wing | None", float], Awaitable[Stop]]:
     """Imported only if wanted, and before the runtime is measured."""
     from forebay.doors.rpc.port import open_port, read_credentials
     from forebay.doors.tgis.door import Door
@@ -120,9 +173,10 @@ def _prepare_grpc(doors: Doors, placeholder: socket.socket) -> Callable[[Service
 
     credentials, address = read_credentials(doors.grpc), doors.address(placeholder.getsockname()[1])
 
-    async def open_grpc(service: Service, timeout: float) -> Stop:
+    async def open_grpc(site: Site, wing: "Wing | None", timeout: float) -> Stop:
         placeholder.close()
-        server = await open_port(service, {SERVICE: Door(service, doors.grpc).methods}, address, credentials, timeout)
+        services = ({SERVICE: Door(site.main, doors.grpc).methods} if site.main else {}) | (wing.grpc() if wing else {})
+        server = await open_port(site, services, address, credentials, timeout)
         log.info("Serving gRPC on %s%s", address, " with TLS" if credentials else "")
         stop: Stop = server.stop
         return stop

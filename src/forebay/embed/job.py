@@ -5,9 +5,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from forebay.embed.host import CLOSED, Host
-from forebay.errors import Closed, Overloaded
+from forebay.errors import Closed
 from forebay.serving.choice import Choice, Event
-from forebay.serving.generation import Generation
 from forebay.serving.request import Prompt, Sampling
 from forebay.serving.soft_prompts import SoftPrompt
 
@@ -57,21 +56,12 @@ class Job(ABC):
 
     async def _run(self, order: Order, turn: asyncio.Lock) -> None:
         async with turn:
-            generation = await self._enqueue(order)
+            generation = await self._host.service.enqueue_when_room([order.prompt], order.sampling, order.soft_prompt)
         with generation:
             self.choices = generation.choices
             await self._host.service.start(generation)
             async for event in generation:
                 self.put(event)
-
-    async def _enqueue(self, order: Order) -> Generation:
-        service = self._host.service
-        while True:
-            try:
-                service.check_room(order.sampling.n)
-                return await service.enqueue([order.prompt], order.sampling, order.soft_prompt)
-            except Overloaded:
-                await service.room_freed()
 
     def _done(self, task: asyncio.Task[None]) -> None:
         if task.cancelled():

@@ -131,10 +131,12 @@ class Ledger:
     """`headroom` is never lent, so that most charges need not wait for pages to come back."""
 
     def __init__(
-        self, limits: dict[str, int], headroom: int, pool: Borrower, resident: Callable[[], int] = heap.resident
+        self, limits: dict[str, int], headroom: int, pool: Borrower | None, resident: Callable[[], int] = heap.resident
     ) -> None:
         self.accounts = {name: Account(limit, self) for name, limit in limits.items()}
         self._headroom, self._pool, self._resident = headroom, pool, resident
+        self.elsewhere: Callable[[], int] = lambda: 0
+        """Bytes of this process that another part of the budget answers for."""
         self._baseline, self._residue = resident(), 0
         self._charged = self._peak = 0
         self._unchecked = 0
@@ -153,7 +155,7 @@ class Ledger:
 
     @property
     def growth(self) -> int:
-        return max(0, self._resident() - self._baseline)
+        return max(0, self._resident() - self._baseline - self.elsewhere())
 
     def _note(self, change: int) -> None:
         self._charged += change
@@ -162,7 +164,7 @@ class Ledger:
         self._timer = self._timer or asyncio.get_running_loop().call_later(REVIEW_SECONDS, self._review)
 
     async def _cover(self) -> None:
-        while self._unchecked < 0:
+        while self._pool and self._unchecked < 0:
             spare = self._spare(self._charged)
             if self._loans[-1] > max(0, spare - self._headroom // 2):
                 self._lend(max(0, spare - self._headroom))
@@ -194,5 +196,6 @@ class Ledger:
         def confirmed() -> None:
             self._loans.popleft()
 
-        self._loans.append(size)
-        self._pool.lend(size, confirmed)
+        if self._pool:
+            self._loans.append(size)
+            self._pool.lend(size, confirmed)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 KIB, MIB = 1 << 10, 1 << 20
 CONNECTION, STREAM = 128 * KIB, 64 * KIB
 """An HTTP connection with its socket's buffers, and a gRPC call with its flow-control window."""
+QUEUED_CALL = 32 * KIB
+"""A gRPC call that has been read, and waits in a repository's queue."""
 GRPC_CONNECTION, GRPC_BACKLOG_CALL = 32 * KIB, 16 * KIB
 """What gRPC's core holds for a connection, and for a call that it has not yet handed to us."""
 TOKENIZING = 512
@@ -55,6 +57,16 @@ GRPC_ACCOUNTS = {
     "replies": Share(2, 22, 512, 128 * REPLY_COPIES),
 }
 GRPC_CORE = Share(2, 16, 128)
+TENSOR_REQUEST, TENSOR_MESSAGE = 64 * MIB, Share(0.4, 4, 64)
+CONCURRENT_TENSOR_MESSAGES = 8
+
+
+@dataclass(frozen=True)
+class RepositorySizes:
+    """What was asked for a model repository: its part of the budget, and its largest request."""
+
+    memory: int | None = None
+    request: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,9 @@ class Limits:
     accounts: dict[str, int]
     grpc_core: int
     length: int
+    tensor_body: int = 0
+    tensor_message: int = 0
+    """The largest inference request to a repository, over HTTP and over gRPC."""
 
     @property
     def body(self) -> int:
@@ -89,6 +104,10 @@ class Limits:
         return min(wanted, reading // (2 * CONCURRENT_MESSAGES), self._largest("parsing") // PROTOBUF_PARSING)
 
     @property
+    def any_message(self) -> int:
+        return max(self.message, self.tensor_message)
+
+    @property
     def reply(self) -> int:
         return self._largest("replies") // REPLY_COPIES
 
@@ -104,7 +123,15 @@ class Limits:
         return largest(self.accounts[account])
 
 
-def choose_limits(spare: int, length: int, http: bool, grpc: bool, further: dict[str, int]) -> Limits:
-    shares = (HTTP_ACCOUNTS if http else {}) | ACCOUNTS | (GRPC_ACCOUNTS if grpc else {})
+def choose_limits(
+    spare: int, length: int, http: bool, grpc: bool, further: dict[str, int], repository: RepositorySizes | None
+) -> Limits:
+    """With no language model, the `length` is 0."""
+    shares = (HTTP_ACCOUNTS if http else {}) | (ACCOUNTS if length else {}) | (GRPC_ACCOUNTS if grpc else {})
     accounts = {name: share.of(spare, length) for name, share in shares.items()}
-    return Limits(accounts | further, GRPC_CORE.of(spare, length) if grpc else 0, length)
+    body = message = 0
+    if repository:
+        body, message = repository.request or TENSOR_REQUEST, repository.request or TENSOR_MESSAGE.of(spare, 0)
+        if grpc:
+            accounts["messages"] = max(accounts["messages"], 2 * message * CONCURRENT_TENSOR_MESSAGES)
+    return Limits(accounts | further, GRPC_CORE.of(spare, length) if grpc else 0, length, body, message)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,12 +10,13 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from forebay.errors import StartupError
-from forebay.memory.limits import MIB, Limits, choose_limits
+from forebay.memory.limits import MIB, Limits, RepositorySizes, choose_limits
 from forebay.memory.machine import free_memory, usable_memory
 from forebay.memory.sizes import format_size, parse_size
 
 log = logging.getLogger(__name__)
 DEFAULT_PERCENT = 80
+LEAST_REPOSITORY = 96 * MIB
 PAGE_RECORD = 400
 """The engine's own record of a KV page, with its key."""
 
@@ -47,30 +49,80 @@ class Demand:
     adapters: Callable[[int], dict[str, int]] = lambda _: {}
     """The adapter cache's accounts, for a context of a given length."""
     http: bool = True
+    repository: RepositorySizes | None = None
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
+class Plan(ABC):
     budget: int
-    demand: Demand
-    max_model_len: int
 
     @property
-    def limits(self) -> Limits:
-        costs, adapters = self.demand.footprint, self.demand.adapters(self.max_model_len)
-        spare = self.budget - self.demand.runtime - costs.weights - costs.workspace - sum(adapters.values())
-        return choose_limits(spare, self.max_model_len, self.demand.http, self.demand.grpc, adapters)
+    @abstractmethod
+    def limits(self) -> Limits: ...
+
+    @property
+    @abstractmethod
+    def fixed(self) -> dict[str, int]:
+        """What is never lent."""
 
     @property
     def margin(self) -> int:
         return min(max(self.budget // 64, 16 * MIB), 256 * MIB)
 
+    def _overhead(self) -> dict[str, int]:
+        return ({"grpc": core} if (core := self.limits.grpc_core) else {}) | {"margin": self.margin}
+
+    def _rows(self, parts: dict[str, int], notes: dict[str, str]) -> list[str]:
+        limits, notes = self.limits, dict(notes)
+        if "connections" in limits.accounts:
+            notes["connections"] = f"{limits.connections:,} over HTTP"
+            notes["bodies"] = f"each up to {format_size(limits.body)}"
+        if limits.grpc_core:
+            notes["grpc"] = f"{limits.grpc_connections:,} connections"
+            notes["streams"] = f"{limits.streams:,} gRPC calls"
+            notes["messages"] = f"each up to {format_size(limits.any_message)}"
+            notes["replies"] = f"each up to {format_size(limits.reply)}"
+        notes["repository"] = "its models, their queues and their tensors"
+        return [f"  {name:<12}{format_size(parts[name]):>11}  {notes.get(name, '')}".rstrip() for name in parts]
+
+
+@dataclass(frozen=True)
+class RepositoryPlan(Plan):
+    """For a server with no language model of its own. The repository gets all that the doors leave."""
+
+    runtime: int
+    grpc: bool
+    sizes: RepositorySizes
+
+    @property
+    def limits(self) -> Limits:
+        return choose_limits(self.budget - self.runtime, 0, True, self.grpc, {}, self.sizes)
+
     @property
     def fixed(self) -> dict[str, int]:
-        """What is never lent."""
-        costs, core = self.demand.footprint, self.limits.grpc_core
+        parts = {"runtime": self.runtime} | self._overhead()
+        return parts | {"repository": self.budget - sum(parts.values()) - sum(self.limits.accounts.values())}
+
+    def __str__(self) -> str:
+        return "\n".join([f"Memory: {format_size(self.budget)}", *self._rows(self.fixed | self.limits.accounts, {})])
+
+
+@dataclass(frozen=True)
+class MemoryPlan(Plan):
+    demand: Demand
+    max_model_len: int
+
+    @property
+    def limits(self) -> Limits:
+        demand, adapters = self.demand, self.demand.adapters(self.max_model_len)
+        spare = self._spare - sum(adapters.values())
+        return choose_limits(spare, self.max_model_len, demand.http, demand.grpc, adapters, demand.repository)
+
+    @property
+    def fixed(self) -> dict[str, int]:
+        costs, sizes = self.demand.footprint, self.demand.repository
         parts = {"runtime": self.demand.runtime, "weights": costs.weights, "workspace": costs.workspace}
-        return parts | ({"grpc": core} if core else {}) | {"margin": self.margin}
+        return parts | self._overhead() | ({"repository": sizes.memory or max(0, self._spare // 2)} if sizes else {})
 
     @property
     def page_bytes(self) -> int:
@@ -93,37 +145,37 @@ class MemoryPlan:
     def fits(self) -> bool:
         return self.starts and self.pages >= self.request_pages
 
+    @property
+    def _spare(self) -> int:
+        return self.budget - self.demand.runtime - self.demand.footprint.weights - self.demand.footprint.workspace
+
+    def least_budget(self, requests: int) -> int:
+        """The smallest in which so many full-length requests would fit at once."""
+
+        def enough(mib: int) -> bool:
+            return (plan := replace(self, budget=mib * MIB)).starts and plan.pages >= requests * plan.request_pages
+
+        return MIB * bisect_left(range(1 << 30), True, key=enough)
+
     def __str__(self) -> str:
         limits, pages = self.limits, self.pages
         notes = {
             "tokenizing": f"each text up to {format_size(limits.text)}",
             "KV floor": f"{pages * self.demand.footprint.page_tokens:,} tokens",
         }
-        if self.demand.http:
-            notes["connections"] = f"{limits.connections:,} over HTTP"
-            notes["bodies"] = f"each up to {format_size(limits.body)}"
-        if self.demand.grpc:
-            notes["grpc"] = f"{limits.grpc_connections:,} connections"
-            notes["streams"] = f"{limits.streams:,} gRPC calls"
-            notes["messages"] = f"each up to {format_size(limits.message)}"
-            notes["replies"] = f"each up to {format_size(limits.reply)}"
-
-        def rows(parts: dict[str, int]) -> list[str]:
-            return [f"  {name:<12}{format_size(parts[name]):>11}  {notes.get(name, '')}".rstrip() for name in parts]
-
         return "\n".join(
             [
                 f"Memory: {format_size(self.budget)}",
-                *rows(self.fixed | {"KV floor": pages * self.page_bytes}),
+                *self._rows(self.fixed | {"KV floor": pages * self.page_bytes}, notes),
                 "Lent to the KV pool while unused:",
-                *rows(limits.accounts),
+                *self._rows(limits.accounts, notes),
                 f"Context: {self.max_model_len} tokens. "
                 f"Full-length requests that fit at once: {pages // self.request_pages:,}.",
             ]
         )
 
 
-def read_budget(size: str | None) -> int:
+def read_budget(size: str | None, flag: str = "--memory") -> int:
     """From a size, a percentage of the machine or container, or by default a share of what is free there."""
     if size is None:
         return free_memory() * DEFAULT_PERCENT // 100
@@ -132,7 +184,7 @@ def read_budget(size: str | None) -> int:
     try:
         return parse_size(size)
     except ValueError as error:
-        raise StartupError(f"--memory: {error} A percentage, such as 50%, works too.") from None
+        raise StartupError(f"{flag}: {error} A percentage, such as 50%, works too.") from None
 
 
 def choose_budget(size: str | None) -> int:
@@ -157,11 +209,25 @@ def plan_memory(budget: int, demand: Demand, context: int, requested_length: int
     return replace(wanted, max_model_len=longest)
 
 
+def plan_repository(budget: int, runtime: int, grpc: bool, sizes: RepositorySizes) -> RepositoryPlan:
+    def fits(mib: int) -> bool:
+        return RepositoryPlan(mib * MIB, runtime + 4 * MIB, grpc, sizes).fixed["repository"] >= LEAST_REPOSITORY
+
+    if (left := (plan := RepositoryPlan(budget, runtime, grpc, sizes)).fixed["repository"]) < LEAST_REPOSITORY:
+        raise StartupError(
+            f"The server and its doors take {format_size(budget - left)}, which leaves too little of "
+            f"{format_size(budget)} for a model. "
+            f"Set --memory {bisect_left(range(1 << 30), True, key=fits)}MiB or more"
+            f"{', or lower --max-request-size' * bool(grpc and sizes.request)}."
+        )
+    return plan
+
+
 def _shortfall(plan: MemoryPlan, longest: int) -> str:
     # The runtime is measured anew at each start, so the advice allows for a little more of it.
     demand = replace(plan.demand, runtime=plan.demand.runtime + 4 * MIB)
     length = plan.max_model_len
-    enough = bisect_left(range(1 << 30), True, key=lambda mib: MemoryPlan(mib * MIB, demand, length).fits)
+    enough = MemoryPlan(plan.budget, demand, length).least_budget(1) // MIB
     accounts, adapters = plan.limits.accounts, sum(demand.adapters(length).values())
     needs = plan.fixed | {"requests": sum(accounts.values()) - adapters, "soft prompts": adapters}
     needs[f"KV for {length} tokens"] = plan.request_pages * plan.page_bytes
@@ -174,4 +240,6 @@ def _shortfall(plan: MemoryPlan, longest: int) -> str:
         remedies.append(f"set --max-model-len {shorter or longest}")
     if adapters and plan.starts:
         remedies.append("lower --prompt-cache-size-mb")
+    if demand.repository and plan.starts:
+        remedies.append("lower --repository-memory")
     return f"The model does not fit in {format_size(plan.budget)}: {figures}. {', or '.join(remedies)}."

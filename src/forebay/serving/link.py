@@ -25,8 +25,6 @@ class Link:
     def __init__(self, engine: EngineProcess, plan: MemoryPlan, step_seconds: float) -> None:
         self.on_report: list[Callable[[Report], None]] = []
         self.on_fault: list[Callable[[str], None]] = []
-        self.stopping = False
-        """Set once the server has begun to let its last requests finish."""
         self._engine, self._floor, self._page_bytes = engine, plan.pages, plan.page_bytes
         self._watchdog = Watchdog(step_seconds, self._on_stall)
         self._lost: str | None = None

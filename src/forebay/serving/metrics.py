@@ -7,13 +7,40 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from forebay.engine.messages import Report
 from forebay.memory.ledger import Ledger
-from forebay.memory.plan import MemoryPlan
+from forebay.memory.plan import MemoryPlan, Plan
 from forebay.serving.choice import Choice
 from forebay.serving.soft_prompts import SoftPrompts
 from forebay.text.templates import compilations
 
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+ByAccount = Callable[[str], Gauge]
+
+
+def watch_memory(registry: CollectorRegistry, model: str, plan: Plan, ledger: Ledger) -> tuple[ByAccount, ByAccount]:
+    """Returns the gauges of what is planned and what is used."""
+    labels = {"model_name": model, "engine": "0"}
+
+    def whole(name: str, text: str) -> Gauge:
+        return Gauge(f"forebay:memory_{name}", text, labels, registry=registry).labels(**labels)
+
+    def by_account(name: str, text: str) -> ByAccount:
+        family = Gauge(f"forebay:memory_{name}", text, [*labels, "account"], registry=registry)
+        return lambda account: family.labels(**labels, account=account)
+
+    planned = by_account("planned_bytes", "The worst case of each account. For the KV pool, its floor.")
+    used = by_account("used_bytes", "What is charged to each account.")
+    waiting = by_account("waiting", "Charges that wait for room in each account.")
+    for name, size in plan.fixed.items():
+        planned(name).set(size)
+    for name, account in ledger.accounts.items():
+        planned(name).set(account.limit)
+        used(name).set_function(partial(getattr, account, "used"))
+        waiting(name).set_function(partial(getattr, account, "waiting"))
+    whole("budget_bytes", "The whole budget.").set(plan.budget)
+    whole("lent_bytes", "What the KV pool may use above its floor.").set_function(lambda: ledger.loan)
+    whole("growth_bytes", "The front's measured growth.").set_function(lambda: ledger.growth)
+    return planned, used
 
 
 class Metrics:
@@ -43,26 +70,9 @@ class Metrics:
         usage = gauge("vllm:kv_cache_usage_perc", "Share of KV pages held by running sequences, from 0 to 1.")
         usage.set_function(lambda: self._report.pages_held / (floor + ledger.loan // page))
 
-        def by_account(name: str, text: str) -> Callable[[str], Gauge]:
-            family = Gauge(f"forebay:memory_{name}", text, [*labels, "account"], registry=registry)
-            return lambda account: family.labels(**labels, account=account)
-
-        planned = by_account("planned_bytes", "The worst case of each account. For the KV pool, its floor.")
-        used = by_account("used_bytes", "What is charged to each account.")
-        waiting = by_account("waiting", "Charges that wait for room in each account.")
-        for name, size in plan.fixed.items():
-            planned(name).set(size)
+        planned, used = watch_memory(registry, model, plan, ledger)
         planned("kv").set(floor * page)
         used("kv").set_function(lambda: self._report.pages_touched * page)
-        for name, account in ledger.accounts.items():
-            planned(name).set(account.limit)
-            used(name).set_function(partial(getattr, account, "used"))
-            waiting(name).set_function(partial(getattr, account, "waiting"))
-        gauge("forebay:memory_budget_bytes", "The whole budget.").set(plan.budget)
-        gauge("forebay:memory_lent_bytes", "What the KV pool may use above its floor.").set_function(
-            lambda: ledger.loan
-        )
-        gauge("forebay:memory_growth_bytes", "The front's measured growth.").set_function(lambda: ledger.growth)
         if soft:
             gauge("forebay:soft_prompt_pinned_bytes", "Soft prompts in use.").set_function(lambda: soft.pinned_bytes)
             loads = Counter("forebay:soft_prompt_loads", "Soft prompts read.", labels, registry=registry).labels(

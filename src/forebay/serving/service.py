@@ -34,7 +34,7 @@ class Service:
         capacity: int,
     ) -> None:
         self.name, self.source, self.prompts, self.rules = name, source, prompts, prompts.rules
-        self.plan, self.capacity = plan, capacity
+        self.plan, self.capacity, self.created = plan, capacity, int(time.time())
         self.limits, self.link, self.ledger, self.soft_prompts = plan.limits, link, ledger, soft_prompts
         self.metrics = Metrics(name, plan, ledger, soft_prompts, lambda: self._sequences - len(self._live))
         self._sequences = self._next_id = 0
@@ -63,11 +63,6 @@ class Service:
         if not (queue := self.ledger["queue"]).has_room(size):
             raise Overloaded(f"The queue is full, with {format_size(queue.used)} of requests in it. Retry shortly.")
         return await queue.reserve(size)
-
-    async def room_freed(self) -> None:
-        """For callers that would rather wait than be refused. There may still not be enough."""
-        self._room.clear()
-        await self._room.wait()
 
     async def find_soft_prompt(self, id: str | None) -> SoftPrompt | None:
         if id is None:
@@ -118,6 +113,22 @@ class Service:
         generation.while_kept.callback(self._room.set)
         generation.while_kept.enter_context(charge)
         return generation
+
+    async def enqueue_when_room(
+        self,
+        prompts: list[Prompt],
+        sampling: Sampling,
+        soft_prompt: SoftPrompt | None = None,
+        usual_tokens: int | None = None,
+    ) -> Generation:
+        """For callers that would rather wait than be refused."""
+        while True:
+            try:
+                self.check_room(len(prompts) * sampling.n)
+                return await self.enqueue(prompts, sampling, soft_prompt, usual_tokens=usual_tokens)
+            except Overloaded:
+                self._room.clear()
+                await self._room.wait()
 
     async def start(self, generation: Generation, deadline: float | None = None) -> None:
         """Wait for its soft prompt and for room for its whole output, then hand it to the engine.

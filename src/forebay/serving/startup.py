@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 
-from forebay.engine.messages import Start
+from forebay.engine.messages import Measured, Start
 from forebay.errors import StartupError
 from forebay.memory import heap
 from forebay.memory.ledger import Ledger
-from forebay.memory.limits import MIB
+from forebay.memory.limits import MIB, RepositorySizes
 from forebay.memory.machine import usable_cores
 from forebay.memory.plan import Demand, Footprint, MemoryPlan, choose_budget, plan_memory
 from forebay.models.files import GenerationConfig, generation_config
@@ -43,9 +43,10 @@ class Planner:
     grpc: bool
     store: soft_prompts.Settings | None
     http: bool = True
+    repository: RepositorySizes | None = None
 
     def plan(self, footprint: Footprint, runtime: int) -> MemoryPlan:
-        demand = Demand(footprint, runtime, self.grpc, http=self.http)
+        demand = Demand(footprint, runtime, self.grpc, http=self.http, repository=self.repository)
         if self.store:
             demand = replace(demand, adapters=self.store.accounts)
         return plan_memory(self.budget, demand, self.shape.context, self.options.max_model_len)
@@ -54,11 +55,19 @@ class Planner:
 class Startup:
     """Creating it does the part that blocks, which may download. `stack` ends whatever has been started.
 
-    With `grpc`, the plan has room for that door. As a `guest`, Forebay is in somebody else's process: it has no doors,
-    and neither counts nor tidies that process's memory, beyond what starting adds.
+    With `grpc` or a `repository`, the plan has room for those. A `guest` is in somebody else's process: it has no
+    doors, and neither counts nor tidies that process's memory, beyond what starting adds.
     """
 
-    def __init__(self, model: str, options: Options, stack: ExitStack, grpc: bool = False, guest: bool = False) -> None:
+    def __init__(
+        self,
+        model: str,
+        options: Options,
+        stack: ExitStack,
+        grpc: bool = False,
+        guest: bool = False,
+        repository: RepositorySizes | None = None,
+    ) -> None:
         self._model, self._options, self._stack, self._guest = model, options, stack, guest
         budget, self._threads = choose_budget(options.memory), options.threads or usable_cores()
         if self._threads > (cores := usable_cores()):
@@ -72,7 +81,7 @@ class Startup:
         shape = read_model(folder).shape
         draft = locate(options.draft_model, None) if options.draft_model else None
         self._planner = Planner(
-            budget, shape, options, grpc, soft_prompts.Settings.of(options, shape.hidden), not guest
+            budget, shape, options, grpc, soft_prompts.Settings.of(options, shape.hidden), not guest, repository
         )
         self._engine.start(
             Start(
@@ -101,21 +110,26 @@ class Startup:
         )
         (heap.trim if guest else heap.tidy)()
         self._added = max(0, heap.resident() - before)
+        self._measured: Measured | None = None
+
+    async def narrow(self, requests: int) -> int:
+        """Lower the budget to what so many full-length requests need at once. Returns it."""
+        budget = min(self._planner.budget, (await self._first_plan()).least_budget(requests))
+        self._planner = replace(self._planner, budget=budget)
+        return budget
 
     async def finish(self, name: str | None = None) -> Service:
         """The stack must from here on be closed in this event loop."""
         engine, options, planner, stack = self._engine, self._options, self._planner, self._stack
-        front: Callable[[], int] = (lambda: self._added) if self._guest else heap.resident
-        measured = await engine.measured()
-        planner.plan(measured.footprint, front() + measured.runtime + LINKING)  # Refuses before loading.
+        footprint = (await self._first_plan()).demand.footprint
         ready = await engine.load()
-        plan, shape = planner.plan(measured.footprint, front() + ready.runtime), planner.shape
+        plan, shape = planner.plan(footprint, self._front() + ready.runtime), planner.shape
         log.info("%s Threads: %d.", plan, self._threads)
         if not options.max_model_len and plan.max_model_len < shape.context:
             log.warning("The model's full context of %d tokens does not fit. Raise --memory to get it.", shape.context)
 
         link = Link(engine, plan, ready.step_seconds)
-        ledger = Ledger(plan.limits.accounts, plan.margin // 2, link, front)
+        ledger = Ledger(plan.limits.accounts, plan.margin // 2, link, self._front)
         rules = _rules(self._defaults, self._tokenizer, shape, plan.max_model_len)
         trust = options.trust_request_chat_template
         prompts = Prompts(self._tokenizer, self._templates, rules, ledger["tokenizing"], trust)
@@ -128,13 +142,19 @@ class Startup:
         stack.callback(asyncio.create_task(link.listen()).cancel)
         return service
 
+    def _front(self) -> int:
+        return self._added if self._guest else heap.resident()
+
+    async def _first_plan(self) -> MemoryPlan:
+        """It refuses before loading."""
+        self._measured = self._measured or await self._engine.measured()
+        return self._planner.plan(self._measured.footprint, self._front() + self._measured.runtime + LINKING)
+
 
 @asynccontextmanager
-async def open_service(
-    model: str, options: Options, name: str | None = None, grpc: bool = False
-) -> AsyncIterator[Service]:
+async def open_service(model: str, options: Options) -> AsyncIterator[Service]:
     with ExitStack() as stack:
-        yield await Startup(model, options, stack, grpc).finish(name)
+        yield await Startup(model, options, stack).finish()
 
 
 def _rules(defaults: GenerationConfig, tokenizer: Tokenizer, shape: Shape, max_model_len: int) -> Rules:

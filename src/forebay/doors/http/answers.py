@@ -30,6 +30,13 @@ class Text:
     parts: Iterable[str]
 
 
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A value that is JSON already, in parts."""
+
+    parts: Iterable[bytes]
+
+
 encode = msgspec.json.Encoder().encode
 
 
@@ -50,6 +57,8 @@ def json_parts(value: object) -> Iterator[bytes]:
             for index, item in enumerate(items):
                 yield b"," + encode(item) if index else encode(item)
             yield b"]"
+        case Encoded(parts):
+            yield from parts
         case list():
             yield b"["
             for index, item in enumerate(value):
@@ -66,7 +75,7 @@ def json_parts(value: object) -> Iterator[bytes]:
             yield encode(value)
 
 
-def _pieces(parts: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
+def _pieces(parts: Iterable[bytes | memoryview]) -> Iterator[tuple[bytes, bool]]:
     """Each with whether another follows."""
     piece = bytearray()
     for count, part in enumerate(parts, 1):
@@ -82,10 +91,14 @@ async def _write(send: Send, body: bytes, more: bool = True) -> None:
 
 
 async def send_json(send: Send, value: object) -> None:
-    for index, (piece, more) in enumerate(_pieces(json_parts(value))):
+    await send_parts(send, json_parts(value), {b"content-type": b"application/json"})
+
+
+async def send_parts(send: Send, parts: Iterable[bytes | memoryview], headers: dict[bytes, bytes]) -> None:
+    for index, (piece, more) in enumerate(_pieces(parts)):
         if not index:
-            headers = [(b"content-type", b"application/json")] + [(b"content-length", b"%d" % len(piece))] * (not more)
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            length = {} if more else {b"content-length": b"%d" % len(piece)}
+            await send({"type": "http.response.start", "status": 200, "headers": [*(headers | length).items()]})
         await _write(send, piece, more)
         if more:
             await asyncio.sleep(0)

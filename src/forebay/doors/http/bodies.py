@@ -5,7 +5,8 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import TypeVar
 
 import msgspec
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from forebay.doors.http.connections import BUFFER
 from forebay.errors import InvalidRequest
@@ -42,56 +43,70 @@ class BodyReader:
 
     async def read(self, request: Request, kind: type[T], held: ExitStack) -> T:
         """The result stays charged until `held` is closed, with room for its text to be rendered and tokenized."""
-        declared = int(request.headers.get("content-length", self.most_bytes))
-        self._check_length(declared)
         with ExitStack() as raw:
-            body = await self._receive(request, declared, raw)
+            body = await self._receive(request, raw)
             narrow = body.isascii() and b"\\u" not in body  # One emoji makes every character of a string 4 bytes.
             text = len(body) * (JSON_PARSING // 2 if narrow else JSON_PARSING - 1)
-            containers, size = _weigh(body)
+            containers, size = weigh(body)
             held.enter_context(await self.parsing.reserve(min(text + size, self.parsing.largest)))
             if containers > MOST_CONTAINERS or text + size > self.parsing.largest:
-                containers, size = map(sum, zip(*map(_weigh, _outside_strings(body)), strict=True))
+                containers, size = map(sum, zip(*map(weigh, _outside_strings(body)), strict=True))
                 if containers > MOST_CONTAINERS:
                     raise _too_large(f"has over {MOST_CONTAINERS} arrays and objects")
                 if text + size > self.parsing.largest:
                     raise _too_large(f"has more values than fit in {format_size(self.parsing.largest)} once decoded")
-            try:
-                return msgspec.json.decode(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :], type=kind)
-            except msgspec.ValidationError as error:
-                raise invalid_field(error) from None
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                raise await in_thread(_EXPLAINER, partial(_explain, body, str(error))) from None
+            return await decode(body, kind, explain=True)
 
-    async def _receive(self, request: Request, declared: int, held: ExitStack) -> bytearray:
+    async def _receive(self, request: Request, held: ExitStack) -> bytearray:
         """A body that fits in its connection's buffer needs no charge, so it never waits behind a slow upload."""
-        body, now = bytearray(), asyncio.get_running_loop().time
-        try:
-            async with asyncio.timeout(self.timeout) as timer:
-                began = now()
-                async for piece in request.stream():
-                    self._check_length(len(body) + len(piece))
-                    if len(body) <= BUFFER < len(body) + len(piece):
-                        timer.reschedule(None)
-                        held.enter_context(await self.bodies.reserve(declared * 9 // 8))  # As a bytearray grows.
-                        began = now()
-                    body += piece
-                    timer.reschedule(began + self.timeout + len(body) / SLOWEST)
-        except TimeoutError:
-            message = f"The request body did not arrive within {now() - began:.0f} s. Send it again."
-            raise HTTPException(408, message, {"Connection": "close"}) from None
+        body = bytearray()
+        async for piece in pieces(request, self.most_bytes, self.timeout):
+            if len(body) <= BUFFER < len(body) + len(piece):
+                declared = int(request.headers.get("content-length", self.most_bytes))
+                held.enter_context(await self.bodies.reserve(declared * 9 // 8))  # As a bytearray grows.
+            body += piece
         return body
 
-    def _check_length(self, length: int) -> None:
-        if length > self.most_bytes:
-            raise _too_large(f"is over the limit of {format_size(self.most_bytes)}")
+
+async def pieces(request: Request, most_bytes: int, timeout: float) -> AsyncIterator[bytes]:
+    """A body as it arrives. Only the time spent waiting for the client counts against it."""
+    check_length(int(request.headers.get("content-length", 0)), most_bytes)
+    size, waited, more = 0, 0.0, True
+    while more:
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(timeout + size / SLOWEST - waited):
+                message = await request.receive()
+        except TimeoutError:
+            late = f"The request body did not arrive within {timeout + size / SLOWEST:.0f} s. Send it again."
+            raise HTTPException(408, late, {"Connection": "close"}) from None
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        waited, more = waited + time.monotonic() - began, message["more_body"]
+        check_length(size := size + len(message["body"]), most_bytes)
+        yield message["body"]
+
+
+def check_length(length: int, most_bytes: int) -> None:
+    if length > most_bytes:
+        raise _too_large(f"is over the limit of {format_size(most_bytes)}")
+
+
+async def decode(body: bytes | bytearray | memoryview, kind: type[T], explain: bool) -> T:
+    """To `explain` a fault is to find its field, which takes the memory of decoding everything."""
+    try:
+        return msgspec.json.decode(memoryview(body)[3 * (body[:3] == codecs.BOM_UTF8) :], type=kind)
+    except msgspec.ValidationError as error:
+        raise invalid_field(error) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise await in_thread(_EXPLAINER, partial(_explain, body if explain else b"", str(error))) from None
 
 
 def _too_large(problem: str) -> HTTPException:
     return HTTPException(413, f"The request body {problem}. Send less at once.")
 
 
-def _weigh(source: bytes | bytearray) -> tuple[int, int]:
+def weigh(source: bytes | bytearray) -> tuple[int, int]:
     """The arrays and objects in some JSON, and the bytes that it decodes to apart from its text."""
     containers = source.count(b"[") + source.count(b"{")
     return containers, CONTAINER_BYTES * containers + VALUE_BYTES * (source.count(b",") + source.count(b":"))
@@ -114,10 +129,10 @@ def invalid_field(error: msgspec.ValidationError, within: str = "") -> InvalidRe
     return InvalidRequest(f"{field or 'The request body'} is invalid. {problem}.", field)
 
 
-def _explain(body: bytearray, error: str) -> InvalidRequest:
+def _explain(body: bytes | bytearray | memoryview, error: str) -> InvalidRequest:
     """Many clients write NaN and lone surrogates. Python's lenient parser can tell which field holds one."""
     try:
-        text = body.decode("utf-8-sig")
+        text = str(body, "utf-8-sig")
     except UnicodeDecodeError as fault:
         return InvalidRequest(f"The request body is not UTF-8 (byte {fault.start}). Send it as UTF-8.")
     with suppress(ValueError, RecursionError):

@@ -30,7 +30,7 @@ FULL = "The server has no room for another connection. Retry shortly."
 
 
 class Acceptor:
-    """`explain` makes the body of an error from its status and message."""
+    """`explain` makes the body of an error from its URL, if that is known, its status and its message."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Acceptor:
         config: Config,
         state: ServerState,
         timeout: float,
-        explain: Callable[[int, str], bytes],
+        explain: Callable[[bytes, int, str], bytes],
     ) -> None:
         self.config, self.state, self.timeout, self.explain = config, state, timeout, explain
         self.idle: dict[Connection, float] = {}
@@ -113,6 +113,7 @@ class Connection(HttpToolsProtocol):
         self._placed, self._deaf, self._since_body = True, False, 0
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._request: asyncio.Task[Any] | None = None
+        self.url = b""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -259,7 +260,7 @@ class Connection(HttpToolsProtocol):
         if self.cycle and not self.cycle.response_complete:  # The fault is in its body, and it has its own answer.
             self.transport.abort()
             return
-        body = self._acceptor.explain(status, message)
+        body = self._acceptor.explain(self.url, status, message)
         head = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", "content-type: application/json", "connection: close"]
         head += [f"content-length: {len(body)}", *["retry-after: 1"] * (status == 429)]
         self.transport.write("\r\n".join([*head, "", ""]).encode() + body)

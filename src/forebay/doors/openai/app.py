@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import time
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -20,13 +19,14 @@ from starlette.types import Receive, Scope, Send
 from forebay.doors.http.answers import KEEP_ALIVE_SECONDS, Items, Text, json_response, send_events, send_json
 from forebay.doors.http.bodies import BodyReader
 from forebay.doors.openai.answers import Answer, ChatAnswer, CompletionAnswer, Json
-from forebay.doors.openai.errors import UnknownModel, error_response
+from forebay.doors.openai.errors import error_response
 from forebay.doors.openai.logprobs import Echo, label
 from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Tokenize
 from forebay.engine.messages import Ids
-from forebay.errors import ForebayError, InvalidRequest
+from forebay.errors import EngineFailure, ForebayError, InvalidRequest
 from forebay.serving.request import Prompt
 from forebay.serving.service import Service
+from forebay.serving.site import Site
 from forebay.text.detokenizer import spell
 
 B = TypeVar("B", bound=Body)
@@ -35,7 +35,6 @@ B = TypeVar("B", bound=Body)
 class Door:
     def __init__(self, service: Service) -> None:
         self._service, self._prompts = service, service.prompts
-        self._created = int(time.time())
 
     async def complete(self, body: Completion, held: ExitStack) -> Answer:
         service, sampling, batch = self._service, body.sampling(), body.batch()
@@ -75,56 +74,63 @@ class Door:
         self._service.rules.check_ids(body.tokens, "tokens")
         return {"prompt": Text(spell(self._prompts.tokenizer, await self._keep(body.tokens, held)))}
 
-    async def tokenizer_info(self, _: Request) -> Response:
-        return json_response(
-            {**self._prompts.tokenizer.special_tokens, "chat_template": self._prompts.templates.default}
-        )
-
-    async def models(self, _: Request) -> Response:
-        return json_response({"object": "list", "data": [self._card()]})
-
-    async def model(self, request: Request) -> Response:
-        check_model(self._service, request.path_params["name"])
-        return json_response(self._card())
-
-    async def health(self, _: Request) -> Response:
-        self._service.link.check()
-        return Response()
-
-    async def metrics(self, _: Request) -> Response:
-        return Response(generate_latest(self._service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
     async def _keep(self, ids: Sequence[int], held: ExitStack) -> Ids:
         """For as long as the client takes to read them."""
         held.enter_context(await self._service.take_room(4 * len(ids), "tokens"))
         return Ids(ids)
 
-    def _card(self) -> Json:
-        return {
-            "id": self._service.name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "forebay",
-            "root": self._service.source,
-            "parent": None,
-            "max_model_len": self._service.rules.max_model_len,
-        }
+
+@dataclass
+class Overview:
+    """The routes that have no body."""
+
+    site: Site
+
+    async def tokenizer_info(self, request: Request) -> Response:
+        prompts = self.site.find(request.query_params.get("model")).prompts
+        return json_response({**prompts.tokenizer.special_tokens, "chat_template": prompts.templates.default})
+
+    async def models(self, _: Request) -> Response:
+        return json_response({"object": "list", "data": list(map(_card, self.site.services))})
+
+    async def model(self, request: Request) -> Response:
+        return json_response(_card(self.site.find(request.path_params["name"])))
+
+    async def health(self, _: Request) -> Response:
+        if fault := self.site.fault():
+            raise EngineFailure(fault)
+        return Response()
+
+    async def metrics(self, _: Request) -> Response:
+        return Response(generate_latest(self.site), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _card(service: Service) -> Json:
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "forebay",
+        "root": service.source,
+        "parent": None,
+        "max_model_len": service.rules.max_model_len,
+    }
 
 
 @dataclass
 class Post(Generic[B]):
     """A route with a JSON body. Its connection cancels it if the client leaves."""
 
-    service: Service
+    site: Site
     reader: BodyReader
     kind: type[B]
-    handle: Callable[[B, ExitStack], Awaitable[Answer | Json]]
+    handle: Callable[[Door, B, ExitStack], Awaitable[Answer | Json]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             with suppress(ClientDisconnect), ExitStack() as held:
-                await self._answer(await self._take(request, held), held, send)
+                await self._answer(*await self._take(request, held), held, send)
             return
         except (ForebayError, HTTPException) as error:
             # Sending may take long, and the traceback still refers to the body, whose charge is gone.
@@ -132,48 +138,43 @@ class Post(Generic[B]):
             traceback.clear_frames(error.__traceback__)
         await response(scope, receive, send)
 
-    async def _take(self, request: Request, held: ExitStack) -> Answer | Json:
+    async def _take(self, request: Request, held: ExitStack) -> tuple[Service, Answer | Json]:
         with ExitStack() as parsed:
             try:
                 body = await self.reader.read(request, self.kind, parsed)
-                check_model(self.service, body.model)
+                service = self.site.use(body.model, held)
                 body.refuse_unimplemented()
-                return await self.handle(body, held)
+                return service, await self.handle(Door(service), body, held)
             except RecursionError:
                 raise InvalidRequest("The request body is nested too deeply. Flatten it.") from None
 
-    async def _answer(self, answer: Answer | Json, held: ExitStack, send: Send) -> None:
+    async def _answer(self, service: Service, answer: Answer | Json, held: ExitStack, send: Send) -> None:
         if not isinstance(answer, Answer):
             await send_json(send, answer)
         elif answer.stream:
             # An early failure still gets its status, and a long wait for memory gets the stream's comments.
-            started = asyncio.create_task(self.service.start(answer.generation))
+            started = asyncio.create_task(service.start(answer.generation))
             held.callback(started.cancel)
             if (await asyncio.wait([started], timeout=KEEP_ALIVE_SECONDS))[0]:
                 started.result()
             await send_events(send, answer.chunks(started))
         else:
-            await self.service.start(answer.generation)
+            await service.start(answer.generation)
             await send_json(send, await answer.whole())
 
 
-def check_model(service: Service, name: str | None) -> None:
-    if name and name != service.name:
-        raise UnknownModel(f"The model {name[:200]!r} does not exist. Use {service.name!r}.", "model")
-
-
-def create_app(service: Service, client_timeout: float, monitoring_only: bool = False) -> Starlette:
-    door = Door(service)
-    reader = BodyReader(service.ledger["bodies"], service.ledger["parsing"], service.limits.body, client_timeout)
+def create_app(site: Site, client_timeout: float, monitoring_only: bool = False) -> Starlette:
+    overview = Overview(site)
+    reader = BodyReader(site.ledger["bodies"], site.ledger["parsing"], site.limits.body, client_timeout)
     api = [
-        Route("/v1/chat/completions", Post(service, reader, ChatCompletion, door.chat), methods=["POST"]),
-        Route("/v1/completions", Post(service, reader, Completion, door.complete), methods=["POST"]),
-        Route("/tokenize", Post(service, reader, Tokenize, door.tokenize), methods=["POST"]),
-        Route("/detokenize", Post(service, reader, Detokenize, door.detokenize), methods=["POST"]),
-        Route("/tokenizer_info", door.tokenizer_info),
-        Route("/v1/models", door.models),
-        Route("/v1/models/{name:path}", door.model),
+        Route("/v1/chat/completions", Post(site, reader, ChatCompletion, Door.chat), methods=["POST"]),
+        Route("/v1/completions", Post(site, reader, Completion, Door.complete), methods=["POST"]),
+        Route("/tokenize", Post(site, reader, Tokenize, Door.tokenize), methods=["POST"]),
+        Route("/detokenize", Post(site, reader, Detokenize, Door.detokenize), methods=["POST"]),
+        Route("/tokenizer_info", overview.tokenizer_info),
+        Route("/v1/models", overview.models),
+        Route("/v1/models/{name:path}", overview.model),
     ]
-    monitoring = [Route("/health", door.health), Route("/metrics", door.metrics)]
+    monitoring = [Route("/health", overview.health), Route("/metrics", overview.metrics)]
     handlers = dict.fromkeys((ForebayError, HTTPException, Exception), error_response)
     return Starlette(routes=monitoring if monitoring_only else api + monitoring, exception_handlers=handlers)

@@ -14,10 +14,10 @@ from google.protobuf.message import DecodeError
 
 from forebay.doors.rpc.hang_up import hang_up
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
-from forebay.memory.ledger import Ledger
+from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.limits import PROTOBUF_PARSING, REPLY_COPIES, SLOWEST, STREAM, Limits
 from forebay.memory.sizes import format_size
-from forebay.serving.service import Service
+from forebay.serving.site import Site
 
 Writer = Callable[[bytearray], Iterable[int]]
 """Appends a message to a buffer, yielding its length every so often. It may be run more than once."""
@@ -46,6 +46,9 @@ def append(out: bytearray, message: Any) -> int:
 
 
 class Call:
+    place: Charge
+    """Its place among the open calls. A door that charges it elsewhere may release that."""
+
     def __init__(self, context: Any, ledger: Ledger, limits: Limits, port: int, timeout: float) -> None:
         self.context, self.parsed = context, ExitStack()
         """Holds the charge for the last message received. Close it once nothing refers to that."""
@@ -54,10 +57,11 @@ class Call:
     async def receive(self, kind: Any) -> Any:
         """None if the client has sent all that it will."""
         self.parsed.close()
-        with await self._ledger["messages"].reserve(2 * self._limits.message):
-            data = await self._read()
-            if data is grpc.aio.EOF:
+        with await self.room_to_read():
+            if (data := await self.read()) is None:
                 return None
+            if len(data) > (most := self._limits.message):
+                raise TooLarge(f"The request is over the limit of {format_size(most)}. Send less at once.")
             self.parsed.enter_context(await self._ledger["parsing"].reserve(PROTOBUF_PARSING * len(data)))
             try:
                 return kind.FromString(data)
@@ -83,7 +87,19 @@ class Call:
             with await self._ledger["replies"].reserve(REPLY_COPIES * allowed):
                 sent = await self._try(writer, allowed)
 
-    async def _read(self) -> Any:
+    async def room_to_read(self) -> Charge:
+        return await self._ledger["messages"].reserve(2 * self._limits.any_message)
+
+    async def send(self, data: bytes) -> None:
+        """The caller has charged it."""
+        seconds = self._timeout + len(data) / SLOWEST
+        stuck = asyncio.get_running_loop().call_later(seconds, lambda: hang_up(self._port, self.context.peer()))
+        try:
+            await self.context.write(data)
+        finally:
+            stuck.cancel()
+
+    async def read(self) -> bytes | None:
         """A pending read holds room for the largest message, so a silent client gives way to those that wait."""
         loop = asyncio.get_running_loop()
         check: asyncio.TimerHandle
@@ -98,7 +114,7 @@ class Call:
         check, began = loop.call_later(CROWDED_SECONDS, look), loop.time()
         try:
             async with asyncio.timeout(self._timeout) as timer:
-                return await self.context.read()
+                return None if (data := await self.context.read()) is grpc.aio.EOF else data
         except TimeoutError:
             raise TooSlow(f"The request did not arrive within {loop.time() - began:.0f} s. Send it again.") from None
         finally:
@@ -111,28 +127,23 @@ class Call:
                 return False
             if not step % STEPS_PER_TURN:
                 await asyncio.sleep(0)
-        seconds = self._timeout + len(out) / SLOWEST
-        stuck = asyncio.get_running_loop().call_later(seconds, lambda: hang_up(self._port, self.context.peer()))
-        try:
-            await self.context.write(bytes(out))
-        finally:
-            stuck.cancel()
+        await self.send(bytes(out))
         return True
 
 
-def handler(method: Callable[[Call], Awaitable[None]], service: Service, port: int, timeout: float) -> Any:
-    ledger, limits, streams = service.ledger, service.limits, service.ledger["streams"]
+def handler(method: Callable[[Call], Awaitable[None]], site: Site, port: int, timeout: float) -> Any:
+    ledger, limits, streams = site.ledger, site.limits, site.ledger["streams"]
 
     async def serve(_: object, context: Any) -> None:
         call = Call(context, ledger, limits, port, timeout)
         try:
             if not streams.has_room(STREAM):
                 raise Overloaded(f"The server has {limits.streams} calls open, which is its limit. Retry shortly.")
-            charge = await streams.reserve(STREAM)
-            with charge, call.parsed:
+            call.place = await streams.reserve(STREAM)
+            with call.place, call.parsed:
                 return await method(call)
         except ForebayError as error:
-            stopped = isinstance(error, EngineFailure) and service.link.stopping
+            stopped = isinstance(error, EngineFailure) and site.stopping
             status, message = grpc.StatusCode.UNAVAILABLE if stopped else STATUSES[type(error)], str(error)
             traceback.clear_frames(error.__traceback__)
         except grpc.aio.BaseError:  # The client has gone.

@@ -8,8 +8,9 @@ import grpc
 from forebay.doors.rpc.calls import handler
 from forebay.doors.rpc.standard import Methods, standard_services
 from forebay.errors import StartupError
+from forebay.memory.limits import QUEUED_CALL
 from forebay.options import GrpcOptions
-from forebay.serving.service import Service
+from forebay.serving.site import Site
 
 WINDOW = 8 << 10
 """Bytes that a client may send on a call before we ask for its message."""
@@ -35,20 +36,20 @@ def read_credentials(options: GrpcOptions) -> Any:
 
 
 async def open_port(
-    service: Service, doors: dict[Any, Methods], address: str, credentials: Any, timeout: float
+    site: Site, doors: dict[Any, Methods], address: str, credentials: Any, timeout: float
 ) -> grpc.aio.Server:
     """`doors` maps each service's descriptor to its methods."""
-    limits = service.limits
+    limits = site.limits
     settings = {
         "so_reuseport": 0,
-        "max_receive_message_length": limits.message,
+        "max_receive_message_length": limits.any_message,
         "max_metadata_size": MOST_METADATA,
         "absolute_max_metadata_size": MOST_METADATA,
         "compression_enabled_algorithms_bitset": 1,  # None but identity: a message could inflate without limit.
         "http2.bdp_probe": 0,  # It would widen every window to megabytes.
         "http2.lookahead_bytes": WINDOW,
         "tcp_receive_buffer_size": 2 * WINDOW,
-        "max_concurrent_streams": limits.streams,
+        "max_concurrent_streams": min(limits.streams + site.plan.fixed.get("repository", 0) // QUEUED_CALL, 2**30),
         "max_allowed_incoming_connections": limits.grpc_connections,
         "server.max_pending_requests": limits.grpc_backlog,
         "server.max_pending_requests_hard_limit": limits.grpc_backlog,
@@ -64,8 +65,8 @@ async def open_port(
     except RuntimeError:
         raise StartupError(f"Cannot listen on {address}. Change --grpc-port.") from None
     services = {door.full_name: methods for door, methods in doors.items()}
-    for name, methods in (services | standard_services(service.link, list(doors))).items():
-        handlers = {method: handler(serve, service, port, timeout) for method, serve in methods.items()}
+    for name, methods in (services | standard_services(site, list(doors))).items():
+        handlers = {method: handler(serve, site, port, timeout) for method, serve in methods.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
     await server.start()
     return server

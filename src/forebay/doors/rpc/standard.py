@@ -10,20 +10,20 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from forebay.doors.rpc.calls import Call
-from forebay.serving.link import Link
+from forebay.serving.site import Site
 
 Methods = dict[str, Callable[[Call], Awaitable[None]]]
 Health = health_pb2.HealthCheckResponse
 WATCH_SECONDS = 0.5
 
 
-def standard_services(link: Link, others: list[Any]) -> dict[str, Methods]:
+def standard_services(site: Site, others: list[Any]) -> dict[str, Methods]:
     """`others` are the descriptors of the services beside these."""
     services = [*others, *health_pb2.DESCRIPTOR.services_by_name.values()]
     services += reflection_pb2.DESCRIPTOR.services_by_name.values()
     names, pool = [service.full_name for service in services], descriptor_pool.DescriptorPool()
-    for service in services:
-        pool.AddSerializedFile(service.file.serialized_pb)
+    for file in (file for service in services for file in (*service.file.dependencies, service.file)):
+        pool.AddSerializedFile(file.serialized_pb)
     methods = {method.full_name for service in services for method in service.methods}
     mirror = reflection.aio.ReflectionServicer(names, pool)
 
@@ -32,7 +32,7 @@ def standard_services(link: Link, others: list[Any]) -> dict[str, Methods]:
             return (await call.request(health_pb2.HealthCheckRequest)).service in ("", *names)
 
     def health() -> Any:
-        return Health(status=Health.NOT_SERVING if link.fault() or link.stopping else Health.SERVING)
+        return Health(status=Health.NOT_SERVING if site.fault() or site.stopping else Health.SERVING)
 
     async def check(call: Call) -> None:
         if await knows_service(call):
@@ -45,7 +45,7 @@ def standard_services(link: Link, others: list[Any]) -> dict[str, Methods]:
         while True:
             if (now := health() if known else Health(status=Health.SERVICE_UNKNOWN)) != told:
                 await call.reply(told := now)
-            if link.stopping:
+            if site.stopping:
                 return
             await asyncio.sleep(WATCH_SECONDS)
 

@@ -1,0 +1,64 @@
+"""The part of a server that has a model repository: its models, and KServe's doors to them."""
+
+import sys
+from functools import partial
+from typing import Any, Self
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from forebay.doors.kserve.routes import create_app
+from forebay.doors.kserve.rpc import SERVICE, Door
+from forebay.doors.rpc.standard import Methods
+from forebay.errors import StartupError
+from forebay.memory.limits import KIB, RepositorySizes
+from forebay.memory.machine import usable_cores
+from forebay.memory.plan import read_budget
+from forebay.options import Options, RepositoryOptions
+from forebay.pipelines.metrics import collect
+from forebay.pipelines.repository import Repository
+from forebay.serving.site import Site
+
+
+def read_sizes(options: RepositoryOptions) -> RepositorySizes:
+    def size(text: str | None, flag: str, most: int) -> int | None:
+        if text is None:
+            return None
+        if not 64 * KIB <= (value := read_budget(text, flag)) <= most:
+            raise StartupError(f"{flag} is {text}, but must be from 64KiB to {most >> 20}MiB.")
+        return value
+
+    if sys.platform != "linux":
+        raise StartupError("--model-repository needs Linux, for its shared memory.")
+    return RepositorySizes(
+        size(options.repository_memory, "--repository-memory", 2**50),
+        size(options.max_request_size, "--max-request-size", 2047 << 20),
+    )
+
+
+class Wing:
+    def __init__(self, site: Site, given: RepositoryOptions, options: Options) -> None:
+        self._site, self._timeout = site, options.client_timeout
+        self.repository = Repository(given, site, options.threads or usable_cores())
+        site.collectors.append(partial(collect, self.repository))
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.repository.start()
+        except BaseException:
+            await self.repository.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.repository.close()
+
+    def beside(self, other: ASGIApp) -> ASGIApp:
+        own = create_app(self._site, self.repository, self._timeout)
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            await (own if scope["path"].startswith("/v2") else other)(scope, receive, send)
+
+        return app
+
+    def grpc(self) -> dict[Any, Methods]:
+        return {SERVICE: Door(self._site, self.repository).methods}

@@ -1,0 +1,87 @@
+"""One call of ModelStreamInfer: many requests, to any models, whose responses share the way back."""
+
+import asyncio
+import traceback
+from collections import defaultdict
+from itertools import takewhile
+
+import grpc
+
+from forebay.doors.kserve.control import Control
+from forebay.doors.kserve.inference import Inference
+from forebay.doors.kserve.messages import Received, write_response, write_stream_error
+from forebay.doors.rpc.calls import Call
+from forebay.pipelines.failure import Failure
+from forebay.pipelines.request import Request
+from forebay.pipelines.room import Ticket
+
+EMPTY_FINAL = "triton_enable_empty_final_response"
+
+
+class Stream:
+    """An error is one more response, unless the client has asked that it end the call."""
+
+    def __init__(self, call: Call, control: Control, ticket: Ticket) -> None:
+        self._call, self._control, self._ticket = call, control, ticket
+        self._strict = ("triton_grpc_error", "true") in map(tuple, call.context.invocation_metadata() or ())
+        self._writing = asyncio.Lock()
+        self._unanswered: defaultdict[str, dict[Request, asyncio.Task[None]]] = defaultdict(dict)
+        """For each model, in the order in which they came."""
+
+    async def serve(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while await self._take(tasks):
+                    pass
+        except* (Failure, grpc.aio.BaseError) as errors:
+            raise errors.exceptions[0] from None
+
+    async def _take(self, tasks: asyncio.TaskGroup) -> bool:
+        if (data := await self._call.context.read()) is grpc.aio.EOF:
+            return False
+        id = ""
+        try:
+            received = Received(data, self._ticket)
+            id = received.message.id[:1024]
+            with received.begin(self._control) as inference:
+                received.fill(inference)
+                empty_final = bool(inference.parameters.pop(EMPTY_FINAL, False))
+                request = inference.submit(self._control, streams=True)
+        except Failure as failure:
+            await self._fail(failure, id)
+            return True
+        own = self._unanswered[inference.model.name]
+        own[request] = task = tasks.create_task(self._answer(inference, request, empty_final))
+        task.add_done_callback(lambda _: request.cancel())
+        task.add_done_callback(lambda _: own.pop(request))
+        return True
+
+    async def _answer(self, inference: Inference, request: Request, empty_final: bool) -> None:
+        decoupled, final = inference.model.decoupled, False
+        with inference:
+            while not final:
+                final = (response := await request.next()).final
+                if not decoupled:
+                    await self._keep_order(inference.model.name, request)
+                try:
+                    if response.outputs or response.error or not decoupled or not final or empty_final:
+                        await self._write(write_response(inference, response, streamed=True))
+                except Failure as failure:
+                    await self._fail(failure, inference.id, final)
+                inference.ticket.set(0)
+
+    async def _keep_order(self, name: str, request: Request) -> None:
+        """One that has not started is overtaken: it may be waiting for the memory that this answer holds."""
+        earlier = takewhile(lambda entry: entry[0] is not request, self._unanswered[name].items())
+        if started := [task for other, task in earlier if other.started != other.arrived]:
+            await asyncio.wait(started[-1:])
+
+    async def _fail(self, failure: Failure, id: str, final: bool = True) -> None:
+        traceback.clear_frames(failure.__traceback__)
+        if self._strict:
+            raise failure
+        await self._write(write_stream_error(failure, id, final))
+
+    async def _write(self, data: bytes) -> None:
+        async with self._writing:
+            await self._call.send(data)

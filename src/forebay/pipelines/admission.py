@@ -1,0 +1,91 @@
+"""A model that runs each request as a task. Requests wait in front of it, as they came, until it admits them."""
+
+import asyncio
+import logging
+import time
+from abc import abstractmethod
+from functools import partial
+
+from forebay.pipelines.failure import Code, Failure
+from forebay.pipelines.model import Average, Commons, Model, Source
+from forebay.pipelines.queue import Rule
+from forebay.pipelines.request import CANCELLED, Request, Response
+from forebay.pipelines.resources import Hold
+
+log = logging.getLogger(__name__)
+DEFAULT_PRIORITY = 100
+
+
+class Admitting(Model):
+    LENDS: bool
+    """Whether its requests spend their time waiting for other models."""
+
+    def __init__(self, source: Source, commons: Commons) -> None:
+        super().__init__(source, commons)
+        self.running: dict[Request, None] = {}
+        """Oldest first."""
+        self._seconds = Average()
+        self._claim = self._claimant(next((group.rate_limiter for group in self.config.instance_group), None))
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.running)
+
+    @abstractmethod
+    def _has_room(self) -> bool:
+        """For one more request."""
+
+    @abstractmethod
+    async def _serve(self, request: Request) -> Response:
+        """Returns the final response."""
+
+    def _rule(self, request: Request) -> Rule:
+        seconds = self._timeout(0, request.timeout)
+        return Rule(request.priority or DEFAULT_PRIORITY, self.limits.max_queue_size or 0, seconds, by_level=False)
+
+    def _dispatch(self) -> None:
+        """With nothing in flight there is always room for one, unless answers that nobody has read take it."""
+        resources, refused = self.commons.resources, False
+        while self.queue:
+            request, hold = next(iter(self.queue)), None
+            if self._has_room() or not (self.running or self.record.tensors.held):
+                refused = not (hold := resources.take(self._claim, borrowing=False))
+            if not (hold or self.running) and (admitted := next(self.queue.admitted, None)):
+                # Whoever holds what it lacks may be waiting for it.
+                hold = resources.seize(self._claim) if self.LENDS else resources.take(self._claim, borrowing=True)
+                request, refused = admitted, not hold
+            if not hold:
+                self.commons.room.when_freed(self.wake)
+                break
+            self._admit(request, hold)
+        if not refused:
+            resources.leave(self._claim)
+
+    def _admit(self, request: Request, hold: Hold) -> None:
+        self.queue.remove(request)
+        hold.lend(self.LENDS)
+        self.running[request], request.started = None, time.monotonic_ns()
+        task = asyncio.create_task(self._respond(request))
+        task.add_done_callback(partial(self._ended, request, hold))
+        request.on_cancel = task.cancel
+
+    async def _respond(self, request: Request) -> Response:
+        try:
+            return await self._serve(request)
+        except Failure as failure:
+            return Response(error=(failure.code, str(failure)))
+        except asyncio.CancelledError:  # Its traceback would keep tensors alive.
+            return Response(error=CANCELLED)
+        except Exception:
+            log.exception("Serving a request to the model %r failed.", self.name)
+            return Response(error=(Code.INTERNAL, "The server failed. The cause is in its log."))
+
+    def _ended(self, request: Request, hold: Hold, task: "asyncio.Task[Response]") -> None:
+        del self.running[request]
+        hold.release()
+        response = Response(error=CANCELLED) if task.cancelled() else task.result()
+        if not response.error:
+            self.record.executed([request], (0, ns := time.monotonic_ns() - request.started, 0))
+            self._seconds.add(ns / 1e9)
+        request.respond(response)
+        self.wake()

@@ -1,0 +1,156 @@
+"""An ensemble: how many requests it lets in, and when each of their steps may start.
+
+The oldest request in flight never waits for memory, so admitted work always finishes.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from forebay.pipelines.admission import Admitting
+from forebay.pipelines.failure import Failure
+from forebay.pipelines.graph import Graph, Step
+from forebay.pipelines.limits import Limits
+from forebay.pipelines.model import Commons, Model, Pace, Source
+from forebay.pipelines.request import Request, Response
+from forebay.pipelines.run import Run
+
+MOST_LEARNT = 4096
+
+
+@dataclass(frozen=True)
+class _Turn:
+    request: Request
+    step: Step
+    frees: int
+    """The bytes of the intermediate tensors that the step takes."""
+
+
+class Ensemble(Admitting):
+    LIMITS, LENDS = Limits.__struct_fields__, True
+
+    def __init__(self, source: Source, commons: Commons, link: Callable[["Ensemble"], Graph]) -> None:
+        super().__init__(source, commons)
+        self._graphs: dict[Request, Graph] = {}
+        self._turns: dict[asyncio.Event, _Turn] = {}
+        try:
+            self._adopt(link(self))
+        except Failure:
+            self._withdraw()
+            raise
+
+    def bind(self, graph: Graph) -> None:
+        """Requests keep the members that they arrived to."""
+        old = self.graph
+        self._adopt(graph)
+        old.pins.unpin()
+
+    @property
+    def leaves(self) -> Collection[Model]:
+        return self.graph.leaves
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(self.admits, self._seconds.value, max(member.pace.gap for member in self.graph.members.values()))
+
+    @property
+    def admits(self) -> int:
+        """A batch in the slowest step, the next one ready for it, and what the other steps hold meanwhile."""
+        if self.limits.max_requests_in_flight:
+            return self.limits.max_requests_in_flight
+        paces = sorted((member.pace for member in self.graph.members.values()), key=lambda pace: pace.gap)
+        *others, slowest = paces
+        if not paces[0].gap:  # Some step has yet to be timed.
+            return 2 * max(pace.width for pace in paces)
+        return min(2 * slowest.width + math.ceil(sum(pace.seconds for pace in others) / slowest.gap), MOST_LEARNT)
+
+    @property
+    def most_bytes(self) -> int:
+        return min(self.limits.max_intermediate_bytes or 2**63, self.record.tensors.limit)
+
+    def load_figures(self) -> dict[str, int]:
+        return super().load_figures() | {"admits": self.admits, "admits_bytes": self.most_bytes}
+
+    def labels(self, output: str) -> Sequence[str]:
+        """Unless it has its own, they are those of the step that makes the output."""
+        members = self.graph.members.items()
+        made = (member.labels(own) for step, member in members for own, name in step.outputs.items() if name == output)
+        return super().labels(output) or next(made)
+
+    async def ready(self) -> bool:
+        return all(await asyncio.gather(*(member.ready() for member in self.graph.members.values())))
+
+    def submit(self, request: Request) -> None:
+        super().submit(request)
+        self._graphs[request] = self.graph
+        self.graph.pins.pin()
+        request.on_end += [self._graphs.pop, self.graph.pins.unpin]
+
+    async def close(self) -> None:
+        await super().close()
+        self.graph.pins.unpin()
+
+    async def turn(self, request: Request, step: Step, frees: int) -> None:
+        """Wait until the step may start. It then counts as outstanding, until `step_ended`."""
+        turn = _Turn(request, step, frees)
+        if not self._turns and self._may_start(turn):
+            step.outstanding += 1
+            return
+        self._turns[granted := asyncio.Event()] = turn
+        self.wake()
+        try:
+            await granted.wait()
+        except asyncio.CancelledError:
+            if not self._turns.pop(granted, None):
+                self.step_ended(step)
+            raise
+
+    def step_ended(self, step: Step) -> None:
+        step.outstanding -= 1
+        self.wake()
+
+    def window(self, step: Step) -> int:
+        """Two rounds of work keep a member busy. Any more wait here, where they are judged by the latest sizes."""
+        return self.limits.max_inflight_requests or 2 * (step.member.pace.width if step.member else 1)
+
+    def fits(self, more: float) -> bool:
+        expected = sum(step.outstanding * (step.size or 0) for step in self.graph.steps)
+        return self.record.tensors.held + expected + more <= self.most_bytes
+
+    def _adopt(self, graph: Graph) -> None:
+        self.graph = graph
+        self.decoupled = self.config.model_transaction_policy.decoupled = graph.decoupled
+        for member in graph.members.values():
+            member.pins.pin()
+            graph.pins.then.append(member.pins.unpin)
+
+    async def _serve(self, request: Request) -> Response:
+        return await Run(self, self._graphs[request], request).finish()
+
+    def _has_room(self) -> bool:
+        each = sum(step.size or 0 for step in self.graph.steps)
+        return (
+            self.in_flight < self.admits
+            and max(self.in_flight * each, self.record.tensors.held) + each <= self.most_bytes
+        )
+
+    def _dispatch(self) -> None:
+        for granted, turn in list(self._turns.items()):
+            if self._may_start(turn):
+                del self._turns[granted]
+                turn.step.outstanding += 1
+                granted.set()
+        if self._turns:
+            self.commons.room.when_freed(self.wake)
+        super()._dispatch()
+
+    def _may_start(self, turn: _Turn) -> bool:
+        step = turn.step
+        if step.outstanding >= self.window(step):
+            return False
+        if step.size is None:
+            return not (step.outstanding and self.limits.max_intermediate_bytes)
+        # A stream's producer may be holding an instance that the oldest request needs.
+        sure = turn.request is next(iter(self.running)) or (bool(step.scope) and not step.outstanding)
+        return sure or step.size <= turn.frees or self.fits(step.size)

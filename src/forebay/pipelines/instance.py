@@ -1,0 +1,222 @@
+"""One instance of a Python or ONNX model: its worker, the requests that this has, and the calls that it makes."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import TypeVar
+
+from forebay.pipelines import wire
+from forebay.pipelines.failure import Code, Failure, invalid
+from forebay.pipelines.model import Commons, Model
+from forebay.pipelines.process import WorkerProcess
+from forebay.pipelines.request import Origin, Request, Response
+from forebay.pipelines.resources import Hold
+from forebay.pipelines.signature import Signature
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+WATCH_SECONDS, PROBE_SECONDS, FINALIZE_SECONDS = 0.02, 1, 30
+Executed = Callable[[list[tuple[Request, Response]], tuple[int, int, int] | None], None]
+"""Takes the responses that came with the end of an execution, and its times unless the worker died."""
+
+
+class Instance:
+    signature: Signature
+
+    def __init__(self, commons: Commons, lost: Callable[["Instance", str], None]) -> None:
+        self._commons, self._on_lost = commons, lost
+        self.process = WorkerProcess(commons.room, self._receive, self._lost)
+        self.serving, self.healthy, self._checks_health = False, True, False
+        self.requests: dict[int, Request] = {}
+        self._keys, self._cause = count(), ""
+        self._answer: asyncio.Future[wire.Message | None] | None = None
+        self._execution: tuple[set[int], Hold, Executed] | None = None
+        self._ahead: dict[int, int] = {}
+        self._waits: dict[object, Collection[Model]] = {}
+        """What the execution is waiting for: the models that its calls and its streams need."""
+        self._calls: set[asyncio.Task[None]] = set()
+
+    @property
+    def idle(self) -> bool:
+        return self.serving and not self._execution
+
+    def can_progress(self, waiting: frozenset[Model]) -> bool:
+        return all(model.can_progress(waiting) for models in self._waits.values() for model in models)
+
+    async def open(self, order: wire.Open) -> str:
+        opened = await self._ask(order, wire.Opened)
+        self._checks_health = opened.checks_health
+        return opened.config
+
+    async def initialize(self, arguments: dict[str, str], signature: Signature) -> None:
+        self.signature = signature
+        await self._ask(wire.Initialize(arguments), wire.Health)
+
+    async def ready(self) -> bool:
+        """A busy worker is not asked, and its last answer stands."""
+        if self._checks_health and self.idle:
+            if not self._answer or self._answer.done():
+                self._answer = asyncio.get_running_loop().create_future()
+                self.process.send(wire.Probe())
+            await asyncio.wait([self._answer], timeout=PROBE_SECONDS)
+        return self.serving and self.healthy
+
+    async def close(self) -> None:
+        self.serving = False
+        self.process.send(wire.Finalize())
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.process.ended.wait(), FINALIZE_SECONDS)
+        finally:
+            self.process.kill()
+        await self.process.ended.wait()
+
+    def execute(self, batch: list[Request], hold: Hold, executed: Executed) -> None:
+        works = []
+        for request in batch:
+            self.requests[key := next(self._keys)] = request
+            request.on_cancel = partial(self._cancel, key)
+            inputs = self.signature.inward(request.inputs)
+            works.append(wire.Work(key, request.id, inputs, request.wanted, request.parameters, request.window))
+        self._execution = {work.key for work in works}, hold, executed
+        try:
+            self.process.send(wire.Execute(works))
+        except OSError as error:
+            failure = Code.UNAVAILABLE, f"Cannot put the inputs in shared memory: {error.strerror}. Retry shortly."
+            self._executed([wire.Reply(work.key, {}, {}, failure, True) for work in works], None)
+
+    async def _ask(self, order: wire.Message, kind: type[T]) -> T:
+        """While it loads, a worker that outgrows the room for models is ended."""
+        room, answer = self._commons.room, asyncio.get_running_loop().create_future()
+        self._answer = answer
+        self.process.send(order)
+        while not (answer.done() or self._cause):
+            await asyncio.wait([answer], timeout=WATCH_SECONDS)
+            if (size := self.process.measure()) and room.for_models < 0:
+                raise room.refusal(size, size)
+        if isinstance(message := answer.result() if answer.done() else None, kind):
+            return message
+        if isinstance(message, wire.Failed):
+            raise invalid(message.message)
+        raise Failure(Code.INTERNAL, f"Its worker ended while loading ({self._cause}). See the server's log.")
+
+    def _receive(self, message: wire.Message) -> None:
+        match message:
+            case wire.Executed(replies, times):
+                self._executed(replies, times)
+            case wire.Reply(key) if key in self.requests:
+                request, response = self._response(message)
+                request.respond(response)
+                self._watch_stream(key)
+            case wire.Call():
+                self._calls.add(task := asyncio.create_task(self._call(message)))
+                task.add_done_callback(self._calls.discard)
+            case wire.Opened() | wire.Failed() | wire.Health() if self._answer and not self._answer.done():
+                self.healthy = message.ready if isinstance(message, wire.Health) else self.healthy
+                self._answer.set_result(message)
+
+    def _executed(self, replies: list[wire.Reply], times: tuple[int, int, int] | None) -> None:
+        assert self._execution
+        (_, hold, executed), self._execution = self._execution, None
+        self._waits.clear()
+        hold.release()
+        executed([self._response(reply) for reply in replies if reply.key in self.requests], times)
+
+    def _response(self, reply: wire.Reply) -> tuple[Request, Response]:
+        request, response = self.requests[reply.key], Response({}, reply.parameters, reply.error, reply.final)
+        try:
+            response.outputs = self.signature.outward(reply.outputs)
+        except Failure as failure:
+            response.error = failure.code, str(failure)
+        if reply.final:
+            del self.requests[reply.key]
+            self._ahead.pop(reply.key, None)
+        elif reply.outputs:
+            weight = wire.weight(reply, request.window)
+            self._ahead[reply.key] = self._ahead.get(reply.key, 0) + weight
+            response.taken = partial(self._credit, reply.key, weight)
+        return request, response
+
+    def _credit(self, key: int, amount: int) -> None:
+        if amount := min(amount, self._ahead.get(key, 0)):  # Some may have been given in advance.
+            self._ahead[key] -= amount
+            self.process.send(wire.Credit(key, amount))
+            self._watch_stream(key)
+
+    def _watch_stream(self, key: int) -> None:
+        """A producer that waits for its reader holds this instance. If the reader needs that, it may run ahead."""
+        request = self.requests.get(key)
+        if not (
+            request and self._ahead.get(key, 0) >= request.window and self._execution and key in self._execution[0]
+        ):
+            self._stop_waiting(key)
+        elif not self._wait_for(key, request.feeds):
+            self._credit(key, self._ahead[key])
+
+    def _wait_for(self, reason: object, models: Collection[Model]) -> bool:
+        """False if that would be for ever."""
+        if self._execution:
+            self._waits[reason] = models
+            if not all(model.can_progress() for model in models):
+                self._stop_waiting(reason)
+                return False
+            self._execution[1].lend(True)
+        return True
+
+    def _stop_waiting(self, reason: object) -> None:
+        if self._waits.pop(reason, None) is not None and self._execution:
+            self._execution[1].lend(bool(self._waits))
+
+    def _cancel(self, key: int) -> None:
+        self.process.send(wire.Cancel(key))
+
+    async def _call(self, call: wire.Call) -> None:
+        key, reason = call.work.key, object()
+        try:
+            with self._submit(call, reason) as request:
+                while not self._pass_on(key, await request.next()):
+                    pass
+        except (Failure, OSError) as error:
+            code = error.code if isinstance(error, Failure) else Code.UNAVAILABLE
+            self.process.send(wire.Reply(key, {}, {}, (code, str(error)), True))
+        finally:
+            self._stop_waiting(reason)
+
+    def _submit(self, call: wire.Call, reason: object) -> Request:
+        model, work = self._commons.find(call.model, None if call.version < 0 else call.version), call.work
+        if model.decoupled and not call.decoupled:
+            raise Failure(Code.UNSUPPORTED, f"The model {model.name!r} is decoupled. Call it with decoupled=True.")
+        if call.blocking and not self._wait_for(reason, model.leaves):
+            raise Failure(
+                Code.UNAVAILABLE,
+                f"The call to {model.name!r} could never be served: every instance that it needs is waiting for the "
+                "caller. Add instances, or break the cycle of calls.",
+            )
+        request = Request(work.inputs, work.wanted, work.id, work.parameters, Origin.CALL)
+        model.submit(request)
+        for tensor in work.inputs.values():
+            tensor.blob.charge(model.record.inputs)
+        return request
+
+    def _pass_on(self, key: int, response: Response) -> bool:
+        self.process.send(wire.Reply(key, response.outputs, response.parameters, response.error, response.final))
+        return response.final
+
+    def _lost(self, cause: str) -> None:
+        self._cause, self.serving, serving = cause, False, self.serving
+        if self._answer and not self._answer.done():
+            self._answer.set_result(None)
+        for task in self._calls:
+            task.cancel()
+        failure = Code.INTERNAL, f"The model's worker ended ({cause}) while it had this request. It is being restarted."
+        replies = [wire.Reply(key, {}, {}, failure, True) for key in self.requests]
+        if self._execution:
+            self._executed(replies, None)
+        else:
+            for request, response in map(self._response, replies):
+                request.respond(response)
+        if serving:
+            self._on_lost(self, cause)

@@ -1,0 +1,233 @@
+"""A language model in the repository, with the tensors and the model.json of Triton's vLLM backend."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from forebay.errors import ForebayError, InvalidRequest, StartupError
+from forebay.memory.plan import read_budget
+from forebay.models.config import read_json
+from forebay.options import Options
+from forebay.pipelines import config as configs
+from forebay.pipelines.admission import Admitting
+from forebay.pipelines.failure import Code, Failure, invalid, quoted
+from forebay.pipelines.model import Commons, Pace, Source
+from forebay.pipelines.request import Request, Response
+from forebay.pipelines.room import Tally, Ticket
+from forebay.pipelines.tensors import Tensor, Tensors, from_array, from_strings
+from forebay.serving.choice import Choice, Event
+from forebay.serving.generation import Generation
+from forebay.serving.request import Sampling
+from forebay.serving.service import Service
+from forebay.serving.startup import Startup
+from forebay.serving.threads import in_thread
+
+USUAL_TOKENS = 16
+CONTEXTS = 4
+"""Unless model.json says otherwise, a model takes memory for this many full-length requests."""
+EXTRAS = {
+    "finish_reason": "STRING",
+    "cumulative_logprob": "FP32",
+    "num_input_tokens": "UINT32",
+    "num_output_tokens": "UINT32",
+}
+SWITCHES = ["stream", "exclude_input_in_output", *(f"return_{name}" for name in EXTRAS)]
+INPUTS = {"text_input": "STRING", "sampling_parameters": "STRING"} | dict.fromkeys(SWITCHES, "BOOL")
+SAMPLING = (
+    "n max_tokens min_tokens temperature top_p top_k min_p seed repetition_penalty frequency_penalty presence_penalty "
+)
+SAMPLING += "logit_bias stop stop_token_ids ignore_eos include_stop_str_in_output skip_special_tokens"
+NEUTRAL = {"best_of": 1, "length_penalty": 1, "use_beam_search": False}
+_STARTER = ThreadPoolExecutor(1, "start-model")
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    """The keys after `draft_model` are accepted with the values that describe what Forebay does anyway."""
+
+    model: str
+    revision: str | None = None
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 128
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    memory: str | None = None
+    speculate: Literal["off", "lookup"] = "lookup"
+    draft_model: str | None = None
+    tensor_parallel_size: Literal[1] = 1
+    pipeline_parallel_size: Literal[1] = 1
+    enforce_eager: bool | str = True
+    disable_log_requests: bool | str = True
+    enable_prefix_caching: Literal[True] = True
+    enable_chunked_prefill: Literal[True] = True
+    trust_remote_code: Literal[False] = False
+
+
+class LanguageModel(Admitting):
+    LENDS = False
+    service: Service
+
+    def __init__(self, source: Source, commons: Commons) -> None:
+        _complete(source.config)
+        super().__init__(source, commons)
+        self._stack, self._width = ExitStack(), 1
+
+    async def load(self) -> "LanguageModel":
+        try:
+            await self._load()
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, StartupError):
+                raise invalid(str(error)) from None
+            raise
+        return self
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(self._width, self._seconds.value, self._seconds.value / self._width)
+
+    async def ready(self) -> bool:
+        return not self.service.link.fault()
+
+    async def close(self) -> None:
+        await super().close()
+        self._stack.close()
+
+    async def _load(self) -> None:
+        source, room = self.source, self.commons.room
+        version = source.folder / str(source.version)
+        given = read_json(
+            configs.inside(version, self.config.default_model_filename, "default_model_filename"), Settings
+        )
+        share = given.gpu_memory_utilization
+        most = (
+            read_budget(given.memory, "memory in model.json")
+            if given.memory
+            else min(int((share or 1) * room.size), room.for_models)
+        )
+        if not 0 < most <= room.for_models:
+            raise room.refusal(max(most, 1))
+        options = Options(
+            revision=given.revision,
+            memory=str(most),
+            max_model_len=given.max_model_len,
+            threads=self.commons.cores,
+            dtype={"half": "float16", "float": "float32"}.get(given.dtype, given.dtype),  # type: ignore[arg-type]
+            speculate=given.speculate,
+            draft_model=given.draft_model,
+            max_num_seqs=given.max_num_seqs,
+        )
+        name = str(version / given.model) if (version / given.model).is_dir() else given.model
+        startup = await in_thread(_STARTER, partial(Startup, name, options, self._stack, guest=True))
+        charge = Ticket(Tally(room.models))
+        self._stack.callback(charge.set, 0)
+        if (budget := most if share or given.memory else await startup.narrow(CONTEXTS)) > room.for_models:
+            raise room.refusal(budget)
+        charge.set(budget)
+        self.service, self._width = await startup.finish(self.name), given.max_num_seqs
+
+    def _has_room(self) -> bool:
+        return self.in_flight < self._width and self.record.tensors.held <= self.record.tensors.limit
+
+    async def _serve(self, request: Request) -> Response:
+        """It never waits for its reader, since an answer's text is small and has a known end."""
+        inputs = request.inputs
+        on = {name: bool(inputs[name].array().flat[0]) for name in SWITCHES if name in inputs}
+        stream, prompt = on.get("stream", False), _text(inputs["text_input"], "text_input")
+        if stream and not (self.decoupled and on.get("exclude_input_in_output", True)):
+            raise invalid("To stream, the model must be decoupled, and exclude_input_in_output cannot be false.")
+        extras = [name for name in EXTRAS if on.get(f"return_{name}")]
+        with _as_failure():
+            sampling = _sampling(request, "cumulative_logprob" in extras)
+            with await self._enqueue(prompt, sampling) as generation:
+                await self.service.start(generation)
+                if stream:
+                    async for event in generation:
+                        if event.text or event.finish or extras:
+                            request.respond(_response(request, extras, generation.choices, event=event))
+                    return Response()
+                await generation.finished()
+                return _response(
+                    request, extras, generation.choices, "" if on.get("exclude_input_in_output") else prompt
+                )
+
+    async def _enqueue(self, text: str, sampling: Sampling) -> Generation:
+        prompts = await self.service.prompts.from_texts([text], True, "text_input")
+        return await self.service.enqueue_when_room(prompts, sampling, usual_tokens=USUAL_TOKENS)
+
+
+def _complete(config: configs.Config) -> None:
+    if config.max_batch_size:
+        raise invalid("max_batch_size must be 0 for a language model, whose engine batches by itself.")
+    if not config.HasField("model_transaction_policy"):
+        config.model_transaction_policy.decoupled = True
+    for side, ports in (("input", INPUTS), ("output", {"text_output": "STRING"} | EXTRAS)):
+        entries = getattr(config, side)
+        if other := [entry.name for entry in entries if entry.name not in ports]:
+            raise invalid(f"A language model has no {side} {other[0]!r}. It has {', '.join(ports)}.")
+        del entries[:]
+        for name, kind in ports.items():
+            optional = {"optional": name != "text_input"} if side == "input" else {}
+            entries.add(name=name, data_type=f"TYPE_{kind}", dims=[1 if side == "input" else -1], **optional)
+
+
+def _text(tensor: Tensor, name: str) -> str:
+    try:
+        [string] = tensor.strings()
+        return string.decode()
+    except UnicodeDecodeError:
+        raise invalid(f"{name} is not UTF-8. Send it as UTF-8.") from None
+
+
+def _sampling(request: Request, scored: bool) -> Sampling:
+    """From the JSON in sampling_parameters, or else from the request's own parameters."""
+    given: dict[str, Any] = {k: v for k, v in request.parameters.items() if k not in ("priority", "timeout")}
+    try:
+        if "sampling_parameters" in request.inputs:
+            text = _text(request.inputs["sampling_parameters"], "sampling_parameters")
+            given = msgspec.json.decode(text[: 1 << 18], type=dict[str, Any])
+        for name, value in given.items():
+            if name not in SAMPLING.split() and value not in (None, NEUTRAL.get(name)):
+                raise invalid(f"The sampling parameter {quoted(name)} is not implemented. Leave it out.")
+        given = {name: value for name, value in given.items() if name in SAMPLING.split() and value is not None}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        more = {"priority": min(request.priority, 2**62), "logprobs": 0 if scored else None}
+        return msgspec.convert(given | more, Sampling, strict=False)  # Triton's clients send numbers as strings.
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise invalid(f"The sampling parameters are invalid: {error}.") from None
+
+
+def _response(
+    request: Request, extras: list[str], choices: list[Choice], echo: str = "", event: Event | None = None
+) -> Response:
+    """Each output has an element for each choice. For an `event`, only its own choice has any news."""
+    texts = [echo + "".join(c.texts()) if not event else event.text * (c is event.choice) for c in choices]
+    finishes = [c.finish if not event else event.finish if c is event.choice else None for c in choices]
+    counts = [len(c.tokens) if not event else int(c is event.choice and event.token is not None) for c in choices]
+    outputs: Tensors = {"text_output": from_strings(map(str.encode, texts), (len(choices),))}
+    if "finish_reason" in extras:
+        outputs["finish_reason"] = from_strings((str(finish).encode() for finish in finishes), (len(choices),))
+    if "cumulative_logprob" in extras:
+        ends = [event.place + 1 if event and c is event.choice else len(c.scores) for c in choices]
+        sums = [c.scores.total(end) for c, end in zip(choices, ends, strict=True)]
+        outputs["cumulative_logprob"] = from_array(np.array(sums, np.float32))
+    if "num_input_tokens" in extras:
+        outputs["num_input_tokens"] = from_array(np.array([len(choices[0].prompt)], np.uint32))
+    if "num_output_tokens" in extras:
+        outputs["num_output_tokens"] = from_array(np.array(counts, np.uint32))
+    return Response({name: outputs[name] for name in request.wanted if name in outputs}, final=not event)
+
+
+@contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except Failure:
+        raise
+    except ForebayError as error:
+        raise Failure(Code.INVALID_ARG if isinstance(error, InvalidRequest) else Code.UNAVAILABLE, str(error)) from None

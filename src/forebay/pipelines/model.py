@@ -1,0 +1,171 @@
+"""What every kind of model has: a signature, a queue, limits, and a count of those who still need it."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from forebay.pipelines.config import Config
+from forebay.pipelines.failure import Failure
+from forebay.pipelines.limits import QUEUE_LIMITS, Limits, from_parameters
+from forebay.pipelines.queue import Queue, Rule
+from forebay.pipelines.record import Record
+from forebay.pipelines.request import Origin, Request
+from forebay.pipelines.resources import Claimant, Resources
+from forebay.pipelines.room import Room
+from forebay.pipelines.signature import Signature
+from forebay.serving.pins import Pins
+
+
+@dataclass(frozen=True)
+class Commons:
+    """What the models of one server share."""
+
+    room: Room
+    resources: Resources
+    find: Callable[[str, int | None], "Model"]
+    cores: int
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one version of a model comes from. `changes` are the limits that were set while serving."""
+
+    version: int
+    folder: Path
+    config: Config
+    record: Record
+    changes: dict[str, Any] = field(default_factory=dict)
+    upload: object = None
+    """Keeps an uploaded folder in being."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A model can work on `width` requests at once. An execution takes `seconds`, and a request ends every `gap`."""
+
+    width: int
+    seconds: float
+    gap: float
+
+
+class Average:
+    """Of recent values. It is 0 until there has been one."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+
+    def add(self, value: float) -> None:
+        self.value += (value - self.value) / 8 if self.value else value
+
+
+class Model(ABC):
+    LIMITS: ClassVar[tuple[str, ...]] = QUEUE_LIMITS
+    decoupled: bool
+
+    def __init__(self, source: Source, commons: Commons) -> None:
+        self.source, self.commons, self.config, self.record = source, commons, source.config, source.record
+        self.name: str = source.config.name
+        self.signature, self.decoupled = (
+            Signature(self.config, source.folder),
+            self.config.model_transaction_policy.decoupled,
+        )
+        self._configured = from_parameters(self.config, self.LIMITS)
+        self.limits = Limits(**self._configured | source.changes)
+        self.queue, self.pins = Queue(self.wake), Pins()
+        self._loop, self._awake = asyncio.get_running_loop(), False
+        self._claimants: list[Claimant] = []
+
+    @property
+    @abstractmethod
+    def pace(self) -> Pace: ...
+
+    @property
+    @abstractmethod
+    def in_flight(self) -> int: ...
+
+    @property
+    def leaves(self) -> Collection["Model"]:
+        """The models that do its work."""
+        return (self,)
+
+    def load_figures(self) -> dict[str, int]:
+        return {
+            "queued": len(self.queue),
+            "in_flight": self.in_flight,
+            "input_bytes": self.record.inputs.held,
+            "tensor_bytes": self.record.tensors.held,
+        }
+
+    def labels(self, output: str) -> Sequence[str]:
+        return self.signature.outputs[output].labels
+
+    def can_progress(self, waiting: frozenset["Model"] = frozenset()) -> bool:
+        """Whether its queue will move, given that those `waiting` wait for it."""
+        return True
+
+    async def ready(self) -> bool:
+        return True
+
+    def submit(self, request: Request) -> None:
+        """Raises if it is refused. Otherwise it will end, and the model stays until it has."""
+        try:
+            request.rows = self.signature.check(request.inputs, request.wanted)
+            self.queue.add(request, self._rule(request))
+        except Failure as failure:
+            self.record.refused(failure.code)
+            raise
+        request.wanted = request.wanted or list(self.signature.outputs)
+        if request.origin is not Origin.STEP:
+            request.tally = self.record.tensors
+        self.pins.pin()
+        request.on_end += [self.record.ended, self.pins.unpin]
+
+    def apply_changes(self) -> None:
+        self.limits = Limits(**self._configured | self.source.changes)
+        self.commons.resources.wake()
+        self.wake()
+
+    def wake(self) -> None:
+        """Look at the queue soon, once, however often this is called. A finalizer on any thread may call it."""
+        if not self._awake and not self._loop.is_closed():
+            self._awake = True
+            self._loop.call_soon_threadsafe(self._awaken)
+
+    async def close(self) -> None:
+        """Once nobody pins it."""
+        self._withdraw()
+
+    @abstractmethod
+    def _dispatch(self) -> None:
+        """Start whatever can start."""
+
+    @abstractmethod
+    def _rule(self, request: Request) -> Rule: ...
+
+    def _awaken(self) -> None:
+        self._awake = False
+        self._dispatch()
+
+    def _claimant(self, rate_limiter: Any = None) -> Claimant:
+        own = {resource.name: resource.count for resource in rate_limiter.resources} if rate_limiter else {}
+        claimant = Claimant(partial(self._demand, own), self.wake, max(1, rate_limiter.priority) if rate_limiter else 1)
+        self._claimants.append(claimant)
+        self.commons.resources.claimants.add(claimant)
+        return claimant
+
+    def _withdraw(self) -> None:
+        for claimant in self._claimants:
+            self.commons.resources.leave(claimant)
+            self.commons.resources.claimants.discard(claimant)
+
+    def _demand(self, configured: dict[str, int]) -> dict[str, int]:
+        return configured if self.limits.resources is None else self.limits.resources
+
+    def _timeout(self, configured: int, asked: float) -> float:
+        """A request may shorten the model's timeout."""
+        own = self.limits.queue_timeout_microseconds
+        return min(filter(None, ((configured if own is None else own) / 1e6, asked)), default=0)

@@ -1,0 +1,114 @@
+"""The front's end of a worker: a plain subprocess, a socket pair, and the memory that it is measured to take."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from forebay.pipelines import wire
+from forebay.pipelines.room import Room, Tally, Ticket
+from forebay.pipelines.tensors import Blob
+
+log = logging.getLogger(__name__)
+
+
+class WorkerProcess:
+    """`lost` is called once, with the cause, after the last message."""
+
+    def __init__(self, room: Room, receive: Callable[[Any], None], lost: Callable[[str], None]) -> None:
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "forebay.pipelines.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the front to handle.
+            )
+        self._receive, self._lost, self._loop = receive, lost, asyncio.get_running_loop()
+        self._unpacker = wire.Unpacker(wire.ToFront)
+        self._unsent: deque[tuple[memoryview, list[Blob]]] = deque()
+        self.charge, self.ended = Ticket(Tally(room.models)), asyncio.Event()
+        self._link.setblocking(False)
+        self._loop.add_reader(self._link, self._read)
+        self._exit = os.pidfd_open(self._process.pid)  # A child of its own may keep the socket open.
+        self._loop.add_reader(self._exit, self._reap)
+
+    def send(self, message: wire.Message) -> None:
+        if not self.ended.is_set():
+            waiting = bool(self._unsent)
+            self._unsent += wire.pack(message)
+            if not waiting and not self._write():
+                self._loop.add_writer(self._link, self._resume)
+
+    def measure(self) -> int:
+        """Its resident memory, less the shared tensors that it has mapped, which are charged by themselves."""
+        if not self.ended.is_set():
+            lines = Path(f"/proc/{self._process.pid}/status").read_bytes().splitlines()
+            self.charge.set(
+                sum(int(line.split()[1]) << 10 for line in lines if line.startswith((b"RssAnon", b"RssFile")))
+            )
+        return self.charge.size
+
+    def kill(self) -> None:
+        if not self.ended.is_set():
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _write(self) -> bool:
+        while self._unsent:
+            try:
+                rest = wire.send_some(self._link, *self._unsent[0])
+            except BlockingIOError:
+                return False
+            except OSError:
+                self._unsent.clear()
+                self.kill()
+                break
+            self._unsent.popleft()
+            if rest:
+                self._unsent.appendleft((rest, []))
+        return True
+
+    def _resume(self) -> None:
+        if self._write():
+            self._loop.remove_writer(self._link)
+
+    def _read(self) -> bool:
+        """Returns whether there may be more."""
+        try:
+            if self._unpacker.receive(self._link):
+                for message in self._unpacker:
+                    self._receive(message)
+                return True
+        except BlockingIOError:
+            return False
+        except Exception:
+            log.exception("A worker's message could not be handled, so it is being ended.")
+            self.kill()
+        self._loop.remove_reader(self._link)
+        self._loop.call_later(1, self.kill)
+        return False
+
+    def _reap(self) -> None:
+        self.kill()  # Whatever it had started.
+        while self._read():
+            pass
+        status = self._process.wait()
+        self.ended.set()
+        self._loop.remove_reader(self._exit)
+        self._loop.remove_reader(self._link)
+        self._loop.remove_writer(self._link)
+        os.close(self._exit)
+        self._link.close()
+        self._unsent.clear()
+        self._unpacker.clear()
+        self.charge.set(0)
+        self._lost(f"signal {-status}" if status < 0 else f"exit status {status}")

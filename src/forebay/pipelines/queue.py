@@ -1,0 +1,101 @@
+"""Requests that wait for a model, by priority and then by arrival. Each timeout has a timer of its own."""
+
+import asyncio
+from bisect import insort
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from forebay.pipelines.failure import Code, Failure
+from forebay.pipelines.request import CANCELLED, Origin, Request
+
+Place = tuple[int, bool]
+"""A level, and whether the request has timed out there and been put behind the others."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """For one request. No limit is 0."""
+
+    level: int
+    most: int = 0
+    seconds: float = 0
+    delays: bool = False
+    by_level: bool = True
+    """Whether `most` counts only the requests at its level."""
+
+
+class Queue:
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        self._lines: dict[Place, OrderedDict[Request, None]] = {}
+        self._order: list[Place] = []
+        self._places: dict[Request, tuple[Place, asyncio.TimerHandle | None]] = {}
+        self._admitted: OrderedDict[Request, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __iter__(self) -> Iterator[Request]:
+        return (request for place in self._order for request in self._lines[place])
+
+    @property
+    def admitted(self) -> Iterator[Request]:
+        """Those that are not a client's, oldest first."""
+        return iter(self._admitted)
+
+    def add(self, request: Request, rule: Rule) -> None:
+        level, seconds = rule.level, rule.seconds
+        if request.origin is Origin.CLIENT:
+            waiting = (
+                sum(len(self._lines.get((level, late), ())) for late in (False, True)) if rule.by_level else len(self)
+            )
+            if rule.most and waiting >= rule.most:
+                raise Failure(Code.UNAVAILABLE, f"Exceeds maximum queue size, which is {rule.most}. Retry shortly.")
+        elif request.origin is Origin.STEP:
+            seconds = 0
+        else:  # Its caller is holding an instance.
+            level, seconds = -1, request.timeout
+        loop = asyncio.get_running_loop()
+        self._put(
+            request, (level, False), loop.call_later(seconds, self._expire, request, rule.delays) if seconds else None
+        )
+
+    def remove(self, request: Request) -> Place:
+        place, timer = self._places.pop(request)
+        if timer:
+            timer.cancel()
+        del self._lines[place][request]
+        if not self._lines[place]:
+            del self._lines[place]
+            self._order.remove(place)
+        self._admitted.pop(request, None)
+        request.on_cancel = None
+        return place
+
+    def fail_all(self, code: Code, message: str) -> None:
+        for request in list(self):
+            self._end(request, code, message)
+
+    def _put(self, request: Request, place: Place, timer: asyncio.TimerHandle | None) -> None:
+        if place not in self._lines:
+            self._lines[place] = OrderedDict()
+            insort(self._order, place)
+        self._lines[place][request] = None
+        self._places[request] = place, timer
+        if request.origin is not Origin.CLIENT:
+            self._admitted[request] = None
+        request.on_cancel = partial(self._end, request, *CANCELLED)
+        self._changed()
+
+    def _expire(self, request: Request, delays: bool) -> None:
+        if delays:
+            self._put(request, (self.remove(request)[0], True), None)
+        else:
+            self._end(request, Code.UNAVAILABLE, "Request timeout expired")
+
+    def _end(self, request: Request, code: Code, message: str) -> None:
+        self.remove(request)
+        request.fail(code, message)
+        self._changed()

@@ -1,0 +1,176 @@
+"""What the front and a model's worker say to each other: msgpack frames, with large tensors as file descriptors."""
+
+import socket
+import struct
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from forebay.pipelines.failure import Code
+from forebay.pipelines.tensors import Blob, Tensors
+
+LARGE = 64 << 10
+"""From here on, shared memory is quicker than the socket."""
+MOST_FDS = 250
+"""Linux passes 253 in one call."""
+_HEAD = struct.Struct("II")
+Parameters = dict[str, bool | int | float | str]
+Error = tuple[Code, str]
+
+
+class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Open(Message):
+    """Answered with `Opened`, whose config is completed if this says so, or `Failed`. Configs are JSON."""
+
+    runtime: str
+    file: str
+    config: str
+    complete: bool
+    threads: int
+
+
+class Opened(Message):
+    config: str
+    checks_health: bool
+
+
+class Initialize(Message):
+    """Answered with `Health` or `Failed`."""
+
+    arguments: dict[str, str]
+
+
+class Failed(Message):
+    message: str
+
+
+class Probe(Message):
+    """Answered with `Health`."""
+
+
+class Health(Message):
+    ready: bool
+
+
+class Work(Message):
+    """A request. A decoupled model may be `window` responses ahead of their reader, or one large one."""
+
+    key: int
+    id: str
+    inputs: Tensors
+    wanted: list[str]
+    parameters: Parameters
+    window: int = 0
+
+
+class Execute(Message):
+    batch: list[Work]
+
+
+class Reply(Message):
+    """A response to a request or to a call."""
+
+    key: int
+    outputs: Tensors
+    parameters: Parameters
+    error: Error | None
+    final: bool
+
+
+class Executed(Message):
+    """With nanoseconds for inputs, for the model and for outputs."""
+
+    replies: list[Reply]
+    times: tuple[int, int, int]
+
+
+class Credit(Message):
+    key: int
+    amount: int
+
+
+class Cancel(Message):
+    key: int
+
+
+class Call(Message):
+    """A model's request to another. It is `blocking` if the execution cannot end without it."""
+
+    model: str
+    version: int
+    work: Work
+    decoupled: bool
+    blocking: bool
+
+
+class Finalize(Message):
+    pass
+
+
+ToWorker = Open | Initialize | Probe | Execute | Credit | Cancel | Reply | Finalize
+ToFront = Opened | Failed | Health | Executed | Reply | Call
+
+
+def weight(reply: Reply, window: int) -> int:
+    return window if sum(tensor.blob.size for tensor in reply.outputs.values()) >= LARGE else 1
+
+
+def pack(message: Message) -> list[tuple[memoryview, list[Blob]]]:
+    """The pieces to send, each with the shared memory that goes with its first byte."""
+    shared: list[Blob] = []
+
+    def encode(blob: Blob) -> object:
+        if blob.size < LARGE:
+            return blob.view()
+        shared.append(blob.shared())
+        return None
+
+    body = msgspec.msgpack.encode(message, enc_hook=encode)
+    data = memoryview(_HEAD.pack(len(body), len(shared)) + body)
+    groups = [shared[start : start + MOST_FDS] for start in range(0, len(shared) or 1, MOST_FDS)]
+    return [(data[place : None if group is groups[-1] else place + 1], group) for place, group in enumerate(groups)]
+
+
+def send_some(link: socket.socket, data: memoryview, blobs: list[Blob]) -> memoryview:
+    """Returns what is left."""
+    fds = [blob.fd for blob in blobs if blob.fd is not None]
+    return data[socket.send_fds(link, [data], fds) if fds else link.send(data) :]
+
+
+class Unpacker:
+    def __init__(self, kind: Any) -> None:
+        self._decoder = msgspec.msgpack.Decoder(kind, dec_hook=self._blob)
+        self._buffer = bytearray()
+        self._shared: deque[Blob] = deque()
+
+    def receive(self, link: socket.socket) -> bool:
+        """False once the other end has closed."""
+        try:
+            data, fds, _, _ = socket.recv_fds(link, 1 << 17, MOST_FDS)
+        except ConnectionError:
+            return False
+        self._buffer += data
+        self._shared += (Blob(fd=fd) for fd in fds)
+        return bool(data)
+
+    def __iter__(self) -> Iterator[Any]:
+        while len(self._buffer) >= _HEAD.size:
+            size, shared = _HEAD.unpack_from(self._buffer)
+            if len(self._buffer) < (end := _HEAD.size + size):
+                return
+            if len(self._shared) < shared:
+                raise OSError("There was no file descriptor left for a tensor. Raise the limit on open files.")
+            body = self._buffer[_HEAD.size : end]
+            del self._buffer[:end]
+            yield self._decoder.decode(body)
+
+    def clear(self) -> None:
+        self._shared.clear()
+
+    def _blob(self, _: type, data: bytes | None) -> Blob:
+        return self._shared.popleft() if data is None else Blob(data)

@@ -1,0 +1,1 @@
+"""The process of one instance of a Python or ONNX model."""

@@ -1,0 +1,115 @@
+"""`python -m forebay.pipelines.worker FD`, where FD is its end of a socket pair. It ends when that closes."""
+
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from forebay.pipelines import wire
+from forebay.pipelines.failure import Code, Failure
+from forebay.pipelines.worker.line import Line
+
+
+class Runtime(Protocol):
+    checks_health: bool
+
+    def complete(self, config: str) -> str: ...
+
+    def initialize(self, arguments: dict[str, str]) -> None: ...
+
+    def execute(self, batch: list[wire.Work], lap: Callable[[], None]) -> list[wire.Reply]:
+        """It calls `lap` just before the model runs, and just after."""
+        ...
+
+    def healthy(self) -> bool: ...
+
+    def finalize(self) -> None: ...
+
+
+def open_runtime(order: wire.Open, line: Line) -> Runtime:
+    if order.runtime == "python":
+        from forebay.pipelines.worker.python_model import PythonModel
+
+        return PythonModel(Path(order.file), line)
+    from forebay.pipelines.worker.onnx_model import OnnxModel
+
+    return OnnxModel(Path(order.file), order.config, order.threads)
+
+
+def execute(runtime: Runtime, line: Line, batch: list[wire.Work]) -> None:
+    """An exception fails whatever the batch has not answered."""
+    marks = [time.monotonic_ns()]
+    try:
+        replies = runtime.execute(batch, lambda: marks.append(time.monotonic_ns()))
+    except Exception as error:
+        unanswered = (work.key for work in batch if work.key in line.flows)
+        failure = (error.code if isinstance(error, Failure) else Code.INTERNAL), explain(error)
+        replies = [wire.Reply(key, {}, {}, failure, True) for key in unanswered]
+    for reply in replies:
+        line.flows.pop(reply.key, None)
+    began, prepared, ran, ended = [*marks, *[time.monotonic_ns()] * 3][:4]
+    line.send(wire.Executed(replies, (prepared - began, ran - prepared, ended - ran)))
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, Failure):
+        return str(error)
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+
+
+def obey(runtime: Runtime, line: Line) -> bool:
+    match line.next_order():
+        case wire.Execute(batch):
+            with line.executing:
+                execute(runtime, line, batch)
+        case wire.Initialize(arguments):
+            runtime.initialize(arguments)
+            line.send(wire.Health(True))
+        case wire.Probe():
+            line.send(wire.Health(runtime.healthy()))
+        case _:
+            runtime.finalize()
+            return False
+    return True
+
+
+def end_with(link: socket.socket) -> None:
+    """Even in the middle of an execution, and with any processes that the model has started."""
+    hang_up = select.poll()
+    hang_up.register(link, select.POLLRDHUP)
+    hang_up.poll()
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    if os.getpgrp() != os.getpid():
+        sys.exit("A worker must be started in a session of its own.")
+    link = socket.socket(fileno=int(sys.argv[1]))
+    link.set_inheritable(False)
+    threading.Thread(target=end_with, args=(link,), daemon=True).start()
+    line = Line(link)
+    try:
+        order = line.next_order()
+        assert isinstance(order, wire.Open)
+        runtime = open_runtime(order, line)
+        line.send(
+            wire.Opened(runtime.complete(order.config) if order.complete else order.config, runtime.checks_health)
+        )
+        while obey(runtime, line):
+            pass
+    except Exception as error:
+        line.send(wire.Failed(explain(error)))
+    finally:
+        os._exit(0)  # The model's threads would keep it alive.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,326 @@
+"""What a model imports as `triton_python_backend_utils`. Its names and arguments are Triton's."""
+
+import asyncio
+import json
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay.pipelines import tensors, wire
+from forebay.pipelines.failure import Code
+from forebay.pipelines.worker.auto_complete import ModelConfig as ModelConfig
+from forebay.pipelines.worker.line import Flow, Line
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = 0, 1
+TRITON_STRING_TO_NUMPY = {f"TYPE_{name.replace('BYTES', 'STRING')}": t.type for name, t in tensors.DTYPES.items()}
+
+
+class Context:
+    """It is filled in before the model is imported."""
+
+    line: Line
+    folder: Path
+    decoupled: bool = False
+
+
+context = Context()
+
+
+class TritonModelException(Exception):
+    def message(self) -> str:
+        return str(self)
+
+
+class TritonError:
+    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG, UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = Code
+
+    def __init__(self, message: object, code: Code = Code.INTERNAL) -> None:
+        self._message, self._code = str(message).encode(errors="replace").decode(), Code(code)
+
+    def message(self) -> str:
+        return self._message
+
+    def code(self) -> Code:
+        return self._code
+
+
+class PreferredMemory:
+    """All memory is the CPU's."""
+
+    def __init__(self, preferred_memory_type: int, preferred_device_id: int = 0) -> None:
+        if preferred_memory_type != TRITONSERVER_MEMORY_CPU:
+            raise TritonModelException("Forebay passes tensors in CPU memory only. Ask for TRITONSERVER_MEMORY_CPU.")
+
+
+class Tensor:
+    def __init__(self, name: str, numpy_array: NDArray[Any]) -> None:
+        if not isinstance(numpy_array, np.ndarray | np.generic):
+            raise TritonModelException(f"The tensor {name!r} needs a NumPy array, not a {type(numpy_array).__name__}.")
+        self._name, self._array = name, np.asarray(numpy_array)
+
+    @classmethod
+    def from_dlpack(cls, name: str, dlpack_tensor: Any) -> Self:
+        return cls(
+            name, np.from_dlpack(dlpack_tensor if hasattr(dlpack_tensor, "__dlpack__") else _Capsule(dlpack_tensor))
+        )
+
+    def name(self) -> str:
+        return self._name
+
+    def as_numpy(self) -> NDArray[Any]:
+        if not self._array.flags.writeable:
+            self._array = self._array.copy()
+        return self._array
+
+    def shape(self) -> list[int]:
+        return list(self._array.shape)
+
+    def is_cpu(self) -> bool:
+        return True
+
+    def to_dlpack(self) -> Any:
+        return self.__dlpack__()
+
+    def __dlpack__(self, **arguments: Any) -> Any:
+        return self.as_numpy().__dlpack__(**arguments)
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+
+@dataclass
+class _Capsule:
+    """NumPy takes only objects that can make one."""
+
+    capsule: Any
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
+
+
+def _packed(given: Iterable[Tensor]) -> tensors.Tensors:
+    return {tensor._name: tensors.from_array(tensor._array) for tensor in given}
+
+
+def _unpacked(given: tensors.Tensors) -> list[Tensor]:
+    return [Tensor(name, tensor.array()) for name, tensor in given.items()]
+
+
+def _parameters(given: dict[str, Any] | str | None) -> wire.Parameters:
+    parameters = (json.loads(given) if isinstance(given, str) else given) if given else {}
+    if not all(isinstance(key, str) and type(value) in (bool, int, float, str) for key, value in parameters.items()):
+        raise TritonModelException("Parameters must map strings to strings, numbers and booleans.")
+    msgspec.msgpack.encode(parameters)  # What could not be sent fails here, where the model can see it.
+    return parameters
+
+
+class InferenceResponse:
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] = (),
+        error: TritonError | None = None,
+        parameters: dict[str, Any] | str | None = None,
+    ) -> None:
+        self._tensors, self._parameters = list(output_tensors), _parameters(parameters)
+        self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
+
+    def output_tensors(self) -> list[Tensor]:
+        return self._tensors
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters)
+
+
+class InferenceResponseSender:
+    def __init__(self, work: wire.Work) -> None:
+        self._key, self._wanted, self._closed = work.key, work.wanted, False
+        self._flow = context.line.flows.get(work.key, Flow(1))
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        """It waits while the request's reader is behind."""
+        final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if self._closed:
+            raise TritonModelException("This request has had its final response already.")
+        if not context.decoupled and not final:
+            raise TritonModelException("A model that is not decoupled sends one response, with the final flag.")
+        reply = self._reply(InferenceResponse() if response is None and final else response, final)
+        self._closed = final
+        context.line.stream(reply, self._flow)
+
+    def is_cancelled(self) -> bool:
+        context.line.catch_up()
+        return self._flow.cancelled
+
+    def _reply(self, response: object, final: bool) -> wire.Reply:
+        if not isinstance(response, InferenceResponse):
+            raise TritonModelException(f"A response must be an InferenceResponse, not a {type(response).__name__}.")
+        if error := response._error:
+            return wire.Reply(self._key, {}, {}, (error._code, error._message), final)
+        outputs = _packed(tensor for tensor in response._tensors if tensor._name in self._wanted)
+        return wire.Reply(self._key, outputs, response._parameters, None, final)
+
+    def __del__(self) -> None:
+        """A request that its model has dropped would otherwise never end. A collection may run this under any lock."""
+        if self._key in context.line.flows and not self._closed:
+            error = Code.INTERNAL, "The model dropped the request without a final response."
+            threading.Thread(target=context.line.abandon, args=(wire.Reply(self._key, {}, {}, error, True),)).start()
+
+
+def _fail_unanswered(senders: list[InferenceResponseSender], error: BaseException | None) -> None:
+    if error:
+        traceback.print_exception(error)
+        failure = InferenceResponse(error=TritonError(f"{type(error).__name__}: {error}"))
+        for sender in senders:
+            if not sender._closed:
+                sender.send(failure, TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+class InferenceRequest:
+    """One that a model is given, or one that it makes to call another model."""
+
+    def __init__(
+        self,
+        model_name: str,
+        requested_output_names: Iterable[str],
+        inputs: Iterable[Tensor],
+        request_id: str = "",
+        model_version: int = -1,
+        timeout: int = 0,
+        parameters: dict[str, Any] | str | None = None,
+        correlation_id: int | str = 0,
+        flags: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: None = None,
+    ) -> None:
+        if correlation_id or flags:
+            raise TritonModelException("Forebay has no sequence batching. Leave correlation_id and flags out.")
+        self._model, self._version, self._id = str(model_name), int(model_version), str(request_id)
+        self._wanted, self._inputs = list(map(str, requested_output_names)), list(inputs)
+        self._parameters = _parameters(parameters) | ({"timeout": int(timeout)} if timeout else {})
+        self._sender: InferenceResponseSender | None = None
+
+    @classmethod
+    def _received(cls, work: wire.Work) -> Self:
+        request = cls("", work.wanted, _unpacked(work.inputs), work.id)
+        request._parameters, request._sender = work.parameters, InferenceResponseSender(work)
+        return request
+
+    def inputs(self) -> list[Tensor]:
+        return self._inputs
+
+    def request_id(self) -> str:
+        return self._id
+
+    def requested_output_names(self) -> list[str]:
+        return self._wanted
+
+    def parameters(self) -> str:
+        return json.dumps({key: value for key, value in self._parameters.items() if key not in ("priority", "timeout")})
+
+    def timeout(self) -> int:
+        return int(self._parameters.get("timeout", 0))
+
+    def correlation_id(self) -> int:
+        return 0
+
+    def flags(self) -> int:
+        return 0
+
+    def trace(self) -> None:
+        """Requests are not traced."""
+
+    def get_response_sender(self) -> InferenceResponseSender:
+        if not self._sender:
+            raise TritonModelException("Only a request that the model was given has a response sender.")
+        return self._sender
+
+    def is_cancelled(self) -> bool:
+        return self.get_response_sender().is_cancelled()
+
+    def exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
+        return self._start(decoupled)()
+
+    def async_exec(self, decoupled: bool = False) -> "asyncio.Future[InferenceResponse | Iterator[InferenceResponse]]":
+        return asyncio.get_running_loop().run_in_executor(None, self._start(decoupled))
+
+    def _start(self, decoupled: bool) -> Callable[[], InferenceResponse | Iterator[InferenceResponse]]:
+        def responses() -> Iterator[InferenceResponse]:
+            final = False
+            while not final:
+                reply = next_reply()
+                final, error = reply.final, reply.error and TritonError(reply.error[1], reply.error[0])
+                yield InferenceResponse(_unpacked(reply.outputs), error, reply.parameters)
+
+        work = wire.Work(next(context.line.keys), self._id, _packed(self._inputs), self._wanted, self._parameters)
+        blocking = not context.decoupled or threading.current_thread() is threading.main_thread()
+        next_reply = context.line.call(wire.Call(self._model, self._version, work, bool(decoupled), blocking))
+        return responses if decoupled else lambda: next(responses())
+
+
+class Logger:
+    INFO, WARNING, ERROR, VERBOSE = "info", "warning", "error", "verbose"
+
+    @staticmethod
+    def log(message: str, level: str = INFO) -> None:
+        if level != Logger.VERBOSE:
+            print(f"{context.folder.parent.name} ({level}): {message}", file=sys.stderr, flush=True)
+
+    @staticmethod
+    def log_info(message: str) -> None:
+        Logger.log(message)
+
+    @staticmethod
+    def log_warn(message: str) -> None:
+        Logger.log(message, Logger.WARNING)
+
+    @staticmethod
+    def log_error(message: str) -> None:
+        Logger.log(message, Logger.ERROR)
+
+    @staticmethod
+    def log_verbose(message: str) -> None:
+        Logger.log(message, Logger.VERBOSE)
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+    return next((tensor for tensor in inference_request._inputs if tensor._name == name), None)
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    return next((tensor for tensor in inference_response._tensors if tensor._name == name), None)
+
+
+def get_input_config_by_name(model_config: dict[str, Any], name: str) -> dict[str, Any] | None:
+    return next((entry for entry in model_config.get("input", ()) if entry["name"] == name), None)
+
+
+def get_output_config_by_name(model_config: dict[str, Any], name: str) -> dict[str, Any] | None:
+    return next((entry for entry in model_config.get("output", ()) if entry["name"] == name), None)
+
+
+def triton_string_to_numpy(triton_type_string: str) -> Any:
+    return TRITON_STRING_TO_NUMPY[triton_type_string]
+
+
+def using_decoupled_model_transaction_policy(model_config: dict[str, Any]) -> bool:
+    return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
+
+
+def get_model_dir() -> str:
+    """As in Triton, it is the model's folder, above that of its version."""
+    return str(context.folder.parent)

@@ -1,0 +1,102 @@
+"""A `TritonPythonModel`, from the user's model.py."""
+
+import asyncio
+import importlib.util
+import inspect
+import json
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from forebay.pipelines import wire
+from forebay.pipelines.failure import Code, Failure, invalid
+from forebay.pipelines.worker import backend_utils
+from forebay.pipelines.worker.auto_complete import ModelConfig
+from forebay.pipelines.worker.line import Line
+
+
+class PythonModel:
+    def __init__(self, file: Path, line: Line) -> None:
+        self._context = backend_utils.context
+        self._context.line, self._context.folder = line, file.parent
+        for name in ("triton_python_backend_utils", "c_python_backend_utils"):
+            sys.modules[name] = backend_utils
+        sys.path[:0] = [str(file.parent), str(file.parent.parent)]
+        sys.dont_write_bytecode = True  # Polling would take a new __pycache__ for a change.
+        spec = importlib.util.spec_from_file_location(file.stem, file)
+        if not (spec and spec.loader):
+            raise invalid(f"{file.name} is not a Python file.")
+        module = sys.modules[file.stem] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        self._kind: Any = getattr(module, "TritonPythonModel", None)
+        if not hasattr(self._kind, "execute"):
+            raise invalid(f"{file.name} must define a class TritonPythonModel with a method execute.")
+        self._model: Any = None
+        self.checks_health = hasattr(self._kind, "is_ready")
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def complete(self, config: str) -> str:
+        if not hasattr(self._kind, "auto_complete_config"):
+            return config
+        completed = self._kind.auto_complete_config(ModelConfig(json.loads(config)))
+        if not isinstance(completed, ModelConfig):
+            raise invalid("auto_complete_config must return the config that it was given.")
+        return json.dumps(completed.as_dict())
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        config = json.loads(arguments["model_config"])
+        self._context.decoupled = backend_utils.using_decoupled_model_transaction_policy(config)
+        self._model = self._kind()
+        if hasattr(self._model, "initialize"):
+            self._model.initialize(arguments)
+
+    def execute(self, batch: list[wire.Work], lap: Callable[[], None]) -> list[wire.Reply]:
+        replies, requests = [], []
+        for work in batch:
+            try:
+                requests.append(backend_utils.InferenceRequest._received(work))
+            except Failure as error:
+                replies.append(wire.Reply(work.key, {}, {}, (error.code, str(error)), True))
+        if not requests:
+            return replies
+        senders = [request.get_response_sender() for request in requests]
+        lap()
+        responses = self._model.execute(requests)
+        if inspect.iscoroutine(responses):
+            running = asyncio.run_coroutine_threadsafe(responses, self._event_loop())
+            if self._context.decoupled:  # As in Triton, the next execution does not wait for it.
+                running.add_done_callback(lambda done: backend_utils._fail_unanswered(senders, done.exception()))
+                return replies
+            responses = running.result()
+        lap()
+        if responses is None:  # It answers through the senders, now or later.
+            return replies
+        if self._context.decoupled:
+            raise Failure(Code.INTERNAL, "A decoupled model's execute must return None, and use response senders.")
+        if not isinstance(responses, list | tuple) or len(responses) != len(senders):
+            raise Failure(
+                Code.INTERNAL, f"execute must return a list with a response for each of {len(senders)} requests."
+            )
+        for sender, response in zip(senders, responses, strict=True):
+            if not sender._closed:
+                replies.append(sender._reply(response, final=True))
+                sender._closed = True
+        return replies
+
+    def healthy(self) -> bool:
+        try:
+            return bool(self._model.is_ready())
+        except Exception:
+            return False
+
+    def finalize(self) -> None:
+        if hasattr(self._model, "finalize"):
+            self._model.finalize()
+
+    def _event_loop(self) -> asyncio.AbstractEventLoop:
+        if not self._loop:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        return self._loop

@@ -1,0 +1,191 @@
+"""Requests that are wrong or too large get Triton's status and a cause, and leave nothing behind."""
+
+import gzip
+import json
+import random
+import socket
+
+import grpc
+import numpy as np
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.grpc import service_pb2
+
+from tests.support.repository import DECOUPLED, failure, ints, tensors
+from tests.support.server import until
+
+FLAGS = ["--memory", "640MiB", "--max-request-size", "4MiB"]
+X = {"name": "X", "datatype": "INT32", "shape": [1, 2], "data": [1, 2]}
+INFER = "/v2/models/pairs/infer"
+
+
+def fill(folder):
+    folder.python("pairs", config="max_batch_size: 2 dynamic_batching {}", inputs="X:INT32:2", outputs="Y:INT32:2")
+    folder.python("text", inputs="X:STRING:-1", outputs="Y:STRING:-1")
+    folder.python("many", config=DECOUPLED)
+
+
+def error(response, status=400):
+    assert (response.status_code, list(response.json())) == (status, ["error"]), response.text
+    return response.json()["error"]
+
+
+def raw_call(triton, data):
+    with grpc.insecure_channel(triton.server.grpc_address) as channel:
+        try:
+            channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(data)
+        except grpc.RpcError as failed:
+            return failed.code().name, failed.details()
+    return "OK", ""
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"name": "Z"}, "no input 'Z'"),
+        ({"datatype": "FP32"}, "takes INT32"),
+        ({"shape": [2]}, "takes [-1, 2]"),
+        ({"shape": [3, 2]}, "from 1 to 2"),
+        ({"shape": [-1, 2]}, "takes [-1, 2]"),
+        ({"shape": [2**70, 2]}, "takes [-1, 2]"),
+        ({"data": [1]}, "takes 2 elements, not 1"),
+        ({"data": [1] * 100_000}, "not more"),
+        ({"data": [1, 2.5]}, "not all INT32"),
+        ({"data": [1, 2**31]}, "not all INT32"),
+        ({"data": [1, "2"]}, "not all INT32"),
+        ({"data": [1, None]}, "not all INT32"),
+        ({"data": {"a": 1}}, "not all INT32"),
+        ({"parameters": {"binary_data_size": 8}}, "either data or"),
+        ({"parameters": {"binary_data_size": "8"}}, "whole number"),
+        ({"shape": "1,2"}, "inputs[0].shape"),
+    ],
+)
+def test_a_wrong_input(triton, change, cause):
+    assert cause in error(triton.web.post(INFER, json={"inputs": [X | change]}))
+
+
+@pytest.mark.parametrize(
+    ("more", "status", "cause"),
+    [
+        ({"inputs": []}, 400, "lacks the input 'X'"),
+        ({"inputs": [X, X]}, 400, "twice"),
+        ({"outputs": [{"name": "Z"}]}, 400, "no output 'Z'"),
+        ({"outputs": [{"name": "Y", "parameters": {"classification": -1}}]}, 400, "classification"),
+        ({"outputs": [{"name": "Y", "parameters": {"shared_memory_region": "a"}}]}, 501, "shared_memory_region"),
+        ({"parameters": {"priority": -1}}, 400, "priority"),
+        ({"parameters": {"a": 2**64}}, 400, "parameters"),
+        ({"parameters": {"sequence_id": 4}}, 501, "sequence"),
+        ({"id": "x" * 300_000}, 400, "Apart from tensor data"),
+        ({"inputs": [{}] * 900_000}, 400, "Send less"),
+    ],
+)
+def test_a_wrong_request(triton, more, status, cause):
+    assert cause in error(triton.web.post(INFER, json={"inputs": [X]} | more), status)
+
+
+def test_bodies_that_are_not_what_they_claim(triton):
+    def post(body, **headers):
+        return triton.web.post(INFER, content=body, headers={k.replace("_", "-"): str(v) for k, v in headers.items()})
+
+    good = json.dumps({"inputs": [X]}).encode()
+    head = json.dumps(
+        {"inputs": [{"name": "X", "datatype": "INT32", "shape": [1, 2], "parameters": {"binary_data_size": 8}}]}
+    ).encode()
+    assert "not valid JSON" in error(post(good[:-1]))
+    assert "NaN" in error(post(good.replace(b"2]}", b"NaN]}")))
+    assert "nested too deeply" in error(post(b'{"a":' + b"[" * 100_000))
+    assert "4 bytes left" in error(post(head + bytes(4), Inference_Header_Content_Length=len(head)))
+    assert "belong to no input" in error(post(head + bytes(9), Inference_Header_Content_Length=len(head)))
+    for length in (len(good) + 1, -1, "many"):
+        assert "Header-Content-Length" in error(post(good, Inference_Header_Content_Length=length))
+    for body in (good, gzip.compress(good)[:-6], gzip.compress(good) + b"more"):
+        assert "not valid gzip" in error(post(body, Content_Encoding="gzip"))
+    assert "gzip or deflate" in error(post(good, Content_Encoding="br"), 415)
+    assert "4 MiB" in error(post(bytes(5 << 20)), 413)
+    assert "4 MiB" in error(post(gzip.compress(bytes(50 << 20)), Content_Encoding="gzip"), 413)
+    assert post(good).json()["outputs"][0]["data"] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "statuses"),
+    [("http", "404 404 400 501"), ("grpc", "NOT_FOUND NOT_FOUND INVALID_ARGUMENT UNIMPLEMENTED")],
+)
+def test_statuses(triton, protocol, statuses):
+    client, inputs = getattr(triton, protocol), tensors(getattr(tritonclient, protocol), {"X": ints(1)})
+    asked = [("nothing", ""), ("pairs", "2"), ("pairs", "latest"), ("many", "")]
+    assert [failure(client.infer, model, inputs, version)[0] for model, version in asked] == statuses.split()
+    assert failure(client.load_model, "pairs")[0] in ("503", "UNAVAILABLE")
+    for call in (client.get_system_shared_memory_status, client.get_trace_settings, client.get_log_settings):
+        assert "does not implement" in failure(call)[1]
+
+
+def test_other_routes(triton):
+    assert "no route" in error(triton.web.get("/v2/other"), 404)
+    assert "POST" in error(triton.web.get(INFER), 405)
+    assert "No language model" in triton.web.post("/v1/completions", json={"prompt": "a"}).json()["error"]["message"]
+    assert "a string, a number" in error(triton.web.post("/v2/models/text/generate", json={"X": "a", "stop": ["b"]}))
+    assert "not all BYTES" in error(triton.web.post("/v2/models/text/generate", json={"X": ["a", 1]}))
+    assert "cannot fill" in error(triton.web.post("/v2/models/pairs/generate", json={"X": [1, 2, 3]}))
+
+
+def test_wrong_grpc_messages(triton):
+    def call(model="pairs", datatype="INT32", shape=(1, 2), raw=(), **contents):
+        inputs = [{"name": "X", "datatype": datatype, "shape": shape, "contents": contents}]
+        message = service_pb2.ModelInferRequest(model_name=model, inputs=inputs, raw_input_contents=raw)
+        status, details = raw_call(triton, message.SerializeToString())
+        assert status == "INVALID_ARGUMENT", details
+        return details
+
+    assert "has 7 bytes" in call(raw=[bytes(7)])
+    assert "one for each input" in call(raw=[bytes(8)] * 2)
+    assert "one for each input" in call(raw=[bytes(8)], int_contents=[1, 2])
+    assert "takes 2 int_contents, not 0" in call(fp32_contents=[1, 2])
+    assert "runs past its end" in call("text", "BYTES", [1], [b"\xff\xff\xff\xffa"])
+    assert "more data than" in call("text", "BYTES", [1], [bytes(5)])
+    assert "elements of BYTES" in call("text", "BYTES", [2**30], [bytes(4)])
+    assert "over 4096" in call(raw=[b""] * 5000)
+    assert failure(triton.infer, "text", np.array([bytes(5 << 20)], object))[0] == "RESOURCE_EXHAUSTED"
+
+
+def test_damaged_messages_get_a_refusal_or_an_answer(triton):
+    chance = random.Random(0)
+    message = service_pb2.ModelInferRequest(
+        model_name="pairs", inputs=[{"name": "X", "datatype": "INT32", "shape": [1, 2]}], raw_input_contents=[bytes(8)]
+    )
+    bodies = message.SerializeToString(), json.dumps({"inputs": [X], "outputs": [{"name": "Y"}]}).encode()
+    for _ in range(150):
+        data, body = map(bytearray, bodies)
+        for damaged in (data, body):
+            place = chance.randrange(len(damaged))
+            damaged[place : place + chance.randrange(3)] = chance.randbytes(chance.randrange(3))
+        assert raw_call(triton, bytes(data))[0] in ("OK", "INVALID_ARGUMENT", "NOT_FOUND")
+        assert triton.web.post(INFER, content=bytes(body)).status_code in (200, 400)
+
+
+def test_a_full_queue_refuses_quickly_and_leaves_room_for_other_models(triton):
+    large = np.array([bytes(3 << 20)], object)
+    with triton.folder.shut("text"):
+        futures = [triton.queue("text", large)]
+        while not futures[-1].done():
+            futures.append(triton.queue("text", large))
+        status, message = failure(futures.pop().result)
+        assert status == "UNAVAILABLE" and "Exceeds maximum queue size" in message
+        assert len(futures) > 20 and triton.memory("free") > 0
+        assert triton.infer("pairs", ints(1, 2)[None]).tolist() == [[1, 2]]
+    assert all(future.result().as_numpy("Y")[0] == large[0] for future in futures)
+
+
+def test_one_model_cannot_take_every_http_connection(triton):
+    body, links = json.dumps({"X": "a"}).encode(), []
+    with triton.folder.shut("text"):
+        for _ in range(240):
+            links.append(socket.create_connection(triton.server.address))
+            links[-1].sendall(
+                b"POST /v2/models/text/generate HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+            )
+        assert b" 503 " in links[-1].recv(100)
+        assert triton.web.post(INFER, json={"inputs": [X]}).status_code == 200
+        for link in links:
+            link.close()
+        until(lambda: not triton.load("text")["queued"])
