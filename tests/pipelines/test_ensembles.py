@@ -48,6 +48,10 @@ def fill(folder):
         outputs="Y:INT32:-1 Z:INT32:-1",
     )
     folder.ensemble("fan", "repeat X=X > Y=each", "repeat X=each > Y=inner", "add X=inner B=X > Y=Y")
+    folder.ensemble(
+        "single", "repeat X=X > Y=Y", config=parameters(max_requests_in_flight=1), scheduling="max_inflight_requests: 1"
+    )
+    folder.ensemble("chained", "single X=X > Y=each", "single X=each > Y=Y")
     folder.ensemble("held", "repeat X=X > Y=each", "slow X=each > Y=Y", scheduling="max_inflight_requests: 2")
 
 
@@ -74,6 +78,10 @@ def test_a_failing_step_gives_its_code(triton):
 def test_streams_nest_in_order(triton):
     assert triton.all_responses("fan", ints(4)) == [[4], [4], [5], [4], [5], [6]]
     assert triton.all_responses("fan", ints(0)) == []
+
+
+def test_a_stream_may_feed_the_ensemble_that_makes_it(triton):
+    assert triton.all_responses("chained", ints(12)) == [[inner] for outer in range(12) for inner in range(outer)]
 
 
 def test_with_no_settings_requests_wait_in_front_as_they_came(triton):

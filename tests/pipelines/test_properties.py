@@ -84,7 +84,7 @@ class Oracle:
     def draw(self, name, members, chance):
         def step(model, inputs):
             scope = max((tensor.scope for tensor in inputs), key=len)
-            if any(tensor.scope != scope[: len(tensor.scope)] for tensor in inputs) or len(scope) > 1:
+            if any(tensor.scope != scope[: len(tensor.scope)] for tensor in inputs) or len(scope) > 2:
                 raise LookupError
             made.append(tensor := Made(f"t{len(made)}", model, tuple(inputs)))
             tensor.scope = scope + (tensor,) * self.streams(model)
@@ -182,11 +182,19 @@ async def client(repository, oracle, chance, may_die, outcomes):
     return lambda: len(ends)
 
 
+def idle(repository, files):
+    room, resources = repository.room, repository.resources
+    held = [room.inputs.used, room.tensors.used, *resources.used.values(), *resources.lent.values()]
+    held += [model.in_flight + len(model.queue) for model in repository]
+    held += [entry.leaving for entry in repository.entries.values()]
+    return not any(held) and psutil.Process().num_fds() <= files
+
+
 async def round_of(repository, folder, seed):
     chance, oracle, outcomes = random.Random(seed), Oracle(folder), Counter()
     oracle.draw("callee", ["plain", "twice", "rows"], chance)
-    oracle.draw("low", [*LEAVES, "callee"], chance)
-    oracle.draw("top", [*LEAVES, "callee", "low", "low"], chance)
+    oracle.draw("low", [*LEAVES, "callee", *sorted(STREAMING)], chance)
+    oracle.draw("top", [*LEAVES, "callee", *["low"] * 6], chance)
     for name in oracle.outputs:
         await repository.load(name)
     files = psutil.Process().num_fds()
@@ -194,7 +202,6 @@ async def round_of(repository, folder, seed):
         change_something(repository, chance)
     chances = [random.Random(chance.random()) for _ in range(40)]
     clients = asyncio.gather(*(client(repository, oracle, own, seed % 10 == 9, outcomes) for own in chances))
-    room, resources = repository.room, repository.resources
     async with asyncio.timeout(10):
         for _ in range(chance.randrange(10)):
             await asyncio.sleep(0.01)
@@ -202,14 +209,9 @@ async def round_of(repository, folder, seed):
         (folder.root / "low/changed").write_text(str(seed))
         await repository.load("low")
         counts = list(filter(None, await clients))
-        while room.inputs.used or room.tensors.used or any(m.in_flight or m.queue for m in repository):
-            await asyncio.sleep(0.005)
-        while not (all(count() for count in counts) and await repository.ready()):
-            await asyncio.sleep(0.005)
-        while any(entry.leaving for entry in repository.entries.values()) or psutil.Process().num_fds() > files:
+        while not (all(count() for count in counts) and await repository.ready() and idle(repository, files)):
             await asyncio.sleep(0.005)
     assert {count() for count in counts} == {1}
-    assert not any([*resources.used.values(), *resources.lent.values()])
     assert not any(model.record.inputs.held or model.record.tensors.held for model in repository)
     for model in repository:
         repository.change_limits(model, dict.fromkeys(model.LIMITS))

@@ -39,6 +39,10 @@ class Admitting(Model):
     async def _serve(self, request: Request) -> Response:
         """Returns the final response."""
 
+    def _overdue(self) -> Request | None:
+        """Admitted work that must start whatever the limits, since those who use them up may be waiting for it."""
+        return None if self.running else next(self.queue.admitted, None)
+
     def _rule(self, request: Request) -> Rule:
         seconds = self._timeout(0, request.timeout)
         return Rule(request.priority or DEFAULT_PRIORITY, self.limits.max_queue_size or 0, seconds, by_level=False)
@@ -50,10 +54,9 @@ class Admitting(Model):
             request, hold = next(iter(self.queue)), None
             if self._has_room() or not (self.running or self.record.tensors.held):
                 refused = not (hold := resources.take(self._claim, borrowing=False))
-            if not (hold or self.running) and (admitted := next(self.queue.admitted, None)):
-                # Whoever holds what it lacks may be waiting for it.
+            if not hold and (overdue := self._overdue()):
                 hold = resources.seize(self._claim) if self.LENDS else resources.take(self._claim, borrowing=True)
-                request, refused = admitted, not hold
+                request, refused = overdue, not hold
             if not hold:
                 self.commons.room.when_freed(self.wake)
                 break

@@ -1,12 +1,12 @@
 """An ensemble: how many requests it lets in, and when each of their steps may start.
 
-The oldest request in flight never waits for memory, so admitted work always finishes.
+Admitted work always finishes: the oldest request in flight never waits for memory, and none waits for a shallower one,
+which may be a stream that is waiting for it.
 """
 
 import asyncio
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 
 from forebay.pipelines.admission import Admitting
 from forebay.pipelines.failure import Failure
@@ -14,17 +14,9 @@ from forebay.pipelines.graph import Graph, Step
 from forebay.pipelines.limits import Limits
 from forebay.pipelines.model import Commons, Model, Pace, Source
 from forebay.pipelines.request import Request, Response
-from forebay.pipelines.run import Run
+from forebay.pipelines.run import Run, Turn
 
 MOST_LEARNT = 4096
-
-
-@dataclass(frozen=True)
-class _Turn:
-    request: Request
-    step: Step
-    frees: int
-    """The bytes of the intermediate tensors that the step takes."""
 
 
 class Ensemble(Admitting):
@@ -33,7 +25,7 @@ class Ensemble(Admitting):
     def __init__(self, source: Source, commons: Commons, link: Callable[["Ensemble"], Graph]) -> None:
         super().__init__(source, commons)
         self._graphs: dict[Request, Graph] = {}
-        self._turns: dict[asyncio.Event, _Turn] = {}
+        self._turns: dict[asyncio.Event, Turn] = {}
         try:
             self._adopt(link(self))
         except Failure:
@@ -69,6 +61,10 @@ class Ensemble(Admitting):
     def most_bytes(self) -> int:
         return min(self.limits.max_intermediate_bytes or 2**63, self.record.tensors.limit)
 
+    @property
+    def streams(self) -> int:
+        return self.graph.streams
+
     def load_figures(self) -> dict[str, int]:
         return super().load_figures() | {"admits": self.admits, "admits_bytes": self.most_bytes}
 
@@ -91,11 +87,10 @@ class Ensemble(Admitting):
         await super().close()
         self.graph.pins.unpin()
 
-    async def turn(self, request: Request, step: Step, frees: int) -> None:
-        """Wait until the step may start. It then counts as outstanding, until `step_ended`."""
-        turn = _Turn(request, step, frees)
+    async def wait_for(self, turn: Turn) -> None:
+        """Until the step may start. It then counts as outstanding, until `end`."""
         if not self._turns and self._may_start(turn):
-            step.outstanding += 1
+            turn.step.outstanding[turn.depth] += 1
             return
         self._turns[granted := asyncio.Event()] = turn
         self.wake()
@@ -103,11 +98,11 @@ class Ensemble(Admitting):
             await granted.wait()
         except asyncio.CancelledError:
             if not self._turns.pop(granted, None):
-                self.step_ended(step)
+                self.end(turn)
             raise
 
-    def step_ended(self, step: Step) -> None:
-        step.outstanding -= 1
+    def end(self, turn: Turn) -> None:
+        turn.step.outstanding[turn.depth] -= 1
         self.wake()
 
     def window(self, step: Step) -> int:
@@ -115,18 +110,24 @@ class Ensemble(Admitting):
         return self.limits.max_inflight_requests or 2 * (step.member.pace.width if step.member else 1)
 
     def fits(self, more: float) -> bool:
-        expected = sum(step.outstanding * (step.size or 0) for step in self.graph.steps)
+        expected = sum(step.outstanding.total() * (step.size or 0) for step in self.graph.steps)
         return self.record.tensors.held + expected + more <= self.most_bytes
 
     def _adopt(self, graph: Graph) -> None:
         self.graph = graph
-        self.decoupled = self.config.model_transaction_policy.decoupled = graph.decoupled
+        self.decoupled = self.config.model_transaction_policy.decoupled = bool(graph.streams)
         for member in graph.members.values():
             member.pins.pin()
             graph.pins.then.append(member.pins.unpin)
 
     async def _serve(self, request: Request) -> Response:
         return await Run(self, self._graphs[request], request).finish()
+
+    def _overdue(self) -> Request | None:
+        if not self.decoupled:
+            return super()._overdue()
+        deepest = max((request.depth for request in self.running), default=-1)
+        return next((request for request in self.queue.admitted if request.depth > deepest), None)
 
     def _has_room(self) -> bool:
         each = sum(step.size or 0 for step in self.graph.steps)
@@ -139,18 +140,20 @@ class Ensemble(Admitting):
         for granted, turn in list(self._turns.items()):
             if self._may_start(turn):
                 del self._turns[granted]
-                turn.step.outstanding += 1
+                turn.step.outstanding[turn.depth] += 1
                 granted.set()
         if self._turns:
             self.commons.room.when_freed(self.wake)
         super()._dispatch()
 
-    def _may_start(self, turn: _Turn) -> bool:
-        step = turn.step
-        if step.outstanding >= self.window(step):
+    def _may_start(self, turn: Turn) -> bool:
+        step, depth = turn.step, turn.depth
+        if (ahead := sum(count for other, count in step.outstanding.items() if other >= depth)) >= self.window(step):
             return False
         if step.size is None:
-            return not (step.outstanding and self.limits.max_intermediate_bytes)
+            return not (ahead and self.limits.max_intermediate_bytes)
+        if step.size <= turn.frees or self.fits(step.size):
+            return True
         # A stream's producer may be holding an instance that the oldest request needs.
-        sure = turn.request is next(iter(self.running)) or (bool(step.scope) and not step.outstanding)
-        return sure or step.size <= turn.frees or self.fits(step.size)
+        oldest = next((other for other in self.running if other.depth >= depth), None)
+        return turn.request is oldest or (bool(step.scope) and not ahead)

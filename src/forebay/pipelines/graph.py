@@ -4,6 +4,7 @@ Each response of a decoupled step starts a pass of the steps after it. A tensor'
 it comes through, outermost first, and a step runs once for each response in the deepest scope among its inputs.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
@@ -25,8 +26,8 @@ class Step:
     inputs: dict[str, str]
     outputs: dict[str, str] = field(default_factory=dict)
     scope: Scope = ()
-    outstanding: int = 0
-    """Its requests that the member has not ended."""
+    outstanding: Counter[int] = field(default_factory=Counter)
+    """Its requests that the member has not ended, by the depth of those that they are for."""
     size: float | None = None
     """The bytes to expect in a response. It rises at once, and falls slowly."""
 
@@ -76,9 +77,9 @@ class Graph:
             raise invalid(f"The steps form a cycle, {names}. Break it.") from None
         for step in self.steps:
             step.scope = self._join(step.inputs.values(), f"The step for {self.members[step].name!r}")
-        self.decoupled = bool(self._join(signature.outputs, "The ensemble's response"))
+        self.streams = depth(self._join(signature.outputs, "The ensemble's response"))
         self.leaves = frozenset(leaf for member in self.members.values() for leaf in member.leaves)
-        self.identity = [(member, member.decoupled) for member in self.members.values()], self.leaves
+        self.identity = [(member, member.streams) for member in self.members.values()], self.leaves
         """It differs once a member has changed."""
 
     def plan(self, wanted: Collection[str]) -> list[Visit]:
@@ -158,6 +159,10 @@ class Graph:
                     f"The tensor {name!r} is {first.datatype} {list(first.shape)} for {first_owner.name!r}, but "
                     f"{port.datatype} {list(port.shape)} for {owner.name!r}. Make them agree."
                 )
+
+
+def depth(scope: Scope) -> int:
+    return sum(step.member.streams for step in scope if step.member)
 
 
 def _agree(a: Port, a_owner: Signature, b: Port, b_owner: Signature) -> bool:

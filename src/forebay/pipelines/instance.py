@@ -196,6 +196,7 @@ class Instance:
                 "caller. Add instances, or break the cycle of calls.",
             )
         request = Request(work.inputs, work.wanted, work.id, work.parameters, Origin.CALL)
+        request.depth = max((own.depth for own in self.requests.values()), default=0)
         model.submit(request)
         for tensor in work.inputs.values():
             tensor.blob.charge(model.record.inputs)

@@ -92,6 +92,11 @@ class Model(ABC):
         """The models that do its work."""
         return (self,)
 
+    @property
+    def streams(self) -> int:
+        """How many streams, one inside another, a response comes through."""
+        return int(self.decoupled)
+
     def load_figures(self) -> dict[str, int]:
         return {
             "queued": len(self.queue),

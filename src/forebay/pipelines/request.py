@@ -62,6 +62,8 @@ class Request:
         self.rows, self.window = 1, WINDOW
         self.feeds: Collection[Model] = ()
         """The models that must work for its reader to take more."""
+        self.depth = 0
+        """How many streams may be waiting for it. A stream waits only for work that is deeper than its own."""
         self.arrived = self.started = time.monotonic_ns()
         self.ended = self.cancelled = False
         self.error: Error | None = None

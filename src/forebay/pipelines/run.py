@@ -3,10 +3,11 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from forebay.pipelines.failure import Failure
-from forebay.pipelines.graph import Graph, Visit
+from forebay.pipelines.graph import Graph, Step, Visit, depth
 from forebay.pipelines.request import Origin, Request, Response
 from forebay.pipelines.signature import Port
 from forebay.pipelines.tensors import RECORD, Tensor
@@ -17,6 +18,18 @@ if TYPE_CHECKING:
 
 Values = dict[str, Tensor | None]
 """None is a tensor that was left out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A request's wish to start a step."""
+
+    request: Request
+    step: Step
+    depth: int
+    """The request's. Where nothing streams, nothing waits for a reader, and all are 0."""
+    frees: int
+    """The bytes of the intermediate tensors that the step takes."""
 
 
 class _Pass:
@@ -82,10 +95,11 @@ class Run:
 
     async def _step(self, current: _Pass, visit: Visit, values: Values) -> None:
         ensemble, step, tally = self._ensemble, visit.step, self._ensemble.record.tensors
-        await ensemble.turn(
-            self._request, step, sum(t.blob.size for t in values.values() if t and t.blob.account is tally)
+        frees = sum(t.blob.size for t in values.values() if t and t.blob.account is tally)
+        await ensemble.wait_for(
+            turn := Turn(self._request, step, self._request.depth if self._graph.streams else 0, frees)
         )
-        with self._submit(visit, values) as request:
+        with self._submit(visit, turn, values) as request:
             if step.streams:
                 for name in values.keys() - {name for inner in visit.inner for name in inner.needs}:
                     del values[name]
@@ -94,20 +108,21 @@ class Run:
                 values.clear()
                 self._publish(current, self._outputs(visit, await request.next()))
 
-    def _submit(self, visit: Visit, values: Values) -> Request:
+    def _submit(self, visit: Visit, turn: Turn, values: Values) -> Request:
         ensemble, step, parent = self._ensemble, visit.step, self._request
         assert step.member
         ports = step.member.signature.inputs
         inputs = {own: _fitted(tensor, ports[own]) for own, name in step.inputs.items() if (tensor := values[name])}
         request = Request(inputs, visit.wanted, parent.id, parent.parameters, Origin.STEP)
         request.tally, request.feeds = ensemble.record.tensors, (*visit.feeds, *parent.feeds)
+        request.depth = parent.depth + depth(step.scope)
         request.window = 1 if ensemble.limits.max_inflight_requests else parent.window
         try:
             step.member.submit(request)
         except Failure:
-            ensemble.step_ended(step)
+            ensemble.end(turn)
             raise
-        request.on_end.append(lambda _: ensemble.step_ended(step))
+        request.on_end.append(lambda _: ensemble.end(turn))
         return request
 
     def _outputs(self, visit: Visit, response: Response) -> Values:
