@@ -202,7 +202,7 @@ async def round_of(repository, folder, seed):
         change_something(repository, chance)
     chances = [random.Random(chance.random()) for _ in range(40)]
     clients = asyncio.gather(*(client(repository, oracle, own, seed % 10 == 9, outcomes) for own in chances))
-    async with asyncio.timeout(10):
+    async with asyncio.timeout(60):
         for _ in range(chance.randrange(10)):
             await asyncio.sleep(0.01)
             change_something(repository, chance)

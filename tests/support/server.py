@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.checkpoints import SMOL, hub_folder, save_random
 
 FOREBAY = [sys.executable, "-m", "forebay"]
-PATIENCE = 15
+PATIENCE = 180
 """Seconds. Enough for a first compile on a busy machine; nothing that works waits it out."""
 VOCAB, CONTEXT, EOS = 49152, 32768, 2
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -1,0 +1,1 @@
+"""Ensembles under a flood, and the cost of a request, against Triton."""

@@ -1,0 +1,87 @@
+"""Ensembles under a flood, and the cost of a request, against Triton. Neither server is given any setting."""
+
+import argparse
+from collections import defaultdict
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import fmean, median
+
+from benchmarks import report
+from benchmarks.peers import DEFAULT_FOLDER, Peers
+from benchmarks.pipelines import loads, servers
+from benchmarks.pipelines.loads import Burst, burst, photos
+from benchmarks.report import Comparison, Target
+
+ROUNDS, REQUESTS, SMALL_BUDGET = 3, 400, 640
+RATES = {
+    f"No-op, {protocol}, {clients} at once: requests/s": ("nothing", protocol, clients)
+    for protocol, clients in product(("grpc", "http"), (1, 16))
+} | {"Ensemble of two no-ops, grpc, 16 at once: requests/s": ("twice", "grpc", 16)}
+FLOOD = "Flood: requests/s"
+
+
+def compare(peers: Peers, flood: bool) -> tuple[list[Comparison], dict[str, list[Burst]]]:
+    sides = {"Forebay": servers.forebay, "Triton": partial(servers.triton, peers)}
+    figures, bursts = defaultdict(lambda: defaultdict(list)), defaultdict(list)
+    for number in range(ROUNDS):
+        for name in reversed(sides) if number % 2 else sides:
+            with sides[name]() as server:
+                found = {figure: loads.perf_analyzer(peers, server, *how) for figure, how in RATES.items()}
+                if flood:
+                    bursts[name].append(burst(server, "flood", photos(REQUESTS)))
+                    found[FLOOD] = bursts[name][-1].rate
+            report.progress(f"Round {number + 1}, {name}:", dict(enumerate(found.values())))
+            for figure, value in found.items():
+                figures[figure][name].append(value)
+    comparisons = [
+        Comparison(figure, "Triton", found["Forebay"], found["Triton"], Target("≥", 0.97 if figure == FLOOD else 1))
+        for figure, found in figures.items()
+    ]
+    return comparisons, bursts
+
+
+def variants(bursts: dict[str, list[Burst]]) -> list[tuple[str, float, Target | None]]:
+    growth, theirs = (median(each.growth for each in bursts[name]) for name in ("Forebay", "Triton"))
+    equal, jpeg = int(median(each.peak_mib for each in bursts["Triton"])), fmean(photo.mib for photo in photos(10))
+    with servers.forebay() as server:
+        further = (burst(server, "flood", photos(2 * REQUESTS)).growth - growth) / REQUESTS / jpeg
+    with servers.forebay() as server:
+        burst(server, "batched", photos(REQUESTS))
+        fullness = loads.batch_fullness(server)
+    with servers.forebay(f"--memory={SMALL_BUDGET}MiB") as server:
+        jump = burst(server, "batched", photos(REQUESTS // 2, loads.SMALL) + photos(REQUESTS // 2)).peak_mib
+    with servers.forebay(f"--memory={equal}MiB") as server:
+        held, peak = loads.fill_queue(server, photos(15 * REQUESTS))
+    return [
+        (f"Triton's growth for {REQUESTS} requests, MiB", theirs, None),
+        (f"Forebay's growth for {REQUESTS} requests, MiB", growth, Target("≤", 150)),
+        (f"Each of {REQUESTS} more, in JPEGs of {jpeg * 1024:.0f} KiB", further, Target("≤", 2)),
+        ("How full the batches of 16 are", fullness, Target("≥", 0.9)),
+        (f"Peak through a 50-fold jump in size, in a budget of {SMALL_BUDGET} MiB", jump, Target("≤", SMALL_BUDGET)),
+        (f"Requests held in the {equal:,} MiB that Triton took for {REQUESTS}", held, Target("≥", 10 * REQUESTS)),
+        ("Peak meanwhile, MiB", peak, Target("≤", equal)),
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dir", type=Path, default=DEFAULT_FOLDER, help="the peers' folder (default: %(default)s)")
+    parser.add_argument("--rates-only", action="store_true", help="leave out the floods")
+    arguments = parser.parse_args()
+    (peers := Peers(arguments.dir)).require(peers.triton, peers.perf_analyzer)
+    report.print_setting(report.machine())
+    comparisons, bursts = compare(peers, flood=not arguments.rates_only)
+    report.print_comparisons(comparisons)
+    figures = variants(bursts) if bursts else []
+    if figures:
+        rows = [
+            [name, report.number(value), *(target.cells(value) if target else ["", ""])]
+            for name, value, target in figures
+        ]
+        report.print_table(["Figure", "Value", "Target", "Result"], rows)
+    return int(not (all(each.met for each in comparisons) and all(t.met(value) for _, value, t in figures if t)))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
