@@ -43,9 +43,9 @@ class Admitting(Model):
         """Admitted work that must start whatever the limits, since those who use them up may be waiting for it."""
         return None if self.running else next(self.queue.admitted, None)
 
-    def _rule(self, request: Request) -> Rule:
-        seconds = self._timeout(0, request.timeout)
-        return Rule(request.priority or DEFAULT_PRIORITY, self.limits.max_queue_size or 0, seconds, by_level=False)
+    def _rule(self, priority: int, timeout: float) -> Rule:
+        seconds = self._timeout(0, timeout)
+        return Rule(priority or DEFAULT_PRIORITY, self.limits.max_queue_size or 0, seconds, by_level=False)
 
     def _dispatch(self) -> None:
         """With nothing in flight there is always room for one, unless answers that nobody has read take it."""

@@ -13,6 +13,7 @@ class Batching:
         settings, self._signature = config.dynamic_batching, signature
         self.rows = config.max_batch_size if config.HasField("dynamic_batching") else 0
         """The most in a batch, or 0 if requests run alone."""
+        self.ordered: bool = settings.preserve_ordering
         self._preferred = set(settings.preferred_batch_size) or {self.rows}
         self._delay = 1000 * settings.max_queue_delay_microseconds
 

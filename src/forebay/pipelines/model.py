@@ -4,8 +4,9 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
+from threading import get_ident
 from typing import Any, ClassVar
 
 from forebay.pipelines.config import Config
@@ -76,7 +77,8 @@ class Model(ABC):
         self._configured = from_parameters(self.config, self.LIMITS)
         self.limits = Limits(**self._configured | source.changes)
         self.queue, self.pins = Queue(self.wake), Pins()
-        self._loop, self._awake = asyncio.get_running_loop(), False
+        self._loop, self._thread, self._awake = asyncio.get_running_loop(), get_ident(), False
+        self._rules = lru_cache(16)(self._rule)
         self._claimants: list[Claimant] = []
 
     @property
@@ -119,7 +121,7 @@ class Model(ABC):
         """Raises if it is refused. Otherwise it will end, and the model stays until it has."""
         try:
             request.rows = self.signature.check(request.inputs, request.wanted)
-            self.queue.add(request, self._rule(request))
+            self.queue.add(request, self._rules(request.priority, request.timeout))
         except Failure as failure:
             self.record.refused(failure.code)
             raise
@@ -131,6 +133,7 @@ class Model(ABC):
 
     def apply_changes(self) -> None:
         self.limits = Limits(**self._configured | self.source.changes)
+        self._rules.cache_clear()
         self.commons.resources.wake()
         self.wake()
 
@@ -138,7 +141,7 @@ class Model(ABC):
         """Look at the queue soon, once, however often this is called. A finalizer on any thread may call it."""
         if not self._awake and not self._loop.is_closed():
             self._awake = True
-            self._loop.call_soon_threadsafe(self._awaken)
+            (self._loop.call_soon if get_ident() == self._thread else self._loop.call_soon_threadsafe)(self._awaken)
 
     async def close(self) -> None:
         """Once nobody pins it."""
@@ -149,7 +152,7 @@ class Model(ABC):
         """Start whatever can start."""
 
     @abstractmethod
-    def _rule(self, request: Request) -> Rule: ...
+    def _rule(self, priority: int, timeout: float) -> Rule: ...
 
     def _awaken(self) -> None:
         self._awake = False

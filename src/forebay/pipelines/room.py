@@ -42,7 +42,7 @@ class Tally:
 
 
 class Ticket:
-    """A charge that ends with its last reference."""
+    """A charge that ends with its last reference, if not with a `with`."""
 
     __slots__ = ("size", "tally")
 
@@ -73,8 +73,15 @@ class Ticket:
         self.tally.add(change)
         return self
 
-    def __del__(self) -> None:
+    def __enter__(self) -> "Ticket":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self.set(0)
+
+    def __del__(self) -> None:
+        if self.size:
+            self.set(0)
 
 
 class Room:

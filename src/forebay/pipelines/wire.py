@@ -15,7 +15,7 @@ LARGE = 64 << 10
 """From here on, shared memory is quicker than the socket."""
 MOST_FDS = 250
 """Linux passes 253 in one call."""
-_HEAD = struct.Struct("II")
+_HEAD, _ATTACHED = struct.Struct("II"), socket.CMSG_SPACE(4 * MOST_FDS)
 Parameters = dict[str, bool | int | float | str]
 Error = tuple[Code, str]
 
@@ -132,31 +132,35 @@ def pack(message: Message) -> list[tuple[memoryview, list[Blob]]]:
 
     body = msgspec.msgpack.encode(message, enc_hook=encode)
     data = memoryview(_HEAD.pack(len(body), len(shared)) + body)
-    groups = [shared[start : start + MOST_FDS] for start in range(0, len(shared) or 1, MOST_FDS)]
+    if len(shared) <= MOST_FDS:
+        return [(data, shared)]
+    groups = [shared[start : start + MOST_FDS] for start in range(0, len(shared), MOST_FDS)]
     return [(data[place : None if group is groups[-1] else place + 1], group) for place, group in enumerate(groups)]
 
 
 def send_some(link: socket.socket, data: memoryview, blobs: list[Blob]) -> memoryview:
     """Returns what is left."""
-    fds = [blob.fd for blob in blobs if blob.fd is not None]
-    return data[socket.send_fds(link, [data], fds) if fds else link.send(data) :]
+    if not blobs:
+        return data[link.send(data) :]
+    return data[socket.send_fds(link, [data], [blob.fd for blob in blobs if blob.fd is not None]) :]
 
 
 class Unpacker:
     def __init__(self, kind: Any) -> None:
         self._decoder = msgspec.msgpack.Decoder(kind, dec_hook=self._blob)
-        self._buffer = bytearray()
+        self._inbox, self._buffer = [memoryview(bytearray(LARGE))], bytearray()
         self._shared: deque[Blob] = deque()
 
     def receive(self, link: socket.socket) -> bool:
         """False once the other end has closed."""
         try:
-            data, fds, _, _ = socket.recv_fds(link, 1 << 17, MOST_FDS)
+            size, attached, _, _ = link.recvmsg_into(self._inbox, _ATTACHED, socket.MSG_CMSG_CLOEXEC)
         except ConnectionError:
             return False
-        self._buffer += data
-        self._shared += (Blob(fd=fd) for fd in fds)
-        return bool(data)
+        self._buffer += self._inbox[0][:size]
+        for _, _, fds in attached:
+            self._shared += (Blob(fd=fd) for fd in memoryview(fds).cast("i"))
+        return bool(size)
 
     def __iter__(self) -> Iterator[Any]:
         while len(self._buffer) >= _HEAD.size:

@@ -82,15 +82,13 @@ class WorkerModel(Model):
             task.cancel()
         await asyncio.gather(*self._restarts, *(slot.instance.close() for slot in self.slots), return_exceptions=True)
 
-    def _rule(self, request: Request) -> Rule:
+    def _rule(self, priority: int, timeout: float) -> Rule:
         settings = self.config.dynamic_batching
-        level = (
-            request.priority if 1 <= request.priority <= settings.priority_levels else settings.default_priority_level
-        )
+        level = priority if 1 <= priority <= settings.priority_levels else settings.default_priority_level
         policies = settings.priority_queue_policy
         policy = policies[level] if level in policies else settings.default_queue_policy  # noqa: SIM401 (get is missing)
         most = policy.max_queue_size if self.limits.max_queue_size is None else self.limits.max_queue_size
-        seconds = self._timeout(policy.default_timeout_microseconds, request.timeout * policy.allow_timeout_override)
+        seconds = self._timeout(policy.default_timeout_microseconds, timeout * policy.allow_timeout_override)
         return Rule(level, most, seconds, policy.timeout_action == policy.DELAY)
 
     def _dispatch(self) -> None:
@@ -140,7 +138,7 @@ class WorkerModel(Model):
             self._requests.add(len(execution.batch))
         self._output = sum(t.blob.size for _, response in responses for t in response.outputs.values())
         execution.responses = responses
-        if self.config.dynamic_batching.preserve_ordering:
+        if self._batching.ordered:
             for request, response in responses:  # They may have a while to wait.
                 for tensor in response.outputs.values():
                     tensor.blob.charge(request.tally)

@@ -8,7 +8,7 @@ from itertools import chain
 
 from starlette.types import Send
 
-from forebay.doors.http.answers import json_parts, send_parts
+from forebay.doors.http.answers import encode, json_parts, send_parts
 from forebay.doors.kserve.control import Json
 from forebay.doors.kserve.http_requests import HEAD_LENGTH
 from forebay.doors.kserve.inference import Inference
@@ -33,19 +33,19 @@ async def send_outputs(
         )
         return {"name": name, "datatype": tensor.datatype, "shape": tensor.shape} | data
 
-    def head() -> Iterator[bytes]:
+    def head() -> Iterable[bytes]:
         more = {"parameters": response.parameters} if response.parameters else {}
-        return json_parts(_identity(inference) | more | {"outputs": [entry(*output) for output in outputs.items()]})
+        content = _identity(inference) | more | {"outputs": [entry(*output) for output in outputs.items()]}
+        return [encode(content)] if all_binary else json_parts(content)
 
     outputs, headers = inference.outputs(response), {b"content-type": b"application/json"}
     for name in outputs.keys() - binary:
         check_text(name, outputs[name])
     blobs = [tensor.blob for name, tensor in outputs.items() if name in binary]
+    all_binary = len(blobs) == len(outputs)
     parts: Parts = head()
     if blobs:
-        if len(blobs) == len(outputs):
-            parts = [whole := b"".join(parts)]
-        length = len(whole) if len(blobs) == len(outputs) else await _measure(head())
+        length = await _measure(parts if all_binary else head())
         headers[b"content-type"], headers[HEAD_LENGTH.encode()] = b"application/octet-stream", b"%d" % length
         headers[b"content-length"] = b"%d" % (length + sum(blob.size for blob in blobs))
         views = (blob.view() for blob in blobs)
@@ -68,7 +68,7 @@ def _identity(inference: Inference) -> Json:
     return {"id": inference.id} | model if inference.id else model
 
 
-async def _measure(parts: Iterable[bytes]) -> int:
+async def _measure(parts: Parts) -> int:
     length = 0
     for count, part in enumerate(parts, 1):
         length += len(part)

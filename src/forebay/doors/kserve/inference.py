@@ -83,10 +83,13 @@ class Inference:
         if self.parameters.get("sequence_id"):
             raise Failure(Code.UNSUPPORTED, "Forebay has no sequence batching. Leave sequence_id out.")
         request = Request(self.inputs, self.classes, self.id, self.parameters, ticket=self.ticket)
-        self.inputs, self.ticket = {}, Ticket(self.model.record.tensors)  # From here on it is for the answer.
-        self.submitted = True
+        self.inputs, self.ticket, self.submitted = {}, Ticket(self.ticket.tally), True  # The request has them now.
         self.model.submit(request)
         return request
+
+    def charge_reply(self, reply: bytes) -> Ticket:
+        """With the copy that gRPC takes."""
+        return Ticket(self.model.record.tensors).set(2 * len(reply))
 
     def outputs(self, response: Response) -> Tensors:
         """They are taken out of the response, in the order in which they were asked for."""

@@ -93,7 +93,6 @@ class Received:
 
 
 def write_response(inference: Inference, response: Response, streamed: bool) -> bytes:
-    """It stays charged to the inference, with the copy that gRPC takes."""
     outputs, model = inference.outputs(response), inference.model
     message = pb.ModelInferResponse(model_name=model.name, model_version=str(model.source.version), id=inference.id)
     for name, value in (response.parameters | ({"triton_final_response": response.final} if streamed else {})).items():
@@ -106,7 +105,6 @@ def write_response(inference: Inference, response: Response, streamed: bool) -> 
     parts.insert(0, message.SerializeToString())
     if (size := sum(map(len, parts))) > MOST_REPLY:
         raise Failure(Code.INTERNAL, "The response is over the 2 GiB that gRPC can carry. Ask for it over HTTP.")
-    inference.ticket.set(2 * size)
     return b"".join([_write_numbers(_STREAMED, size), *parts] if streamed else parts)
 
 

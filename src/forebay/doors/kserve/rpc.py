@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2 as pb
 from forebay.doors.kserve.control import Control, Json, unimplemented
 from forebay.doors.kserve.messages import Received, fields, parse, read_parameters, write_response
 from forebay.doors.kserve.rpc_stream import Stream
-from forebay.doors.rpc.calls import Call
+from forebay.doors.rpc.calls import Call, Unary
 from forebay.doors.rpc.standard import Methods
 from forebay.memory.limits import QUEUED_CALL, STREAM
 from forebay.pipelines.failure import Code, Failure, invalid
@@ -55,28 +55,26 @@ class Door:
         methods: Methods = {name: partial(_refuse, name) for name in SERVICE.methods_by_name}
         methods |= {name: partial(_answer, name, answer) for name, answer in answers.items()}
         methods |= {"ModelInfer": self._infer, "ModelStreamInfer": self._stream, "RepositoryModelLoad": self._load}
-        return {name: partial(_with_status, method) for name, method in methods.items()}
+        methods = {name: partial(_with_status, method) for name, method in methods.items()}
+        return methods | {"ModelInfer": Unary(methods["ModelInfer"])}
 
     async def _infer(self, call: Call) -> None:
         call.place.release()
-        ticket = Ticket(self._calls).grow(QUEUED_CALL)
-        received = Received(await self._read(call), ticket)
-        ticket.set(0)
+        with Ticket(self._calls).grow(QUEUED_CALL) as ticket:
+            received = Received(await self._read(call), ticket)
         with received.begin(self._control) as inference:
             inference.ticket.grow(QUEUED_CALL)
             received.fill(inference)
             del received
             with inference.submit(self._control, streams=False) as request:
-                await call.send(write_response(inference, await request.next(), streamed=False))
+                reply = write_response(inference, await request.next(), streamed=False)
+        call.finish(reply, partial(inference.charge_reply(reply).set, 0))
 
     async def _stream(self, call: Call) -> None:
         """It may be silent for hours, so it has room for a message of its own, and holds none that others need."""
         call.place.release()
-        ticket = Ticket(self._calls).grow(STREAM + self._limits.any_message)
-        try:
+        with Ticket(self._calls).grow(STREAM + self._limits.any_message) as ticket:
             await Stream(call, self._control, ticket).serve()
-        finally:
-            ticket.set(0)
 
     async def _load(self, call: Call) -> None:
         data = await self._read(call)

@@ -12,7 +12,7 @@ from forebay.doors.kserve.inference import Inference
 from forebay.doors.kserve.messages import Received, write_response, write_stream_error
 from forebay.doors.rpc.calls import Call
 from forebay.pipelines.failure import Failure
-from forebay.pipelines.request import Request
+from forebay.pipelines.request import Request, Response
 from forebay.pipelines.room import Ticket
 
 EMPTY_FINAL = "triton_enable_empty_final_response"
@@ -58,17 +58,21 @@ class Stream:
 
     async def _answer(self, inference: Inference, request: Request, empty_final: bool) -> None:
         decoupled, final = inference.model.decoupled, False
-        with inference:
-            while not final:
-                final = (response := await request.next()).final
-                if not decoupled:
-                    await self._keep_order(inference.model.name, request)
-                try:
-                    if response.outputs or response.error or not decoupled or not final or empty_final:
-                        await self._write(write_response(inference, response, streamed=True))
-                except Failure as failure:
-                    await self._fail(failure, inference.id, final)
-                inference.ticket.set(0)
+        while not final:
+            final = (response := await request.next()).final
+            if not decoupled:
+                await self._keep_order(inference.model.name, request)
+            if response.outputs or response.error or not decoupled or not final or empty_final:
+                await self._pass_on(inference, response)
+
+    async def _pass_on(self, inference: Inference, response: Response) -> None:
+        try:
+            reply = write_response(inference, response, streamed=True)
+        except Failure as failure:
+            await self._fail(failure, inference.id, response.final)
+        else:
+            with inference.charge_reply(reply):
+                await self._write(reply)
 
     async def _keep_order(self, name: str, request: Request) -> None:
         """One that has not started is overtaken: it may be waiting for the memory that this answer holds."""

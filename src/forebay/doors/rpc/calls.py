@@ -1,4 +1,4 @@
-"""A gRPC call under the ledger. Every method is served as a two-way stream, which is the same on the wire.
+"""A gRPC call under the ledger. Every method is served as a stream, which is the same on the wire.
 
 That way nothing is read before there is room for it, and we see when a reply has left.
 """
@@ -7,6 +7,7 @@ import asyncio
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -48,6 +49,7 @@ def append(out: bytearray, message: Any) -> int:
 class Call:
     place: Charge
     """Its place among the open calls. A door that charges it elsewhere may release that."""
+    result = b""
 
     def __init__(self, context: Any, ledger: Ledger, limits: Limits, port: int, timeout: float) -> None:
         self.context, self.parsed = context, ExitStack()
@@ -92,12 +94,17 @@ class Call:
 
     async def send(self, data: bytes) -> None:
         """The caller has charged it."""
-        seconds = self._timeout + len(data) / SLOWEST
-        stuck = asyncio.get_running_loop().call_later(seconds, lambda: hang_up(self._port, self.context.peer()))
+        stuck = self._watch(data)
         try:
             await self.context.write(data)
         finally:
             stuck.cancel()
+
+    def finish(self, data: bytes, release: Callable[[], object]) -> None:
+        """For a `Unary` method. `release` is called once the reply has left, or never will."""
+        self.result, stuck, task = data, self._watch(data), asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: (release(), stuck.cancel()))  # type: ignore[func-returns-value]
 
     async def read(self) -> bytes | None:
         """A pending read holds room for the largest message, so a silent client gives way to those that wait."""
@@ -120,6 +127,10 @@ class Call:
         finally:
             check.cancel()
 
+    def _watch(self, data: bytes) -> asyncio.TimerHandle:
+        seconds, context, port = self._timeout + len(data) / SLOWEST, self.context, self._port
+        return asyncio.get_running_loop().call_later(seconds, lambda: hang_up(port, context.peer()))
+
     async def _try(self, writer: Writer, allowed: int) -> bool:
         out = bytearray()
         for step, length in enumerate(writer(out), 1):
@@ -131,11 +142,20 @@ class Call:
         return True
 
 
+@dataclass(frozen=True)
+class Unary:
+    """A method whose one reply leaves with its status, by `Call.finish`. That saves gRPC's core a round."""
+
+    method: Callable[[Call], Awaitable[None]]
+
+    def __call__(self, call: Call) -> Awaitable[None]:
+        return self.method(call)
+
+
 def handler(method: Callable[[Call], Awaitable[None]], site: Site, port: int, timeout: float) -> Any:
     ledger, limits, streams = site.ledger, site.limits, site.ledger["streams"]
 
-    async def serve(_: object, context: Any) -> None:
-        call = Call(context, ledger, limits, port, timeout)
+    async def serve(call: Call) -> None:
         try:
             if not streams.has_room(STREAM):
                 raise Overloaded(f"The server has {limits.streams} calls open, which is its limit. Retry shortly.")
@@ -149,8 +169,13 @@ def handler(method: Callable[[Call], Awaitable[None]], site: Site, port: int, ti
         except grpc.aio.BaseError:  # The client has gone.
             return None
         # Set, not raised: the abort's traceback would keep the request in memory until a collection.
-        context.set_code(status)
-        context.set_details(message)
+        call.context.set_code(status)
+        call.context.set_details(message)
         return None
 
-    return grpc.stream_stream_rpc_method_handler(serve)
+    async def respond(_: object, context: Any) -> bytes | None:
+        await serve(call := Call(context, ledger, limits, port, timeout))
+        return call.result if unary else None
+
+    unary = isinstance(method, Unary)
+    return (grpc.stream_unary_rpc_method_handler if unary else grpc.stream_stream_rpc_method_handler)(respond)
