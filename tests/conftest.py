@@ -6,6 +6,11 @@ from benchmarks.deepen import deepen
 from tests.support.server import save_tiny
 
 
+def pytest_configure(config):
+    # The client marks /v1/completions as deprecated, but lm-eval and many others rely on it.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning:tests.support.server")
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")

@@ -16,11 +16,6 @@ TEMPLATE = (
 )
 
 
-def pytest_configure(config):
-    # The client marks /v1/completions as deprecated, but lm-eval and many others rely on it.
-    config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning:tests.support.server")
-
-
 @pytest.fixture(scope="session")
 def tokenizer():
     return AutoTokenizer.from_pretrained(hub_folder(SMOL))

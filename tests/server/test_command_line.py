@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from forebay.cli import app
-from forebay.options import GrpcOptions, Options
+from forebay.options import GrpcOptions, Options, RepositoryOptions
 from tests.support.server import forebay, refusal, serving
 
 SETTINGS = {
@@ -54,6 +54,15 @@ def test_every_flag_has_a_variable_and_beats_it(monkeypatch):
     assert (flagged["model"], flagged["options"]) == ("other", Options(**SETTINGS | {"threads": 1}))
     chat = app.parse_args(["chat"])[1].arguments
     assert (chat["system"], chat["options"].threads) == ("Be brief.", 3)
+
+
+def test_a_repository_set_up_by_variables(monkeypatch, tmp_path):
+    (root := tmp_path / "my models").mkdir()
+    given = {"model_repository": root, "model_control_mode": "explicit", "load_model": "*", "max_request_size": "8MiB"}
+    for name, value in given.items():
+        monkeypatch.setenv(f"FOREBAY_{name.upper()}", str(value))
+    expected = RepositoryOptions(**given | {"model_repository": (root,), "load_model": ("*",)})
+    assert app.parse_args(["serve"])[1].arguments == {"repository": expected}
 
 
 def test_a_server_set_up_by_variables(tiny, tmp_path):
