@@ -46,7 +46,28 @@ def flag(name: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(_Bounded):
+class Precision(_Bounded):
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """Width that weights are kept in; auto is the checkpoint's own."""
+    quantize: Literal["none", "int8", "int4"] = "none"
+    """Round the weights to so many bits while loading them."""
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    """With int8 the KV takes about half the memory. Auto is 16-bit integers, or float32 with float32 weights."""
+    activations: Literal["auto", "float32"] = "auto"
+    """Auto rounds them to what this CPU multiplies fastest by the weights and the KV. Float32 never rounds them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quantize != "none" and self.dtype != "auto":
+            raise StartupError("--dtype and --quantize both say how weights are kept. Leave one out.")
+
+    @property
+    def precision(self) -> "Precision":
+        return Precision(**{field.name: getattr(self, field.name) for field in fields(Precision)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Precision):
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
     memory: str | None = None
@@ -55,8 +76,8 @@ class ModelOptions(_Bounded):
     """Most tokens in a prompt and its answer together. The default is the model's limit, or the longest that fits."""
     threads: int | None = None
     """Kernel threads. The default is every core that affinity and the container's quota allow."""
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """Width that weights are kept in; auto is the checkpoint's own. Sums are always float32."""
+    weight_cache: str = "32GiB"
+    """Disk space for packed weights, which make restarts quick and let replicas share memory. 0 turns it off."""
     speculate: Literal["off", "lookup"] = "lookup"
     """Whether to guess tokens by looking for repeats in the text so far. Guessing never changes an answer."""
     draft_model: str | None = None
@@ -67,10 +88,6 @@ class ModelOptions(_Bounded):
     """A Jinja file to use in place of the model's chat template."""
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     """Whether the template gets each message's content as a string or as a list of parts."""
-
-    @property
-    def forced_dtype(self) -> str | None:
-        return None if self.dtype == "auto" else self.dtype
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,16 @@ ACTIVATIONS = {
 }
 
 
+def rounded(x, dot):
+    """Activations as a product takes them."""
+    if dot != "int8":
+        return x.astype(dot)
+    blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
+    top = np.abs(blocks).max(-1, keepdims=True)
+    levels = np.rint(blocks * (np.float32(127) / top).astype(float))
+    return (levels * top / 127).reshape(len(x), -1)[:, : x.shape[1]]
+
+
 def linear(x, weights, biases, activation, gated):
     parts = [x.astype(float) @ w.astype(float).T + b for w, b in zip(weights, biases, strict=True)]
     act = ACTIVATIONS[activation]
@@ -34,12 +44,12 @@ def rotate(x, frequencies, magnitude):
     )
 
 
-def stored(x, dtype):
+def stored(x, format):
     """Keys or values as the cache keeps them."""
-    if dtype == np.float32:
+    if format.name == "float32":
         return x
     x = x.astype(np.float32)
-    scale = np.abs(x).max(-1, keepdims=True) / np.float32(32767)
+    scale = np.abs(x).max(-1, keepdims=True) / np.float32(2 ** (format.bits - 1) - 1)
     return np.rint(x / scale) * scale.astype(float)
 
 

@@ -6,12 +6,30 @@ from forebay.backends.cpu import library
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.batch import Batch
 from forebay.backends.cpu.kv import KvStore
+from forebay.backends.cpu.operands import operand
 from forebay.backends.cpu.program import Team
 from forebay.backends.cpu.recorder import Recorder
 from forebay.backends.cpu.weights import Weights
+from forebay.models.formats import FLOATS, INT16, Blocks
 from forebay.models.ops import Shape, Tensor
 
 ROWS = 640
+
+
+class Coded:
+    """A matrix of random codes. `values` is what they stand for."""
+
+    def __init__(self, format, rng, rows, inputs):
+        self.format, self.shape, blocks = format, (rows, inputs), -(-inputs // 32)
+        self.codes = rng.integers(2**format.bits, size=(rows, blocks, 32)).astype(np.uint8)
+        factors = rng.normal(size=(rows, blocks, format.scales + format.offset)) / 2**format.bits / inputs**0.5
+        self.factors = factors.astype(np.float16)
+        scales = np.repeat(self.factors[..., : format.scales].astype(float), 32 // format.scales, axis=-1)
+        values = scales * (self.codes.astype(int) - format.zero) + format.offset * self.factors[..., -1:]
+        self.values = values.reshape(rows, -1)[:, :inputs]
+
+    def __getitem__(self, rows):
+        return Blocks(self.codes[rows], self.factors[rows])
 
 
 class Arrays(dict):
@@ -22,8 +40,8 @@ class Arrays(dict):
         self[tensor] = np.asfortranarray(array) if transposed else array
         return tensor
 
-    def dtype_of(self, tensor):
-        return self[tensor].dtype
+    def format_of(self, tensor):
+        return getattr(self[tensor], "format", None) or FLOATS[self[tensor].dtype.name]
 
     def read(self, tensor):
         return self[tensor]
@@ -42,12 +60,14 @@ def team_for(*programs, extra=(), threads=2):
 
 
 class Rig:
-    def __init__(self, heads=1, kv_heads=1, head_size=2, kv_dtype=np.int16):
+    def __init__(self, heads=1, kv_heads=1, head_size=2, kv=INT16, rounding=False, quantize=None):
         shape = Shape(vocab=1, layers=2, heads=heads, kv_heads=kv_heads, head_size=head_size, context=ROWS, hidden=1)
         self.arrays = Arrays()
-        self.kv = KvStore(shape, np.dtype(kv_dtype), 64 << 20)
+        self.kv = KvStore(shape, operand(kv, rounding), 64 << 20)
         self.batch = Batch(Arena(), shape, ROWS, 8, ROWS)
-        self._weights = Weights(self.arrays, None)
+        self._weights = Weights(
+            self.arrays, lambda tensor: operand(quantize or self.arrays.format_of(tensor), rounding)
+        )
         self.ops = Recorder(shape, self._weights, self.kv, self.batch, Poisoned(), ROWS)
 
     def run(self, inputs, out, *counts, threads=2):

@@ -1,18 +1,28 @@
 import numpy as np
 import pytest
 
+from forebay.backends.cpu.operands import operand
 from forebay.backends.cpu.target import PAGE
 from forebay.backends.protocol import Chunk
+from forebay.models.formats import FLOAT32, INT8, INT16
 from forebay.models.ops import Attention, Rotary
 from tests.kernels import reference
 from tests.kernels.rig import Rig
+
+WAYS = {operand(f, rounding).name: (f, rounding) for f in (INT16, INT8, FLOAT32) for rounding in (True, False)}
+every_way = pytest.mark.parametrize(("format", "rounding"), WAYS.values(), ids=WAYS)
 
 
 class Layer:
     """One attention layer, whose sequences have their pages scattered through a pool that is full of NaN."""
 
-    def __init__(self, heads, kv_heads, size, dtype, window=None, rotary=None):
-        self.rig, self.heads, self.kv_heads, self.size = Rig(heads, kv_heads, size, dtype), heads, kv_heads, size
+    def __init__(self, heads, kv_heads, size, format, window=None, rotary=None, rounding=False):
+        self.rig, self.heads, self.kv_heads, self.size = (
+            Rig(heads, kv_heads, size, format, rounding),
+            heads,
+            kv_heads,
+            size,
+        )
         self.qkv = self.rig.ops.value((heads + 2 * kv_heads) * size)
         self.out = self.rig.ops.attention(self.qkv, Attention(1, size**-0.5, rotary, window))
 
@@ -41,7 +51,7 @@ class Layer:
         return results
 
 
-@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+@every_way
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "tokens", "window"),
     [
@@ -54,29 +64,41 @@ class Layer:
         (2, 1, 1030, 40, None),
     ],
 )
-def test_attention_matches_the_reference(heads, kv_heads, size, tokens, window, dtype):
-    layer = Layer(heads, kv_heads, size, dtype, window)
+def test_attention_matches_the_reference(heads, kv_heads, size, tokens, window, format, rounding):
+    layer = Layer(heads, kv_heads, size, format, window, rounding=rounding)
     qkv = layer.random(tokens)
     q, k, v = layer.parts(qkv)
-    expected = reference.attention(q, reference.stored(k, dtype), reference.stored(v, dtype), size**-0.5, window)
+    expected = reference.attention(q, reference.stored(k, format), reference.stored(v, format), size**-0.5, window)
     # The reference rounds K and V as the cache does, which leaves float32 roundings of values below 8.
-    np.testing.assert_allclose(layer.run([qkv])[0], expected, rtol=0, atol=1e-5)
+    # Rounding moves each of a span's 256 weights by up to 2**-16 of their sum: 1.4e-4 in all, and 7 times that at worst.
+    np.testing.assert_allclose(layer.run([qkv])[0], expected, rtol=0, atol=1e-3 if rounding else 1e-5)
+
+
+@every_way
+@pytest.mark.parametrize("size", [2, 128])
+def test_no_sum_overflows_when_everything_points_one_way(size, format, rounding):
+    layer = Layer(1, 1, size, format, rounding=rounding)
+    qkv = np.ones((600, 3 * size), np.float32)
+    qkv[1::2, size:] = -1
+    expected = reference.attention(*layer.parts(qkv), size**-0.5, None)
+    np.testing.assert_allclose(layer.run([qkv])[0], expected, rtol=0, atol=4e-3)  # Equal weights all round one way.
 
 
 @pytest.mark.parametrize("size", [2, 10, 64, 80, 136])
 def test_rotary_matches_the_reference(size):
     frequencies = tuple(10_000 ** (-np.arange(0, size, 2) / size))
-    layer = Layer(4, 2, size, np.float32, rotary=Rotary(frequencies, 1.1))
+    layer = Layer(4, 2, size, FLOAT32, rotary=Rotary(frequencies, 1.1))
     qkv = layer.random(300)
     q, k, v = layer.parts(qkv)
     q, k = (reference.rotate(part, frequencies, 1.1) for part in (q, k))
     np.testing.assert_allclose(layer.run([qkv])[0], reference.attention(q, k, v, size**-0.5, None), rtol=0, atol=1e-5)
 
 
+@every_way
 @pytest.mark.parametrize("window", [None, 5, 100, 270])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 22), (5, 1, 40)])
-def test_bits_do_not_depend_on_cuts_neighbours_pages_or_threads(heads, kv_heads, size, window):
-    layer = Layer(heads, kv_heads, size, np.int16, window, Rotary((0.3,) * (size // 2)))
+def test_bits_do_not_depend_on_cuts_neighbours_pages_or_threads(heads, kv_heads, size, window, format, rounding):
+    layer = Layer(heads, kv_heads, size, format, window, Rotary((0.3,) * (size // 2)), rounding)
     sequences = [layer.random(tokens) * 2 for tokens in (560, 257, 33)]
     alone = [layer.run([qkv])[0] for qkv in sequences]
     for seed in (1, 2):
@@ -84,10 +106,10 @@ def test_bits_do_not_depend_on_cuts_neighbours_pages_or_threads(heads, kv_heads,
             assert np.array_equal(together, expected)
 
 
-@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+@every_way
 @pytest.mark.parametrize("extreme", [0, 1e-42, 1e38, np.inf, np.nan])
-def test_an_extreme_key_or_value_does_not_reach_earlier_tokens(extreme, dtype):
-    layer = Layer(1, 1, 16, dtype)
+def test_an_extreme_key_or_value_does_not_reach_earlier_tokens(extreme, format, rounding):
+    layer = Layer(1, 1, 16, format, rounding=rounding)
     qkv = layer.random(10)
     before = layer.run([qkv])[0]
     qkv[9, 16:] = extreme

@@ -1,27 +1,42 @@
-import ml_dtypes
 import numpy as np
 import pytest
 
+from forebay.backends.cpu.operands import operand
 from forebay.backends.protocol import Chunk
+from forebay.models.formats import BFLOAT16, FLOAT16, FLOATS, Q4, Q4_OFFSET, Q6_HALVES, Q8, QUANTIZED
 from forebay.models.ops import Activation, Linear
 from tests.kernels import reference
-from tests.kernels.rig import Rig
+from tests.kernels.rig import Coded, Rig
 
-WIDTHS = [ml_dtypes.bfloat16, np.float16, np.float32]
+WAYS = {
+    operand(format, rounding).name: (format, rounding)
+    for format in (*FLOATS.values(), *QUANTIZED)
+    for rounding in (True, False)
+    if rounding or format in (BFLOAT16, Q4_OFFSET, Q6_HALVES)  # Widening is the same code for the others.
+}
+every_way = pytest.mark.parametrize(("format", "rounding"), WAYS.values(), ids=WAYS)
 
 
-def product(dtype, inputs, outputs, activation=Activation.NONE, gated=False, transposed=False):
+def matrix(format, rng, rows, inputs):
+    """As it is stored, and its values."""
+    if format.scales:
+        return (coded := Coded(format, rng, rows, inputs)), coded.values
+    return ((rng.normal(size=(rows, inputs)) / inputs**0.5).astype(format.dtype),) * 2
+
+
+def product(formats, inputs, outputs, activation=Activation.NONE, gated=False, transposed=False, rounding=False):
     """Returns a function of x and a residual, and its reference."""
-    rng, rig = np.random.default_rng(inputs), Rig()
-    weights = [(rng.normal(size=(n, inputs)) / inputs**0.5).astype(dtype) for n in outputs]
+    rng, rig = np.random.default_rng(inputs), Rig(rounding=rounding)
+    formats = formats if isinstance(formats, list) else [formats] * len(outputs)
+    stored, weights = zip(*(matrix(f, rng, n, inputs) for f, n in zip(formats, outputs, strict=True)), strict=True)
     biases = [rng.normal(size=n).astype(np.float32) for n in outputs]
-    tensors = tuple(rig.arrays.add(weight, transposed) for weight in weights)
+    tensors = tuple(rig.arrays.add(weight, transposed) for weight in stored)
     layer = Linear(tensors, tuple(map(rig.arrays.add, biases)), activation, gated)
     left, residual = rig.ops.value(inputs), rig.ops.value(layer.outputs)
-    out = rig.ops.linear(left, layer, residual)
+    out, dot = rig.ops.linear(left, layer, None if gated else residual), operand(formats[0], rounding).dot
     return (
         lambda x, r, threads=2: rig.run({left: x, residual: r}, out, len(x), threads=threads),
-        lambda x, r: reference.linear(x, weights, biases, activation, gated) + r,
+        lambda x, r: reference.linear(reference.rounded(x, dot), weights, biases, activation, gated) + r * (not gated),
     )
 
 
@@ -29,42 +44,89 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("dtype", WIDTHS)
+def check(run, expected, rows, inputs, outputs):
+    """The reference rounds x as the kernel does, which leaves `inputs` float32 roundings of sums below 8, at random."""
+    x, residual = normal(rows, inputs), normal(rows, outputs)
+    np.testing.assert_allclose(run(x, residual), expected(x, residual), rtol=0, atol=8 * 2**-23 * (1 + inputs**0.5))
+
+
+@every_way
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 1, [1]), (13, 64, [64]), (29, 77, [45, 3, 19]), (230, 1025, [33]), (5, 2500, [70])],
+    [(1, 1, [1]), (13, 64, [64, 32]), (29, 77, [45, 3, 19]), (230, 1025, [33]), (5, 2500, [170])],
 )
-@pytest.mark.parametrize("transposed", [False, True])
-def test_products_match_the_reference(dtype, rows, inputs, outputs, transposed):
-    run, expected = product(dtype, inputs, outputs, transposed=transposed)
-    x, residual = normal(rows, inputs), normal(rows, sum(outputs))
-    # Weights widen exactly, so the error is that of `inputs` float32 roundings of sums below 8, adding up at random.
-    np.testing.assert_allclose(run(x, residual), expected(x, residual), rtol=0, atol=8 * 2**-23 * (1 + inputs**0.5))
+def test_products_match_the_reference(format, rounding, rows, inputs, outputs):
+    check(*product(format, inputs, outputs, rounding=rounding), rows, inputs, sum(outputs))
+
+
+def test_a_matrix_that_is_stored_the_other_way_round():
+    check(*product(FLOAT16, 77, [45], transposed=True), 5, 77, 45)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_layer_whose_weights_have_different_formats(gated):
+    check(*product([Q4, Q8], 96, [64, 64], Activation.SILU, gated, rounding=True), 20, 96, 64 if gated else 128)
+
+
+@pytest.mark.parametrize("format", [Q4, Q6_HALVES, Q8], ids=lambda format: format.name)
+@pytest.mark.parametrize("code", [0, -1])
+def test_the_largest_codes_and_activations_do_not_saturate(format, code):
+    rig, coded = Rig(rounding=True), Coded(format, np.random.default_rng(0), 1, 32)
+    coded.codes[:], coded.factors[:] = code % 2**format.bits, 1
+    left = rig.ops.value(32)
+    out = rig.ops.linear(left, Linear((rig.arrays.add(coded),)))
+    total = 32 * (code % 2**format.bits - format.zero)
+    assert rig.run({left: np.full((2, 32), [[1], [-1]])}, out, 2).ravel() == pytest.approx([total, -total])
+
+
+@every_way
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_a_fault_in_a_row_shows_there_and_nowhere_else(format, rounding, fault):
+    run, _ = product(format, 70, [20], rounding=rounding)
+    x = normal(3, 70)
+    x[1, 40], x[2] = fault, 0
+    assert np.isfinite(run(x, np.zeros((3, 20)))).sum(1).tolist() == [20, 0, 20]
 
 
 @pytest.mark.parametrize("activation", Activation)
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("spread", [1, 300])
 def test_activations_match_the_reference_however_large_their_input(activation, gated, spread):
-    run, expected = product(ml_dtypes.bfloat16, 1, [50, 50] if gated else [50], activation, gated)
+    run, expected = product(BFLOAT16, 1, [50, 50] if gated else [50], activation, gated)
     x, residual = normal(40, 1) * spread, np.zeros((40, 50))
     np.testing.assert_allclose(run(x, residual), expected(x, residual), rtol=2e-5, atol=2e-6)
 
 
-@pytest.mark.parametrize("dtype", WIDTHS)
-def test_a_row_has_the_same_bits_in_a_tile_of_any_height_on_any_number_of_threads(dtype):
-    run, _ = product(dtype, 1100, [70, 70], Activation.SILU, gated=True)
+@every_way
+def test_a_row_has_the_same_bits_in_a_tile_of_any_height_on_any_number_of_threads(format, rounding):
+    run, _ = product(format, 1100, [70, 70], Activation.SILU, gated=True, rounding=rounding)
     x, residual = normal(200, 1100), normal(200, 70)
     whole = run(x, residual)
     for rows in range(1, 27):
         assert np.array_equal(run(x[-rows:], residual[-rows:], threads=1 + rows % 5), whole[-rows:])
 
 
-@pytest.mark.parametrize("dtype", WIDTHS)
-def test_embeddings_come_out_of_packed_weights_exactly(dtype):
-    rig, words, places = Rig(), normal(101, 37).astype(dtype), normal(130, 37).astype(dtype)
-    out = rig.ops.embed_tokens(Linear((rig.arrays.add(words),)))
-    out = rig.ops.embed_positions(Linear((rig.arrays.add(places),)), out)
-    tokens = np.random.default_rng(0).permutation(101).tolist()
-    got = rig.run({}, out, *rig.batch.fill([Chunk([0] * 20 + tokens, 20, 121, range(4))]))
-    assert np.array_equal(got, words[tokens].astype(np.float32) + places[20:121].astype(np.float32))
+def look_up(rig, table, tokens, places=None):
+    out = rig.ops.embed_tokens(Linear((rig.arrays.add(table),)))
+    out = out if places is None else rig.ops.embed_positions(Linear((rig.arrays.add(places),)), out)
+    return rig.run({}, out, *rig.batch.fill([Chunk([0] * 20 + tokens, 20, 20 + len(tokens), range(20))]))
+
+
+@every_way
+def test_embeddings_come_out_of_packed_weights_exactly(format, rounding):
+    rng = np.random.default_rng(0)
+    (words, word_values), (places, place_values) = (matrix(format, rng, rows, 37) for rows in (101, 130))
+    got = look_up(Rig(rounding=rounding), words, tokens := rng.permutation(101).tolist(), places)
+    assert np.array_equal(got, word_values[tokens].astype(np.float32) + place_values[20:121].astype(np.float32))
+
+
+@pytest.mark.parametrize(("format", "name"), [(Q8, "Q8_0"), (Q4, "Q4_0")])
+@pytest.mark.parametrize("size", [1e-3, 1, 1000])
+def test_quantizing_leaves_less_error_than_ggufs_own(format, name, size):
+    import gguf
+
+    kind, table = gguf.GGMLQuantizationType[name], normal(200, 128) * np.float32(size)
+    table[0] = 0
+    ours = look_up(Rig(rounding=True, quantize=format), table, list(range(200)))
+    assert not ours[0].any()
+    assert np.std(ours - table) < 0.97 * np.std(gguf.dequantize(gguf.quantize(table, kind), kind) - table)

@@ -11,13 +11,16 @@ from forebay.backends.scores import Scores
 from forebay.models.checkpoint import Checkpoint
 from forebay.models.ops import tensors
 from forebay.models.registry import read_model
+from forebay.options import Precision
 
 
 @contextmanager
-def open_backend(folder, dtype=None, threads=2):
+def open_backend(folder, threads=2, **precision):
     model = read_model(folder)
     checkpoint = Checkpoint(folder, tensors(model))
-    backend = CpuBackend(model, checkpoint, dtype=dtype, threads=threads, sequences=64, most_kv_bytes=1 << 30)
+    backend = CpuBackend(
+        model, checkpoint, precision=Precision(**precision), threads=threads, sequences=64, most_kv_bytes=1 << 30
+    )
     backend.load()
     with closing(backend):
         yield backend

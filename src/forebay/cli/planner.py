@@ -1,6 +1,5 @@
 """`forebay plan`: the memory plan, with no weights fetched or read. It may be for a larger machine than this one."""
 
-import numpy as np
 
 from forebay.backends.cpu.backend import CpuBackend
 from forebay.memory.limits import MIB
@@ -23,7 +22,7 @@ def run(name: str, options: Options, grpc: bool) -> None:
         return CpuBackend(
             read_model(folder),
             Declared(folder),
-            dtype=np.dtype(options.forced_dtype) if options.forced_dtype else None,
+            precision=options.precision,
             threads=options.threads or usable_cores(),
             sequences=options.max_num_seqs,
             most_kv_bytes=min(budget, usable_memory()),

@@ -16,7 +16,6 @@ from queue import SimpleQueue
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from forebay.backends.cpu.backend import CpuBackend
 from forebay.engine import policies
@@ -37,8 +36,8 @@ def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     send(Measured(backend.footprint.after(draft.footprint) if draft else backend.footprint, heap.resident()))
     inbox.get()
     if draft:
-        draft.load()
-    backend.load(beside=draft)
+        draft.load(cache_bytes=settings.cache_bytes)
+    backend.load(draft, settings.cache_bytes)
     policy = policies.max_utilization if settings.evict else policies.guaranteed_no_evict
     engine = Engine(
         backend, 1, settings.max_num_seqs, policy, lockstep=settings.lockstep, lookup=settings.lookup, draft=draft
@@ -54,7 +53,7 @@ def record(folder: Path, settings: Start) -> CpuBackend:
     return CpuBackend(
         model,
         Checkpoint(folder, tensors(model)),
-        dtype=np.dtype(settings.dtype) if settings.dtype else None,
+        precision=settings.precision,
         threads=settings.threads,
         sequences=settings.max_num_seqs,
         most_kv_bytes=settings.memory,

@@ -8,6 +8,7 @@ import msgspec
 
 from forebay.backends.protocol import Sampler
 from forebay.memory.plan import Footprint
+from forebay.options import Precision
 
 LENGTH_BYTES = 4
 Finish = Literal["stop", "words", "length", "error"]
@@ -40,7 +41,8 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     folder: str
     memory: int
     threads: int
-    dtype: str | None
+    precision: Precision
+    cache_bytes: int
     max_num_seqs: int
     evict: bool
     lockstep: bool

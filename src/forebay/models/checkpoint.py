@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401 (it gives NumPy the bfloat16 that safetensors asks for)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -14,13 +14,10 @@ from safetensors import SafetensorError, safe_open
 from forebay.errors import StartupError
 from forebay.models.config import read_json
 from forebay.models.files import shards
+from forebay.models.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, Format, Rows
 from forebay.models.ops import Tensor
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-}
+DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 # Checkpoints also store values that follow from the config: masks and frequencies.
 DERIVED = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq)$")
 HEAD, EMBEDDINGS = "lm_head.weight", ("embed_tokens.weight", "wte.weight")
@@ -29,12 +26,14 @@ HEAD, EMBEDDINGS = "lm_head.weight", ("embed_tokens.weight", "wte.weight")
 class Source(Protocol):
     """Where a back end gets its weights."""
 
+    files: list[Path]
+
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def format(self) -> Format: ...
 
-    def dtype_of(self, tensor: Tensor) -> np.dtype[Any]: ...
+    def format_of(self, tensor: Tensor) -> Format: ...
 
-    def read(self, tensor: Tensor) -> NDArray[Any]: ...
+    def read(self, tensor: Tensor) -> Rows: ...
 
 
 class Declared:
@@ -43,18 +42,20 @@ class Declared:
     def __init__(self, folder: Path) -> None:
         config = read_json(folder / "config.json", dict[str, Any])
         name = config.get("dtype") or config.get("torch_dtype")
-        self.dtype = next((dtype for dtype in DTYPES.values() if dtype.name == name), DTYPES["F32"])
+        self.format = FLOATS.get(str(name), FLOAT32)
+        self.files: list[Path] = []
 
-    def dtype_of(self, tensor: Tensor) -> np.dtype[Any]:
-        return self.dtype
+    def format_of(self, tensor: Tensor) -> Format:
+        return self.format
 
-    def read(self, tensor: Tensor) -> NDArray[Any]:
+    def read(self, tensor: Tensor) -> Rows:
         raise LookupError(f"{tensor.name} is only declared")
 
 
 class Checkpoint:
     def __init__(self, folder: Path, needed: list[Tensor]) -> None:
-        files = {name: file for shard in shards(folder) for file in [_open(folder / shard)] for name in file.keys()}  # noqa: SIM118
+        self.files = [folder / shard for shard in shards(folder)]
+        files = {name: file for file in map(_open, self.files) for name in file.keys()}  # noqa: SIM118
         self._stored: dict[Tensor, tuple[Any, str]] = {}
         for tensor in needed:
             # A base model's checkpoint lacks the leading "model." or "transformer.".
@@ -73,15 +74,15 @@ class Checkpoint:
             )
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def format(self) -> Format:
         """The type of the largest tensor; small ones are often wider."""
-        return self.dtype_of(max(self._stored, key=lambda tensor: prod(tensor.shape)))
+        return self.format_of(max(self._stored, key=lambda tensor: prod(tensor.shape)))
 
-    def dtype_of(self, tensor: Tensor) -> np.dtype[Any]:
+    def format_of(self, tensor: Tensor) -> Format:
         file, name = self._stored[tensor]
         return DTYPES[file.get_slice(name).get_dtype()]
 
-    def read(self, tensor: Tensor) -> NDArray[Any]:
+    def read(self, tensor: Tensor) -> Rows:
         file, name = self._stored[tensor]
         tied = self._second_copy and name.endswith(EMBEDDINGS)
         expected = _checksum(self._second_copy.get_tensor(HEAD)) if tied else None  # First, to hold one at a time.

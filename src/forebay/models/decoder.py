@@ -15,9 +15,12 @@ class Block:
     up: Linear
     down: Linear
 
-    def __call__(self, ops: Ops[T], h: T) -> T:
+    def attend(self, ops: Ops[T], h: T) -> T:
         qkv = ops.linear(ops.norm(h, self.attention_norm), self.qkv)  # [tokens, (heads + 2 kv_heads) * head_size]
-        h = ops.linear(ops.attention(qkv, self.attention), self.out, residual=h)  # [tokens, hidden]
+        return ops.attention(qkv, self.attention)  # [tokens, heads * head_size]
+
+    def finish(self, ops: Ops[T], attended: T, h: T) -> T:
+        h = ops.linear(attended, self.out, residual=h)  # [tokens, hidden]
         inner = ops.linear(ops.norm(h, self.mlp_norm), self.up)  # [tokens, intermediate]
         return ops.linear(inner, self.down, residual=h)
 
@@ -31,13 +34,13 @@ class Decoder:
     head: Linear
     positions: Linear | None = None
 
-    def hidden(self, ops: Ops[T]) -> T:
+    def hidden(self, ops: Ops[T]) -> tuple[T, ...]:
         h = ops.embed_tokens(self.tokens)
         if self.positions:
             h = ops.embed_positions(self.positions, residual=h)
-        for block in self.blocks:
-            h = block(ops, h)
-        return h
+        for block in self.blocks[:-1]:
+            h = block.finish(ops, block.attend(ops, h), h)
+        return self.blocks[-1].attend(ops, h), h
 
-    def logits(self, ops: Ops[T], hidden: T) -> T:
-        return ops.linear(ops.norm(hidden, self.norm), self.head)  # [rows, vocab]
+    def logits(self, ops: Ops[T], hidden: tuple[T, ...]) -> T:
+        return ops.linear(ops.norm(self.blocks[-1].finish(ops, *hidden), self.norm), self.head)  # [rows, vocab]

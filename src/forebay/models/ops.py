@@ -32,7 +32,7 @@ class Tensor:
 class Linear:
     """activation(x @ weights.T + biases), with several weights laid end to end as one product.
 
-    When `gated`, there are two weights and the result is activation(first) * second.
+    When `gated`, there are two weights and the result is activation(first) * second. It takes no residual.
     """
 
     weights: tuple[Tensor, ...]
@@ -109,12 +109,18 @@ class Model(Protocol):
     @property
     def shape(self) -> Shape: ...
 
-    def hidden(self, ops: Ops[T]) -> T:
-        """The last layer's output for every token of a step."""
+    @property
+    def head(self) -> Linear: ...
+
+    @property
+    def positions(self) -> Linear | None: ...
+
+    def hidden(self, ops: Ops[T]) -> tuple[T, ...]:
+        """All that later tokens depend on: every layer up to the last one's attention, for every token of a step."""
         ...
 
-    def logits(self, ops: Ops[T], hidden: T) -> T:
-        """Logits for some rows of `hidden`; most prompt tokens never need theirs."""
+    def logits(self, ops: Ops[T], hidden: tuple[T, ...]) -> T:
+        """The rest, for some rows of `hidden`. Most prompt tokens never need it."""
         ...
 
 

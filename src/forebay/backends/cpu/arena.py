@@ -14,11 +14,14 @@ HUGE_PAGE = 2 << 20
 
 
 def reserve(size: int) -> mmap.mmap:
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    prefer_huge_pages(block := mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+    return block
+
+
+def prefer_huge_pages(block: mmap.mmap) -> None:
     if mmap.PAGESIZE == 4096:  # With larger pages a huge one is up to 512 MiB, which no margin covers.
         with suppress(AttributeError, OSError):  # Only Linux has huge pages on request, and they can be built out.
             block.madvise(mmap.MADV_HUGEPAGE)
-    return block
 
 
 class Arena:
@@ -26,20 +29,27 @@ class Arena:
 
     def __init__(self) -> None:
         self.used = 0
-        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
-        self._arrays: list[NDArray[np.uint8]] = []
+        self.stretches: list[NDArray[np.uint8]] = []
+        """What is used of each block. Each starts on a huge page, and has the rest of its last one to itself."""
+        self._block: NDArray[np.uint8] = np.empty(0, np.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         size = prod(shape) * np.dtype(dtype).itemsize
-        taken = -(-size // LINE) * LINE
-        if taken > len(self._rest):
-            self._rest = np.frombuffer(reserve(max(taken, BLOCK)), np.uint8)
-        array, self._rest = self._rest[:size], self._rest[taken:]
+        taken, start = -(-size // LINE) * LINE, len(self.stretches[-1]) if self.stretches else 0
+        if start + taken > len(self._block):
+            whole = np.frombuffer(reserve(max(taken, BLOCK) + 2 * HUGE_PAGE), np.uint8)
+            self._block, start = whole[-whole.ctypes.data % HUGE_PAGE :][: max(taken, BLOCK)], 0
+            self.stretches.append(self._block)
+        self.stretches[-1] = self._block[: start + taken]
         self.used += taken
-        self._arrays.append(array)
-        return array.view(dtype).reshape(shape)
+        return self._block[start : start + size].view(dtype).reshape(shape)
+
+    def offset(self, array: NDArray[Any]) -> tuple[int, int]:
+        """Its stretch, and its place in that."""
+        places = ((array.ctypes.data - stretch.ctypes.data, len(stretch)) for stretch in self.stretches)
+        return next((index, place) for index, (place, size) in enumerate(places) if 0 <= place < size)
 
     def touch(self) -> None:
         """Make it all resident, which zeroes it."""
-        for array in self._arrays:
-            array.fill(0)
+        for stretch in self.stretches:
+            stretch.fill(0)

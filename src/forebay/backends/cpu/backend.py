@@ -1,24 +1,25 @@
 """The CPU back end. Creating it records the model and touches no memory, so its size is known before it loads."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from functools import partial
 
 from forebay.backends.cpu import library
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.batch import Batch
+from forebay.backends.cpu.formats import Formats
 from forebay.backends.cpu.kv import KvStore
 from forebay.backends.cpu.picker import Picker, Row
 from forebay.backends.cpu.program import Team
 from forebay.backends.cpu.recorder import Recorder
 from forebay.backends.cpu.target import PAGE, host
+from forebay.backends.cpu.weight_cache import fill_or_map
 from forebay.backends.cpu.weights import Weights
 from forebay.backends.protocol import Chunk, Costs, Outcome, Span
 from forebay.backends.scores import MOST_ALTERNATIVES, record_size
 from forebay.memory.plan import Footprint
 from forebay.models.checkpoint import Source
 from forebay.models.ops import Model
+from forebay.options import Precision
 
 STEP_TOKENS = 512
 """Products reach their full rate well below this, so a longer step would only add workspace."""
@@ -34,7 +35,7 @@ class CpuBackend:
         model: Model,
         checkpoint: Source,
         *,
-        dtype: np.dtype[Any] | None,
+        precision: Precision,
         threads: int,
         sequences: int,
         most_kv_bytes: int,
@@ -42,9 +43,9 @@ class CpuBackend:
         shape = self.shape = model.shape
         workspace = self._workspace = Arena()
         self.step_tokens = max(STEP_TOKENS, 2 * sequences)
-        wide = (checkpoint.dtype if dtype is None else dtype) == np.float32
-        self.kv = KvStore(shape, np.dtype(np.float32 if wide else np.int16), most_kv_bytes)
-        self._weights = Weights(checkpoint, dtype)
+        formats = Formats(model, checkpoint, precision)
+        self.kv = KvStore(shape, formats.kv, most_kv_bytes)
+        self._weights, self._files = Weights(checkpoint, formats.of), checkpoint.files
         context = min(shape.context, len(self.kv.pages) * PAGE)
         self._batch = Batch(workspace, shape, self.step_tokens, sequences, context)
         body, head = (
@@ -52,7 +53,7 @@ class CpuBackend:
             for rows in (self.step_tokens, LOGIT_ROWS)
         )
         self._hidden = model.hidden(body)
-        self._chosen = head.value(self._hidden.width)
+        self._chosen = tuple(head.value(value.width) for value in self._hidden)
         self._picker = Picker(model.logits(head, self._chosen).buffer, shape.vocab)
         self._body, self._head = body.program, head.program
         self._programs = (self._body, self._head, self._picker.sample, self._picker.score)
@@ -62,7 +63,9 @@ class CpuBackend:
         self._kernels = self._weights.kernels.union(*(program.kernels for program in self._programs))
         # A step also makes lists of its page tables, arrays of one sequence's tokens, and copies of its results.
         passing = 2 * self._batch.page_tables.nbytes + 64 * context
-        passing += self.step_tokens * (8 * self._hidden.width + 6 * record_size(MOST_ALTERNATIVES))
+        passing += self.step_tokens * (
+            8 * max(value.width for value in self._hidden) + 6 * record_size(MOST_ALTERNATIVES)
+        )
         self.resident = self._weights.arena.used + workspace.used
         """What loading will add to the process."""
         self.footprint = Footprint(
@@ -73,11 +76,12 @@ class CpuBackend:
             page_tokens=PAGE,
         )
 
-    def load(self, beside: "CpuBackend | None" = None) -> None:
-        """It shares the threads of one that it is `beside`."""
+    def load(self, beside: "CpuBackend | None" = None, cache_bytes: int = 0) -> None:
+        """It shares the threads of one that it is `beside`. Packed weights may take `cache_bytes` of disk."""
         library.prepare(self._kernels)
         self._team: Team = beside._team.sharing(self._scratch) if beside else Team(self._scratch)
-        self._weights.fill(self._team)
+        weights = self._weights
+        fill_or_map(weights.arena, self._files, weights.layout, cache_bytes, partial(weights.fill, self._team))
         self._workspace.touch()
 
     def run(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> list[Outcome]:
@@ -94,7 +98,8 @@ class CpuBackend:
             offset += chunk.end - chunk.start
         for first in range(0, len(rows), LOGIT_ROWS):
             some = rows[first : first + LOGIT_ROWS]
-            self._chosen.buffer[: len(some)] = self._hidden.buffer[places[first : first + LOGIT_ROWS]]
+            for chosen, value in zip(self._chosen, self._hidden, strict=True):
+                chosen.buffer[: len(some)] = value.buffer[places[first : first + LOGIT_ROWS]]
             self._team.run(self._head, len(some), spans=spans)
             self._picker.pick(self._team, some, spans)
         return outcomes

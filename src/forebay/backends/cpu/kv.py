@@ -5,20 +5,20 @@ Memory goes back only from the top. A hole inside a huge page frees nothing at o
 
 import mmap
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from forebay.backends.cpu.arena import reserve
+from forebay.backends.cpu.operands import Operand
 from forebay.backends.cpu.program import Argument
 from forebay.backends.cpu.target import PAGE, SCALES, host
 from forebay.models.ops import Shape
 
 
 class KvStore:
-    def __init__(self, shape: Shape, dtype: np.dtype[Any], most_bytes: int) -> None:
-        self.dtype, self._kv_heads = dtype, shape.kv_heads
-        self._head_stride = SCALES + PAGE * (shape.head_size + host().padded(shape.head_size))
+    def __init__(self, shape: Shape, operand: Operand, most_bytes: int) -> None:
+        self.operand, self._kv_heads, dtype, size = operand, shape.kv_heads, operand.format.dtype, shape.head_size
+        self._head_stride = SCALES // dtype.itemsize + PAGE * (size + size % 2 + host().padded(size))
         needed = shape.layers * shape.kv_heads * self._head_stride * dtype.itemsize
         # With an even number of the system's pages, one head's KV would crowd into a few sets of the CPU's cache.
         self.page_bytes = (-(-needed // mmap.PAGESIZE) | 1) * mmap.PAGESIZE

@@ -7,7 +7,6 @@ one is built again.
 
 import hashlib
 import logging
-import os
 import subprocess
 import sys
 import tempfile
@@ -20,12 +19,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import platformdirs
 from llvmlite import binding as llvm
 
-from forebay.backends.cpu import target
+from forebay.backends.cpu import operands, target
 from forebay.errors import StartupError
-from forebay.models import ops
+from forebay.models import formats, ops
+from forebay.models.cache import cache_folder, replacing
 
 log = logging.getLogger(__name__)
 SYMBOL = "forebay_kernel"
@@ -69,13 +68,12 @@ def prepare(names: Iterable[str]) -> None:
 
 def save(build: Build, path: Path) -> None:
     body = msgspec.msgpack.encode(build)
-    partial = path.with_suffix(f".{os.urandom(8).hex()}")
-    partial.write_bytes(hashlib.sha256(body).digest() + body)
-    partial.replace(path)
+    with replacing(path) as file:
+        file.write(hashlib.sha256(body).digest() + body)
 
 
 def _folder() -> Path:
-    return Path(os.environ.get("FOREBAY_CACHE_DIR") or platformdirs.user_cache_dir("forebay")) / f"kernels-{_key()}"
+    return cache_folder() / f"kernels-{key()}"
 
 
 def _read(path: Path) -> Build | None:
@@ -95,9 +93,9 @@ def _linker() -> Any:
 
 
 @cache
-def _key() -> str:
+def key() -> str:
     kernels = sorted(Path(__file__).with_name("kernels").glob("*.py"))
-    sources = [*kernels, *map(Path, (__file__, target.__file__, ops.__file__))]
+    sources = [*kernels, *map(Path, (__file__, target.__file__, operands.__file__, formats.__file__, ops.__file__))]
     facts = (llvm.get_process_triple(), target.host(), version("numba"), version("llvmlite"))
     return hashlib.sha256(repr(facts).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()[:32]
 

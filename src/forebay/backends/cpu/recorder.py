@@ -11,9 +11,10 @@ from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.batch import BLOCKS, Batch
 from forebay.backends.cpu.kv import KvStore
 from forebay.backends.cpu.program import Grid, Program
-from forebay.backends.cpu.target import QUERY_ROWS, SEGMENT, STRIDE, host
+from forebay.backends.cpu.target import ADD, MULTIPLY, QUERY_ROWS, SEGMENT, STRIDE, host
 from forebay.backends.cpu.weights import Weights
-from forebay.models.ops import Attention, Linear, Norm, Rotary, Shape, Tensor
+from forebay.models.formats import BLOCK
+from forebay.models.ops import Activation, Attention, Linear, Norm, Rotary, Shape, Tensor
 
 LEFT_OPERAND_BYTES = 384 << 10
 """A product's block of rows stays in the second-level cache while the weights stream past it."""
@@ -63,26 +64,32 @@ class Recorder:
         return out
 
     def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
-        target, packed, out = host(), self._weights.packed(layer), self.value(layer.outputs)
-        rows = min(max(LEFT_OPERAND_BYTES // (4 * layer.inputs), 48), 192) // target.rows * target.rows
-        self.products += packed.panels.size
-        self.program.add(
-            _name(*layer.weights),
-            f"linear_{packed.panels.dtype.name}",
-            Grid(rows, groups=target.padded(layer.outputs) // target.panel),
-            scratch_floats=2 * target.rows * target.panel + _staged_floats(rows, layer.inputs),
-            x=x.buffer,
-            x_stride=x.stride,
-            inputs=layer.inputs,
-            weights=packed.panels,
-            bias=packed.bias,
-            activation=layer.activation,
-            gated=layer.gated,
-            residual=(residual or out).buffer,
-            has_residual=residual is not None,
-            out=out.buffer,
-            out_stride=out.stride,
-        )
+        """Weights that cannot share a product get one each, in order, so that each covers the last one's padding."""
+        target, out, column = host(), self.value(layer.outputs), 0
+        self.products += layer.inputs * sum(weight.shape[0] for weight in layer.weights)
+        for packed in self._weights.packed(layer):
+            operand, gated = packed.operand, layer.gated and len(packed.weights) == 2
+            gates = layer.gated and packed.weights[0] is not layer.weights[0]
+            row_bytes = 4 * layer.inputs * operand.staged_words // BLOCK
+            rows = min(max(LEFT_OPERAND_BYTES // row_bytes, 48), 192) // operand.rows * operand.rows
+            self.program.add(
+                _name(*packed.weights),
+                f"linear_{operand.name}",
+                Grid(rows, groups=len(packed.panels) // (1 + gated)),
+                scratch_floats=2 * target.rows * target.panel + _staged_floats(rows, layer.inputs),
+                x=x.buffer,
+                x_stride=x.stride,
+                inputs=layer.inputs,
+                weights=packed.panels,
+                bias=packed.bias,
+                activation=Activation.NONE if gates else layer.activation,
+                gated=gated,
+                other=(residual or out).buffer[:, column:],
+                combine=MULTIPLY if gates else ADD * (residual is not None),
+                out=out.buffer[:, column:],
+                out_stride=out.stride,
+            )
+            column += 0 if layer.gated else sum(weight.shape[0] for weight in packed.weights)
         return out
 
     def attention(self, qkv: Value, layer: Attention) -> Value:
@@ -95,7 +102,7 @@ class Recorder:
         shared = {"qkv": qkv.buffer, "stride": qkv.stride, "size": size, **self._kv.arguments(layer.layer)}
         self.program.add(
             f"layer {layer.layer}: rotary and KV write",
-            f"write_kv_{self._kv.dtype.name}",
+            f"write_kv_{self._kv.operand.name}",
             Grid(rows=32, groups=shape.kv_heads),
             scratch_floats=target.padded(size),
             heads=shape.heads,
@@ -107,10 +114,10 @@ class Recorder:
             **shared,
         )
         out = self.value(shape.heads * size)
-        running = QUERY_ROWS * (2 + 2 * target.panel + target.padded(size))
+        running = QUERY_ROWS * (4 + 2 * target.panel + target.padded(size))
         self.program.add(
             f"layer {layer.layer}: attention",
-            f"attend_{self._kv.dtype.name}",
+            f"attend_{self._kv.operand.name}",
             Grid(rows=1, count=BLOCKS),
             scratch_floats=running + (target.rows + 1) * STRIDE + _staged_floats(QUERY_ROWS, size),
             blocks=batch.blocks,
@@ -126,14 +133,14 @@ class Recorder:
         return out
 
     def _embed(self, ids: NDArray[np.int64], table: Linear, residual: Value | None) -> Value:
-        panels, out = self._weights.packed(table).panels, self.value(table.inputs)
+        [packed], out = self._weights.packed(table), self.value(table.inputs)
         self.program.add(
             f"{_name(*table.weights)}: look-up",
-            f"embed_{panels.dtype.name}",
+            f"embed_{packed.operand.name}",
             Grid(rows=4),
-            scratch_floats=panels[0].size,
+            scratch_floats=BLOCK * host().panel,
             ids=ids,
-            weights=panels,
+            weights=packed.panels,
             width=table.inputs,
             residual=(residual or out).buffer,
             has_residual=residual is not None,

@@ -9,116 +9,116 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forebay.backends.cpu import packing
 from forebay.backends.cpu.arena import HUGE_PAGE, Arena
-from forebay.backends.cpu.program import Grid, Program, Team
+from forebay.backends.cpu.operands import Operand
+from forebay.backends.cpu.program import Team
 from forebay.backends.cpu.target import host
 from forebay.errors import StartupError
 from forebay.models.checkpoint import Source
+from forebay.models.formats import BLOCK, Rows
 from forebay.models.ops import Linear, Tensor
-
-Fill = tuple[Tensor, Callable[[NDArray[Any], Team], None]]
 
 
 @dataclass(frozen=True)
 class Packed:
+    """Those of a layer's weights that one product can take: they share an operand, and fill whole panels."""
+
+    weights: list[Tensor]
+    operand: Operand
     panels: NDArray[Any]
-    """[panels, inputs, panel width]. A gated layer's two matrices take turns, panel by panel."""
+    """[panels, blocks]. A gated layer's two matrices take turns, panel by panel."""
     bias: NDArray[np.float32]
 
 
+@dataclass(frozen=True)
+class _Fill:
+    tensor: Tensor
+    out: NDArray[Any]
+    operand: Operand | None = None
+    """None for a vector."""
+
+
 class Weights:
-    def __init__(self, checkpoint: Source, dtype: np.dtype[Any] | None) -> None:
+    def __init__(self, checkpoint: Source, choose: Callable[[Tensor], Operand]) -> None:
         self.arena = Arena()
-        self._checkpoint, self._dtype = checkpoint, dtype
-        self._packed: dict[Linear, Packed] = {}
-        self._fills: list[Fill] = []
-        self._kept: dict[Tensor, np.dtype[Any]] = {}
+        self._checkpoint, self._choose = checkpoint, choose
+        self._packed: dict[Linear, list[Packed]] = {}
+        self._fills: list[_Fill] = []
 
     def vector(self, tensor: Tensor | None, width: int) -> NDArray[np.float32]:
         """A gain or a bias as float32, padded for whole-vector reads. None stands for zeros."""
         values = self.arena.zeros((host().padded(width),))
         if tensor:
-            self._fills.append((tensor, partial(_scatter, values, np.arange(width))))
+            self._fills.append(_Fill(tensor, values))
         return values
 
-    def packed(self, layer: Linear) -> Packed:
+    def packed(self, layer: Linear) -> list[Packed]:
         if layer not in self._packed:
-            self._packed[layer] = self._reserve(layer)
+            runs: list[list[Tensor]] = []
+            for last, weight in zip((None, *layer.weights), layer.weights, strict=False):
+                whole = last and (layer.gated or last.shape[0] % host().panel == 0)
+                if not (last and whole and self._choose(last) == self._choose(weight)):
+                    runs.append([])
+                runs[-1].append(weight)
+            self._packed[layer] = list(map(partial(self._reserve, layer), runs))
         return self._packed[layer]
 
     @property
     def kernels(self) -> set[str]:
-        return {f"pack_{packed.panels.dtype.name}" for packed in self._packed.values()}
+        kept = ((fill.operand.format, self._checkpoint.format_of(fill.tensor)) for fill in self._fills if fill.operand)
+        return {packing.QUANTIZER for own, stored in kept if own.scales and not stored.scales}
+
+    @property
+    def layout(self) -> object:
+        """With the checkpoint and the code, it decides every byte of the arena."""
+        return [(fill.tensor, fill.operand, self.arena.offset(fill.out), fill.out.strides) for fill in self._fills]
 
     @property
     def loading_peak(self) -> int:
-        """The part of the arena filled so far, with the tensor being read and its converted copy, at their largest."""
+        """The part of the arena filled so far, with the tensor being read and a strip's copies, at their largest."""
         filled = peak = 0
-        for tensor, _ in self._in_order():
-            count, stored = prod(tensor.shape), self._checkpoint.dtype_of(tensor)
-            kept = self._kept.get(tensor, stored)
-            filled += count * kept.itemsize + HUGE_PAGE
-            copies = count * (stored.itemsize + (kept != stored) * (kept.itemsize + 1))
-            peak = max(peak, min(filled, self.arena.used) + copies)
+        for fill in self._in_order():
+            shape, stored = fill.tensor.shape, self._checkpoint.format_of(fill.tensor)
+            filled += fill.out.nbytes + HUGE_PAGE
+            read = prod(shape) * (stored.bits + 2 * bool(stored.scales)) // 8
+            strip = min(shape[0], packing.strip_rows(shape[-1])) * prod(shape[1:]) * packing.STRIP_COPIES
+            peak = max(peak, min(filled, self.arena.used) + read + strip)
         return peak
 
     def fill(self, team: Team) -> None:
-        for tensor, fill in self._in_order():
+        for fill in self._in_order():
+            if not fill.operand:
+                _spread(fill.out, self._checkpoint.read(fill.tensor))
+                continue
             try:
-                fill(self._checkpoint.read(tensor), team)
+                packing.pack(fill.out, fill.operand, self._checkpoint.read(fill.tensor), team)
             except OverflowError:
-                raise StartupError(
-                    f"{tensor.name} has values too large for {self._dtype}. Leave --dtype out."
-                ) from None
+                kept, flag = (
+                    ("a block of codes", "--quantize")
+                    if fill.operand.format.scales
+                    else (fill.operand.format.name, "--dtype")
+                )
+                raise StartupError(f"{fill.tensor.name} has values too large for {kept}. Leave {flag} out.") from None
         self._fills.clear()
 
-    def _in_order(self) -> list[Fill]:
+    def _in_order(self) -> list[_Fill]:
         """Largest first: the copy being read is then held while most of the arena is still untouched."""
-        return sorted(self._fills, key=lambda entry: -prod(entry[0].shape))
+        return sorted(self._fills, key=lambda fill: -prod(fill.tensor.shape))
 
-    def _reserve(self, layer: Linear) -> Packed:
-        panel = host().panel
-        stored = {self._checkpoint.dtype_of(weight) for weight in layer.weights}
-        dtype = self._dtype if self._dtype is not None else stored.pop() if len(stored) == 1 else np.dtype(np.float32)
-        width = host().padded(layer.outputs) * (1 + layer.gated)
-        packed = Packed(self.arena.zeros((width // panel, layer.inputs, panel), dtype), self.arena.zeros((width,)))
-        start = 0
-        for part, weight in enumerate(layer.weights):
-            rows = np.arange(weight.shape[0])
-            columns = (rows // panel * 2 + part) * panel + rows % panel if layer.gated else start + rows
-            start += len(rows)
-            self._kept[weight] = dtype
-            self._fills.append((weight, partial(_pack, packed.panels, columns)))
+    def _reserve(self, layer: Linear, weights: list[Tensor]) -> Packed:
+        panel, operand = host().panel, self._choose(weights[0])
+        counts = [-(-weight.shape[0] // panel) for weight in weights]
+        panels = self.arena.zeros((sum(counts), -(-layer.inputs // BLOCK)), operand.block)
+        bias = self.arena.zeros((sum(counts), panel))
+        for part, weight in enumerate(weights):
+            own = slice(part, None, len(weights)) if layer.gated else slice(sum(counts[:part]), sum(counts[: part + 1]))
+            self._fills.append(_Fill(weight, panels[own], operand))
             if layer.biases:
-                self._fills.append((layer.biases[part], partial(_scatter, packed.bias, columns)))
-        return packed
+                self._fills.append(_Fill(layer.biases[layer.weights.index(weight)], bias[own]))
+        return Packed(weights, operand, panels, bias)
 
 
-def _scatter(out: NDArray[np.float32], columns: NDArray[Any], values: NDArray[Any], _: Team) -> None:
-    out[columns] = values
-
-
-def _pack(panels: NDArray[Any], columns: NDArray[Any], matrix: NDArray[Any], team: Team) -> None:
-    _, inputs, panel = panels.shape
-    if matrix.dtype != panels.dtype:
-        with np.errstate(over="ignore"):  # Casts from bfloat16 report no overflow, so every result is looked at.
-            matrix = matrix.astype(panels.dtype)
-        if np.isinf(matrix).any():
-            raise OverflowError
-    lanes = columns % panel
-    if panels.dtype.name == "bfloat16":  # Lanes i and i + panel/2 share a 32-bit word.
-        lanes = lanes % (panel // 2) * 2 + lanes // (panel // 2)
-    row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
-    program = Program()
-    program.add(
-        "packing",
-        f"pack_{panels.dtype.name}",
-        Grid(rows=2 * panel),
-        source=matrix,
-        row_step=row_step,
-        column_step=column_step,
-        inputs=inputs,
-        places=columns // panel * inputs * panel + lanes,
-        out=panels,
-    )
-    team.run(program, len(matrix))
+def _spread(out: NDArray[np.float32], vector: Rows) -> None:
+    values = np.asarray(vector[:], np.float32)
+    out.flat[: len(values)] = values

@@ -1,11 +1,14 @@
 """Rotary embeddings, writing KV, and paged attention.
 
 A token's key or value is 16-bit integers and a float32 scale of its own. That has a tenth of float16's error,
-which moved SmolLM2's logits by up to 0.06, for 3% more memory. Float32 KV has the same layout.
+which moved SmolLM2's logits by up to 0.06, for 3% more memory. Float32 and 8-bit KV have the same layout.
 
-Within a page, one head of one layer is the scales of the keys and of the values, then keys as
-[PAGE / PANEL, head_size, PANEL], then values as [padded head_size / PANEL, PAGE, PANEL]. Both are panels,
-so attention runs on the same tile as the weights do.
+Within a page, one head of one layer is the scales of the keys and of the values, then keys as PAGE / PANEL panels of
+head_size depths, then values as padded head_size / PANEL panels of PAGE depths. So attention runs on the same tile as
+the weights do.
+
+Where the tile multiplies 16-bit integers, no sum can overflow: a query and a key are each at most LENGTH long, and a
+span's weights add up to at most MASS.
 """
 
 import math
@@ -14,11 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from forebay.backends.cpu.kernels.native import Floats, Ints, Job, Stored, function, inline, kernel
+from forebay.backends.cpu.kernels.stored import sums_integers, together
 from forebay.backends.cpu.kernels.tile import (
+    LINE,
     ROWS,
     Tile,
     accumulate,
-    load_tile,
+    as_floats,
+    merge_tile,
     scale_tile,
     split,
     staged,
@@ -28,8 +34,9 @@ from forebay.backends.cpu.kernels.tile import (
 from forebay.backends.cpu.kernels.vector import (
     LOG2_E,
     PANEL,
-    Vector,
     exp2,
+    first_lane,
+    fma,
     item_bytes,
     keep,
     largest,
@@ -40,11 +47,14 @@ from forebay.backends.cpu.kernels.vector import (
     splat,
     store,
     store_first,
+    store_items,
+    store_shorts,
     total,
 )
+from forebay.backends.cpu.operands import kv_operands
 from forebay.backends.cpu.target import LOWEST, PAGE, QUERY_ROWS, SCALES, SEGMENT, STRIDE
 
-WIDTHS = "int16", "float32"
+LENGTH, MASS = np.float32(46_000), np.float32(32_767)
 SPAN = 256
 """Softmax is rescaled at multiples of this absolute position, wherever the prompt was cut. Its scores fit in L1."""
 
@@ -80,20 +90,39 @@ def _rotate(x: Floats, turns: Floats, half: int) -> None:
 
 
 @inline
-def _narrow(x: Floats, size: int, out: Stored, step: int) -> Any:
-    """Write x over its scale, a vector every `step`, and return the scale. Both are finite whatever x holds."""
-    top = splat(1e-12)
+def _measure(x: Floats, size: int) -> tuple[Any, Any]:
+    """The largest magnitude, which is finite and positive whatever x holds, and the length."""
+    top, squares = splat(1e-12), splat(0.0)
     for i in range(0, size, PANEL):
         values = keep(load(x + i), 0, size - i, 0.0)
-        top = maximum(values, maximum(values * -1.0, top))
-    scale = largest(minimum(top, 1e30)) / np.float32(32767)
+        top, squares = maximum(values, maximum(values * -1.0, top)), fma(values, values, squares)
+    return largest(minimum(top, 1e30)), np.sqrt(total(squares))
+
+
+@inline
+def _narrow(x: Floats, size: int, out: Stored, by_length: int) -> Any:
+    """Write x over its scale, padded with zeros, and return the scale. Both are finite whatever x holds."""
+    most = np.float32(127 if item_bytes(out) == 1 else 32767)
+    top, length = _measure(x, size)
+    scale = length / LENGTH if by_length and top / most < length / LENGTH < 1e30 else top / most
     for i in range(0, size, PANEL):
-        values = keep(load(x + i), 0, size - i, 0.0) / scale
-        store(out + i // PANEL * step, maximum(minimum(values, 32767.0), -32767.0))
+        store_items(out + i, maximum(minimum(keep(load(x + i), 0, size - i, 0.0) / scale, most), -most))
     return scale
 
 
-@kernel(*WIDTHS)
+@inline
+def _place(like: Stored, depth: int, lane: int) -> int:
+    return (depth // together(like) * PANEL + lane) * together(like) + depth % together(like)
+
+
+@inline
+def _keys(page: Stored, size: int, slot: int) -> Stored:
+    """The panel that has a slot's key. Its depth is even."""
+    scales: int = SCALES // item_bytes(page)
+    return page + scales + slot // PANEL * PANEL * (size + size % 2)
+
+
+@kernel(*kv_operands())
 def write_kv(
     job: Job,
     qkv: Floats,
@@ -120,11 +149,16 @@ def write_kv(
                 _rotate(qkv + row * stride + head * size, turns + row * turns_stride, size // 2)
         page, slot = kv + slots[row] // PAGE * page_stride + job.group * head_stride, slots[row] % PAGE
         scales = recast(page, qkv)
-        scales[slot] = _narrow(key, size, narrowed, PANEL)
-        scales[PAGE + slot] = _narrow(value, size, page + SCALES + PAGE * size + slot * PANEL, PAGE * PANEL)
-        lane = page + SCALES + slot // PANEL * size * PANEL + slot % PANEL
-        for i in range(size):
-            lane[i * PANEL] = narrowed[i]
+        scales[slot] = _narrow(key, size, narrowed, sums_integers(kv))
+        lane = _keys(page, size, slot) + _place(kv, 0, slot % PANEL)
+        for step in range((size + together(kv) - 1) // together(kv)):
+            for i in range(together(kv)):
+                lane[step * together(kv) * PANEL + i] = narrowed[step * together(kv) + i]
+        scales[PAGE + slot] = _narrow(value, size, narrowed, 0)
+        for d in range(0, size, PANEL):
+            lanes = _keys(page, size, PAGE) + d * PAGE + _place(kv, slot, 0)
+            for i in range(PANEL):
+                lanes[i * together(kv)] = narrowed[d + i]
 
 
 @inline
@@ -135,7 +169,7 @@ def _page(head: Head, position: int) -> Stored:
 
 @inline
 def _values(head: Head, position: int, d: int) -> Stored:
-    return _page(head, position) + SCALES + (head.size + d) * PAGE
+    return _keys(_page(head, position), head.size, PAGE) + d * PAGE
 
 
 # Pages are scattered, so both loops below prefetch the panel that is read next: a decode's attention is 25% faster.
@@ -144,57 +178,78 @@ def _values(head: Head, position: int, d: int) -> Stored:
 @function
 def _score_keys(zeros: Tile, queries: Floats, head: Head, start: int, stop: int, scores: Floats) -> None:
     """Row ROWS of `scores` receives the values' scales, which lie beside the keys' own."""
-    pace = PANEL * item_bytes(head.first_page)
     for position in range(start, stop, PANEL):
-        page, panel, tile = _page(head, position), position % PAGE * head.size, zeros
-        ahead = _page(head, position + PAGE) + panel if position + PAGE < stop else _values(head, start, 0)
+        page, slot, tile = _page(head, position), position % PAGE, zeros
+        keys = _keys(page, head.size, slot)
+        later = _page(head, position + PAGE) + slot * head.size
+        ahead = later if position + PAGE < stop else _values(head, start, 0)
         for d in range(0, head.size, SEGMENT):
-            keys, left = page + SCALES + panel + d * PANEL, queries + staged(0, d, QUERY_ROWS)
-            tile = accumulate(tile, left, keys, min(SEGMENT, head.size - d), ahead, pace)
-        scales = recast(page, scores) + position % PAGE
-        store_tile(scale_tile(tile, load(scales)), scores + position % SPAN, STRIDE)
-        store(scores + ROWS * STRIDE + position % SPAN, load(scales + PAGE))
+            left = queries + staged(page, 0, d, QUERY_ROWS)
+            tile = accumulate(tile, left, keys + d * PANEL, min(SEGMENT, head.size - d), ahead, LINE)
+        scales = recast(page, scores) + slot
+        store_tile(scale_tile(as_floats(tile, page), load(scales)), scores + position % SPAN, STRIDE)
+        store(scores + ROWS * STRIDE + position % SPAN, keep(load(scales + PAGE), 0, stop - position, 0.0))
 
 
 @function
-def _weigh_values(like: Tile, weights: Floats, head: Head, start: int, stop: int, sums: Floats, width: int) -> None:
-    pace = PANEL * item_bytes(head.first_page)
+def _weigh_values(
+    zeros: Tile, weights: Floats, factors: Floats, head: Head, start: int, stop: int, sums: Floats, width: int
+) -> None:
     for d in range(0, width, PANEL):
-        tile = load_tile(like, sums + d, width)
-        afterwards = _values(head, start, d + PANEL) if d + PANEL < width else _page(head, stop)
+        tile, afterwards = zeros, _values(head, start, d + PANEL) if d + PANEL < width else _page(head, stop)
         for position in range(start, stop, PAGE):
             ahead = _values(head, position + PAGE, d) if position + PAGE < stop else afterwards
             depth = min(PAGE, stop - position)  # Later slots may hold anything, and 0 * NaN is NaN.
-            tile = accumulate(tile, weights + position % SPAN, _values(head, position, d), depth, ahead, pace)
-        store_tile(tile, sums + d, width)
+            left = weights + staged(ahead, 0, position % SPAN, 0)
+            tile = accumulate(tile, left, _values(head, position, d), depth, ahead, LINE)
+        merge_tile(as_floats(tile, afterwards), sums + d, width, factors)
 
 
 @inline
-def _soften(scores: Floats, scales: Floats, start: int, stop: int, low: int, high: int, state: Floats) -> Vector:
+def _stage_query(like: Stored, query: Floats, size: int, out: Floats) -> Any:
+    """Returns what its scores must be multiplied by, which is NaN if the query is not finite."""
+    if not sums_integers(like):
+        for d in range(0, size, PANEL):
+            store(out + staged(like, 0, d, QUERY_ROWS), load(query + d))
+        return np.float32(1)
+    top, length = _measure(query, size)
+    scale = max(top / MASS, length / LENGTH) + length * np.float32(0)
+    for d in range(0, size, PANEL):
+        store_shorts(out + staged(like, 0, d, QUERY_ROWS), keep(load(query + d), 0, size - d, 0.0) / scale)
+    return scale
+
+
+@inline
+def _soften(
+    like: Stored, scores: Floats, scales: Floats, start: int, stop: int, low: int, high: int, state: Floats
+) -> tuple[Any, Any]:
     """Turn one query's scores into weights for the stored values, zero outside low to high.
 
-    `state` is the running total of the weights in each lane, then the running maximum of the scores.
-    Returns the factor by which the sums of earlier spans shrink.
+    `state` is the running total of the weights in each lane, the running maximum of the scores, and their factor.
+    Returns the factors for the sums of earlier spans, and for those of this one.
     """
-    before = load(state + PANEL)
-    top = before
+    before, factor, tops = state[PANEL], state[PANEL + 1], splat(-np.inf)
     for i in range(start, stop, PANEL):
         if i < low or i + PANEL > high:
             store(scores + i, keep(load(scores + i), low - i, high - i, -np.inf))
-        top = maximum(load(scores + i), top)
-    top = splat(largest(top))
-    shrink = exp2(before - top)
-    mass = load(state) * shrink
+        tops = maximum(load(scores + i), tops)
+    top = state[PANEL] = max(before, largest(tops) * factor)
+    shrink = exp2(splat(before - top))
+    mass, scaled = load(state) * shrink, splat(1e-34)
     for i in range(start, stop, PANEL):
-        weights = exp2(load(scores + i) - top)
+        weights = exp2(fma(load(scores + i), factor, -top))
         store(scores + i, weights * load(scales + i))
-        mass = mass + weights
+        mass, scaled = mass + weights, scaled + load(scores + i)
     store(state, mass)
-    store(state + PANEL, top)
-    return shrink
+    if not sums_integers(like):
+        return first_lane(shrink), np.float32(1)
+    unit = total(scaled) / MASS
+    for i in range(start, stop, PANEL):
+        store_shorts(scores + i // 2, load(scores + i) * (np.float32(1) / unit))
+    return first_lane(shrink), unit
 
 
-@kernel(*WIDTHS)
+@kernel(*kv_operands())
 def attend(
     job: Job,
     blocks: Ints,
@@ -217,18 +272,18 @@ def attend(
     kv_head, first, count = block[0], block[1], block[2]
     width = (size + PANEL - 1) // PANEL * PANEL
     ends = recast(job.scratch, blocks)
-    states = job.scratch + 2 * QUERY_ROWS
+    factors = job.scratch + 2 * QUERY_ROWS
+    states = factors + 2 * QUERY_ROWS
     sums = states + QUERY_ROWS * 2 * PANEL
     scores = sums + QUERY_ROWS * width
     queries = scores + (ROWS + 1) * STRIDE
     for row in range(count):
         token, member = (first + row) // group, (first + row) % group
+        query, state = qkv + token * stride + (kv_head * group + member) * size, states + row * 2 * PANEL
         ends[row] = positions[token] + 1
-        store(states + row * 2 * PANEL, splat(0.0))
-        store(states + row * 2 * PANEL + PANEL, splat(LOWEST))
+        store(state, splat(0.0))
+        state[PANEL], state[PANEL + 1] = LOWEST, _stage_query(kv, query, size, queries + row * STRIDE) * scale * LOG2_E
         for d in range(0, size, PANEL):
-            query = load(qkv + token * stride + (kv_head * group + member) * size + d)
-            store(queries + staged(row, d, QUERY_ROWS), query * (scale * LOG2_E))
             store(sums + row * width + d, splat(0.0))
 
     head = Head(kv + kv_head * head_stride, page_stride, page_tables + block[3], (ends[count - 1] - 1) // PAGE, size)
@@ -239,13 +294,15 @@ def attend(
             start, stop = max(span, (ends[low] - window) // PAGE * PAGE), min(span + SPAN, ends[high - 1])
             if start >= stop:
                 continue
-            with_tile(_score_keys, high - low, (queries + low * STRIDE, head, start, stop, scores))
+            with_tile(_score_keys, kv, high - low, (queries + low * STRIDE, head, start, stop, scores))
             for row in range(low, high):
-                own, scales = scores + ((row - low) * STRIDE - span), scores + (ROWS * STRIDE - span)
-                shrink = _soften(own, scales, start, stop, ends[row] - window, ends[row], states + row * 2 * PANEL)
-                for place in range(row * width, (row + 1) * width, PANEL):
-                    store(sums + place, load(sums + place) * shrink)
-            with_tile(_weigh_values, high - low, (scores, head, start, stop, sums + low * width, width))
+                own, end, state = scores + (row - low) * STRIDE, ends[row] - span, states + row * 2 * PANEL
+                factors[2 * row], factors[2 * row + 1] = _soften(
+                    kv, own, scores + ROWS * STRIDE, start - span, stop - span, end - window, end, state
+                )
+            with_tile(
+                _weigh_values, kv, high - low, (scores, factors + 2 * low, head, start, stop, sums + low * width, width)
+            )
 
     for row in range(count):
         token, member = (first + row) // group, (first + row) % group

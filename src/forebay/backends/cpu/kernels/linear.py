@@ -1,10 +1,11 @@
-"""Matrix products and embedding look-ups over packed weights, and the packing itself.
+"""Matrix products and embedding look-ups over packed weights.
 
-A matrix is stored as panels of PANEL outputs, each [inputs, PANEL], so a product reads it once, front to back.
+A matrix is stored as panels of PANEL outputs, each a run of blocks, so a product reads it once, front to back.
 """
 
 from forebay.backends.cpu.kernels.native import Floats, Ints, Job, Stored, function, inline, kernel
-from forebay.backends.cpu.kernels.tile import ROWS, Tile, accumulate, split, staged, store_tile, with_tile
+from forebay.backends.cpu.kernels.stored import block_items, stage, tile_rows, widen
+from forebay.backends.cpu.kernels.tile import LINE, ROWS, Tile, accumulate, split, staged, store_tile, with_tile
 from forebay.backends.cpu.kernels.vector import (
     LOG2_E,
     PANEL,
@@ -17,11 +18,12 @@ from forebay.backends.cpu.kernels.vector import (
     minimum,
     store,
 )
-from forebay.backends.cpu.target import SEGMENT
+from forebay.backends.cpu.operands import weight_operands
+from forebay.backends.cpu.target import ADD, MULTIPLY, SEGMENT
+from forebay.models.formats import BLOCK
 from forebay.models.ops import Activation
 
 SILU, GELU_TANH, RELU = int(Activation.SILU), int(Activation.GELU_TANH), int(Activation.RELU)
-WIDTHS = "bfloat16", "float16", "float32"
 LOOKAHEAD = 4096
 """Bytes that a lone tile prefetches ahead of itself."""
 
@@ -47,12 +49,12 @@ def _multiply(
     tile: Tile, x: Floats, rows: int, panel: Stored, depth: int, ahead: Stored, pace: int, out: Floats
 ) -> None:
     for k in range(0, depth, SEGMENT):
-        later = ahead + k * pace // item_bytes(panel)
-        tile = accumulate(tile, x + staged(0, k, rows), panel + k * PANEL, min(SEGMENT, depth - k), later, pace)
+        left, read = x + staged(panel, 0, k, rows), k // BLOCK * block_items(panel)
+        tile = accumulate(tile, left, panel + read, min(SEGMENT, depth - k), ahead + read * pace // LINE, pace)
     store_tile(tile, out, PANEL)
 
 
-@kernel(*WIDTHS)
+@kernel(*weight_operands())
 def linear(
     job: Job,
     x: Floats,
@@ -62,8 +64,8 @@ def linear(
     bias: Floats,
     activation: int,
     gated: int,
-    residual: Floats,
-    has_residual: int,
+    other: Floats,
+    combine: int,
     out: Floats,
     out_stride: int,
 ) -> None:
@@ -72,30 +74,42 @@ def linear(
     sums, left = job.scratch, job.scratch + 2 * ROWS * PANEL
     if job.fresh:
         for row in range(rows):
-            for k in range(0, inputs, PANEL):
-                store(left + staged(row, k, rows), load(x + (job.first + row) * x_stride + k))
+            for k in range(0, inputs, BLOCK):
+                stage(weights, x + (job.first + row) * x_stride + k, inputs - k, left + staged(weights, row, k, rows))
 
-    parts, size = 1 + gated, inputs * PANEL
-    tiles = (rows + ROWS - 1) // ROWS
-    pace = max(1, PANEL * item_bytes(weights) // tiles)
+    parts, size = 1 + gated, (inputs + BLOCK - 1) // BLOCK * block_items(weights)
+    tiles = (rows + tile_rows(weights) - 1) // tile_rows(weights)
+    pace = (LINE + tiles - 1) // tiles
     for index in range(tiles):
         low, high = split(rows, tiles, index)
         for part in range(parts):
             panel = weights + (job.group * parts + part) * size
             # Several tiles share out the prefetching of the next job's weights, so memory never waits for arithmetic.
             ahead = panel + (parts * size + size * index // tiles if tiles > 1 else LOOKAHEAD // item_bytes(weights))
-            arguments = (left + staged(low, 0, rows), rows, panel, inputs, ahead, pace, sums + part * ROWS * PANEL)
-            with_tile(_multiply, high - low, arguments)
+            arguments = (
+                left + staged(weights, low, 0, rows),
+                rows,
+                panel,
+                inputs,
+                ahead,
+                pace,
+                sums + part * ROWS * PANEL,
+            )
+            with_tile(_multiply, weights, high - low, arguments)
         for row in range(high - low):
             offsets = bias + job.group * parts * PANEL
             y = _activate(load(sums + row * PANEL) + load(offsets), activation)
             if gated:
                 y = y * (load(sums + (ROWS + row) * PANEL) + load(offsets + PANEL))
             place = (job.first + low + row) * out_stride + job.group * PANEL
-            store(out + place, y + load(residual + place) if has_residual else y)
+            if combine == ADD:
+                y = y + load(other + place)
+            elif combine == MULTIPLY:
+                y = y * load(other + place)
+            store(out + place, y)
 
 
-@kernel(*WIDTHS)
+@kernel(*weight_operands())
 def embed(
     job: Job, ids: Ints, weights: Stored, width: int, residual: Floats, has_residual: int, out: Floats, out_stride: int
 ) -> None:
@@ -103,19 +117,9 @@ def embed(
     for row in range(job.first, job.last):
         if ids[row] < 0:
             continue
-        panel, lane = weights + ids[row] // PANEL * width * PANEL, ids[row] % PANEL
-        for k in range(width):
-            store(job.scratch + k * PANEL, load(panel + k * PANEL))
-        for k in range(width):
-            value, place = job.scratch[k * PANEL + lane], row * out_stride + k
-            out[place] = value + residual[place] if has_residual else value
-
-
-@kernel(*WIDTHS)
-def pack(job: Job, source: Stored, row_step: int, column_step: int, inputs: int, places: Ints, out: Stored) -> None:
-    """Write each row of `source` down a lane of a panel, starting at its place."""
-    for start in range(0, inputs, 64):  # Short runs keep the lines being written in the first-level cache.
-        for row in range(job.first, job.last):
-            values, lane = source + row * row_step, out + places[row]
-            for k in range(start, min(inputs, start + 64)):
-                lane[k * PANEL] = values[k * column_step]
+        blocks = (width + BLOCK - 1) // BLOCK
+        for block in range(blocks):
+            widen(weights + (ids[row] // PANEL * blocks + block) * block_items(weights), job.scratch)
+            for k in range(min(BLOCK, width - block * BLOCK)):
+                value, place = job.scratch[k * PANEL + ids[row] % PANEL], row * out_stride + block * BLOCK + k
+                out[place] = value + residual[place] if has_residual else value

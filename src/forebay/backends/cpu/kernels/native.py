@@ -10,6 +10,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
+from forebay.backends.cpu.operands import Operand
+
 F = TypeVar("F", bound=Callable[..., Any])
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 
@@ -30,12 +32,11 @@ class Ints(Pointer, Protocol): ...
 
 
 class Stored(Pointer, Protocol):
-    """Weights or KV in their stored width. A kernel that takes them is compiled once for each width."""
+    """Weights or KV as they are stored. A kernel that takes them is compiled once for each operand."""
 
 
-# Numba has no 16-bit floats. These only carry the bits, and tell `load` how to widen them.
-BF16, F16 = (types.Integer(name, bitwidth=16, signed=False) for name in ("bfloat16_bits", "float16_bits"))
-STORED = {"bfloat16": BF16, "float16": F16, "float32": types.float32, "int16": types.int16}
+OPERANDS: dict[Any, Operand] = {}
+"""By the Numba type that stands for each. It only carries the bits, and tells operations how to read them."""
 FLOATS, INTS = types.CPointer(types.float32), types.CPointer(types.int64)
 PARAMETERS = {
     int: types.int64,
@@ -107,6 +108,21 @@ def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
+def loop(builder: Any, count: Any, values: list[Any], body: Callable[[Any, list[Any]], list[Any]]) -> list[Any]:
+    """Emit `values = body(index, values)`, `count` times. That must be at least once."""
+    zero, before, start = cgutils.ir.IntType(64)(0), builder.block, builder.append_basic_block()
+    builder.branch(start)
+    builder.position_at_end(start)
+    index, *current = nodes = [builder.phi(value.type) for value in (zero, *values)]
+    results = [builder.add(index, zero.type(1)), *body(index, current)]
+    for node, first, later in zip(nodes, (zero, *values), results, strict=True):
+        node.add_incoming(first, before)
+        node.add_incoming(later, builder.block)
+    builder.cbranch(builder.icmp_signed("<", results[0], count), start, end := builder.append_basic_block())
+    builder.position_at_end(end)
+    return results[1:]
+
+
 def overload_operator(operation: Any, left: Any, implementation: Callable[..., Any]) -> None:
     def select(a: Any, b: Any) -> Any:
         def apply(a: Any, b: Any) -> Any:
@@ -125,14 +141,28 @@ def _advance(builder: Any, pointer: Any, offset: Any) -> Any:
 overload_operator(operator.add, types.CPointer, _advance)
 
 
-def kernel(*widths: str) -> Callable[[F], F]:
-    """Make `source(job, ...)` callable from a program, as "name" or, for each stored width given, as "name_width"."""
+def fact(of: Callable[[Operand], int]) -> Callable[[Stored], int]:
+    """A constant that follows from a pointer's operand."""
+    return primitive(types.int64)(lambda _, __, *, kinds: cgutils.ir.IntType(64)(int(of(OPERANDS[kinds[0].dtype]))))
+
+
+def _stored(operand: Operand) -> Any:
+    item = types.Integer(
+        f"stored_{operand.name}", bitwidth=8 if operand.format.scales else operand.format.bits, signed=True
+    )
+    OPERANDS[item] = operand
+    return types.CPointer(item)
+
+
+def kernel(*operands: Operand) -> Callable[[F], F]:
+    """Make `source(job, ...)` callable from a program, as "name" or, for each operand, as "name_operand"."""
 
     def declare(source: F) -> F:
         annotations = {name: kind for name, kind in source.__annotations__.items() if name not in ("job", "return")}
-        for width in widths or [""]:
-            kinds = [types.CPointer(STORED[width]) if a is Stored else PARAMETERS[a] for a in annotations.values()]
-            name = f"{source.__name__}_{width}".rstrip("_")
+        for name, stored in (
+            {f"{source.__name__}_{o.name}": _stored(o) for o in operands} or {source.__name__: None}
+        ).items():
+            kinds = [stored if a is Stored else PARAMETERS[a] for a in annotations.values()]
             ENTRIES[name] = Entry(_entry(function(source), kinds), JOB_SIGNATURE, list(annotations))
         return source
 

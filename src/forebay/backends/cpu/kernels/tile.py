@@ -1,62 +1,80 @@
-"""The register tile, a tuple of up to ROWS vectors, and the one multiply-add loop that every product runs.
+"""The register tile, a tuple of up to ROWS vectors, and the multiply-add loops that every product runs.
 
-Each output is a single chain of fused multiply-adds in order of depth, so a tile's height cannot change its bits.
+Each output is a single chain of steps in order of depth, so a tile's height cannot change its bits.
 """
 
+from functools import partial
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from forebay.backends.cpu.kernels.native import Floats, Stored, inline, primitive
+from forebay.backends.cpu.kernels import dots
+from forebay.backends.cpu.kernels.native import OPERANDS, Stored, inline, loop, primitive
+from forebay.backends.cpu.kernels.stored import (
+    QUADS,
+    SCALE,
+    SCALED_SUM,
+    STARTS,
+    emit_factor,
+    emit_quad,
+    emit_step,
+    emit_widened,
+    staged_words,
+    step_bytes,
+)
 from forebay.backends.cpu.kernels.vector import (
-    PANEL,
+    F32,
+    I32,
+    I64,
+    LANES,
+    ROUNDER,
     VECTOR,
+    WORDS,
     Vector,
     emit_fma,
     emit_load,
+    emit_offset,
+    emit_prefetch,
     emit_store,
-    load,
-    prefetch,
+    emit_vector,
+    repeat,
 )
+from forebay.backends.cpu.operands import Operand
 from forebay.backends.cpu.target import SEGMENT, STRIDE, host
+from forebay.models.formats import BLOCK
 
-ROWS = host().rows
+ROWS, LINE = host().rows, 64
 Tile = tuple[Vector, ...]
+Rows = list[Any]
 
 
-def _with_tile(typing: Any, body: Any, rows: Any, arguments: Any) -> Any:
-    calls = [body.get_call_type(typing, (types.UniTuple(VECTOR, n + 1), *arguments), {}) for n in range(ROWS)]
+def _with_tile(typing: Any, body: Any, like: Any, rows: Any, arguments: Any) -> Any:
+    tiles = [types.UniTuple(VECTOR, n + 1) for n in range(OPERANDS[like.dtype].rows)]
+    calls = [body.get_call_type(typing, (tile, *arguments), {}) for tile in tiles]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         end = builder.append_basic_block()
-        switch = builder.switch(values[1], end)
+        switch = builder.switch(values[2], end)
         for height, typed in enumerate(calls, 1):
             builder.position_at_end(builder.append_basic_block())
             switch.add_case(height, builder.block)
             zeros = context.get_constant_null(typed.args[0])
-            context.get_function(body, typed)(builder, [zeros, *cgutils.unpack_tuple(builder, values[2])])
+            context.get_function(body, typed)(builder, [zeros, *cgutils.unpack_tuple(builder, values[3])])
             builder.branch(end)
         builder.position_at_end(end)
         return context.get_dummy_value()
 
-    return types.void(body, types.int64, arguments), generate
+    return types.void(body, like, types.int64, arguments), generate
 
 
 with_tile = intrinsic(_with_tile)
-"""with_tile(body, rows, arguments) calls body(a tile of zeros, *arguments), compiled once for each height."""
+"""with_tile(body, a panel, rows, arguments) calls body(a tile of zeros, *arguments), compiled once for each height."""
 
 
 def _row_addresses(builder: Any, tile: Any, pointer: Any, stride: Any) -> list[Any]:
     return [builder.gep(pointer, [builder.mul(stride, stride.type(row))]) for row in range(tile.type.count)]
-
-
-@primitive(lambda tile, *_: tile)
-def load_tile(builder: Any, like: Any, pointer: Any, stride: Any) -> Any:
-    rows = [emit_load(builder, address) for address in _row_addresses(builder, like, pointer, stride)]
-    return cgutils.pack_array(builder, rows)
 
 
 @primitive(types.void)
@@ -65,33 +83,108 @@ def store_tile(builder: Any, tile: Any, pointer: Any, stride: Any) -> None:
         emit_store(builder, address, builder.extract_value(tile, row))
 
 
+@primitive(types.void)
+def merge_tile(builder: Any, tile: Any, pointer: Any, stride: Any, factors: Any) -> None:
+    """Each row in memory becomes itself times the first of its two `factors`, plus the tile's times the second."""
+    for row, address in enumerate(_row_addresses(builder, tile, pointer, stride)):
+        old, new = (builder.load(builder.gep(factors, [I64(2 * row + side)])) for side in (0, 1))
+        kept = builder.fmul(emit_load(builder, address), emit_vector(builder, old))
+        emit_store(builder, address, emit_fma(builder, builder.extract_value(tile, row), new, kept))
+
+
 @primitive(lambda tile, *_: tile)
 def scale_tile(builder: Any, tile: Any, factors: Any) -> Any:
     return cgutils.pack_array(builder, [builder.fmul(row, factors) for row in cgutils.unpack_tuple(builder, tile)])
 
 
 @primitive(lambda tile, *_: tile)
-def _add_outer(builder: Any, tile: Any, x: Any, weights: Any) -> Any:
-    addresses = _row_addresses(builder, tile, x, ir.IntType(64)(STRIDE))
-    rows = [
-        emit_fma(builder, builder.load(a), weights, builder.extract_value(tile, r)) for r, a in enumerate(addresses)
-    ]
-    return cgutils.pack_array(builder, rows)
+def as_floats(builder: Any, tile: Any, like: Any, *, kinds: Any) -> Any:
+    """Products of 16-bit integers leave integers in a tile."""
+    if OPERANDS[kinds[1].dtype].dot != "int16":
+        return tile
+    rows = cgutils.unpack_tuple(builder, tile)
+    return cgutils.pack_array(builder, [builder.sitofp(builder.bitcast(row, WORDS), LANES) for row in rows])
+
+
+@primitive(lambda tile, *_: tile)
+def accumulate(builder: Any, tile: Any, x: Any, panel: Any, depth: Any, ahead: Any, pace: Any, *, kinds: Any) -> Any:
+    """tile + x[rows, depth] @ panel[depth, PANEL], prefetching `pace` bytes from `ahead` for each line that it reads."""
+
+    def fetch(index: Any, size: int) -> None:
+        start = builder.mul(index, builder.lshr(builder.mul(pace, I64(size)), I64(6)))
+        for line in range(-(-size // LINE)):
+            emit_prefetch(builder, emit_offset(builder, ahead, builder.add(start, builder.mul(pace, I64(line)))))
+
+    def step(index: Any, rows: Rows) -> Rows:
+        fetch(index, step_bytes(operand))
+        return _add_outer(builder, operand, builder.gep(x, [index]), emit_step(builder, operand, panel, index), rows)
+
+    def block(index: Any, rows: Rows) -> Rows:
+        left = builder.gep(x, [builder.mul(index, I64(operand.staged_words))])
+        codes = emit_offset(builder, panel, builder.mul(index, I64(operand.block.itemsize)))
+        fetch(index, operand.block.itemsize)
+        if operand.dot == "int8":
+            return _add_bytes(builder, operand, left, codes, rows)
+        return emit_widened(
+            builder, operand, codes, rows, lambda k, *rest: _add_outer(builder, operand, builder.gep(left, [k]), *rest)
+        )
+
+    operand = OPERANDS[kinds[2].dtype]
+    each, body = (BLOCK, block) if operand.format.scales else (operand.together, step)
+    count = builder.udiv(builder.add(depth, I64(each - 1)), I64(each))
+    return cgutils.pack_array(builder, loop(builder, count, cgutils.unpack_tuple(builder, tile), body))
+
+
+def _words(builder: Any, x: Any, rows: Rows, kind: Any = F32) -> list[Any]:
+    """The word at x in each row of the left operand, in every lane."""
+    return [repeat(builder, emit_load(builder, builder.gep(x, [I64(row * STRIDE)]), kind)) for row in range(len(rows))]
+
+
+def _add_outer(builder: Any, operand: Operand, x: Any, weights: Any, rows: Rows) -> Rows:
+    if operand.dot == "float32":
+        return [emit_fma(builder, word, weights, row) for word, row in zip(_words(builder, x, rows), rows, strict=True)]
+    return _add_dots(builder, dots.dot_bfloats if operand.dot == "bfloat16" else dots.dot_shorts, x, weights, rows)
+
+
+def _add_dots(builder: Any, dot: Any, x: Any, weights: Any, rows: Rows) -> Rows:
+    words = _words(builder, x, rows, I32)
+    return [dots.by_register(dot, builder, row, weights, word) for word, row in zip(words, rows, strict=True)]
+
+
+def _add_bytes(builder: Any, operand: Operand, x: Any, block: Any, rows: Rows) -> Rows:
+    """A block is summed exactly, in integers, and then scaled into the tile."""
+
+    def words(word: int, kind: Any = F32) -> list[Any]:
+        return _words(builder, builder.gep(x, [I64(word)]), rows, kind)
+
+    def two_quads(first: int, index: Any, sums: Rows) -> Rows:
+        for quad in (builder.add(builder.mul(index, I64(2)), I64(first + side)) for side in (0, 1)):
+            codes = emit_quad(builder, operand, block, quad)
+            sums = _add_dots(builder, partial(dots.dot_bytes, kept), builder.gep(x, [quad]), codes, sums)
+        return sums
+
+    kept = operand.format
+    quads, short = QUADS // kept.scales, dots.sums_shorts(kept)
+    for group in range(kept.scales):
+        sums = [WORDS(None)] * len(rows) if short else words(STARTS + group, I32)
+        sums = loop(builder, I64(quads // 2), sums, partial(two_quads, group * quads))
+        if short:
+            wide = (dots.by_register(dots.widen_sums, builder, pairs) for pairs in sums)
+            sums = list(map(builder.add, wide, words(STARTS + group, I32)))
+        scale = emit_factor(builder, kept, block, group)
+        excess = builder.fmul(scale, emit_vector(builder, F32(-ROUNDER)))  # Exact, since a scale has 11 bits.
+        scaled = (emit_fma(builder, builder.bitcast(row, LANES), scale, excess) for row in sums)
+        rows = list(map(partial(emit_fma, builder), scaled, words(SCALE), rows))
+    if kept.offset:
+        offset = emit_factor(builder, kept, block, kept.scales)
+        rows = list(map(partial(emit_fma, builder, offset), words(SCALED_SUM), rows))
+    return rows
 
 
 @inline
-def accumulate(tile: Tile, x: Floats, panel: Stored, depth: int, ahead: Stored, pace: int) -> Tile:
-    """tile + x[rows, depth] @ panel[depth, PANEL], prefetching `pace` bytes from `ahead` for each step of depth."""
-    for k in range(depth):
-        prefetch(ahead, k * pace)
-        tile = _add_outer(tile, x + k, load(panel + k * PANEL))
-    return tile
-
-
-@inline
-def staged(row: int, column: int, rows: int) -> int:
+def staged(like: Stored, row: int, column: int, rows: int) -> int:
     """Where a value lies in a left operand of `rows` rows, laid out as [segment, row, STRIDE]."""
-    return (column // SEGMENT * rows + row) * STRIDE + column % SEGMENT
+    return (column // SEGMENT * rows + row) * STRIDE + column % SEGMENT * staged_words(like) // BLOCK
 
 
 @inline

@@ -9,12 +9,12 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from forebay.backends.cpu.kernels.native import BF16, F16, call, inline, overload_operator, primitive
+from forebay.backends.cpu.kernels.native import call, inline, overload_operator, primitive
 from forebay.backends.cpu.target import host
 
 PANEL = host().panel
 LOG2_E = np.float32(1.4426950408889634)
-F32, I32 = ir.FloatType(), ir.IntType(32)
+F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 LANES, WORDS, SHORTS = (ir.VectorType(lane, PANEL) for lane in (F32, I32, ir.IntType(16)))
 ROUNDER = 1.5 * 2.0**23
 """Adding this to a float leaves the nearest integer in its low bits."""
@@ -35,20 +35,20 @@ VECTOR = VectorType("Vector")
 register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, LANES))
 
 
-def _indices(values: range | list[int]) -> Any:
+def indices(values: range | list[int]) -> Any:
     return ir.Constant(ir.VectorType(I32, len(values)), list(values))
 
 
-def _repeat(builder: Any, value: Any) -> Any:
-    one = builder.insert_element(ir.Constant(ir.VectorType(value.type, PANEL), None), value, I32(0))
-    return builder.shuffle_vector(one, one, _indices([0] * PANEL))
+def repeat(builder: Any, value: Any, lanes: int = PANEL) -> Any:
+    one = builder.insert_element(ir.Constant(ir.VectorType(value.type, lanes), None), value, I32(0))
+    return builder.shuffle_vector(one, one, indices([0] * lanes))
 
 
 def emit_vector(builder: Any, value: Any) -> Any:
     """A vector as it is, or a float in every lane."""
     if isinstance(value.type, ir.VectorType):
         return value
-    return _repeat(builder, value if value.type == F32 else builder.fptrunc(value, F32))
+    return repeat(builder, value if value.type == F32 else builder.fptrunc(value, F32))
 
 
 def emit_fma(builder: Any, *operands: Any) -> Any:
@@ -56,11 +56,11 @@ def emit_fma(builder: Any, *operands: Any) -> Any:
 
 
 def emit_load(builder: Any, pointer: Any, kind: Any = LANES) -> Any:
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=2)
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
 def _emit_larger(builder: Any, a: Any, b: Any) -> Any:
@@ -71,8 +71,8 @@ def _emit_smaller(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), a, b)
 
 
-def _emit_below(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", _indices(range(PANEL)), _repeat(builder, builder.trunc(count, I32)))
+def emit_below(builder: Any, count: Any, lanes: int = PANEL) -> Any:
+    return builder.icmp_signed("<", indices(range(lanes)), repeat(builder, builder.trunc(count, I32), lanes))
 
 
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Vector]:
@@ -82,7 +82,7 @@ def _lanewise(emit: Callable[..., Any]) -> Callable[..., Vector]:
 def _reduction(emit: Callable[..., Any]) -> Callable[[Vector], Any]:
     def fold(builder: Any, value: Any) -> Any:
         while (half := value.type.count // 2) > 0:
-            low, high = (builder.shuffle_vector(value, value, _indices(range(i, i + half))) for i in (0, half))
+            low, high = (builder.shuffle_vector(value, value, indices(range(i, i + half))) for i in (0, half))
             value = emit(builder, low, high)
         return builder.extract_element(value, I32(0))
 
@@ -93,6 +93,7 @@ splat = _lanewise(lambda _, value: value)
 fma = _lanewise(emit_fma)
 maximum, minimum = _lanewise(_emit_larger), _lanewise(_emit_smaller)
 largest, total = _reduction(_emit_larger), _reduction(ir.IRBuilder.fadd)
+first_lane = primitive(types.float32)(lambda builder, x: builder.extract_element(x, I32(0)))
 overload_operator(operator.add, VectorType, _lanewise(ir.IRBuilder.fadd))
 overload_operator(operator.sub, VectorType, _lanewise(ir.IRBuilder.fsub))
 overload_operator(operator.mul, VectorType, _lanewise(ir.IRBuilder.fmul))
@@ -107,31 +108,29 @@ def where_at_least(builder: Any, x: Any, bound: Any, then: Any, otherwise: Any) 
 @primitive(VECTOR)
 def keep(builder: Any, x: Any, start: Any, stop: Any, fill: Any) -> Any:
     """Lanes start to stop of x, with `fill` in the others, whatever those held."""
-    inside = builder.and_(builder.not_(_emit_below(builder, start)), _emit_below(builder, stop))
+    inside = builder.and_(builder.not_(emit_below(builder, start)), emit_below(builder, stop))
     return builder.select(inside, x, emit_vector(builder, fill))
 
 
-@primitive(VECTOR)
-def load(builder: Any, pointer: Any, *, kinds: Any) -> Any:
-    """PANEL values, widened exactly. Word i of bfloat16 holds lanes i and i + PANEL/2: a shift and a mask part them."""
-    if kinds[0].dtype == types.int16:
-        return builder.sitofp(emit_load(builder, pointer, SHORTS), LANES)
-    if kinds[0].dtype == F16:
-        return builder.fpext(emit_load(builder, pointer, ir.VectorType(ir.HalfType(), PANEL)), LANES)
-    if kinds[0].dtype == BF16:
-        half = PANEL // 2
-        words = emit_load(builder, pointer, ir.VectorType(I32, half))
-        low, high = builder.shl(words, _indices([16] * half)), builder.and_(words, _indices([-65536] * half))
-        return builder.bitcast(builder.shuffle_vector(low, high, _indices(range(PANEL))), LANES)
-    return emit_load(builder, pointer)
+load = primitive(VECTOR)(emit_load)
+store = primitive(types.void)(emit_store)
+
+
+def emit_rounded(builder: Any, x: Any, bits: int) -> Any:
+    """The low bits of the nearest integers."""
+    shifted = builder.bitcast(builder.fadd(x, emit_vector(builder, F32(ROUNDER))), WORDS)
+    return builder.trunc(shifted, ir.VectorType(ir.IntType(bits), PANEL))
 
 
 @primitive(types.void)
-def store(builder: Any, pointer: Any, x: Any, *, kinds: Any) -> None:
-    """Store as float32, or rounded to int16."""
-    if kinds[0].dtype == types.int16:
-        x = builder.trunc(builder.bitcast(builder.fadd(x, emit_vector(builder, F32(ROUNDER))), WORDS), SHORTS)
-    emit_store(builder, pointer, x)
+def store_shorts(builder: Any, pointer: Any, x: Any) -> None:
+    emit_store(builder, pointer, emit_rounded(builder, x, 16))
+
+
+@primitive(types.void)
+def store_items(builder: Any, pointer: Any, x: Any, *, kinds: Any) -> None:
+    """As float32, or rounded to narrower integers."""
+    emit_store(builder, pointer, x if (bits := kinds[0].dtype.bitwidth) == 32 else emit_rounded(builder, x, bits))
 
 
 @primitive(types.void)
@@ -142,13 +141,18 @@ def store_first(builder: Any, pointer: Any, x: Any, count: Any) -> None:
             emit_store(builder, pointer, x)
         with part:
             name = f"llvm.masked.store.v{PANEL}f32.p0"
-            call(builder, name, ir.VoidType(), x, pointer, I32(4), _emit_below(builder, count))
+            call(builder, name, ir.VoidType(), x, pointer, I32(4), emit_below(builder, count))
 
 
-@primitive(types.void)
-def prefetch(builder: Any, pointer: Any, offset_bytes: Any) -> None:
+def emit_offset(builder: Any, pointer: Any, size: Any) -> Any:
+    """So many bytes on."""
+    return builder.gep(
+        builder.bitcast(pointer, ir.IntType(8).as_pointer()), [I64(size) if isinstance(size, int) else size]
+    )
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
     """Any address is safe. Fetching into the first-level cache decodes 5% faster than into the second."""
-    address = builder.gep(builder.bitcast(pointer, ir.IntType(8).as_pointer()), [offset_bytes])
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
@@ -164,7 +168,7 @@ def recast(builder: Any, pointer: Any, like: Any) -> Any:
 
 @_lanewise
 def _add_to_exponent(builder: Any, x: Any, low_bits: Any) -> Any:
-    shifted = builder.shl(builder.bitcast(low_bits, WORDS), _indices([23] * PANEL))
+    shifted = builder.shl(builder.bitcast(low_bits, WORDS), indices([23] * PANEL))
     return builder.bitcast(builder.add(builder.bitcast(x, WORDS), shifted), LANES)
 
 

@@ -1,0 +1,75 @@
+"""The stored side of a product: its format, the arithmetic that multiplies it, and the layout that follows.
+
+A panel is PANEL outputs. Each step of a product takes one 32-bit word of the left operand, and the panel's weights for
+the depths in that word, which lie together lane by lane.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from forebay.backends.cpu.target import host
+from forebay.models.formats import BFLOAT16, BLOCK, FLOAT32, FLOATS, INT8, INT16, QUANTIZED, Format
+
+
+@dataclass(frozen=True)
+class Operand:
+    format: Format
+    dot: Literal["float32", "bfloat16", "int16", "int8"] = "float32"
+    """What the left operand is rounded to."""
+
+    @property
+    def name(self) -> str:
+        return self.format.name + (self.dot != "float32") * f"_by_{self.dot}"
+
+    @property
+    def together(self) -> int:
+        """Depths in one step."""
+        return {"float32": 1, "int8": 4}.get(self.dot, 2)
+
+    @property
+    def staged_words(self) -> int:
+        """For a block of the left operand. Bytes are followed by their scale, their scaled sum, and two starting sums."""
+        return BLOCK // self.together + 4 * (self.dot == "int8")
+
+    @property
+    def rows(self) -> int:
+        return host().byte_rows if self.dot == "int8" else host().rows
+
+    @property
+    def planes(self) -> list[int]:
+        """The bits of a code that are kept together, lowest first. Four codes' shares of a plane lie in one word."""
+        return {8: [8], 6: [4, 2], 5: [4, 1], 4: [4]}[self.format.bits]
+
+    @property
+    def block(self) -> np.dtype[Any]:
+        """BLOCK depths of a panel."""
+        kept, panel = self.format, host().panel
+        if kept.scales:
+            return np.dtype(
+                [("words", "u4", (kept.bits, panel)), ("factors", "f2", (kept.scales + kept.offset, panel))]
+            )
+        return np.dtype([("words", f"u{kept.bits * self.together // 8}", (BLOCK // self.together, panel))])
+
+
+def operand(kept: Format, rounding: bool = True) -> Operand:
+    """The fastest on this CPU. Without `rounding`, the left operand stays float32."""
+    target = host()
+    if rounding and kept.scales and (target.x86 or target.dots_bytes):
+        return Operand(kept, "int8")
+    if rounding and kept in (INT16, INT8) and target.x86:
+        return Operand(kept, "int16")
+    return Operand(kept, "bfloat16" if rounding and kept is BFLOAT16 and "avx512bf16" in target.needs else "float32")
+
+
+def _both_ways(*formats: Format) -> list[Operand]:
+    return list({operand(each, rounding): None for each in formats for rounding in (False, True)})
+
+
+def weight_operands() -> list[Operand]:
+    return _both_ways(*FLOATS.values(), *QUANTIZED)
+
+
+def kv_operands() -> list[Operand]:
+    return _both_ways(FLOAT32, INT16, INT8)

@@ -1,0 +1,82 @@
+"""From a matrix's rows to panels, a strip at a time, so that nothing the size of the matrix is made."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay.backends.cpu.operands import Operand
+from forebay.backends.cpu.program import Grid, Program, Team
+from forebay.backends.cpu.target import host
+from forebay.models.formats import BFLOAT16, BLOCK, Blocks, Format, Rows
+
+STRIP = 1 << 18
+"""Weights at a time. Their copies stay in the second-level cache."""
+STRIP_COPIES = 20
+"""The most bytes that packing makes of each."""
+QUANTIZER = "quantize_int8"
+
+
+def strip_rows(inputs: int) -> int:
+    return host().padded(max(1, STRIP // inputs))
+
+
+def pack(panels: NDArray[Any], operand: Operand, matrix: Rows, team: Team) -> None:
+    """Raises OverflowError for a weight that the format cannot hold."""
+    panel, blocks, kept = host().panel, panels.shape[1], operand.format
+    rows = strip_rows(blocks * BLOCK)
+    for first in range(0, len(panels) * panel, rows):
+        strip, out = matrix[first : first + rows], panels[first // panel : (first + rows) // panel]
+        if not isinstance(strip, Blocks):
+            strip = _plain(strip, blocks * BLOCK, np.dtype(np.float32) if kept.scales else kept.dtype)
+            strip = quantize(strip, kept, team) if kept.scales else strip
+        if isinstance(strip, Blocks):
+            _transpose(out["words"], _planes(strip.codes, operand))
+            _transpose(out["factors"], strip.factors)
+        else:
+            words = strip.view(out["words"].dtype).reshape(len(strip), blocks, -1)
+            _transpose(out["words"], words, halved=kept is BFLOAT16 and operand.together == 1)
+
+
+def quantize(strip: NDArray[np.float32], kept: Format, team: Team) -> Blocks:
+    codes, scales = np.empty(strip.shape, np.uint8), np.empty(strip.size // BLOCK, np.float32)
+    program = Program()
+    program.add("quantizing", QUANTIZER, Grid(rows=256), source=strip, bits=kept.bits, codes=codes, scales=scales)
+    team.run(program, len(scales))
+    if not np.isfinite(scales).all():
+        raise OverflowError
+    return Blocks(codes.reshape(len(strip), -1, BLOCK), scales.astype(np.float16).reshape(len(strip), -1, 1))
+
+
+def _plain(strip: NDArray[Any], width: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):  # Casts from bfloat16 report no overflow, so every result is looked at.
+        converted = np.ascontiguousarray(strip, dtype)
+    if dtype != strip.dtype and dtype != np.float32 and np.isinf(converted).any():
+        raise OverflowError
+    return np.pad(converted, ((0, 0), (0, width - strip.shape[1]))) if width > strip.shape[1] else converted
+
+
+def _planes(codes: NDArray[np.uint8], operand: Operand) -> NDArray[np.uint32]:
+    """A plane of b bits has quad q in its word q * b // 8, moved up by q * b % 8."""
+    quads = np.ascontiguousarray(codes).view(np.uint32)
+    if operand.planes == [8]:
+        return quads
+    words, below = np.zeros((*quads.shape[:2], operand.format.bits), np.uint32), 0
+    for bits in operand.planes:
+        plane = quads >> below & 0x01010101 * (2**bits - 1)
+        for quad in range(quads.shape[2]):
+            words[..., below + quad * bits // 8] |= plane[..., quad] << quad * bits % 8
+        below += bits
+    return words
+
+
+def _transpose(out: NDArray[Any], rows: NDArray[Any], halved: bool = False) -> None:
+    """From [rows, blocks, items] to [panels, blocks, items, lanes]. If `halved`, lanes i and i + half are neighbours."""
+    panel = out.shape[-1]
+    if len(rows) % panel:
+        rows = np.pad(rows, ((0, -len(rows) % panel), (0, 0), (0, 0)))
+    lanes = rows.reshape(-1, panel, *rows.shape[1:]).transpose(0, 2, 3, 1)
+    if halved:
+        out[..., 0::2], out[..., 1::2] = lanes[..., : panel // 2], lanes[..., panel // 2 :]
+    else:
+        out[...] = lanes

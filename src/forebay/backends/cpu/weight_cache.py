@@ -1,0 +1,111 @@
+"""Packed weights on disk, mapped over the arena that they were packed in. Processes that map one file share its pages.
+
+A file is the arena's stretches, each on a huge page, and then their checksum.
+"""
+
+import ctypes
+import logging
+import mmap
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay.backends.cpu import library, packing, weights
+from forebay.backends.cpu.arena import HUGE_PAGE, Arena, prefer_huge_pages
+from forebay.errors import StartupError
+from forebay.models import checkpoint, gguf_weights
+from forebay.models.cache import cache_folder, digest_of, name_for, replacing
+
+log = logging.getLogger(__name__)
+LEAST = 32 << 20
+"""A smaller model is packed in a few hundredths of a second."""
+_MAP_FIXED = 0x10
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+
+
+def fill_or_map(arena: Arena, files: list[Path], layout: object, most_bytes: int, fill: Callable[[], None]) -> None:
+    """The cache holds up to `most_bytes`, and those that were used longest ago make room."""
+    if not LEAST <= arena.used <= most_bytes:
+        return fill()
+    try:
+        code = [Path(module.__file__ or "").read_bytes() for module in (packing, weights, checkpoint, gguf_weights)]
+        path = cache_folder() / "weights" / name_for(list(map(digest_of, files)), layout, library.key(), code)
+    except OSError as error:
+        log.info("Packed weights are not cached: %s", error)
+        return fill()
+    if not _map(path, arena):
+        fill()
+        try:
+            _write(path, arena, most_bytes)
+        except OSError as error:
+            log.info("Packed weights are not cached: %s", error)
+        else:
+            _map(path, arena)
+    return None
+
+
+def _starts(arena: Arena) -> list[int]:
+    """With the checksum's last."""
+    return [0, *accumulate(-(-len(stretch) // HUGE_PAGE) * HUGE_PAGE for stretch in arena.stretches)]
+
+
+def _checksum(stretches: Iterable[NDArray[np.uint8]]) -> bytes:
+    """A plain sum, which runs at the speed of memory. It finds the holes that a crash or a full disk leaves."""
+    return (sum(int(stretch.view(np.uint64).sum()) for stretch in stretches) % 2**64).to_bytes(8)
+
+
+def _write(path: Path, arena: Arena, most_bytes: int) -> None:
+    *starts, end = _starts(arena)
+    others = sorted(((each.stat(), each) for each in path.parent.glob("*")), key=lambda entry: -entry[0].st_mtime)
+    for size, (_, other) in zip(accumulate(found.st_size for found, _ in others), others, strict=True):
+        if size + end > most_bytes:
+            other.unlink(missing_ok=True)
+    if shutil.disk_usage(cache_folder()).free < 2 * end:
+        raise OSError(f"they would take over half of the free space in {cache_folder()}")
+    with replacing(path) as file:
+        for start, stretch in zip(starts, arena.stretches, strict=True):
+            file.seek(start)
+            file.write(stretch.data)
+        file.seek(end)
+        file.write(_checksum(arena.stretches))
+
+
+def _map(path: Path, arena: Arena) -> bool:
+    """False, with the arena as it was, if the file is missing or damaged."""
+
+    def stored(start: int, size: int) -> NDArray[np.uint8]:
+        view = mmap.mmap(file.fileno(), size, offset=start, access=mmap.ACCESS_READ)
+        prefer_huge_pages(view)
+        return np.frombuffer(view, np.uint8)
+
+    *starts, end = _starts(arena)
+    with suppress(OSError), path.open("rb") as file:
+        pieces = [
+            (start + at, min(16 * HUGE_PAGE, len(own) - at))
+            for start, own in zip(starts, arena.stretches, strict=True)
+            for at in range(0, len(own), 16 * HUGE_PAGE)
+        ]
+        if (
+            len(expected := os.pread(file.fileno(), 9, end)) != 8
+            or _checksum(stored(*piece) for piece in pieces) != expected
+        ):
+            return False
+        for start, stretch in zip(starts, arena.stretches, strict=True):
+            flags = mmap.MAP_SHARED | _MAP_FIXED | getattr(mmap, "MAP_POPULATE", 0)
+            if (
+                _mmap(stretch.ctypes.data, len(stretch), mmap.PROT_READ, flags, file.fileno(), start)
+                != stretch.ctypes.data
+            ):
+                raise StartupError(f"Cannot map {path}: {os.strerror(ctypes.get_errno())}. Set --weight-cache 0.")
+        with suppress(OSError):
+            os.utime(path)
+        return True
+    return False
