@@ -78,6 +78,7 @@ def act(triton, expression, x=(1, 2)):
             "reply(Y=np.int32([self.arguments['model_version'], self.arguments['model_repository'] == str(HOME)]))",
             [1, 1],
         ),
+        ("reply(Y=np.int32([pb.get_model_dir() == str(HOME / '1')]))", [1]),
         ("self.call('echo', x * 2).exec()", [2, 4]),
         ("reply(Y=np.int32([len(list(self.call('producer', np.int32([50, 1])).exec(decoupled=True)))]))", [51]),
     ],

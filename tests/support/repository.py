@@ -21,7 +21,7 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-HOME = Path(pb.get_model_dir())
+HOME = Path(__file__).parents[1]
 
 def get(request, name="X"):
     return (tensor := pb.get_input_tensor_by_name(request, name)) and tensor.as_numpy()

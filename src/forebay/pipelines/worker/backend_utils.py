@@ -322,5 +322,5 @@ def using_decoupled_model_transaction_policy(model_config: dict[str, Any]) -> bo
 
 
 def get_model_dir() -> str:
-    """As in Triton, it is the model's folder, above that of its version."""
-    return str(context.folder.parent)
+    """As in Triton, it is the version's folder."""
+    return str(context.folder)
