@@ -48,9 +48,21 @@ async def execute(self, requests):
     responses = await asyncio.gather(*(call.async_exec() for call in calls))
     return [reply(Y=np.stack([pb.get_output_tensor_by_name(r, "Y").as_numpy() for r in responses]))]
 """
+IMPORTS = """
+def answer(self, request):
+    import argparse, colorsys, pickle
+    import model.net, shared
+    from . import helper
+    argparse.ArgumentParser().parse_args()
+    assert pickle.loads(pickle.dumps(Usual)) is Usual
+    return reply(Y=np.int32([helper.VALUE, model.net.VALUE, shared.VALUE, hasattr(colorsys, "VALUE")]))
+"""
 
 
 def fill(folder):
+    folder.python("imports", IMPORTS)
+    for value, file in enumerate(["1/model/__init__", "1/helper", "1/model/net", "shared", "1/colorsys"]):
+        folder.write(f"imports/{file}.py", f"VALUE = {value}")
     folder.python("actor", ACTOR)
     folder.python("echo")
     folder.python("producer", PRODUCER, DECOUPLED)
@@ -106,6 +118,10 @@ def test_a_model_with_no_config_completes_its_own_and_calls_others_at_once(trito
     x = np.arange(12, dtype=np.int32).reshape(4, 3)
     assert (triton.infer("completes", x) == x).all()
     assert triton.http.get_model_config("completes")["max_batch_size"] == 8
+
+
+def test_a_model_imports_as_it_does_in_triton(triton):
+    assert triton.infer("imports", ints(0)).tolist() == [1, 2, 3, 0]
 
 
 def test_reshapes_and_warm_up(triton):

@@ -92,7 +92,7 @@ def end_with(link: socket.socket) -> None:
 def main() -> None:
     if os.getpgrp() != os.getpid():
         sys.exit("A worker must be started in a session of its own.")
-    link = socket.socket(fileno=int(sys.argv[1]))
+    link = socket.socket(fileno=int(sys.argv.pop()))  # A model may parse the arguments.
     link.set_inheritable(False)
     threading.Thread(target=end_with, args=(link,), daemon=True).start()
     line = Line(link)

@@ -23,12 +23,13 @@ class PythonModel:
         self._context.line, self._context.folder = line, file.parent
         for name in ("triton_python_backend_utils", "c_python_backend_utils"):
             sys.modules[name] = backend_utils
-        sys.path[:0] = [str(file.parent), str(file.parent.parent)]
+        sys.path += [str(file.parent), str(file.parent.parent)]
         sys.dont_write_bytecode = True  # Polling would take a new __pycache__ for a change.
-        spec = importlib.util.spec_from_file_location(file.stem, file)
+        # As in Triton, the version's folder is its package, so relative imports work and the name `model` is free.
+        spec = importlib.util.spec_from_file_location(f"{file.parent.name}.{file.stem}", file)
         if not (spec and spec.loader):
             raise invalid(f"{file.name} is not a Python file.")
-        module = sys.modules[file.stem] = importlib.util.module_from_spec(spec)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         self._kind: Any = getattr(module, "TritonPythonModel", None)
         if not hasattr(self._kind, "execute"):
