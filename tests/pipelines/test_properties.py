@@ -47,7 +47,8 @@ def stream(self, request):
 CALLER = """
 def answer(self, request):
     value, fails = self.value(request)
-    call = pb.InferenceRequest("callee", ["Y"], [pb.Tensor("X", np.int32([value]))], parameters=request.parameters())
+    inputs = [pb.Tensor("X", np.int32([value]))]
+    call = pb.InferenceRequest("", 0, inputs, ["Y"], "callee", parameters=request.parameters())
     return self.response(value, True) if fails else call.exec()
 """
 LEAVES = {

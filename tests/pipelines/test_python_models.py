@@ -44,7 +44,7 @@ def auto_complete_config(config):
     return config
 
 async def execute(self, requests):
-    calls = [pb.InferenceRequest("echo", ["Y"], [pb.Tensor("X", row)]) for row in get(requests[0])]
+    calls = [pb.InferenceRequest("", 0, [pb.Tensor("X", row)], ["Y"], "echo") for row in get(requests[0])]
     responses = await asyncio.gather(*(call.async_exec() for call in calls))
     return [reply(Y=np.stack([pb.get_output_tensor_by_name(r, "Y").as_numpy() for r in responses]))]
 """
@@ -91,6 +91,8 @@ def act(triton, expression, x=(1, 2)):
             [1, 1],
         ),
         ("reply(Y=np.int32([pb.get_model_dir() == str(HOME / '1')]))", [1]),
+        ("reply(Y=np.array([pb.Tensor('Y', x).triton_dtype()], pb.triton_to_numpy_type(8)))", [8]),
+        ("reply(Y=np.int32(pb.deserialize_bytes_tensor(pb.serialize_byte_tensor(x.astype(object)))))", [1, 2]),
         ("self.call('echo', x * 2).exec()", [2, 4]),
         ("reply(Y=np.int32([len(list(self.call('producer', np.int32([50, 1])).exec(decoupled=True)))]))", [51]),
     ],

@@ -1,6 +1,7 @@
 """What a model imports as `triton_python_backend_utils`. Its names and arguments are Triton's."""
 
 import asyncio
+import io
 import json
 import sys
 import threading
@@ -22,6 +23,8 @@ from forebay.pipelines.worker.line import Flow, Line
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = 0, 1
 TRITON_STRING_TO_NUMPY = {f"TYPE_{name.replace('BYTES', 'STRING')}": t.type for name, t in tensors.DTYPES.items()}
+_TYPE_NAMES = "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 BYTES BF16"
+_NUMBERED = {number: tensors.DTYPES[name].type for number, name in enumerate(_TYPE_NAMES.split(), 1)}
 
 
 class Context:
@@ -83,6 +86,9 @@ class Tensor:
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
+
+    def triton_dtype(self) -> int | None:
+        return numpy_to_triton_type(self._array.dtype)
 
     def is_cpu(self) -> bool:
         return True
@@ -195,17 +201,17 @@ class InferenceRequest:
 
     def __init__(
         self,
-        model_name: str,
-        requested_output_names: Iterable[str],
-        inputs: Iterable[Tensor],
         request_id: str = "",
-        model_version: int = -1,
-        timeout: int = 0,
-        parameters: dict[str, Any] | str | None = None,
         correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] = (),
+        requested_output_names: Iterable[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
         flags: int = 0,
+        timeout: int = 0,
         preferred_memory: PreferredMemory | None = None,
         trace: None = None,
+        parameters: dict[str, Any] | str | None = None,
     ) -> None:
         if correlation_id or flags:
             raise TritonModelException("Forebay has no sequence batching. Leave correlation_id and flags out.")
@@ -216,7 +222,7 @@ class InferenceRequest:
 
     @classmethod
     def _received(cls, work: wire.Work) -> Self:
-        request = cls("", work.wanted, _unpacked(work.inputs), work.id)
+        request = cls(work.id, inputs=_unpacked(work.inputs), requested_output_names=work.wanted)
         request._parameters, request._sender = work.parameters, InferenceResponseSender(work)
         return request
 
@@ -226,8 +232,8 @@ class InferenceRequest:
     def request_id(self) -> str:
         return self._id
 
-    def requested_output_names(self) -> list[str]:
-        return self._wanted
+    def requested_output_names(self) -> set[str]:
+        return set(self._wanted)
 
     def parameters(self) -> str:
         return json.dumps({key: value for key, value in self._parameters.items() if key not in ("priority", "timeout")})
@@ -315,6 +321,26 @@ def get_output_config_by_name(model_config: dict[str, Any], name: str) -> dict[s
 
 def triton_string_to_numpy(triton_type_string: str) -> Any:
     return TRITON_STRING_TO_NUMPY[triton_type_string]
+
+
+def triton_to_numpy_type(data_type: int) -> Any:
+    return _NUMBERED.get(data_type)
+
+
+def numpy_to_triton_type(data_type: Any) -> int | None:
+    kind = np.object_ if (dtype := np.dtype(data_type)).kind in "SU" else dtype
+    return next((number for number, own in _NUMBERED.items() if kind == own), None)
+
+
+def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes:
+    return bytes(tensors.from_array(input_tensor).blob.view())
+
+
+def deserialize_bytes_tensor(encoded_tensor: bytes) -> NDArray[Any]:
+    strings, data = [], io.BytesIO(encoded_tensor)
+    while length := data.read(4):
+        strings.append(data.read(int.from_bytes(length, "little")))
+    return np.array(strings, object)
 
 
 def using_decoupled_model_transaction_policy(model_config: dict[str, Any]) -> bool:
