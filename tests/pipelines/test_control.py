@@ -47,6 +47,24 @@ def test_an_ensemble_brings_its_members_and_takes_them_away(triton, protocol):
     client.unload_model("never heard of")
 
 
+def test_loading_an_ensemble_reloads_the_members_that_have_changed(triton):
+    triton.folder.ensemble("outer", "inner X=X > Y=Y")
+    for value in (1, 2):
+        triton.folder.python("inner", constant(value))
+        triton.http.load_model("outer")
+        assert triton.infer("outer", ints(0)).tolist() == [value]
+    workers = set(triton.server.front.children())
+    triton.http.load_model("outer")
+    assert set(triton.server.front.children()) <= workers
+    triton.http.load_model(
+        "inner", config=json.dumps(triton.http.get_model_config("inner") | {"parameters": {"a": {}}})
+    )
+    triton.http.load_model("outer")
+    assert "a" in triton.http.get_model_config("inner")["parameters"]
+    for name in ("outer", "inner"):
+        triton.http.unload_model(name)
+
+
 def test_reloading_under_traffic_drops_nothing(triton):
     def client(model):
         while not stop.is_set():

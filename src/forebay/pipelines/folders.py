@@ -19,6 +19,8 @@ class Found:
     folder: Path
     configs: dict[int, Config]
     stamp: object
+    given: bool
+    """Whether its config came with the load call, so that the folder has no say."""
     upload: TemporaryDirectory[str] | None = None
     """It is deleted with its last reference."""
 
@@ -59,7 +61,7 @@ class Folders:
             versions[version] = own = type(given)()
             own.CopyFrom(given)
             configs.prepare(own, name, folder / str(version))
-        return Found(folder, versions, (config, stamp(folder)), upload)
+        return Found(folder, versions, (config, stamp(folder)), config is not None, upload)
 
     def _locate(self, name: str) -> Path:
         match self.scan().get(name):

@@ -173,7 +173,8 @@ class Repository:
                 raise invalid(f"It contains itself, through {' → '.join((*within, name))}.")
             found = await asyncio.to_thread(self._folders.read, name, config, files)
             for member in found.members:
-                if not ((known := self.entries.get(member)) and known.versions) or member in (*within, name):
+                known = self.entries.get(member)
+                if not (known and known.versions and known.found and known.found.given) or member in (*within, name):
                     await self._load(member, within=(*within, name))
             async with self._locks[name]:
                 await self._replace(name, found, implicit=bool(within))
