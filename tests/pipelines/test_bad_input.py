@@ -4,13 +4,14 @@ import gzip
 import json
 import random
 import socket
+from contextlib import contextmanager
 
 import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.repository import DECOUPLED, failure, ints, tensors
 from tests.support.server import until
@@ -24,6 +25,7 @@ def fill(folder):
     folder.python("pairs", config="max_batch_size: 2 dynamic_batching {}", inputs="X:INT32:2", outputs="Y:INT32:2")
     folder.python("text", inputs="X:STRING:-1", outputs="Y:STRING:-1")
     folder.python("many", config=DECOUPLED)
+    folder.python("zeros", "def answer(self, request): return reply(Y=np.zeros(get(request)[0], np.int32))")
 
 
 def error(response, status=400):
@@ -189,3 +191,19 @@ def test_one_model_cannot_take_every_http_connection(triton):
         for link in links:
             link.close()
         until(lambda: not triton.load("text")["queued"])
+
+
+@contextmanager
+def unread_stream(triton, model, count):
+    """Each answer is 1 MB."""
+    request = service_pb2.ModelInferRequest(model_name=model, raw_input_contents=[ints(250_000).tobytes()])
+    request.inputs.add(name="X", datatype="INT32", shape=[1])
+    with grpc.insecure_channel(triton.server.grpc_address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        yield service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request] * count))
+
+
+def test_a_stream_that_leaves_frees_its_unread_answers(triton):
+    with unread_stream(triton, "zeros", 60) as responses:
+        until(lambda: triton.memory("tensors") > 5e6)
+        responses.cancel()
+    assert triton.infer("zeros", ints(1)).tolist() == [0]

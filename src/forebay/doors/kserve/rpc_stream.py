@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections import defaultdict
+from contextlib import suppress
 from itertools import takewhile
 
 import grpc
@@ -58,12 +59,13 @@ class Stream:
 
     async def _answer(self, inference: Inference, request: Request, empty_final: bool) -> None:
         decoupled, final = inference.model.decoupled, False
-        while not final:
-            final = (response := await request.next()).final
-            if not decoupled:
-                await self._keep_order(inference.model.name, request)
-            if response.outputs or response.error or not decoupled or not final or empty_final:
-                await self._pass_on(inference, response)
+        with suppress(asyncio.CancelledError):  # Its traceback would keep tensors alive.
+            while not final:
+                final = (response := await request.next()).final
+                if not decoupled:
+                    await self._keep_order(inference.model.name, request)
+                if response.outputs or response.error or not decoupled or not final or empty_final:
+                    await self._pass_on(inference, response)
 
     async def _pass_on(self, inference: Inference, response: Response) -> None:
         try:
