@@ -26,6 +26,7 @@ def fill(folder):
     folder.python("text", inputs="X:STRING:-1", outputs="Y:STRING:-1")
     folder.python("many", config=DECOUPLED)
     folder.python("zeros", "def answer(self, request): return reply(Y=np.zeros(get(request)[0], np.int32))")
+    folder.ensemble("wrapped", "zeros X=X > Y=Y")
 
 
 def error(response, status=400):
@@ -207,3 +208,11 @@ def test_a_stream_that_leaves_frees_its_unread_answers(triton):
         until(lambda: triton.memory("tensors") > 5e6)
         responses.cancel()
     assert triton.infer("zeros", ints(1)).tolist() == [0]
+
+
+@pytest.mark.parametrize("model", ["zeros", "wrapped"])
+def test_a_stream_that_does_not_read_holds_back_only_itself(triton, model):
+    with unread_stream(triton, model, 300) as responses:
+        until(lambda: triton.load(model)["queued"] > 150 and triton.memory("tensors") > 5e6)
+        assert triton.infer(model, ints(1)).tolist() == [0] and triton.load(model)["queued"] > 150
+        assert sum(len(response.infer_response.raw_output_contents) for response in responses) == 300

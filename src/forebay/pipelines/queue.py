@@ -5,13 +5,22 @@ from bisect import insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import partial
 
 from forebay.pipelines.failure import Code, Failure
 from forebay.pipelines.request import CANCELLED, Origin, Request
 
-Place = tuple[int, bool]
-"""A level, and whether the request has timed out there and been put behind the others."""
+
+class Standing(IntEnum):
+    WAITING = 0
+    LATE = 1
+    """It has timed out, and been put behind the others at its level."""
+    PAUSED = 2
+    """It is passed over, since its reader is behind."""
+
+
+Place = tuple[int, Standing]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +46,12 @@ class Queue:
     def __len__(self) -> int:
         return len(self._places)
 
+    def __bool__(self) -> bool:
+        """Whether any may start."""
+        return any(standing is not Standing.PAUSED for _, standing in self._order)
+
     def __iter__(self) -> Iterator[Request]:
-        return (request for place in self._order for request in self._lines[place])
+        return (request for place in self._order if place[1] is not Standing.PAUSED for request in self._lines[place])
 
     @property
     def admitted(self) -> Iterator[Request]:
@@ -48,9 +61,7 @@ class Queue:
     def add(self, request: Request, rule: Rule) -> None:
         level, seconds = rule.level, rule.seconds
         if request.origin is Origin.CLIENT:
-            waiting = (
-                sum(len(self._lines.get((level, late), ())) for late in (False, True)) if rule.by_level else len(self)
-            )
+            waiting = sum(len(self._lines.get((level, each), ())) for each in Standing) if rule.by_level else len(self)
             if rule.most and waiting >= rule.most:
                 raise Failure(Code.UNAVAILABLE, f"Exceeds maximum queue size, which is {rule.most}. Retry shortly.")
         elif request.origin is Origin.STEP:
@@ -59,24 +70,37 @@ class Queue:
             level, seconds = -1, request.timeout
         loop = asyncio.get_running_loop()
         self._put(
-            request, (level, False), loop.call_later(seconds, self._expire, request, rule.delays) if seconds else None
+            request,
+            (level, Standing.WAITING),
+            loop.call_later(seconds, self._expire, request, rule.delays) if seconds else None,
         )
 
+    def pause(self, request: Request, paused: bool) -> None:
+        """Its timeout still runs, and it comes back at the end of its line. One that has left is ignored."""
+        old, new = (Standing.WAITING, Standing.PAUSED) if paused else (Standing.PAUSED, Standing.WAITING)
+        if request in self._places and self._places[request][0][1] is old:
+            (level, _), timer = self._take(request)
+            self._put(request, (level, new), timer)
+
     def remove(self, request: Request) -> Place:
-        place, timer = self._places.pop(request)
+        place, timer = self._take(request)
         if timer:
             timer.cancel()
-        del self._lines[place][request]
-        if not self._lines[place]:
-            del self._lines[place]
-            self._order.remove(place)
         self._admitted.pop(request, None)
         request.on_cancel = None
         return place
 
     def fail_all(self, code: Code, message: str) -> None:
-        for request in list(self):
+        for request in list(self._places):
             self._end(request, code, message)
+
+    def _take(self, request: Request) -> tuple[Place, asyncio.TimerHandle | None]:
+        place, timer = self._places.pop(request)
+        del self._lines[place][request]
+        if not self._lines[place]:
+            del self._lines[place]
+            self._order.remove(place)
+        return place, timer
 
     def _put(self, request: Request, place: Place, timer: asyncio.TimerHandle | None) -> None:
         if place not in self._lines:
@@ -91,7 +115,7 @@ class Queue:
 
     def _expire(self, request: Request, delays: bool) -> None:
         if delays:
-            self._put(request, (self.remove(request)[0], True), None)
+            self._put(request, (self.remove(request)[0], Standing.LATE), None)
         else:
             self._end(request, Code.UNAVAILABLE, "Request timeout expired")
 

@@ -3,7 +3,8 @@
 import asyncio
 import traceback
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 
 import grpc
@@ -13,10 +14,44 @@ from forebay.doors.kserve.inference import Inference
 from forebay.doors.kserve.messages import Received, write_response, write_stream_error
 from forebay.doors.rpc.calls import Call
 from forebay.pipelines.failure import Failure
+from forebay.pipelines.model import Model
+from forebay.pipelines.queue import Queue
 from forebay.pipelines.request import Request, Response
 from forebay.pipelines.room import Ticket
+from forebay.pipelines.tensors import RECORD
 
 EMPTY_FINAL = "triton_enable_empty_final_response"
+
+
+class Backlog:
+    """A stream's unsent answers. Before they fill a model's memory and so stop it for all, its own requests wait."""
+
+    def __init__(self) -> None:
+        self._queues: dict[Request, Queue] = {}
+        self._size, self._paused = 0, False
+
+    def add(self, request: Request, queue: Queue) -> None:
+        self._queues[request] = queue
+        request.on_end.append(self._queues.pop)
+        queue.pause(request, self._paused)
+
+    @contextmanager
+    def holding(self, response: Response, model: Model) -> Iterator[None]:
+        size = sum(tensor.blob.size + RECORD for tensor in response.outputs.values())
+        most = max(0, model.record.tensors.limit) // 8
+        self._pause(self._paused or self._size > most)  # One answer alone, however large, shows no slow reader.
+        self._size += size
+        try:
+            yield
+        finally:
+            self._size -= size
+            self._pause(self._paused and self._size > most // 2)
+
+    def _pause(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            for request, queue in self._queues.items():
+                queue.pause(request, paused)
 
 
 class Stream:
@@ -25,7 +60,7 @@ class Stream:
     def __init__(self, call: Call, control: Control, ticket: Ticket) -> None:
         self._call, self._control, self._ticket = call, control, ticket
         self._strict = ("triton_grpc_error", "true") in map(tuple, call.context.invocation_metadata() or ())
-        self._writing = asyncio.Lock()
+        self._writing, self._backlog = asyncio.Lock(), Backlog()
         self._unanswered: defaultdict[str, dict[Request, asyncio.Task[None]]] = defaultdict(dict)
         """For each model, in the order in which they came."""
 
@@ -51,6 +86,7 @@ class Stream:
         except Failure as failure:
             await self._fail(failure, id)
             return True
+        self._backlog.add(request, inference.model.queue)
         own = self._unanswered[inference.model.name]
         own[request] = task = tasks.create_task(self._answer(inference, request, empty_final))
         task.add_done_callback(lambda _: request.cancel())
@@ -62,10 +98,11 @@ class Stream:
         with suppress(asyncio.CancelledError):  # Its traceback would keep tensors alive.
             while not final:
                 final = (response := await request.next()).final
-                if not decoupled:
-                    await self._keep_order(inference.model.name, request)
-                if response.outputs or response.error or not decoupled or not final or empty_final:
-                    await self._pass_on(inference, response)
+                with self._backlog.holding(response, inference.model):
+                    if not decoupled:
+                        await self._keep_order(inference.model.name, request)
+                    if response.outputs or response.error or not decoupled or not final or empty_final:
+                        await self._pass_on(inference, response)
 
     async def _pass_on(self, inference: Inference, response: Response) -> None:
         try:
