@@ -165,6 +165,14 @@ def test_what_a_model_allocates_is_counted_as_measured(triton):
     until(lambda: triton.memory("models") > before + (45 << 20))
 
 
+def test_an_exception_cancels_what_the_models_threads_produce(folder):
+    folder.python("failing", PRODUCER.replace(".start()\n", ".start()\n    raise ValueError\n"), DECOUPLED)
+    with serving_repository(folder) as triton:
+        assert "ValueError" in failure(triton.all_responses, "failing", ints(10**6, 1))[1]
+        until(lambda: folder.notes("failing") == ["cancelled"])
+        triton.server.forget_log()
+
+
 def test_exceptions_finalize_and_the_end_of_workers(tmp_path):
     (folder := Folder(tmp_path)).python("actor", ACTOR + "\ndef finalize(self): note('finalized')")
     with serving_repository(folder) as triton:

@@ -4,7 +4,7 @@ import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 
@@ -55,6 +55,12 @@ class Line:
         with self.executing:
             if self.flows.pop(reply.key, None):
                 self.send(reply)
+
+    def cancel(self, keys: Iterable[int]) -> None:
+        with self._changed:
+            for key in keys:
+                self.flows.get(key, Flow(0)).cancelled = True
+            self._changed.notify_all()
 
     def call(self, call: wire.Call) -> Callable[[], wire.Reply]:
         """Returns a function that waits for the next reply."""
