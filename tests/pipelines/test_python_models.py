@@ -17,6 +17,11 @@ def is_ready(self):
 def answer(self, request):
     return eval(json.loads(request.parameters())["do"], globals(), {"self": self, "x": get(request)})
 
+def leave(self, responses):
+    next(responses)
+    responses.cancel()
+    return list(responses)[-1]
+
 def call(self, model, x, **more):
     return pb.InferenceRequest(model_name=model, requested_output_names=["Y"], inputs=[pb.Tensor("X", x)], **more)
 """
@@ -144,6 +149,18 @@ def test_a_producer_waits_for_its_reader_and_learns_that_it_left(triton):
         for _ in range(20):
             assert triton.memory("tensors") < 5e6
     until(lambda: triton.folder.notes("producer") == ["cancelled"])
+
+
+def test_a_model_may_cancel_its_call(triton):
+    with triton.folder.shut("producer"):
+        expression = "self.leave(self.call('producer', x).exec(decoupled=True))"
+        assert failure(act, triton, expression, (10**9, 1))[0] == "CANCELLED"
+        until(lambda: triton.folder.notes("producer") == ["cancelled"])
+
+
+def test_the_responses_to_a_call_that_is_let_go_are_not_kept(triton):
+    act(triton, "next(self.call('producer', x).exec(decoupled=True))", (2, 1))
+    assert act(triton, "reply(Y=np.int32([len(pb.context.line._calls)]))") == [0]
 
 
 def test_a_request_that_the_model_drops_still_ends(triton):

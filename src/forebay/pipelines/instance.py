@@ -12,7 +12,7 @@ from forebay.pipelines import wire
 from forebay.pipelines.failure import Code, Failure, invalid
 from forebay.pipelines.model import Commons, Model
 from forebay.pipelines.process import WorkerProcess
-from forebay.pipelines.request import Origin, Request, Response
+from forebay.pipelines.request import CANCELLED, Origin, Request, Response
 from forebay.pipelines.resources import Hold
 from forebay.pipelines.signature import Signature
 
@@ -37,7 +37,7 @@ class Instance:
         self._ahead: dict[int, int] = {}
         self._waits: dict[object, Collection[Model]] = {}
         """What the execution is waiting for: the models that its calls and its streams need."""
-        self._calls: set[asyncio.Task[None]] = set()
+        self._calls: dict[int, asyncio.Task[None]] = {}
 
     @property
     def idle(self) -> bool:
@@ -112,8 +112,10 @@ class Instance:
                 request.respond(response)
                 self._watch_stream(key)
             case wire.Call():
-                self._calls.add(task := asyncio.create_task(self._call(message)))
-                task.add_done_callback(self._calls.discard)
+                self._calls[key := message.work.key] = task = asyncio.create_task(self._call(message))
+                task.add_done_callback(lambda _: self._calls.pop(key))
+            case wire.Cancel(key) if key in self._calls and self._calls[key].cancel():
+                self._pass_on(key, Response(error=CANCELLED))
             case wire.Opened() | wire.Failed() | wire.Health() if self._answer and not self._answer.done():
                 self.healthy = message.ready if isinstance(message, wire.Health) else self.healthy
                 self._answer.set_result(message)
@@ -210,7 +212,7 @@ class Instance:
         self._cause, self.serving, serving = cause, False, self.serving
         if self._answer and not self._answer.done():
             self._answer.set_result(None)
-        for task in self._calls:
+        for task in self._calls.values():
             task.cancel()
         failure = Code.INTERNAL, f"The model's worker ended ({cause}) while it had this request. It is being restarted."
         replies = [wire.Reply(key, {}, {}, failure, True) for key in self.requests]

@@ -95,6 +95,8 @@ class Credit(Message):
 
 
 class Cancel(Message):
+    """Of a request, or of a call."""
+
     key: int
 
 
@@ -113,7 +115,7 @@ class Finalize(Message):
 
 
 ToWorker = Open | Initialize | Probe | Execute | Credit | Cancel | Reply | Finalize
-ToFront = Opened | Failed | Health | Executed | Reply | Call
+ToFront = Opened | Failed | Health | Executed | Reply | Call | Cancel
 
 
 def weight(reply: Reply, window: int) -> int:

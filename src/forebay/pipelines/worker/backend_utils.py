@@ -196,6 +196,26 @@ def _fail_unanswered(senders: list[InferenceResponseSender], error: BaseExceptio
                 sender.send(failure, TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 
+class ResponseIterator:
+    """The responses to a call."""
+
+    def __init__(self, call: wire.Call) -> None:
+        self._key, self._next_reply, self._ended = call.work.key, context.line.call(call), False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if self._ended:
+            raise StopIteration
+        reply = self._next_reply()
+        self._ended, error = reply.final, reply.error and TritonError(reply.error[1], reply.error[0])
+        return InferenceResponse(_unpacked(reply.outputs), error, reply.parameters)
+
+    def cancel(self) -> None:
+        context.line.send(wire.Cancel(self._key))
+
+
 class InferenceRequest:
     """One that a model is given, or one that it makes to call another model."""
 
@@ -265,17 +285,10 @@ class InferenceRequest:
         return asyncio.get_running_loop().run_in_executor(None, self._start(decoupled))
 
     def _start(self, decoupled: bool) -> Callable[[], InferenceResponse | Iterator[InferenceResponse]]:
-        def responses() -> Iterator[InferenceResponse]:
-            final = False
-            while not final:
-                reply = next_reply()
-                final, error = reply.final, reply.error and TritonError(reply.error[1], reply.error[0])
-                yield InferenceResponse(_unpacked(reply.outputs), error, reply.parameters)
-
         work = wire.Work(next(context.line.keys), self._id, _packed(self._inputs), self._wanted, self._parameters)
         blocking = not context.decoupled or threading.current_thread() is threading.main_thread()
-        next_reply = context.line.call(wire.Call(self._model, self._version, work, bool(decoupled), blocking))
-        return responses if decoupled else lambda: next(responses())
+        responses = ResponseIterator(wire.Call(self._model, self._version, work, bool(decoupled), blocking))
+        return lambda: responses if decoupled else next(responses)
 
 
 class Logger:

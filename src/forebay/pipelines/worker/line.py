@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
+from weakref import WeakValueDictionary
 
 from forebay.pipelines import wire
 
@@ -25,7 +26,8 @@ class Line:
         self._link, self._unpacker = link, wire.Unpacker(wire.ToWorker)
         self._changed, self._reading, self._sending = threading.Condition(), False, threading.Lock()
         self._orders: deque[wire.Message] = deque()
-        self._calls: dict[int, deque[wire.Reply]] = {}
+        self._calls: WeakValueDictionary[int, deque[wire.Reply]] = WeakValueDictionary()
+        """Replies are kept only while the model can still read them."""
         self.flows: dict[int, Flow] = {}
         self.keys, self.executing = count(), threading.Lock()
 
@@ -105,7 +107,7 @@ class Line:
                 case wire.Cancel(key):
                     self.flows.get(key, Flow(0)).cancelled = True
                 case wire.Reply(key):
-                    (self._calls.pop(key) if message.final else self._calls[key]).append(message)
+                    self._calls.get(key, deque()).append(message)
                 case wire.Execute(batch):
                     self.flows |= {work.key: Flow(work.window) for work in batch}
                     self._orders.append(message)
