@@ -23,8 +23,8 @@ from forebay.pipelines.resources import Hold
 from forebay.pipelines.worker_model import Slot, WorkerModel
 
 LEAST_WORKER = 32 * MIB
-ONNX_PARAMETERS = {"intra_op_thread_count": None, "inter_op_thread_count": "1", "execution_mode": "0"}
-"""With the only value that is honoured, if there is but one."""
+ONNX_PARAMETERS = {"intra_op_thread_count": None, "inter_op_thread_count": None, "execution_mode": "0"}
+"""With the only value that is honoured, if there is but one. In that mode, nothing uses inter-op threads."""
 
 
 class Launcher:
