@@ -97,6 +97,12 @@ def test_nested_json_as_people_type_it(triton):
     assert answer == {"id": "7", "model_name": "mirror", "model_version": "1", "parameters": {"mood": "calm"}}
 
 
+def test_outputs_may_be_copied_from_the_metadata(triton):
+    x = {"name": "X", "datatype": "INT32", "shape": [1], "data": [7]}
+    body = {"inputs": [x], "outputs": triton.http.get_model_metadata("echo")["outputs"]}
+    assert triton.web.post("/v2/models/echo/infer", json=body).json()["outputs"] == [x | {"name": "Y"}]
+
+
 def test_what_json_cannot_hold(triton):
     def as_json(kind, array):
         output = tritonclient.http.InferRequestedOutput(f"{kind}_OUT", binary_data=False)

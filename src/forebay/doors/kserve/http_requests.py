@@ -34,8 +34,12 @@ class Input(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Output(msgspec.Struct, forbid_unknown_fields=True):
+    """Clients that copy it from the metadata send its datatype and shape too, which ask for nothing."""
+
     name: str
     parameters: dict[str, Scalar] | None = None
+    datatype: str | None = None
+    shape: tuple[int, ...] | None = None
 
 
 class Infer(msgspec.Struct):
