@@ -4,6 +4,7 @@ It reports the worst of three rounds. The exit status is 1 if a target is missed
 """
 
 import argparse
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +14,10 @@ from statistics import median
 import psutil
 
 from benchmarks import report, servers
-from benchmarks.client import Stream
 from benchmarks.report import Target
-from benchmarks.workloads import MODEL, random_ids
+from benchmarks.workloads import MODEL
+from forebay.bench.client import Endpoint, Stream
+from forebay.bench.workloads import IDS
 
 ROUNDS, STREAMS = 3, 4
 LONG_PROMPT, SHORT_PROMPT = 4096, 64
@@ -36,18 +38,18 @@ ROWS = [
 ]
 
 
-def play(port: int) -> tuple[list[Stream], Stream, Stream]:
-    streams = [Stream(random_ids(SHORT_PROMPT), STREAM_TOKENS) for _ in range(STREAMS)]
-    long, short = Stream(random_ids(LONG_PROMPT), 1), Stream(random_ids(SHORT_PROMPT), 8)
+def play(endpoint: Endpoint) -> tuple[list[Stream], Stream, Stream]:
+    streams = [Stream(random.choices(IDS, k=SHORT_PROMPT), STREAM_TOKENS) for _ in range(STREAMS)]
+    long, short = Stream(random.choices(IDS, k=LONG_PROMPT), 1), Stream(random.choices(IDS, k=SHORT_PROMPT), 8)
     drop = threading.Event()
     with ThreadPoolExecutor(STREAMS + 1) as clients:
         try:
-            decoding = [clients.submit(stream.run, port, drop.is_set) for stream in streams]
+            decoding = [clients.submit(stream.run, endpoint, drop.is_set) for stream in streams]
             while min(len(s.arrivals) for s in streams) < ORDINARY_STEPS and not any(d.done() for d in decoding):
                 time.sleep(0.05)
-            prefilling = clients.submit(long.run, port)
+            prefilling = clients.submit(long.run, endpoint)
             time.sleep(SHORT_DELAY_SECONDS)
-            short.run(port)
+            short.run(endpoint)
             prefilling.result()
         finally:
             drop.set()
@@ -82,7 +84,7 @@ def main() -> int:
     for count in range(1, ROUNDS + 1):
         with servers.forebay() as server:
             stolen = psutil.cpu_times().steal
-            rounds.append(figures(*play(server.port)) | {"stolen_ms": 1000 * (psutil.cpu_times().steal - stolen)})
+            rounds.append(figures(*play(server.endpoint)) | {"stolen_ms": 1000 * (psutil.cpu_times().steal - stolen)})
         report.progress(f"Round {count} of {ROUNDS}:", rounds[-1])
 
     rows, met = [], True

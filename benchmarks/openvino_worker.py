@@ -1,6 +1,6 @@
-"""One round of OpenVINO GenAI, run by `compare` in OpenVINO's own environment.
+"""One round of OpenVINO GenAI at its default precision, run by `compare` in OpenVINO's own environment.
 
-It takes the exported model's folder and the workloads as JSON, and prints a line of JSON for each workload.
+It takes the exported model's folder, and on its input the workloads as JSON. It prints a line of JSON for each.
 The package has no server, so this peer is called in process and pays nothing for HTTP.
 """
 
@@ -13,38 +13,29 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from benchmarks.workloads import WARM_UP, Workload
+
+def measure(
+    pipeline: genai.ContinuousBatchingPipeline, ids: list[list[int]], clients: int, tokens: int
+) -> dict[str, float]:
+    config = genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True)
+    prompts = [openvino.Tensor(np.array([own], np.int64)) for own in ids]
+    waves = [prompts[i : i + clients] for i in range(0, len(prompts), clients)]
+    start = time.perf_counter()
+    results = [result for wave in waves for result in pipeline.generate(wave, [config] * len(wave))]
+    seconds = time.perf_counter() - start
+    generated = sum(len(result.m_generation_ids[0]) for result in results)
+    peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"output_tokens": generated, "tokens_per_second": generated / seconds, "peak_mib": peak_kib / 1024}
 
 
-def open_pipeline(folder: str) -> genai.ContinuousBatchingPipeline:
+def main() -> None:
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size = 1  # In gigabytes.
     scheduler.enable_prefix_caching = True
     scheduler.max_num_batched_tokens = 512
-    # Left alone it would compute in bfloat16 wherever the CPU can, while Forebay's sums are float32.
-    return genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-
-
-def measure(pipeline: genai.ContinuousBatchingPipeline, workload: Workload) -> dict[str, float]:
-    config = genai.GenerationConfig(max_new_tokens=workload.output_tokens, ignore_eos=True)
-    prompts = [openvino.Tensor(np.array([ids], np.int64)) for ids in workload.prompts()]
-    waves = [prompts[i : i + workload.clients] for i in range(0, workload.requests, workload.clients)]
-    start = time.perf_counter()
-    results = [result for wave in waves for result in pipeline.generate(wave, [config] * len(wave))]
-    seconds = time.perf_counter() - start
-    generated, asked = sum(len(r.m_generation_ids[0]) for r in results), workload.requests * workload.output_tokens
-    if generated != asked:
-        raise SystemExit(f"OpenVINO returned {generated} tokens, but was asked for {asked}.")
-    peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {"tokens_per_second": generated / seconds, "peak_mib": peak_kib / 1024}
-
-
-def main() -> None:
-    folder, workloads = sys.argv[1:]
-    pipeline = open_pipeline(folder)
-    measure(pipeline, WARM_UP)
-    for name, fields in json.loads(workloads).items():
-        print(json.dumps([name, measure(pipeline, Workload(**fields))]), flush=True)
+    pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU")
+    for name, work in json.load(sys.stdin).items():
+        print(json.dumps([name, measure(pipeline, *work)]), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
-"""Install OpenVINO GenAI and llama.cpp, each with its copy of the model, and Triton, outside Forebay's environment.
+"""Install OpenVINO GenAI and llama.cpp, each with its copies of the models, and Triton, outside Forebay's environment.
 
 Whatever is already there is skipped. llama.cpp needs cmake and a C++ compiler, and 20 minutes on two cores.
 """
 
-import argparse
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from benchmarks.workloads import MODEL
+from benchmarks.workloads import MODELS
+from forebay.backends.cpu.target import usable_isas
 from forebay.memory.machine import usable_cores
 from forebay.models.hub import locate
 
@@ -30,27 +32,34 @@ class Peers:
         self.folder = folder.resolve()
         self.openvino_env = self.folder / "openvino-env"
         self.openvino_python = self.openvino_env / "bin/python"
-        self.openvino_model = self.folder / "openvino-model"
         self.llama_source = self.folder / "llama.cpp-source"
         self.llama_build = self.folder / "llama.cpp"
-        self.llama_server = self.llama_build / "bin/llama-server"
-        self.gguf = self.folder / "model-f16.gguf"
+        self.llama_avx2 = self.folder / "llama.cpp-avx2"
         self.triton_env = self.folder / "triton-env"
         self.triton = self.triton_env / "wheel/pytriton/tritonserver"
         self.perf_analyzer = self.triton_env / "client/bin/perf_analyzer"
 
-    def require(self, *paths: Path) -> None:
-        for path in paths:
-            if not path.exists():
-                raise SystemExit(f"{path} is missing. Run: python -m benchmarks.peers --dir {self.folder}")
+    def openvino_model(self, size: str, weights: str) -> Path:
+        return self.folder / f"openvino-{size}-{weights}"
+
+    def gguf(self, size: str, kind: str) -> Path:
+        return self.folder / f"{size}-{kind}.gguf"
+
+    def llama_tool(self, name: str) -> Path:
+        return self.llama_build / f"bin/llama-{name}"
 
     def openvino_version(self) -> str:
         script = "from importlib.metadata import version; print(version('openvino-genai'))"
         return subprocess.check_output([self.openvino_python, "-c", script], text=True).strip()
 
     def llama_version(self) -> str:
-        output = subprocess.check_output([self.llama_server, "--version"], stderr=subprocess.STDOUT, text=True)
+        output = subprocess.check_output([self.llama_tool("server"), "--version"], stderr=subprocess.STDOUT, text=True)
         return output.partition("version: ")[2].partition("\n")[0]
+
+
+def sixteen_bits() -> str:
+    """The kind of GGUF file that llama.cpp is quicker with here."""
+    return "BF16" if "avx512-bf16" in usable_isas() else "F16"
 
 
 def install_openvino(peers: Peers) -> None:
@@ -62,9 +71,9 @@ def install_openvino(peers: Peers) -> None:
     _run(*pip, "uninstall", "--yes", "torchvision")  # It comes as a dependency, and breaks the exporter's import.
 
 
-def export_openvino(peers: Peers) -> None:
-    settings = ["--weight-format", "fp16", "--task", "text-generation-with-past"]
-    _run(peers.openvino_env / "bin/optimum-cli", "export", "openvino", "-m", MODEL, *settings, peers.openvino_model)
+def export_openvino(size: str, weights: str, peers: Peers) -> None:
+    settings = ["-m", MODELS[size], "--weight-format", weights, "--task", "text-generation-with-past"]
+    _run(peers.openvino_env / "bin/optimum-cli", "export", "openvino", *settings, peers.openvino_model(size, weights))
 
 
 def fetch_llama(peers: Peers) -> None:
@@ -80,17 +89,30 @@ def fetch_llama(peers: Peers) -> None:
 
 def build_llama(peers: Peers) -> None:
     """Built for this CPU, because a generic build can decode four times slower, and would be no fair peer."""
+    tools = [f"llama-{name}" for name in ("server", "bench", "quantize", "perplexity")]
+    _cmake(peers, peers.llama_build, ["-DGGML_NATIVE=ON"], tools)
+
+
+def build_llama_avx2(peers: Peers) -> None:
+    """Only the library of kernels, which the other build's tools take when it is first on LD_LIBRARY_PATH."""
+    features = [f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2", "SSE42")]
+    _cmake(peers, peers.llama_avx2, ["-DGGML_NATIVE=OFF", *features], ["ggml-cpu"])
+
+
+def _cmake(peers: Peers, folder: Path, settings: list[str], targets: list[str]) -> None:
     _ensure(peers.llama_source, fetch_llama, peers)
-    settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
     settings += [f"-DLLAMA_{part}=OFF" for part in ("BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI", "OPENSSL")]
-    _run("cmake", "-S", peers.llama_source, "-B", peers.llama_build, *settings)
-    _run("cmake", "--build", peers.llama_build, f"-j{usable_cores()}", "--target", "llama-server")
+    _run("cmake", "-S", peers.llama_source, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *settings)
+    _run("cmake", "--build", folder, f"-j{usable_cores()}", "--target", *targets)
 
 
-def convert_to_gguf(peers: Peers) -> None:
-    _ensure(peers.llama_source, fetch_llama, peers)
-    converter = peers.llama_source / "convert_hf_to_gguf.py"
-    _run(peers.openvino_python, converter, locate(MODEL, None), "--outtype", "f16", "--outfile", peers.gguf)
+def convert_to_gguf(size: str, kind: str, peers: Peers) -> None:
+    if kind == "BF16":
+        _ensure(peers.llama_source, fetch_llama, peers)
+        converter, out = peers.llama_source / "convert_hf_to_gguf.py", peers.gguf(size, kind)
+        _run(peers.openvino_python, converter, locate(MODELS[size], None), "--outtype", "bf16", "--outfile", out)
+    else:
+        _run(peers.llama_tool("quantize"), peers.gguf(size, "BF16"), peers.gguf(size, kind), kind)
 
 
 def install_triton(peers: Peers) -> None:
@@ -113,8 +135,8 @@ def install_triton(peers: Peers) -> None:
 
 def _ensure(product: Path, make: Callable[[Peers], None], peers: Peers) -> None:
     if product.exists():
-        print(f"Found {product}", flush=True)
         return
+    peers.folder.mkdir(parents=True, exist_ok=True)
     try:
         make(peers)
     except BaseException:
@@ -126,28 +148,24 @@ def _ensure(product: Path, make: Callable[[Peers], None], peers: Peers) -> None:
 
 
 def _run(*command: str | Path) -> None:
-    print("$", shlex.join(map(str, command)), flush=True)
+    print("$", shlex.join(map(str, command)), file=sys.stderr, flush=True)
     if not shutil.which(command[0]):
         raise SystemExit(f"{command[0]} is not installed.")
-    if status := subprocess.run(command, env=ENVIRONMENT).returncode:
+    if status := subprocess.run(command, env=ENVIRONMENT, stdout=sys.stderr).returncode:
         raise SystemExit(f"That command failed with status {status}.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", type=Path, default=DEFAULT_FOLDER, help="where to install (default: %(default)s)")
-    parser.add_argument("--only-triton", action="store_true", help="install just the peer of benchmarks.pipelines")
-    arguments = parser.parse_args()
-    peers = Peers(arguments.dir)
-    peers.folder.mkdir(parents=True, exist_ok=True)
+def install_for_pipelines(peers: Peers) -> None:
     _ensure(peers.triton_env, install_triton, peers)
-    if arguments.only_triton:
-        return
+
+
+def install_for_language_models(peers: Peers) -> None:
     _ensure(peers.openvino_env, install_openvino, peers)
-    _ensure(peers.openvino_model, export_openvino, peers)
-    _ensure(peers.llama_server, build_llama, peers)
-    _ensure(peers.gguf, convert_to_gguf, peers)
-
-
-if __name__ == "__main__":
-    main()
+    _ensure(peers.llama_build, build_llama, peers)
+    if platform.machine() == "x86_64":
+        _ensure(peers.llama_avx2, build_llama_avx2, peers)
+    for size in MODELS:
+        for kind in ("BF16", "F16", "Q8_0", "Q4_0"):
+            _ensure(peers.gguf(size, kind), partial(convert_to_gguf, size, kind), peers)
+        for weights in ("fp16", "int8"):
+            _ensure(peers.openvino_model(size, weights), partial(export_openvino, size, weights), peers)

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks import report
-from benchmarks.peers import DEFAULT_FOLDER, Peers
+from benchmarks.peers import DEFAULT_FOLDER, Peers, install_for_pipelines
 from benchmarks.pipelines import loads, servers
 from benchmarks.pipelines.loads import Burst, burst, photos
 from benchmarks.report import Comparison, Target
@@ -66,10 +66,10 @@ def variants(bursts: dict[str, list[Burst]]) -> list[tuple[str, float, Target | 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", type=Path, default=DEFAULT_FOLDER, help="the peers' folder (default: %(default)s)")
+    parser.add_argument("--peers", type=Path, default=DEFAULT_FOLDER, help="the peers' folder (default: %(default)s)")
     parser.add_argument("--rates-only", action="store_true", help="leave out the floods")
     arguments = parser.parse_args()
-    (peers := Peers(arguments.dir)).require(peers.triton, peers.perf_analyzer)
+    install_for_pipelines(peers := Peers(arguments.peers))
     report.print_setting(report.machine())
     comparisons, bursts = compare(peers, flood=not arguments.rates_only)
     report.print_comparisons(comparisons)

@@ -1,6 +1,7 @@
 """Everything that can be set when a model is started. The command line, and its help, are generated from this."""
 
 import math
+import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +21,10 @@ BOUNDS = {
     "grpc_port": (0, 65_535),
     "tgis_max_new_tokens": (1, 2**31),
     "repository_poll_secs": (0.05, 86_400),
+    "rate": (0.001, 10_000),
+    "requests": (1, 10_000),
+    "prompt_tokens": (1, 2**20),
+    "output_tokens": (1, 2**20),
     "exit_timeout_secs": (0, 86_400),
 }
 
@@ -112,6 +117,39 @@ class Options(ModelOptions):
     """Most tokens in a soft prompt. The default is half the context."""
     trust_request_chat_template: bool = False
     """Let a request bring its own chat template."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchedOptions(Options):
+    speculate: Literal["off", "lookup"] = "off"
+    """Off here, since answers to random prompts repeat themselves, which would flatter it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(_Bounded):
+    workload: tuple[Literal["single", "chat", "long", "shared"], ...] = ()
+    """It may be given more than once. The default is all four, or none with --rate."""
+    rate: float | None = None
+    """Also send requests at random, at so many a second, whether or not earlier ones have ended."""
+    requests: int = 64
+    """How many to send at that rate."""
+    prompt_tokens: int = 256
+    """In each of those."""
+    output_tokens: int = 128
+    """In each of their answers."""
+    served_model_name: str | None = None
+    """At a URL, the model to ask for. The default is the first that it lists."""
+    api_key: str | None = None
+    """At a URL, a bearer token to send."""
+    json: Path | None = None
+    """A file to write every figure to."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.rate and (idle := {"requests", "prompt_tokens", "output_tokens"}.intersection(changed(self))):
+            raise StartupError(f"{flag(min(idle))} is for --rate. Add that, or leave it out.")
+        if self.json and (self.json.is_dir() or not os.access(self.json.parent, os.W_OK)):
+            raise StartupError(f"--json is {self.json}, where no file can be written.")
 
 
 @dataclass(frozen=True, kw_only=True)

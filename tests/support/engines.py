@@ -8,7 +8,7 @@ import numpy as np
 from forebay.backends.cpu.backend import CpuBackend
 from forebay.backends.protocol import Chunk
 from forebay.backends.scores import Scores
-from forebay.models.checkpoint import Checkpoint
+from forebay.models.checkpoint import open_weights
 from forebay.models.ops import tensors
 from forebay.models.registry import read_model
 from forebay.options import Precision
@@ -17,7 +17,7 @@ from forebay.options import Precision
 @contextmanager
 def open_backend(folder, threads=2, **precision):
     model = read_model(folder)
-    checkpoint = Checkpoint(folder, tensors(model))
+    checkpoint = open_weights(folder, tensors(model))
     backend = CpuBackend(
         model, checkpoint, precision=Precision(**precision), threads=threads, sequences=64, most_kv_bytes=1 << 30
     )

@@ -6,7 +6,7 @@ from cyclopts import App, Parameter, config, validators
 
 from forebay import __version__
 from forebay.cli import process
-from forebay.options import GrpcOptions, ModelOptions, Options, RepositoryOptions
+from forebay.options import BenchedOptions, BenchOptions, GrpcOptions, ModelOptions, Options, RepositoryOptions
 
 app = App(
     name="forebay",
@@ -34,7 +34,7 @@ def serve(
     Parameters
     ----------
     model
-        A Hugging Face hub id, or a folder.
+        A Hugging Face hub id, a folder, or a GGUF file: a path, OWNER/NAME/FILE.gguf or OWNER/NAME:Q4_K_M.
     host
         Address to listen on.
     port
@@ -54,7 +54,7 @@ def chat(model: str, *, system: str | None = None, options: Annotated[ModelOptio
     Parameters
     ----------
     model
-        A Hugging Face hub id, or a folder.
+        A Hugging Face hub id, a folder, or a GGUF file: a path, OWNER/NAME/FILE.gguf or OWNER/NAME:Q4_K_M.
     system
         A system prompt.
     """
@@ -72,11 +72,30 @@ def plan(
     Parameters
     ----------
     model
-        A Hugging Face hub id, or a folder.
+        A Hugging Face hub id, a folder, or a GGUF file: a path, OWNER/NAME/FILE.gguf or OWNER/NAME:Q4_K_M.
     """
     from forebay.cli.planner import run
 
     run(model, options or Options(), grpc is not None and grpc.grpc_port is not None)
+
+
+@app.command
+def bench(
+    model: str,
+    *,
+    load: Annotated[BenchOptions | None, FLAT] = None,
+    options: Annotated[BenchedOptions | None, FLAT] = None,
+) -> None:
+    """Measure throughput and latency, and how much of this machine a local model uses.
+
+    Parameters
+    ----------
+    model
+        A model, as for `serve`, or the URL of any OpenAI-compatible server.
+    """
+    from forebay.cli.bench import run
+
+    run(model, load or BenchOptions(), options or BenchedOptions())
 
 
 def main() -> None:

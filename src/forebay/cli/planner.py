@@ -1,12 +1,12 @@
 """`forebay plan`: the memory plan, with no weights fetched or read. It may be for a larger machine than this one."""
 
-
 from forebay.backends.cpu.backend import CpuBackend
 from forebay.memory.limits import MIB
 from forebay.memory.machine import usable_cores, usable_memory
 from forebay.memory.plan import read_budget
-from forebay.models.checkpoint import Declared
+from forebay.models.checkpoint import open_weights
 from forebay.models.hub import locate
+from forebay.models.ops import tensors
 from forebay.models.registry import read_model
 from forebay.options import Options
 from forebay.serving.soft_prompts import Settings
@@ -16,23 +16,24 @@ RUNTIME, GRPC_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 700
 """Fitted to what servers measure, in bytes: the two processes, gRPC's library, and each entry of the vocabulary."""
 
 
-def run(name: str, options: Options, grpc: bool) -> None:
-    def measure(name: str, revision: str | None) -> CpuBackend:
-        folder = locate(name, revision, config_only=True)
-        return CpuBackend(
-            read_model(folder),
-            Declared(folder),
-            precision=options.precision,
-            threads=options.threads or usable_cores(),
-            sequences=options.max_num_seqs,
-            most_kv_bytes=min(budget, usable_memory()),
-        )
+def record(name: str, revision: str | None, options: Options) -> CpuBackend:
+    """A back end that knows its sizes, and cannot be loaded."""
+    model = read_model(folder := locate(name, revision, config_only=True))
+    return CpuBackend(
+        model,
+        open_weights(folder, tensors(model), declared=True),
+        precision=options.precision,
+        threads=options.threads or usable_cores(),
+        sequences=options.max_num_seqs,
+        most_kv_bytes=min(read_budget(options.memory), usable_memory()),
+    )
 
-    budget = read_budget(options.memory)
-    model = measure(name, options.revision)
+
+def run(name: str, options: Options, grpc: bool) -> None:
+    budget, model = read_budget(options.memory), record(name, options.revision, options)
     footprint = model.footprint
     if options.draft_model:
-        footprint = footprint.after(measure(options.draft_model, None).footprint)
+        footprint = footprint.after(record(options.draft_model, None, options).footprint)
     runtime = RUNTIME + GRPC_RUNTIME * grpc + PER_WORD * model.shape.vocab
     store = Settings.of(options, model.shape.hidden)
     plan = Planner(budget, model.shape, options, grpc, store).plan(footprint, runtime)

@@ -24,7 +24,7 @@ from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measure
 from forebay.engine.profiler import Profiler
 from forebay.errors import StartupError
 from forebay.memory import heap
-from forebay.models.checkpoint import Checkpoint
+from forebay.models.checkpoint import open_weights
 from forebay.models.ops import tensors
 from forebay.models.registry import read_model
 
@@ -52,7 +52,7 @@ def record(folder: Path, settings: Start) -> CpuBackend:
     model = read_model(folder)
     return CpuBackend(
         model,
-        Checkpoint(folder, tensors(model)),
+        open_weights(folder, tensors(model)),
         precision=settings.precision,
         threads=settings.threads,
         sequences=settings.max_num_seqs,

@@ -15,6 +15,7 @@ from forebay.errors import StartupError
 from forebay.models.config import read_json
 from forebay.models.files import shards
 from forebay.models.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, Format, Rows
+from forebay.models.gguf import weights as gguf_weights
 from forebay.models.ops import Tensor
 
 DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
@@ -105,6 +106,13 @@ class Checkpoint:
                 f"{name} has shape {header.get_shape()}, but config.json implies {expected}. "
                 "Check that config.json belongs to these weights."
             )
+
+
+def open_weights(folder: Path, needed: list[Tensor], declared: bool = False) -> Source:
+    """If `declared` will do, no safetensors file is needed."""
+    if (folder / gguf_weights.INDEX).exists():
+        return gguf_weights.GgufWeights(folder, needed)
+    return Declared(folder) if declared else Checkpoint(folder, needed)
 
 
 def _checksum(array: NDArray[Any]) -> int:

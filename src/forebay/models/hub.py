@@ -2,12 +2,15 @@
 
 import logging
 import os
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from forebay.errors import StartupError
 from forebay.models.files import INDEX, shards
+from forebay.models.gguf.folder import described
 from forebay.models.registry import read_model
 
 log = logging.getLogger(__name__)
@@ -25,6 +28,7 @@ SMALL_FILES = [
 ]
 PROCESSOR_FILES = {"chat_template.json", "processor_config.json"}
 """transformers does not fetch these for a text model, so a copy is complete without them."""
+_GGUF_ON_HUB = re.compile(r"([^/:]+/[^/:]+)(?:/(.+\.gguf)|:(\w+))")
 
 
 def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
@@ -32,13 +36,25 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
         raise StartupError("The model's name is empty. Give the folder that holds config.json, or a hub id.")
     # Unlike Path's methods, these raise nothing for an unknown user, a name too long or a folder out of bounds.
     folder = Path(os.path.expanduser(model))  # noqa: PTH111
-    if os.path.isdir(folder):  # noqa: PTH112
+    if os.path.isdir(folder) or _is_gguf(folder):  # noqa: PTH112
         if revision:
-            raise StartupError(f"--revision chooses a version on the hub, but {model} is a folder. Leave it out.")
-        return folder.resolve()
-    if os.path.exists(folder) or model.startswith(("/", ".", "~")) or model.count("/") > 1:  # noqa: PTH110
-        raise StartupError(f"{model} is not a folder. Give the folder that holds config.json, or a hub id.")
+            here = "a folder" if folder.is_dir() else "a file"
+            raise StartupError(f"--revision chooses a version on the hub, but {model} is {here}. Leave it out.")
+        if (
+            folder.is_dir()
+            and not (folder / "config.json").exists()
+            and (file := min(folder.glob("*.gguf"), default=None))
+        ):
+            raise StartupError(f"{model} holds GGUF files. Name one, such as {file}.")
+        return folder.resolve() if folder.is_dir() else described(folder)
+    file_on_hub = _GGUF_ON_HUB.fullmatch(model)
+    if os.path.exists(folder) or model.startswith(("/", ".", "~")) or (model.count("/") > 1 and not file_on_hub):  # noqa: PTH110
+        raise StartupError(
+            f"{model} is not a folder or a GGUF file. Give the folder that holds config.json, or a hub id."
+        )
     try:
+        if file_on_hub:
+            return described(_fetch_gguf(file_on_hub[1], file_on_hub[2], file_on_hub[3], revision))
         if config_only:
             return _config_folder(model, revision)
         return _cached(model, revision) or _download(model, revision)
@@ -50,6 +66,37 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
             f"{model} is not a folder, and fetching it from the hub failed: {cause} "
             "Check the name and the network, and set HF_TOKEN for a gated model."
         ) from None
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama's files have no suffix."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+    return False
+
+
+def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: str | None) -> Path:
+    """By its `name`, or by its `kind`, such as Q4_K_M."""
+    from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+
+    def find(files: Iterable[str]) -> str | None:
+        ending = re.compile(rf"(^|[-._/]){kind}\.gguf$", re.IGNORECASE)
+        return min(filter(ending.search, files), key=len, default=None)
+
+    def cached(name: str | None) -> Path | None:
+        found = name and try_to_load_from_cache(repository, name, revision=revision)
+        return Path(found) if isinstance(found, str) else None
+
+    held = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*/*.gguf")
+    if path := cached(name or find(file.name for file in held)):
+        return path
+    if not (name := name or find(files := HfApi().list_repo_files(repository, revision=revision))):
+        others = ", ".join(file for file in files if file.endswith(".gguf")) or "none"
+        raise StartupError(f"{repository} has no GGUF file of the kind {kind}. It has {others}.")
+    log.info("Downloading %s from %s", name, repository)
+    return Path(hf_hub_download(repository, name, revision=revision))
 
 
 def _config_folder(model: str, revision: str | None) -> Path:
@@ -89,6 +136,8 @@ def _download(model: str, revision: str | None) -> Path:
 
     log.info("Downloading %s", model)
     folder = Path(snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES))
+    if not (folder / "config.json").exists():
+        raise StartupError(f"{model} has no config.json. If it has GGUF files, name one, as in {model}:Q4_K_M.")
     read_model(folder)  # Refuse what cannot run before fetching gigabytes of it.
     if not (folder / "tokenizer.json").exists():
         raise StartupError(f"{model} has no tokenizer.json. Save a copy with transformers, and give that folder.")

@@ -38,7 +38,10 @@ NEUTRAL: dict[str, object] = {
 
 
 def read_model(folder: Path) -> Model:
-    config = read_json(folder / "config.json", dict[str, Any])
+    return build_model(read_json(folder / "config.json", dict[str, Any]))
+
+
+def build_model(config: dict[str, Any]) -> Model:
     known = f"It runs {', '.join(name for name, _ in FAMILIES.values())}."
     named = parse(config.get("architectures") or [], list[str], "architectures in config.json")
     kind = str(config.get("model_type"))

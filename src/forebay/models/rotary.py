@@ -19,6 +19,10 @@ class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     original_max_position_embeddings: Count
     factor: Positive = 1
 
+    def scaled(self, frequency: float, index: int, half: int) -> float:
+        slowed = self.slowed(frequency, index, half)
+        return frequency * (1 - slowed + slowed / self.factor)
+
     def slowed(self, frequency: float, index: int, half: int) -> float:
         """How much of the way, from 0 to 1, a frequency moves to itself over `factor`."""
         return 0
@@ -79,8 +83,18 @@ class YarnScaling(Unscaled, kw_only=True):
         return int(self.factor * self.original_max_position_embeddings)
 
 
+class Divided(Unscaled, kw_only=True):
+    """GGUF stores what a scaling does to each frequency, not its rule."""
+
+    divisors: list[Positive]
+
+    def scaled(self, frequency: float, index: int, half: int) -> float:
+        return frequency / self.divisors[index]
+
+
 SCALINGS: dict[str, type[Unscaled]] = {
     "default": Unscaled,
+    "divided": Divided,
     "linear": LinearScaling,
     "llama3": Llama3Scaling,
     "yarn": YarnScaling,
@@ -121,6 +135,5 @@ def read_rotary(config: dict[str, Any], head_size: int, context: int) -> tuple[R
     for index in range(head_size // 2):
         wavelength = c_float(scaling.rope_theta ** c_float(2 * index / head_size).value).value
         frequency = c_float(1 / wavelength).value
-        slowed = scaling.slowed(frequency, index, head_size // 2)
-        frequencies.append(frequency * (1 - slowed + slowed / scaling.factor))
+        frequencies.append(scaling.scaled(frequency, index, head_size // 2))
     return Rotary(tuple(frequencies), scaling.magnitude()), max(context, scaling.reach())

@@ -56,6 +56,9 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     max_num_seqs: int = 128
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     memory: str | None = None
+    quantize: Literal["none", "int8", "int4"] = "none"
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    activations: Literal["auto", "float32"] = "auto"
     speculate: Literal["off", "lookup"] = "lookup"
     draft_model: str | None = None
     tensor_parallel_size: Literal[1] = 1
@@ -117,11 +120,14 @@ class LanguageModel(Admitting):
             max_model_len=given.max_model_len,
             threads=self.commons.cores,
             dtype={"half": "float16", "float": "float32"}.get(given.dtype, given.dtype),  # type: ignore[arg-type]
+            quantize=given.quantize,
+            kv_cache_dtype=given.kv_cache_dtype,
+            activations=given.activations,
             speculate=given.speculate,
             draft_model=given.draft_model,
             max_num_seqs=given.max_num_seqs,
         )
-        name = str(version / given.model) if (version / given.model).is_dir() else given.model
+        name = str(version / given.model) if (version / given.model).exists() else given.model
         startup = await in_thread(_STARTER, partial(Startup, name, options, self._stack, guest=True))
         charge = Ticket(Tally(room.models))
         self._stack.callback(charge.set, 0)

@@ -60,6 +60,8 @@ class CpuBackend:
         self._scratch = workspace.zeros((threads, host().padded(max(p.scratch_floats for p in self._programs))))
         attention = 2 * shape.layers * shape.heads * shape.head_size
         self.costs = Costs(attention=attention / body.products, logits=head.products / body.products)
+        self.products, self.read = body.products, body.read + head.read
+        """The multiply-adds that `costs` counts as 1, and the bytes of weights that a step reads."""
         self._kernels = self._weights.kernels.union(*(program.kernels for program in self._programs))
         # A step also makes lists of its page tables, arrays of one sequence's tokens, and copies of its results.
         passing = 2 * self._batch.page_tables.nbytes + 64 * context

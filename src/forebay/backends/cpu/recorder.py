@@ -1,7 +1,7 @@
 """The operations protocol on a CPU: each operation appends instructions to a program, over preallocated buffers."""
 
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.batch import BLOCKS, Batch
 from forebay.backends.cpu.kv import KvStore
+from forebay.backends.cpu.operands import Operand
 from forebay.backends.cpu.program import Grid, Program
 from forebay.backends.cpu.target import ADD, MULTIPLY, QUERY_ROWS, SEGMENT, STRIDE, host
 from forebay.backends.cpu.weights import Weights
@@ -37,6 +38,8 @@ class Recorder:
         self.program = Program()
         self.products = 0
         """Multiply-adds per row, over every linear layer recorded."""
+        self.read: Counter[Operand] = Counter()
+        """The bytes of weights that those take."""
         self._shape, self._weights, self._kv, self._batch = shape, weights, kv, batch
         self._workspace, self._rows = workspace, rows
         self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
@@ -69,6 +72,7 @@ class Recorder:
         self.products += layer.inputs * sum(weight.shape[0] for weight in layer.weights)
         for packed in self._weights.packed(layer):
             operand, gated = packed.operand, layer.gated and len(packed.weights) == 2
+            self.read[operand] += packed.panels.nbytes
             gates = layer.gated and packed.weights[0] is not layer.weights[0]
             row_bytes = 4 * layer.inputs * operand.staged_words // BLOCK
             rows = min(max(LEFT_OPERAND_BYTES // row_bytes, 48), 192) // operand.rows * operand.rows

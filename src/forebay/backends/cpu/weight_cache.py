@@ -19,8 +19,10 @@ from numpy.typing import NDArray
 from forebay.backends.cpu import library, packing, weights
 from forebay.backends.cpu.arena import HUGE_PAGE, Arena, prefer_huge_pages
 from forebay.errors import StartupError
-from forebay.models import checkpoint, gguf_weights
+from forebay.models import checkpoint
 from forebay.models.cache import cache_folder, digest_of, name_for, replacing
+from forebay.models.gguf import blocks
+from forebay.models.gguf import weights as gguf_weights
 
 log = logging.getLogger(__name__)
 LEAST = 32 << 20
@@ -36,7 +38,9 @@ def fill_or_map(arena: Arena, files: list[Path], layout: object, most_bytes: int
     if not LEAST <= arena.used <= most_bytes:
         return fill()
     try:
-        code = [Path(module.__file__ or "").read_bytes() for module in (packing, weights, checkpoint, gguf_weights)]
+        code = [
+            Path(module.__file__ or "").read_bytes() for module in (packing, weights, checkpoint, blocks, gguf_weights)
+        ]
         path = cache_folder() / "weights" / name_for(list(map(digest_of, files)), layout, library.key(), code)
     except OSError as error:
         log.info("Packed weights are not cached: %s", error)

@@ -120,5 +120,5 @@ class Weights:
 
 
 def _spread(out: NDArray[np.float32], vector: Rows) -> None:
-    values = np.asarray(vector[:], np.float32)
+    values = np.asarray(vector[:], np.float32).ravel()
     out.flat[: len(values)] = values

@@ -1,0 +1,47 @@
+"""Forebay's back end in this process, for the benchmarks whose peer has no server either."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from forebay.backends.cpu.backend import LOGIT_ROWS, CpuBackend
+from forebay.backends.protocol import Chunk
+from forebay.memory.machine import usable_cores
+from forebay.models.checkpoint import open_weights
+from forebay.models.hub import locate
+from forebay.models.ops import tensors
+from forebay.models.registry import read_model
+from forebay.options import Precision
+
+
+@contextmanager
+def open_backend(name: object, threads: int | None = None, **precision: str) -> Iterator[CpuBackend]:
+    model = read_model(folder := locate(str(name), None))
+    sizes = {"threads": threads or usable_cores(), "sequences": 64, "most_kv_bytes": 1 << 30}
+    backend = CpuBackend(model, open_weights(folder, tensors(model)), precision=Precision(**precision), **sizes)
+    backend.load()
+    with closing(backend):
+        yield backend
+
+
+def all_logits(backend: CpuBackend, ids: list[int], first: int = 0) -> np.ndarray:
+    """At every position from `first`, taken from the buffer that scoring leaves them in."""
+    tokens, pages, rows = [*ids, 0], range(len(ids)), []
+    if first:
+        backend.run([Chunk(tokens, 0, first, pages)])
+    for start in range(first, len(ids), LOGIT_ROWS):
+        end = min(len(ids), start + LOGIT_ROWS)
+        backend.run([Chunk(tokens, start, end, pages, scored=range(start, end))])
+        rows.append(backend._picker._logits[: end - start, : backend.shape.vocab].copy())
+    return np.vstack(rows)
+
+
+def divergence(expected: np.ndarray, found: np.ndarray) -> float:
+    """The mean KL divergence of rows of logits, in nats."""
+
+    def logs(logits: np.ndarray) -> np.ndarray:
+        shifted = logits.astype(float) - logits.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+    return float((np.exp(own := logs(expected)) * (own - logs(found))).sum(-1).mean())

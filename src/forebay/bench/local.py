@@ -1,0 +1,77 @@
+"""A server as a child process: timed until healthy, and always stopped."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+
+import psutil
+
+from forebay.bench.client import BenchError, Endpoint
+
+SERVE = sys.executable, "-P", "-m", "forebay", "serve"
+_ADDRESS = re.compile(rb"(?:Serving .+ at|listening on) http://127\.0\.0\.1:([1-9]\d*)")
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    port: int
+    start_seconds: float
+    log: Path
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(f"http://127.0.0.1:{self.port}")
+
+    def peak_mib(self) -> float:
+        """The resident high-water marks of its processes, added up. Only Linux keeps those, so elsewhere it is today's size."""
+        processes = [root := psutil.Process(self.pid), *root.children(recursive=True)]
+        if sys.platform != "linux":
+            return sum(process.memory_info().rss for process in processes) / 2**20
+        lines = (line for process in processes for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+        return sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM:")) / 1024
+
+
+@contextmanager
+def serve(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Iterator[Server]:
+    # A file, since a pipe that nobody reads would fill up and stall the server.
+    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+        log, start = Path(output.name), time.perf_counter()
+        local = ["--host", "127.0.0.1", "--port", "0"]
+        process = subprocess.Popen([*command, *local], stdout=output, stderr=output, env=environment)
+        try:
+            yield Server(process.pid, _wait_until_healthy(process, log), time.perf_counter() - start, log)
+        finally:
+            process.terminate()
+            try:
+                process.wait(15)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _wait_until_healthy(process: subprocess.Popen[bytes], log: Path) -> int:
+    """It logs the port that it was given."""
+    while process.poll() is None:
+        if (address := _ADDRESS.search(log.read_bytes())) and _healthy(int(address[1])):
+            return int(address[1])
+        time.sleep(0.01)
+    raise BenchError(
+        f"The server ended while starting. Its log ends:\n{log.read_text(errors='replace')[-2000:].strip()}"
+    )
+
+
+def _healthy(port: int) -> bool:
+    with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except ConnectionError:
+            return False

@@ -1,0 +1,111 @@
+"""`forebay bench`: run workloads against a URL, or against a server started for the purpose, and print a table."""
+
+import json
+import logging
+import os
+from contextlib import ExitStack
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+from forebay import __version__
+from forebay.bench import client, local
+from forebay.bench.client import BenchError, Endpoint
+from forebay.bench.limits import Limits
+from forebay.bench.workloads import IDS, WARM_UP, WORKLOADS, Workload
+from forebay.cli.planner import record
+from forebay.cli.signals import raise_on_signals
+from forebay.memory.machine import usable_cores
+from forebay.options import BenchedOptions, BenchOptions, changed, flag
+
+log = logging.getLogger(__name__)
+SERVER_VARIABLES = "FOREBAY_CACHE_DIR", "FOREBAY_CPU_ISA", "FOREBAY_PROFILE_START_STOP", "FOREBAY_PROFILE_FILE"
+
+
+def run(target: str, given: BenchOptions, options: BenchedOptions) -> None:
+    raise_on_signals()  # So that the server is stopped.
+    workloads = {name: WORKLOADS[name] for name in given.workload or (() if given.rate else WORKLOADS)}
+    if given.rate:
+        workloads["rate"] = Workload(
+            given.requests, given.requests, given.prompt_tokens, given.output_tokens, rate=given.rate
+        )
+    report: dict[str, Any] = {"forebay": __version__, "target": target, "machine": None, "workloads": {}}
+    with ExitStack() as stack:
+        server, limits, ids = None, None, IDS
+        if target.startswith(("http://", "https://")):
+            if unused := changed(options):
+                raise BenchError(f"{flag(unused[0])} sets up a model, and {target} is a server already. Leave it out.")
+            endpoint = Endpoint(target, api_key=given.api_key)
+        else:
+            if given.api_key or given.served_model_name:
+                raise BenchError("--api-key and --served-model-name are for a URL. Leave them out.")
+            backend, threads = record(target, options.revision, options), options.threads or usable_cores()
+            limits, ids = (
+                Limits.measure(backend, threads),
+                IDS if backend.shape.vocab >= IDS.stop else range(backend.shape.vocab),
+            )
+            report["machine"] = {"threads": threads} | limits.machine._asdict()
+            log.info("Starting a server for %s", target)
+            endpoint = (
+                server := stack.enter_context(local.serve([*local.SERVE, target], _environment(options)))
+            ).endpoint
+        endpoint = replace(endpoint, model=given.served_model_name or endpoint.first_model())
+        client.measure(endpoint, WARM_UP, ids)
+        for name, workload in workloads.items():
+            log.info("Running %s", name)
+            result = {"workload": asdict(workload), "asked_tokens": workload.requests * workload.output_tokens}
+            result |= (measured := client.measure(endpoint, workload, ids)) | {"peak_mib": server and server.peak_mib()}
+            report["workloads"][name] = result | (limits.shares(workload, measured) if limits else {})
+            if given.json:  # After each, so that a later failure loses nothing.
+                given.json.write_text(json.dumps(report, indent=2) + "\n")
+    print(_table(report))
+
+
+def _environment(options: BenchedOptions) -> dict[str, str]:
+    kept = {
+        name: value for name, value in os.environ.items() if name in SERVER_VARIABLES or not name.startswith("FOREBAY_")
+    }
+    values = {field.name: getattr(options, field.name) for field in fields(options)}
+    return kept | {f"FOREBAY_{name.upper()}": str(value) for name, value in values.items() if value is not None}
+
+
+def _table(report: dict[str, Any]) -> str:
+    def times(ms: dict[str, float]) -> str:
+        return " / ".join(f"{ms[name]:,.{int(ms[name] < 100)}f}" for name in ("p50", "p90", "p99"))
+
+    machine, notes = report["machine"], []
+    rows = [
+        [
+            "",
+            "tokens/s",
+            "first token, ms",
+            "between tokens, ms",
+            *["peak MiB", "bandwidth", "arithmetic"] * bool(machine),
+        ]
+    ]
+    for name, result in report["workloads"].items():
+        rows.append(
+            [
+                name,
+                f"{result['tokens_per_second']:,.1f}",
+                times(result["first_token_ms"]),
+                times(result["inter_token_ms"]),
+            ]
+        )
+        if machine:
+            rows[-1] += (
+                f"{result['peak_mib']:,.0f}",
+                f"{result['bandwidth_share']:.0%}",
+                f"{result['arithmetic_share']:.0%}",
+            )
+        if result["output_tokens"] != result["asked_tokens"]:
+            notes.append(
+                f"In {name}, {result['failed']} requests failed, and {result['output_tokens']:,} of {result['asked_tokens']:,} tokens came."
+            )
+    notes.append("Times are the 50th / 90th / 99th percentiles.")
+    if machine:
+        speeds = (
+            f"{machine['bytes_per_second'] / 1e9:,.1f} GB/s and {machine['operations_per_second'] / 1e9:,.0f} Gop/s"
+        )
+        notes.append(f"Shares are of {speeds}, measured here on {machine['threads']} threads.")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join([*("   ".join(map(str.rjust, row, widths)) for row in rows), "", *notes])
