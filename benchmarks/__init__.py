@@ -1,7 +1,9 @@
 """Forebay measured against its peers. Run each as `python -m benchmarks.NAME` from the repository's root, on Linux.
 
-peers      installs OpenVINO GenAI, llama.cpp and Triton
-compare    throughput, latency, memory and start-up against them
+compare    throughput, latency, memory and start-up against OpenVINO GenAI and llama.cpp
+sizes      prefill and decode against llama.cpp at real sizes, with AVX2 alone, and at four bits
+quality    what quantizing and rounding cost
+idle       what the scheduler and the protocol cost
 mixed      what a long prompt does to everyone else
 memory     the memory budget under hostile loads
 pipelines  ensembles under a flood, and the cost of a request, against Triton

@@ -56,6 +56,13 @@ def print_comparisons(comparisons: list[Comparison]) -> None:
     print_table(head, [comparison.cells() for comparison in comparisons])
 
 
+def print_figures(figures: list[tuple[str, float, Target | None]]) -> int:
+    """Returns 1 if a target is missed."""
+    rows = [[name, number(value), *(target.cells(value) if target else ["", ""])] for name, value, target in figures]
+    print_table(["Figure", "Value", "Target", "Result"], rows)
+    return int(not all(target.met(value) for _, value, target in figures if target))
+
+
 def print_table(head: list[str], rows: list[list[str]]) -> None:
     print()
     for cells in (head, ["---"] * len(head), *rows):

@@ -73,14 +73,8 @@ def main() -> int:
     report.print_setting(report.machine())
     comparisons, bursts = compare(peers, flood=not arguments.rates_only)
     report.print_comparisons(comparisons)
-    figures = variants(bursts) if bursts else []
-    if figures:
-        rows = [
-            [name, report.number(value), *(target.cells(value) if target else ["", ""])]
-            for name, value, target in figures
-        ]
-        report.print_table(["Figure", "Value", "Target", "Result"], rows)
-    return int(not (all(each.met for each in comparisons) and all(t.met(value) for _, value, t in figures if t)))
+    missed = report.print_figures(variants(bursts)) if bursts else 0
+    return int(missed or not all(each.met for each in comparisons))
 
 
 if __name__ == "__main__":

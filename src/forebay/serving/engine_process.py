@@ -16,6 +16,7 @@ from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measure
 from forebay.errors import StartupError
 
 T = TypeVar("T", Measured, Ready)
+MODULE = "forebay.engine"
 _REPORTS = msgspec.msgpack.Decoder(Report)
 
 
@@ -26,7 +27,7 @@ class EngineProcess:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "forebay.engine", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", MODULE, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front to handle.

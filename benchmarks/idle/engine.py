@@ -1,0 +1,18 @@
+"""The engine, with steps that compute nothing."""
+
+from collections.abc import Sequence
+
+from forebay.backends.cpu.backend import CpuBackend
+from forebay.backends.protocol import Chunk, Outcome
+
+
+def run(_: CpuBackend, chunks: Sequence[Chunk], spans: object = None) -> list[Outcome]:
+    """Its tokens are ordinary words, so the front has its usual work."""
+    return [Outcome(drawn=[(1000 + chunk.end * 7919 % 4000, b"")] * len(chunk.draws)) for chunk in chunks]
+
+
+if __name__ == "__main__":
+    from forebay.engine.__main__ import main
+
+    CpuBackend.run = run
+    main()
