@@ -16,11 +16,13 @@ from forebay.options import Precision
 
 
 @contextmanager
-def open_backend(name: object, threads: int | None = None, **precision: str) -> Iterator[CpuBackend]:
+def open_backend(
+    name: object, threads: int | None = None, cache_bytes: int = 0, **precision: str
+) -> Iterator[CpuBackend]:
     model = read_model(folder := locate(str(name), None))
     sizes = {"threads": threads or usable_cores(), "sequences": 64, "most_kv_bytes": 1 << 30}
     backend = CpuBackend(model, open_weights(folder, tensors(model)), precision=Precision(**precision), **sizes)
-    backend.load()
+    backend.load(cache_bytes=cache_bytes)
     with closing(backend):
         yield backend
 

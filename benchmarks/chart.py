@@ -28,5 +28,6 @@ def draw(ratios: dict[tuple[str, str], float]) -> str:
         y += ROW // 2
     shapes.append(f'<path d="M{LEFT + unit:.0f} {TOP - 6}V{y}" stroke="black" stroke-dasharray="3"/>')
     shapes.append(text(LEFT + unit, y + 14, "the peer", ' text-anchor="middle"'))
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + SPAN + 60}" height="{y + 26}" font-family="sans-serif" font-size="12">'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + SPAN + 60}" height="{y + 26}"'
+    head += ' font-family="sans-serif" font-size="12">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])

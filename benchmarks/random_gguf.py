@@ -22,7 +22,7 @@ SIZES = {"1B": Size(16, 2048, 8192, tied=True), "8B": Size(32, 4096, 14_336, tie
 
 
 def write(path: Path, size: Size, kind: str) -> None:
-    """Speed does not depend on the values, so every matrix repeats one stretch of them. The head is as llama.cpp makes it."""
+    """Values do not affect speed, so every matrix repeats one stretch. The head is as llama.cpp makes it."""
     writer, hidden, kv = gguf.GGUFWriter(path, "llama"), size.hidden, size.hidden // HEADS * KV_HEADS
     counts = {
         "block_count": size.layers,

@@ -231,8 +231,8 @@ def test_the_layer_profile(tiny):
         manager.set_layer_profiler(False)
         assert profile_of(2) == {"Total": 0}
     some = [
-        "model.layers.0.self_attn.q_proj+k_proj+v_proj",
         "layer 0: attention",
+        "model.layers.0.mlp.gate_proj+up_proj",
         "layer 1: attention",
         "lm_head",
         "Total",

@@ -1,5 +1,6 @@
 """Tokens and logprobs, compared exactly, on real models through the real scheduler."""
 
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -25,14 +26,18 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=[SMOL, GPT2])
-def folder(request):
-    return hub_folder(request.param)
+MODES = {"16 bits": (SMOL, {}), "32 bits": (GPT2, {}), "4 bits": (SMOL, {"quantize": "int4", "kv_cache_dtype": "int8"})}
+
+
+@pytest.fixture(scope="module", params=MODES.values(), ids=MODES)
+def opened(request):
+    name, precision = request.param
+    return partial(open_backend, hub_folder(name), **precision)
 
 
 @pytest.fixture(scope="module")
-def backend(folder):
-    with open_backend(folder) as backend:
+def backend(opened):
+    with opened() as backend:
         yield backend
 
 
@@ -89,8 +94,8 @@ def test_pages_given_back_in_mid_run(backend, alone):
     assert results(got) == alone
 
 
-def test_one_thread(folder, alone):
-    with open_backend(folder, threads=1) as backend:
+def test_one_thread(opened, alone):
+    with opened(threads=1) as backend:
         assert results(complete(Engine(backend, 64, 8), REQUESTS)) == alone
 
 
@@ -120,9 +125,9 @@ def test_with_guesses_in_a_batch(backend, alone, right):
     assert right == 0 or all(max(len(update.tokens) for update in own) > 1 for own in updates.values())
 
 
-def test_a_draft_model_shares_the_noise(folder, backend, alone):
+def test_a_draft_model_shares_the_noise(opened, backend, alone):
     """As its own draft, a model must be right every time, even when it samples."""
-    with open_backend(folder) as draft:
+    with opened() as draft:
         engine = Engine(backend, 64, 8, draft=draft)
         run = engine._draft_model._run
         engine._draft_model._run = lambda chunks: (run(chunks)[0], 0.001)

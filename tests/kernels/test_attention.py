@@ -70,7 +70,7 @@ def test_attention_matches_the_reference(heads, kv_heads, size, tokens, window, 
     q, k, v = layer.parts(qkv)
     expected = reference.attention(q, reference.stored(k, format), reference.stored(v, format), size**-0.5, window)
     # The reference rounds K and V as the cache does, which leaves float32 roundings of values below 8.
-    # Rounding moves each of a span's 256 weights by up to 2**-16 of their sum: 1.4e-4 in all, and 7 times that at worst.
+    # Rounding moves each of a span's 256 weights by up to 2**-16 of their sum: 1.4e-4 in all, 7 times that at worst.
     np.testing.assert_allclose(layer.run([qkv])[0], expected, rtol=0, atol=1e-3 if rounding else 1e-5)
 
 

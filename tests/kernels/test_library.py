@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from forebay.backends.cpu.target import ISAS, host
+from forebay.backends.cpu.target import usable_isas
 
 PREPARE = """
 import logging, sys
@@ -48,8 +48,12 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(tmp_path):
     assert "FOREBAY_CPU_ISA is 'mmx', but this CPU runs only" in prepare(tmp_path, FOREBAY_CPU_ISA="mmx").stderr
 
 
-@pytest.mark.skipif(host().panel != ISAS["avx512"].panel, reason="the other tests already run on this CPU's least tile")
-def test_the_kernels_pass_their_tests_with_avx2_tiles():
+@pytest.mark.parametrize("isa", usable_isas()[1:])
+def test_the_kernels_pass_their_tests_with_lesser_instruction_sets(isa):
+    """Each tries what is its own. Compiling every kernel for every one would take minutes."""
+    bytes_only = "q8 or q4_by or q6_halves_by"
+    chosen = {"avx512-vnni": "linear and bfloat16", "avx2": "not (int8 and attention or q5 or offset or q6_by)"}
     command = [sys.executable, "-m", "pytest", Path(__file__).parent, "--ignore", __file__, "-p", "no:cacheprovider"]
-    result = subprocess.run(command, env=os.environ | {"FOREBAY_CPU_ISA": "avx2"}, capture_output=True, text=True)
+    command += ["-k", chosen.get(isa, f"({bytes_only}) and not embeddings")]
+    result = subprocess.run(command, env=os.environ | {"FOREBAY_CPU_ISA": isa}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

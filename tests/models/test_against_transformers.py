@@ -1,18 +1,18 @@
 import json
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
+from benchmarks.backend import all_logits
 from forebay.backends.protocol import Sampler
 from forebay.engine.loop import Engine
 from forebay.engine.messages import Submit
 from forebay.models.registry import read_model
 from tests.support.checkpoints import GPT2, SMOL, hub_folder, save_random
-from tests.support.engines import all_logits, answer, complete, open_backend
+from tests.support.engines import answer, complete, open_backend
 
 TEXT = (
     "The mill stood below the weir, where the river ran wide and slow. Each morning at 6:30 the keeper raised "
@@ -31,9 +31,9 @@ def rope(**parameters):
 
 def error(folder, oracle, ids=None, **options):
     ids = ids or np.random.default_rng(0).integers(0, 211, 300).tolist()
-    with torch.no_grad(), open_backend(folder, **options) as backend:
+    with torch.no_grad(), open_backend(folder, activations="float32", **options) as backend:
         expected = oracle(torch.tensor([ids])).logits[0].numpy()
-        return np.abs(all_logits(backend, ids, expected.shape[1]) - expected).max()
+        return np.abs(all_logits(backend, ids) - expected).max()
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
@@ -46,7 +46,7 @@ def test_real_models_give_the_same_logits_and_greedy_text(name):
 
     prompt = tokenizer.encode(TEXT[:90])
     expected = oracle.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=48, eos_token_id=None)
-    with open_backend(folder) as backend:
+    with open_backend(folder, activations="float32") as backend:
         updates = complete(Engine(backend, 8, 1), [Submit(0, prompt, 48, Sampler(temperature=0))])
     assert prompt + answer(updates[0])["tokens"] == expected[0].tolist()
 
@@ -85,18 +85,18 @@ def test_sharded_16_bit_weights(tmp_path, family, dtype):
     oracle = save_random(tmp_path, family, dtype, shard_size="30KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert error(tmp_path, oracle) < NARROW
-    assert error(tmp_path, oracle, dtype=np.dtype(np.float32)) < WIDE
+    assert error(tmp_path, oracle, dtype="float32") < WIDE
 
 
-@pytest.mark.parametrize(("dtype", "name"), [(ml_dtypes.bfloat16, "bfloat16"), (np.float16, "float16")])
-def test_weights_keep_their_width_unless_told_otherwise(tmp_path, dtype, name):
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_weights_keep_their_width_unless_told_otherwise(tmp_path, name):
     oracle = save_random(tmp_path, dtype="float32")
-    with open_backend(tmp_path) as wide, open_backend(tmp_path, np.dtype(dtype)) as narrow:
+    with open_backend(tmp_path) as wide, open_backend(tmp_path, dtype=name) as narrow:
         assert 0.5 <= narrow.footprint.weights / wide.footprint.weights < 0.53
     for weight in oracle.parameters():
         if weight.ndim == 2:
             weight.data = weight.data.to(getattr(torch, name)).float()
-    assert error(tmp_path, oracle, dtype=np.dtype(dtype)) < NARROW
+    assert error(tmp_path, oracle, dtype=name) < NARROW
 
 
 @pytest.mark.parametrize(

@@ -90,9 +90,9 @@ def test_pickled_weights_are_not_read(folder):
 @pytest.mark.parametrize(
     ("change", "dtype", "message"),
     [
-        (lambda array: array.astype(np.int8), None, "is stored as I8"),
-        (lambda array: array * 1e6, np.dtype(np.float16), "too large for float16"),
-        (lambda array: (array * 1e6).astype(ml_dtypes.bfloat16), np.dtype(np.float16), "too large for float16"),
+        (lambda array: array.astype(np.int8), "auto", "is stored as I8"),
+        (lambda array: array * 1e6, "float16", "too large for float16"),
+        (lambda array: (array * 1e6).astype(ml_dtypes.bfloat16), "float16", "too large for float16"),
     ],
 )
 def test_weights_that_cannot_be_represented_are_named(folder, change, dtype, message):

@@ -36,7 +36,8 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol(store):
-    with serving(hub_folder(SMOL), "--grpc-port", 0, PREFIX_STORE_PATH=store) as server:
+    """Its numbers are compared with transformers' in float32."""
+    with serving(hub_folder(SMOL), "--grpc-port", 0, "--activations", "float32", PREFIX_STORE_PATH=store) as server:
         yield server
 
 

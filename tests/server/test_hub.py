@@ -6,10 +6,13 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
+from tests.support.checkpoints import save_random
+from tests.support.gguf_files import write_gguf
 from tests.support.server import PATIENCE, environment, forebay, serving
 
 MODEL = "team/tiny"
@@ -125,3 +128,19 @@ def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub):
         status, _, errors = forebay("chat", MODEL, "--revision", revision, **hub.variables)
         assert status == 1 and cause in errors.splitlines()[-1] and "Traceback" not in errors
     assert not any(path.endswith(".safetensors") for path in hub.asked)
+
+
+def test_a_gguf_file_by_its_name_or_its_kind_and_then_without_the_hub(hub, tmp_path):
+    def found(name):
+        code = (
+            f"from forebay.models.hub import locate; print((locate({MODEL + name!r}, None) / 'gguf.json').read_text())"
+        )
+        return Path(json.loads(python(hub, code))["file"]).read_bytes()
+
+    data = write_gguf(tmp_path / "model.gguf", save_random(tmp_path / "source", dtype="float32")).read_bytes()
+    hub.files[COMMITS["main"]] = {"tiny-F32.gguf": data, "tiny-BF32.gguf": b"", "README.md": b""}
+    assert "name one, as in team/tiny:Q4_K_M" in forebay("serve", MODEL, "--port", 0, **hub.variables)[2]
+    assert "It has tiny-F32.gguf, tiny-BF32.gguf" in forebay("plan", f"{MODEL}:Q9", **hub.variables)[2]
+    assert found(":f32") == data
+    hub.down = True
+    assert found(":F32") == found("/tiny-F32.gguf") == data

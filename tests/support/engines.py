@@ -1,39 +1,12 @@
 """The real back end and step loop, in the test's own process."""
 
 from collections import defaultdict
-from contextlib import closing, contextmanager
+from functools import partial
 
-import numpy as np
-
-from forebay.backends.cpu.backend import CpuBackend
-from forebay.backends.protocol import Chunk
+from benchmarks import backend
 from forebay.backends.scores import Scores
-from forebay.models.checkpoint import open_weights
-from forebay.models.ops import tensors
-from forebay.models.registry import read_model
-from forebay.options import Precision
 
-
-@contextmanager
-def open_backend(folder, threads=2, **precision):
-    model = read_model(folder)
-    checkpoint = open_weights(folder, tensors(model))
-    backend = CpuBackend(
-        model, checkpoint, precision=Precision(**precision), threads=threads, sequences=64, most_kv_bytes=1 << 30
-    )
-    backend.load()
-    with closing(backend):
-        yield backend
-
-
-def all_logits(backend, ids, vocab):
-    """The logits at every position, taken from the buffer that scoring leaves them in."""
-    tokens, rows = [*ids, 0], []
-    for start in range(0, len(ids), 40):
-        end = min(len(ids), start + 40)
-        backend.run([Chunk(tokens, start, end, range(len(ids)), scored=range(start, end))])
-        rows.append(backend._picker._logits[: end - start, :vocab].copy())
-    return np.vstack(rows)
+open_backend = partial(backend.open_backend, threads=2)
 
 
 def complete(engine, requests, steps_between=0, after_step=lambda: None):

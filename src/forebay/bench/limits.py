@@ -21,7 +21,7 @@ class Limits:
         return cls(backend, roofline.measure(operand, threads, min(1 << 30, free_memory() // 4)))
 
     def shares(self, workload: Workload, result: dict[str, Any]) -> dict[str, float]:
-        """Of bandwidth: the weights over the median step. Of arithmetic: what the workload needs over its whole time."""
+        """Of bandwidth: the weights over the median step. Of arithmetic: the work needed over the whole time."""
         costs, shared, served = self.backend.costs, workload.shared_tokens, workload.requests - result["failed"]
         length = shared + workload.prompt_tokens + workload.output_tokens - 1
         tokens, pairs = shared + served * (length - shared), (shared**2 + served * (length**2 - shared**2)) / 2

@@ -31,7 +31,7 @@ class Server:
         return Endpoint(f"http://127.0.0.1:{self.port}")
 
     def peak_mib(self) -> float:
-        """The resident high-water marks of its processes, added up. Only Linux keeps those, so elsewhere it is today's size."""
+        """The sum of its processes' resident high-water marks. Only Linux keeps those: elsewhere it is their size."""
         processes = [root := psutil.Process(self.pid), *root.children(recursive=True)]
         if sys.platform != "linux":
             return sum(process.memory_info().rss for process in processes) / 2**20

@@ -99,7 +99,8 @@ def _table(report: dict[str, Any]) -> str:
             )
         if result["output_tokens"] != result["asked_tokens"]:
             notes.append(
-                f"In {name}, {result['failed']} requests failed, and {result['output_tokens']:,} of {result['asked_tokens']:,} tokens came."
+                f"In {name}, {result['failed']} requests failed, and "
+                f"{result['output_tokens']:,} of {result['asked_tokens']:,} tokens came."
             )
     notes.append("Times are the 50th / 90th / 99th percentiles.")
     if machine:

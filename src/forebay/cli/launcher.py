@@ -27,6 +27,8 @@ SETTINGS: dict[str, tuple[Callable[[str], Any], Any, str]] = {
     "dtype": (str, None, "bfloat16, float16 or float32; by default the checkpoint's own"),
     "dtype_str": (str, None, "the same as --dtype"),
     "quantize": (str, None, "refused"),
+    "activations": (str, "auto", "float32 never rounds them"),
+    "weight_cache": (str, Options.weight_cache, "disk space for packed weights; 0 turns it off"),
     "num_shard": (int, 1, "refused above 1"),
     "num_gpus": (int, 1, "refused above 1"),
     "port": (int, 3000, "for /health and /metrics"),
@@ -97,7 +99,9 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
     if given.num_shard != 1 or given.num_gpus > 1:
         raise StartupError("Forebay runs a model as one shard. Leave NUM_SHARD and NUM_GPUS out, or set them to 1.")
     if given.quantize:
-        raise StartupError(f"QUANTIZE is {given.quantize}, but Forebay runs only unquantized weights. Leave it out.")
+        raise StartupError(
+            f"QUANTIZE is {given.quantize}, which Forebay does not read. Leave it out, or use forebay serve --quantize."
+        )
     dtypes = {given.dtype, given.dtype_str} - {None}
     if len(dtypes) > 1 or not dtypes <= {"bfloat16", "float16", "float32"}:
         raise StartupError(
@@ -113,7 +117,7 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
         for name in filter(lambda name: getattr(given, name), names):
             log.warning("%s has no meaning here, and is ignored: %s.", name.upper(), reason)
     running = min(given.max_batch_size, given.max_concurrent_requests)
-    same = ("revision", "memory", "threads", "scheduler_policy", "client_timeout")
+    same = ("revision", "memory", "threads", "scheduler_policy", "client_timeout", "activations", "weight_cache")
     options = Options(
         **{name: getattr(given, name) for name in (*same, *map(str.lower, process.TGIS_SPELLINGS))},
         dtype=dtypes.pop() if dtypes else "auto",

@@ -42,7 +42,7 @@ class GPT2(msgspec.Struct):
             return Norm(Tensor(f"{name}.weight", (hidden,)), c.layer_norm_epsilon, Tensor(f"{name}.bias", (hidden,)))
 
         def table(name: str, rows: int) -> Linear:
-            return Linear((Tensor(f"{name}.weight", (rows, hidden)),))
+            return Linear((Tensor(f"{name}.weight", (rows, hidden), sensitive=True),))
 
         def linear(name: str, inputs: int, outputs: int, act: Activation = Activation.NONE) -> Linear:
             weight = Tensor(f"{name}.weight", (outputs, inputs), transposed=True)

@@ -48,11 +48,17 @@ class Llama(msgspec.Struct, kw_only=True):
         act = activation("hidden_act", c.hidden_act)
         qkv_bias, out_bias, mlp_bias = c.biases()
 
+        # Keys and values that several heads share are 2% of SmolLM2, and make 40% of its divergence at four bits.
+        sensitive = ("embed_tokens" if c.tie_word_embeddings else "lm_head", *("k_proj", "v_proj") * (kv_heads < heads))
+
         def norm(name: str, width: int = hidden) -> Norm:
             return Norm(Tensor(f"{name}.weight", (width,)), c.rms_norm_eps)
 
         def linear(inputs: int, outputs: dict[str, int], bias: bool = False, **options: Any) -> Linear:
-            weights = tuple(Tensor(f"{name}.weight", (count, inputs)) for name, count in outputs.items())
+            weights = tuple(
+                Tensor(f"{name}.weight", (count, inputs), sensitive=name.endswith(sensitive))
+                for name, count in outputs.items()
+            )
             biases = tuple(Tensor(f"{name}.bias", (count,)) for name, count in outputs.items() if bias)
             return Linear(weights, biases, **options)
 

@@ -26,6 +26,8 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     transposed: bool = False
+    sensitive: bool = False
+    """Whether its errors count for much more than its size, so that quantizing should give it more bits."""
 
 
 @dataclass(frozen=True)
@@ -108,12 +110,6 @@ class Ops(Protocol[T]):
 class Model(Protocol):
     @property
     def shape(self) -> Shape: ...
-
-    @property
-    def head(self) -> Linear: ...
-
-    @property
-    def positions(self) -> Linear | None: ...
 
     def hidden(self, ops: Ops[T]) -> tuple[T, ...]:
         """All that later tokens depend on: every layer up to the last one's attention, for every token of a step."""

@@ -43,7 +43,7 @@ class CpuBackend:
         shape = self.shape = model.shape
         workspace = self._workspace = Arena()
         self.step_tokens = max(STEP_TOKENS, 2 * sequences)
-        formats = Formats(model, checkpoint, precision)
+        formats = Formats(checkpoint, precision)
         self.kv = KvStore(shape, formats.kv, most_kv_bytes)
         self._weights, self._files = Weights(checkpoint, formats.of), checkpoint.files
         context = min(shape.context, len(self.kv.pages) * PAGE)

@@ -30,7 +30,7 @@ class Operand:
 
     @property
     def staged_words(self) -> int:
-        """For a block of the left operand. Bytes are followed by their scale, their scaled sum, and two starting sums."""
+        """For a block of the left operand. Bytes are followed by a scale, a scaled sum and two starting sums."""
         return BLOCK // self.together + 4 * (self.dot == "int8")
 
     @property

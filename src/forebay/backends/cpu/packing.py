@@ -71,7 +71,7 @@ def _planes(codes: NDArray[np.uint8], operand: Operand) -> NDArray[np.uint32]:
 
 
 def _transpose(out: NDArray[Any], rows: NDArray[Any], halved: bool = False) -> None:
-    """From [rows, blocks, items] to [panels, blocks, items, lanes]. If `halved`, lanes i and i + half are neighbours."""
+    """From [rows, blocks, items] to [panels, blocks, items, lanes]. If `halved`, lane i is beside i + half."""
     panel = out.shape[-1]
     if len(rows) % panel:
         rows = np.pad(rows, ((0, -len(rows) % panel), (0, 0), (0, 0)))

@@ -1,6 +1,8 @@
 """The CPU that kernels are compiled for, and the data layouts that kernels and their callers agree on."""
 
+import ctypes
 import os
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -30,7 +32,7 @@ LOWEST = -1e30
 
 @dataclass(frozen=True)
 class Target:
-    """A tile of `rows` x `panel` floats, a row of weights and a broadcast fill its registers, of `lanes` floats each."""
+    """A tile of `rows` x `panel` floats, a row of weights and a broadcast fill its registers of `lanes` floats."""
 
     lanes: int
     panel: int
@@ -71,12 +73,15 @@ ISAS = {
     "neon": _NEON,
 }
 """Best first."""
+_AT_HWCAP, _ASIMDDP = 16, 1 << 20
 
 
 @cache
 def usable_isas() -> list[str]:
-    if llvm.get_process_triple().startswith("arm64-apple"):  # LLVM lists no features there, and all have these.
-        return ["neon-dot", "neon"]
+    if llvm.get_process_triple().startswith(("arm64", "aarch64")):  # LLVM lists few features there, and none on macOS.
+        return ["neon-dot"] * bool(sys.platform == "darwin" or ctypes.CDLL(None).getauxval(_AT_HWCAP) & _ASIMDDP) + [
+            "neon"
+        ]
     found = llvm.get_host_cpu_features()
     return [name for name, isa in ISAS.items() if all(map(found.get, isa.needs))]
 

@@ -1,4 +1,4 @@
-"""Describe a file: `python -m forebay.models.gguf FILE FOLDER`. It has a process to itself, for the memory that it takes."""
+"""Describe a file: `python -m forebay.models.gguf FILE FOLDER`. A process of its own gives its memory back."""
 
 import json
 import sys

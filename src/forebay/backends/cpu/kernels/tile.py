@@ -108,7 +108,7 @@ def as_floats(builder: Any, tile: Any, like: Any, *, kinds: Any) -> Any:
 
 @primitive(lambda tile, *_: tile)
 def accumulate(builder: Any, tile: Any, x: Any, panel: Any, depth: Any, ahead: Any, pace: Any, *, kinds: Any) -> Any:
-    """tile + x[rows, depth] @ panel[depth, PANEL], prefetching `pace` bytes from `ahead` for each line that it reads."""
+    """tile + x[rows, depth] @ panel[depth, PANEL], prefetching `pace` bytes from `ahead` for each line read."""
 
     def fetch(index: Any, size: int) -> None:
         start = builder.mul(index, builder.lshr(builder.mul(pace, I64(size)), I64(6)))

@@ -1,0 +1,132 @@
+"""Quantized weights, rounded activations and 8-bit KV against transformers, and packed weights on disk."""
+
+import os
+import shutil
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+
+from benchmarks.backend import all_logits, divergence
+from benchmarks.quality import TEXT
+from forebay.backends.cpu import packing, weight_cache
+from forebay.errors import StartupError
+from tests.support.checkpoints import SMOL, hub_folder, save_random
+from tests.support.engines import open_backend
+
+IDS = list(range(40))
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    ids = transformers.AutoTokenizer.from_pretrained(hub_folder(SMOL)).encode(TEXT[:3000])[:400]
+    with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(hub_folder(SMOL), dtype=torch.float32)
+        return ids, model(torch.tensor([ids])).logits[0].numpy()
+
+
+@pytest.mark.parametrize(
+    ("precision", "most", "bits"),
+    [
+        ({}, 3e-4, 16),
+        ({"kv_cache_dtype": "int8"}, 2e-3, 16),
+        ({"quantize": "int8"}, 8e-3, 8.5),
+        ({"quantize": "int4"}, 0.25, 5),
+    ],
+    ids=str,
+)
+def test_a_real_model_stays_close(oracle, precision, most, bits):
+    """The bounds are about twice what docs/benchmarks.md records."""
+    ids, expected = oracle
+    with open_backend(hub_folder(SMOL), **precision) as backend:
+        assert divergence(expected, all_logits(backend, ids)) < most
+        assert 8 * backend.footprint.weights / 134.5e6 == pytest.approx(bits, rel=0.03)
+        assert backend.footprint.page < 32 * 30 * 3 * 128 * (1.1 if "kv_cache_dtype" in precision else 2.1)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_odd_shapes_and_biases_are_quantized_too(tmp_path, family):
+    expected = save_random(tmp_path, family, "float32")(torch.tensor([IDS])).logits[0].detach().numpy()
+    with open_backend(tmp_path, quantize="int8") as backend:
+        assert divergence(expected, all_logits(backend, IDS)) < 2e-3
+
+
+@pytest.mark.parametrize("value", [1e8, np.nan])
+def test_weights_that_no_block_can_hold_are_refused(tmp_path, value):
+    save_random(tmp_path, dtype="float32")
+    arrays = {name: array.copy() for name, array in load_file(tmp_path / "model.safetensors").items()}
+    arrays["lm_head.weight"][3, 7] = value
+    save_file(arrays, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=r"lm_head\.weight.*--quantize"), open_backend(tmp_path, quantize="int8"):
+        pass
+
+
+class Cached:
+    def __init__(self, root, monkeypatch):
+        self.model, self.root, self.packs = root / "model", root / "cache", 0
+        pack = packing.pack
+
+        def counted(*arguments):
+            self.packs += 1
+            pack(*arguments)
+
+        save_random(self.model)
+        monkeypatch.setattr(packing, "pack", counted)
+        monkeypatch.setattr(weight_cache, "LEAST", 0)
+        for module in ("backends.cpu.weight_cache", "models.cache"):
+            monkeypatch.setattr(f"forebay.{module}.cache_folder", lambda: self.root)
+
+    @property
+    def files(self):
+        return sorted(self.root.glob("weights/*"), key=os.path.getmtime)
+
+    def run(self, model=None, cache_bytes=1 << 30, **precision):
+        """Whether it had to pack, and its logits."""
+        before = self.packs
+        with open_backend(model or self.model, cache_bytes=cache_bytes, **precision) as backend:
+            self.mapped = {each.path for each in psutil.Process().memory_maps()}
+            return self.packs > before, all_logits(backend, IDS).tobytes()
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    return Cached(tmp_path, monkeypatch)
+
+
+def test_packed_weights_are_found_by_content_and_mapped(cached, tmp_path):
+    _, expected = cached.run(cache_bytes=0)
+    assert not cached.files
+    assert [cached.run(), cached.run()] == [(True, expected), (False, expected)]
+    assert cached.run(shutil.copytree(cached.model, tmp_path / "copy")) == (False, expected)
+    assert str(cached.files[0]) in cached.mapped
+    assert cached.run(quantize="int8")[0] and len(cached.files) == 2
+
+
+def test_a_changed_checkpoint_is_packed_again_even_with_its_old_size_and_time(cached):
+    _, before = cached.run()
+    found = (file := cached.model / "model.safetensors").stat()
+    file.write_bytes(file.read_bytes()[:-40] + bytes(40))
+    os.utime(file, ns=(found.st_atime_ns, found.st_mtime_ns))
+    packed, after = cached.run()
+    assert packed and after != before
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: bytes(4096) + data[4096:], lambda _: b""])
+def test_a_damaged_file_is_made_again(cached, damage):
+    _, expected = cached.run()
+    [file] = cached.files
+    data = file.read_bytes()
+    file.unlink()
+    file.write_bytes(damage(data))
+    assert [cached.run(), cached.run()] == [(True, expected), (False, expected)]
+
+
+def test_the_cache_keeps_to_its_size_and_need_not_be_writable(cached):
+    for precision in ({}, {"quantize": "int8"}, {}, {"quantize": "int4"}):
+        cached.run(cache_bytes=5 << 20, **precision)
+    assert len(cached.files) == 2 and not cached.run()[0]
+    cached.root = cached.model / "config.json" / "cache"
+    assert cached.run()[0]

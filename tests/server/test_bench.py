@@ -1,0 +1,43 @@
+"""`forebay bench`, as a user runs it."""
+
+import json
+
+import pytest
+
+from tests.support.server import forebay
+
+RATE = ["--rate", 50, "--requests", 6, "--prompt-tokens", 20, "--output-tokens", 5]
+
+
+def test_a_local_model_is_measured_against_the_machine(tiny, tmp_path):
+    flags = ["--workload", "single", "--quantize", "int8", "--threads", 1, "--json", tmp_path / "out.json"]
+    status, table, errors = forebay("bench", tiny, *flags, *RATE)
+    assert status == 0, errors
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert {name: each["output_tokens"] for name, each in report["workloads"].items()} == {"single": 256, "rate": 30}
+    single = report["workloads"]["single"]
+    assert single["tokens_per_second"] == pytest.approx(256 / single["seconds"]) and single["peak_mib"] > 50
+    assert single["inter_token_ms"]["p50"] <= single["inter_token_ms"]["p99"] and single["arithmetic_share"] > 0
+    assert f"{single['tokens_per_second']:,.1f}" in table and "GB/s" in table
+
+
+def test_a_url_is_measured_and_its_refusals_are_counted(server, narrow):
+    before = server.metric("generation_tokens_total")
+    status, table, errors = forebay("bench", f"{server.url}/v1/", *RATE)
+    assert status == 0 and "bandwidth" not in table, errors
+    assert server.metric("generation_tokens_total") - before == 30 + 16  # With the warm-up.
+    assert (
+        "requests failed" in forebay("bench", narrow.url, "--rate", 10_000, "--requests", 30, "--output-tokens", 400)[1]
+    )
+
+
+def test_what_is_said_when_it_cannot_run(server, tiny):
+    for arguments, cause in [
+        ((server.url, "--quantize", "int8"), "is a server already"),
+        ((server.url, "--served-model-name", "other"), "does not exist"),
+        ((server.url, "--requests", 3), "is for --rate"),
+        ((server.url.replace("http", "https"),), "Check the URL"),
+        ((tiny, "--json", "/"), "no file can be written"),
+    ]:
+        status, _, errors = forebay("bench", *arguments)
+        assert status == 1 and cause in errors and "Traceback" not in errors
