@@ -10,6 +10,8 @@ from tests.support.checkpoints import SMOL, hub_folder
 from tests.support.server import serving
 from tests.support.tgis import connect
 
+EXACT = "--activations", "float32"
+"""For servers whose numbers are compared with transformers' in float32."""
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}={{ m.content if m.content is string else m.content | tojson }};{% endfor %}"
     "{{ mood }}{{ enable_thinking }}"
@@ -24,7 +26,7 @@ def tokenizer():
 @pytest.fixture(scope="session")
 def server(tiny):
     with serving(
-        tiny, "--served-model-name", "team/tiny", "--threads", 1, "--memory", "4GiB", "--grpc-port", 0
+        tiny, "--served-model-name", "team/tiny", "--threads", 1, "--memory", "4GiB", "--grpc-port", 0, *EXACT
     ) as server:
         yield server
 
@@ -36,8 +38,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol(store):
-    """Its numbers are compared with transformers' in float32."""
-    with serving(hub_folder(SMOL), "--grpc-port", 0, "--activations", "float32", PREFIX_STORE_PATH=store) as server:
+    with serving(hub_folder(SMOL), "--grpc-port", 0, *EXACT, PREFIX_STORE_PATH=store) as server:
         yield server
 
 
