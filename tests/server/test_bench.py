@@ -1,10 +1,13 @@
 """`forebay bench`, as a user runs it."""
 
 import json
+import signal
+import socket
+import subprocess
 
 import pytest
 
-from tests.support.server import forebay
+from tests.support.server import FOREBAY, PATIENCE, environment, forebay
 
 RATE = ["--rate", 50, "--requests", 6, "--prompt-tokens", 20, "--output-tokens", 5]
 
@@ -41,3 +44,17 @@ def test_what_is_said_when_it_cannot_run(server, tiny):
     ]:
         status, _, errors = forebay("bench", *arguments)
         assert status == 1 and cause in errors and "Traceback" not in errors
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_server():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
+        command = [*FOREBAY, "bench", f"http://127.0.0.1:{silent.getsockname()[1]}", "--served-model-name", "any"]
+        with subprocess.Popen(command, env=environment()) as process, silent.accept()[0]:
+            process.send_signal(signal.SIGINT)
+            assert process.wait(5) == 130
+
+
+def test_what_has_run_is_printed_when_a_later_workload_fails(tiny):
+    status, table, errors = forebay("bench", tiny, "--max-model-len", 256, "--threads", 1)
+    assert status == 1 and "single" in table and "answered 4" in errors

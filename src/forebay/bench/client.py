@@ -3,11 +3,11 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from itertools import pairwise
+from threading import Semaphore, Thread
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -98,24 +98,36 @@ class Stream:
 def measure(endpoint: Endpoint, workload: Workload, ids: range = IDS) -> dict[str, Any]:
     """Throughput is output tokens over the whole wall time, prefill included."""
     streams = [Stream(prompt, workload.output_tokens) for prompt in workload.prompts(ids)]
-    start, running = time.perf_counter(), []
-    with ThreadPoolExecutor(workload.clients) as clients:
-        for stream, due in zip(streams, workload.arrivals(), strict=True):
-            time.sleep(max(0, start + due - time.perf_counter()))
-            running.append(clients.submit(stream.run, endpoint))
+    served: list[Stream] = []
+    errors: list[Exception] = []
+
+    def send(stream: Stream) -> None:
+        try:
+            stream.run(endpoint)
+            served.append(stream)
+        except Exception as error:
+            errors.append(error)
+        finally:
+            clients.release()
+
+    clients, start = Semaphore(workload.clients), time.perf_counter()
+    for stream, due in zip(streams, workload.arrivals(), strict=True):
+        time.sleep(max(0, start + due - time.perf_counter()))
+        clients.acquire()
+        Thread(target=send, args=[stream], daemon=True).start()  # Ctrl-C would have to wait for a pool's threads.
+    for _ in range(workload.clients):
+        clients.acquire()
     seconds = time.perf_counter() - start
-    errors = [error for future in running if (error := future.exception())]
     if errors and not (workload.rate and len(errors) < len(streams)):  # At a fixed rate, refusals are a result.
         raise errors[0]
-    streams = [stream for stream, future in zip(streams, running, strict=True) if not future.exception()]
-    tokens = sum(stream.generated for stream in streams)
+    tokens = sum(stream.generated for stream in served)
     return {
         "seconds": seconds,
         "failed": len(errors),
         "output_tokens": tokens,
         "tokens_per_second": tokens / seconds,
-        "first_token_ms": _percentiles([stream.first_token_seconds for stream in streams]),
-        "inter_token_ms": _percentiles([b - a for stream in streams for a, b in pairwise(stream.arrivals)] or [0]),
+        "first_token_ms": _percentiles([stream.first_token_seconds for stream in served]),
+        "inter_token_ms": _percentiles([b - a for stream in served for a, b in pairwise(stream.arrivals)] or [0]),
     }
 
 

@@ -30,6 +30,7 @@ def run(target: str, given: BenchOptions, options: BenchedOptions) -> None:
         )
     report: dict[str, Any] = {"forebay": __version__, "target": target, "machine": None, "workloads": {}}
     with ExitStack() as stack:
+        stack.callback(lambda: report["workloads"] and print(_table(report)))  # Also if a later workload fails.
         server, limits, ids = None, None, IDS
         if target.startswith(("http://", "https://")):
             if unused := changed(options):
@@ -57,7 +58,6 @@ def run(target: str, given: BenchOptions, options: BenchedOptions) -> None:
             report["workloads"][name] = result | (limits.shares(workload, measured) if limits else {})
             if given.json:  # After each, so that a later failure loses nothing.
                 given.json.write_text(json.dumps(report, indent=2) + "\n")
-    print(_table(report))
 
 
 def _environment(options: BenchedOptions) -> dict[str, str]:
