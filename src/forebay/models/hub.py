@@ -83,7 +83,8 @@ def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: s
 
     def find(files: Iterable[str]) -> str | None:
         ending = re.compile(rf"(^|[-._/]){kind}\.gguf$", re.IGNORECASE)
-        return min(filter(ending.search, files), key=len, default=None)
+        models = (file for file in files if "mmproj" not in file.lower())  # Those are their image encoders.
+        return min(filter(ending.search, models), key=len, default=None)
 
     def cached(name: str | None) -> Path | None:
         found = name and try_to_load_from_cache(repository, name, revision=revision)
