@@ -41,13 +41,16 @@ def fill_or_map(arena: Arena, files: list[Path], layout: object, most_bytes: int
         code = [
             Path(module.__file__ or "").read_bytes() for module in (packing, weights, checkpoint, blocks, gguf_weights)
         ]
-        path = cache_folder() / "weights" / name_for(list(map(digest_of, files)), layout, library.key(), code)
+        digests = list(map(digest_of, files))
+        path = cache_folder() / "weights" / name_for(digests, layout, library.key(), code)
     except OSError as error:
         log.info("Packed weights are not cached: %s", error)
         return fill()
     if not _map(path, arena):
         fill()
         try:
+            if digests != list(map(digest_of, files)):
+                raise OSError("the checkpoint changed while it was being read")
             _write(path, arena, most_bytes)
         except OSError as error:
             log.info("Packed weights are not cached: %s", error)
