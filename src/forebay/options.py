@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from forebay.errors import StartupError
+from forebay.memory.sizes import parse_size
 from forebay.values import WrongType, retype
 
 BOUNDS = {
@@ -86,13 +87,22 @@ class ModelOptions(Precision):
     speculate: Literal["off", "lookup"] = "lookup"
     """Whether to guess tokens by looking for repeats in the text so far. Guessing never changes an answer."""
     draft_model: str | None = None
-    """A smaller model with the same tokenizer, to guess tokens with too: a hub id or a folder."""
+    """A smaller model with the same tokenizer, to guess tokens with too: a hub id, a folder or a GGUF file."""
     release_after: float = 300
     """Idle seconds after which the KV pool's memory, with the prefix cache in it, goes back to the system."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     """Whether the template gets each message's content as a string or as a list of parts."""
+
+    def __post_init__(self) -> None:
+        if str(self.weight_cache) == "0":  # From Python it needs no quotes.
+            object.__setattr__(self, "weight_cache", "0")
+        super().__post_init__()
+        try:
+            parse_size(self.weight_cache)
+        except ValueError as error:
+            raise StartupError(f"--weight-cache: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)

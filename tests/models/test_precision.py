@@ -14,6 +14,7 @@ from benchmarks.backend import all_logits, divergence
 from benchmarks.quality import TEXT
 from forebay.backends.cpu import packing, weight_cache
 from forebay.errors import StartupError
+from forebay.options import Options
 from tests.support.checkpoints import SMOL, hub_folder, save_random
 from tests.support.engines import open_backend
 
@@ -130,3 +131,17 @@ def test_the_cache_keeps_to_its_size_and_need_not_be_writable(cached):
     assert len(cached.files) == 2 and not cached.run()[0]
     cached.root = cached.model / "config.json" / "cache"
     assert cached.run()[0]
+
+
+def test_a_checkpoint_that_changes_while_it_is_packed_is_not_cached(cached, monkeypatch):
+    file, pack = cached.model / "model.safetensors", packing.pack
+    changed = file.read_bytes()[:-40] + bytes(40)
+    monkeypatch.setattr(packing, "pack", lambda *arguments: (pack(*arguments), file.write_bytes(changed)))
+    assert cached.run()[0] and not cached.files
+
+
+def test_the_cache_size_is_checked_with_the_options():
+    assert [Options(weight_cache=zero).weight_cache for zero in (0, "0", "0GiB")] == ["0", "0", "0GiB"]
+    for size in ("junk", "50%"):
+        with pytest.raises(StartupError, match="--weight-cache"):
+            Options(weight_cache=size)

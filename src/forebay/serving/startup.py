@@ -12,7 +12,8 @@ from forebay.memory import heap
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB, RepositorySizes
 from forebay.memory.machine import usable_cores
-from forebay.memory.plan import Demand, Footprint, MemoryPlan, choose_budget, plan_memory, read_budget
+from forebay.memory.plan import Demand, Footprint, MemoryPlan, choose_budget, plan_memory
+from forebay.memory.sizes import parse_size
 from forebay.models.files import GenerationConfig, generation_config
 from forebay.models.hub import locate
 from forebay.models.ops import Shape
@@ -89,7 +90,7 @@ class Startup:
                 memory=budget,
                 threads=self._threads,
                 precision=options.precision,
-                cache_bytes=0 if options.weight_cache == "0" else read_budget(options.weight_cache, "--weight-cache"),
+                cache_bytes=parse_size(options.weight_cache),
                 max_num_seqs=options.max_num_seqs,
                 evict=options.scheduler_policy == "max-utilization",
                 lockstep=options.batching == "lockstep",
