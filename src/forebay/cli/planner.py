@@ -16,7 +16,7 @@ RUNTIME, GRPC_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 700
 """Fitted to what servers measure, in bytes: the two processes, gRPC's library, and each entry of the vocabulary."""
 
 
-def record(name: str, revision: str | None, options: Options) -> CpuBackend:
+def record(name: str, revision: str | None, options: Options, draft: bool = False) -> CpuBackend:
     """A back end that knows its sizes, and cannot be loaded."""
     model = read_model(folder := locate(name, revision, config_only=True))
     return CpuBackend(
@@ -26,6 +26,7 @@ def record(name: str, revision: str | None, options: Options) -> CpuBackend:
         threads=options.threads or usable_cores(),
         sequences=options.max_num_seqs,
         most_kv_bytes=min(read_budget(options.memory), usable_memory()),
+        draft=draft,
     )
 
 
@@ -33,7 +34,7 @@ def run(name: str, options: Options, grpc: bool) -> None:
     budget, model = read_budget(options.memory), record(name, options.revision, options)
     footprint = model.footprint
     if options.draft_model:
-        footprint = footprint.after(record(options.draft_model, None, options).footprint)
+        footprint = footprint.after(record(options.draft_model, None, options, draft=True).footprint)
     runtime = RUNTIME + GRPC_RUNTIME * grpc + PER_WORD * model.shape.vocab
     store = Settings.of(options, model.shape.hidden)
     plan = Planner(budget, model.shape, options, grpc, store).plan(footprint, runtime)

@@ -31,7 +31,7 @@ from forebay.models.registry import read_model
 
 def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     settings: Start = inbox.get()
-    draft = record(Path(settings.draft_folder), settings) if settings.draft_folder else None
+    draft = record(Path(settings.draft_folder), settings, draft=True) if settings.draft_folder else None
     backend = record(Path(settings.folder), settings)
     send(Measured(backend.footprint.after(draft.footprint) if draft else backend.footprint, heap.resident()))
     inbox.get()
@@ -48,7 +48,7 @@ def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     engine.serve(inbox, send, settings.release_after)
 
 
-def record(folder: Path, settings: Start) -> CpuBackend:
+def record(folder: Path, settings: Start, draft: bool = False) -> CpuBackend:
     model = read_model(folder)
     return CpuBackend(
         model,
@@ -57,6 +57,7 @@ def record(folder: Path, settings: Start) -> CpuBackend:
         threads=settings.threads,
         sequences=settings.max_num_seqs,
         most_kv_bytes=settings.memory,
+        draft=draft,
     )
 
 

@@ -39,11 +39,12 @@ class CpuBackend:
         threads: int,
         sequences: int,
         most_kv_bytes: int,
+        draft: bool = False,
     ) -> None:
         shape = self.shape = model.shape
         workspace = self._workspace = Arena()
         self.step_tokens = max(STEP_TOKENS, 2 * sequences)
-        formats = Formats(checkpoint, precision)
+        formats = Formats(checkpoint, precision, draft)
         self.kv = KvStore(shape, formats.kv, most_kv_bytes)
         self._weights, self._files = Weights(checkpoint, formats.of), checkpoint.files
         context = min(shape.context, len(self.kv.pages) * PAGE)

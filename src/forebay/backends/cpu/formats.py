@@ -9,10 +9,11 @@ from forebay.options import Precision
 
 
 class Formats:
-    def __init__(self, checkpoint: Source, precision: Precision) -> None:
+    def __init__(self, checkpoint: Source, precision: Precision, draft: bool = False) -> None:
+        """A `draft` that is quantized already stays so, whatever is asked for its model."""
         self._checkpoint, self._precision = checkpoint, precision
         self._rounding = precision.activations == "auto"
-        if checkpoint.format.scales and (precision.quantize != "none" or precision.dtype != "auto"):
+        if checkpoint.format.scales and not draft and (precision.quantize != "none" or precision.dtype != "auto"):
             flag = "--dtype" if precision.quantize == "none" else "--quantize"
             raise StartupError(f"These weights are quantized already, and are kept as they are. Leave {flag} out.")
 
