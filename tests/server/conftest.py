@@ -68,7 +68,7 @@ def narrow(tiny, tmp_path_factory):
     settings = defaults | {"max_new_tokens": 24, "eos_token_id": [100, 200]}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     (folder / "own.jinja").write_text(TEMPLATE)
-    flags = ["--max-num-seqs", 1, "--max-queued", 2, "--threads", 1, "--trust-request-chat-template"]
+    flags = ["--max-num-seqs", 1, "--max-queued", 2, "--threads", 1, "--trust-request-chat-template", *EXACT]
     flags += ["--chat-template", folder / "own.jinja", "--chat-template-content-format", "string"]
     with serving(folder, *flags) as server:
         server.defaults = defaults

@@ -35,7 +35,7 @@ def answers(server, clients=1):
 
 
 def test_lookup_is_on_by_default_and_changes_nothing(smol):
-    with serving(hub_folder(SMOL), "--speculate", "off", "--grpc-port", 0) as plain:
+    with serving(hub_folder(SMOL), "--speculate", "off", "--activations", "float32", "--grpc-port", 0) as plain:
         expected = answers(plain, clients=9)
         assert plain.metric("spec_decode_num_draft_tokens_total") == 0
     before = smol.metric("spec_decode_num_accepted_tokens_total")

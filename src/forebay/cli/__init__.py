@@ -67,7 +67,7 @@ def chat(model: str, *, system: str | None = None, options: Annotated[ModelOptio
 def plan(
     model: str, *, options: Annotated[Options | None, FLAT] = None, grpc: Annotated[GrpcOptions | None, FLAT] = None
 ) -> None:
-    """Print how `serve` would divide its memory, from the model's config alone.
+    """Print how `serve` would divide its memory, from the model's config or GGUF file, without loading it.
 
     Parameters
     ----------

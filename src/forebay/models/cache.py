@@ -33,7 +33,10 @@ def name_for(*facts: object) -> str:
 
 def state_of(path: Path) -> str:
     """It changes with any write to the file, even one that puts its modification time back."""
-    found = path.stat()
+    try:
+        found = path.stat()
+    except OSError:  # Whoever opens it will say why.
+        return ""
     return name_for(path.resolve(), found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from forebay.errors import StartupError
+from forebay.models.cache import state_of
 from forebay.models.config import read_json
 from forebay.models.files import shards
 from forebay.models.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, Format, Rows
@@ -27,7 +28,8 @@ HEAD, EMBEDDINGS = "lm_head.weight", ("embed_tokens.weight", "wte.weight")
 class Source(Protocol):
     """Where a back end gets its weights."""
 
-    files: list[Path]
+    files: dict[Path, str]
+    """With the state in which each was found."""
 
     @property
     def format(self) -> Format: ...
@@ -44,7 +46,7 @@ class Declared:
         config = read_json(folder / "config.json", dict[str, Any])
         name = config.get("dtype") or config.get("torch_dtype")
         self.format = FLOATS.get(str(name), FLOAT32)
-        self.files: list[Path] = []
+        self.files: dict[Path, str] = {}
 
     def format_of(self, tensor: Tensor) -> Format:
         return self.format
@@ -55,7 +57,7 @@ class Declared:
 
 class Checkpoint:
     def __init__(self, folder: Path, needed: list[Tensor]) -> None:
-        self.files = [folder / shard for shard in shards(folder)]
+        self.files = {path: state_of(path) for path in map(folder.joinpath, shards(folder))}
         files = {name: file for file in map(_open, self.files) for name in file.keys()}  # noqa: SIM118
         self._stored: dict[Tensor, tuple[Any, str]] = {}
         for tensor in needed:

@@ -20,9 +20,7 @@ from forebay.backends.cpu import library, packing, weights
 from forebay.backends.cpu.arena import HUGE_PAGE, Arena, prefer_huge_pages
 from forebay.errors import StartupError
 from forebay.models import checkpoint
-from forebay.models.cache import cache_folder, digest_of, name_for, replacing
-from forebay.models.gguf import blocks
-from forebay.models.gguf import weights as gguf_weights
+from forebay.models.cache import cache_folder, digest_of, name_for, replacing, state_of
 
 log = logging.getLogger(__name__)
 LEAST = 32 << 20
@@ -33,30 +31,39 @@ _mmap.restype = ctypes.c_void_p
 _mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 
 
-def fill_or_map(arena: Arena, files: list[Path], layout: object, most_bytes: int, fill: Callable[[], None]) -> None:
-    """The cache holds up to `most_bytes`, and those that were used longest ago make room."""
+def fill_or_map(
+    arena: Arena, files: dict[Path, str], layout: object, most_bytes: int, fill: Callable[[], None]
+) -> None:
+    """`files` has each one's state from before it was opened. Past `most_bytes`, those used longest ago make room."""
     if not LEAST <= arena.used <= most_bytes:
         return fill()
     try:
-        code = [
-            Path(module.__file__ or "").read_bytes() for module in (packing, weights, checkpoint, blocks, gguf_weights)
+        sources = [
+            *Path(checkpoint.__file__).with_name("gguf").glob("*.py"),
+            *(Path(m.__file__ or "") for m in (packing, weights, checkpoint)),
         ]
-        digests = list(map(digest_of, files))
-        path = cache_folder() / "weights" / name_for(digests, layout, library.key(), code)
+        code = [source.read_bytes() for source in sorted(sources)]
+        path = cache_folder() / "weights" / name_for(_digests(files), layout, library.key(), code)
     except OSError as error:
         log.info("Packed weights are not cached: %s", error)
         return fill()
     if not _map(path, arena):
         fill()
         try:
-            if digests != list(map(digest_of, files)):
-                raise OSError("the checkpoint changed while it was being read")
+            _digests(files)
             _write(path, arena, most_bytes)
         except OSError as error:
             log.info("Packed weights are not cached: %s", error)
         else:
             _map(path, arena)
     return None
+
+
+def _digests(files: dict[Path, str]) -> list[bytes]:
+    digests = list(map(digest_of, files))
+    if any(state_of(file) != state for file, state in files.items()):
+        raise OSError("the checkpoint changed while it was being read")
+    return digests
 
 
 def _starts(arena: Arena) -> list[int]:
@@ -72,11 +79,14 @@ def _checksum(stretches: Iterable[NDArray[np.uint8]]) -> bytes:
 def _write(path: Path, arena: Arena, most_bytes: int) -> None:
     *starts, end = _starts(arena)
     others = sorted(((each.stat(), each) for each in path.parent.glob("*")), key=lambda entry: -entry[0].st_mtime)
-    for size, (_, other) in zip(accumulate(found.st_size for found, _ in others), others, strict=True):
-        if size + end > most_bytes:
-            other.unlink(missing_ok=True)
-    if shutil.disk_usage(cache_folder()).free < 2 * end:
+    totals = accumulate(found.st_size for found, _ in others)
+    evicted = {
+        other: found.st_size for total, (found, other) in zip(totals, others, strict=True) if total + end > most_bytes
+    }
+    if shutil.disk_usage(cache_folder()).free + sum(evicted.values()) < 2 * end:
         raise OSError(f"they would take over half of the free space in {cache_folder()}")
+    for other in evicted:
+        other.unlink(missing_ok=True)
     with replacing(path) as file:
         for start, stretch in zip(starts, arena.stretches, strict=True):
             file.seek(start)

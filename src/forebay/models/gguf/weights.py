@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.errors import StartupError
+from forebay.models.cache import state_of
 from forebay.models.config import read_json
 from forebay.models.formats import Blocks, Format, Rows
 from forebay.models.gguf.blocks import KINDS, Kind
@@ -44,7 +45,8 @@ class _Stored:
 class GgufWeights:
     def __init__(self, folder: Path, needed: list[Tensor]) -> None:
         index = read_json(folder / INDEX, Index)
-        self.files, self._places = [Path(index.file)], index.tensors
+        self._path, self._places = Path(index.file), index.tensors
+        self.files = {self._path: state_of(self._path)}
         self.format = mode(self.format_of(tensor) for tensor in needed if len(tensor.shape) == 2)
 
     def format_of(self, tensor: Tensor) -> Format:
@@ -54,11 +56,9 @@ class GgufWeights:
         place, order = self._places[tensor.name], np.arange(tensor.shape[0])
         size = prod(tensor.shape) // (kind := KINDS[place.kind]).weights * kind.size
         try:
-            rows = np.fromfile(self.files[0], np.uint8, size, offset=place.offset).reshape(
-                len(order), size // len(order)
-            )
+            rows = np.fromfile(self._path, np.uint8, size, offset=place.offset).reshape(len(order), size // len(order))
         except (OSError, ValueError) as error:
-            raise StartupError(f"Cannot read {tensor.name} from {self.files[0]}: {error}. Start again.") from None
+            raise StartupError(f"Cannot read {tensor.name} from {self._path}: {error}. Start again.") from None
         if place.paired:
             order = order.reshape(-1, place.paired // 2, 2).swapaxes(1, 2).ravel()
         return _Stored(kind, rows, order)
