@@ -17,7 +17,7 @@ MOST_INSTANCES = 256
 
 _SHAPES = "name data_type dims reshape"
 _EVERY = "name platform backend version_policy max_batch_size parameters model_transaction_policy "
-_EVERY += " ".join(f"input.{name}" for name in f"{_SHAPES} format optional allow_ragged_batch".split()) + " "
+_EVERY += " ".join(f"input.{name}" for name in f"{_SHAPES} format optional".split()) + " "
 _EVERY += " ".join(f"output.{name}" for name in f"{_SHAPES} label_filename".split())
 _EVERY += " optimization.input_pinned_memory optimization.output_pinned_memory"  # As in Triton, these are for GPUs.
 _LEAF = f"{_EVERY} default_model_filename " + " ".join(
@@ -27,10 +27,10 @@ _STEP = " ".join(
     f"ensemble_scheduling.step.{name}" for name in ("model_name", "model_version", "input_map", "output_map")
 )
 HONOURED = {
-    "python": f"{_LEAF} dynamic_batching model_warmup".split(),
+    "python": f"{_LEAF} dynamic_batching model_warmup input.allow_ragged_batch".split(),
     "onnxruntime": f"{_LEAF} dynamic_batching model_warmup optimization.graph".split(),
     "vllm": _LEAF.split(),
-    "ensemble": f"{_EVERY} {_STEP} ensemble_scheduling.max_inflight_requests".split(),
+    "ensemble": f"{_EVERY} {_STEP} ensemble_scheduling.max_inflight_requests input.allow_ragged_batch".split(),
 }
 
 
