@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from forebay.errors import StartupError
-from forebay.memory.sizes import parse_size
+from forebay.sizes import parse_size
 from forebay.values import WrongType, retype
 
 BOUNDS = {

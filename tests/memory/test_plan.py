@@ -7,7 +7,7 @@ from forebay.errors import StartupError
 from forebay.memory import plan as planning
 from forebay.memory.limits import MIB, TEXT_PER_TOKEN
 from forebay.memory.plan import Demand, Footprint, choose_budget, plan_memory
-from forebay.memory.sizes import parse_size
+from forebay.sizes import parse_size
 
 FOOTPRINT = Footprint(weights=200 * MIB, workspace=20 * MIB, starting=210 * MIB, page=MIB, page_tokens=32)
 DEMAND = Demand(FOOTPRINT, runtime=150 * MIB)

@@ -14,7 +14,7 @@ import pytest
 
 from forebay.doors.http.connections import VISITORS
 from forebay.memory.limits import ACCOUNTS, GRPC_ACCOUNTS, HTTP_ACCOUNTS
-from forebay.memory.sizes import parse_size
+from forebay.sizes import parse_size
 from tests.support.checkpoints import SMOL, hub_folder
 from tests.support.server import PATIENCE, events, forebay, refusal, serving, until
 from tests.support.tgis import EXHAUSTED, connect, failure, pb

@@ -12,7 +12,7 @@ import msgspec
 from forebay.errors import StartupError
 from forebay.memory.limits import MIB, Limits, RepositorySizes, choose_limits
 from forebay.memory.machine import free_memory, usable_memory
-from forebay.memory.sizes import format_size, parse_size
+from forebay.sizes import format_size, parse_size
 
 log = logging.getLogger(__name__)
 DEFAULT_PERCENT = 80

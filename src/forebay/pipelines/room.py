@@ -7,8 +7,8 @@ it is further work that waits.
 from collections.abc import Callable
 
 from forebay.memory.limits import MIB
-from forebay.memory.sizes import format_size
 from forebay.pipelines.failure import Code, Failure
+from forebay.sizes import format_size
 
 LEAST_FOR_REQUESTS = 32 * MIB
 

@@ -10,7 +10,6 @@ from forebay.engine.messages import Cancel, DropRows, Embeddings, Report
 from forebay.errors import EngineFailure, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.plan import MemoryPlan
-from forebay.memory.sizes import format_size
 from forebay.serving import costs
 from forebay.serving.choice import Choice
 from forebay.serving.generation import Generation
@@ -19,6 +18,7 @@ from forebay.serving.metrics import Metrics
 from forebay.serving.prompts import Prompts
 from forebay.serving.request import Prompt, Sampling, Table
 from forebay.serving.soft_prompts import SoftPrompt, SoftPrompts, store_is_off
+from forebay.sizes import format_size
 
 
 class Service:

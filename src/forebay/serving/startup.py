@@ -13,7 +13,6 @@ from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB, RepositorySizes
 from forebay.memory.machine import usable_cores
 from forebay.memory.plan import Demand, Footprint, MemoryPlan, choose_budget, plan_memory
-from forebay.memory.sizes import parse_size
 from forebay.models.files import GenerationConfig, generation_config
 from forebay.models.hub import locate
 from forebay.models.ops import Shape
@@ -26,6 +25,7 @@ from forebay.serving.prompts import Prompts
 from forebay.serving.request import Rules
 from forebay.serving.service import Service
 from forebay.serving.tracing import requested_trace
+from forebay.sizes import parse_size
 from forebay.text.templates import ChatTemplates
 from forebay.text.tokenizer import Tokenizer
 

@@ -21,8 +21,8 @@ from forebay.doors.http.connections import BUFFER
 from forebay.errors import InvalidRequest
 from forebay.memory.ledger import Account
 from forebay.memory.limits import JSON_PARSING, SLOWEST
-from forebay.memory.sizes import format_size
 from forebay.serving.threads import in_thread
+from forebay.sizes import format_size
 
 T = TypeVar("T")
 MOST_CONTAINERS = 1 << 16

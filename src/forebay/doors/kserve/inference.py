@@ -9,13 +9,13 @@ import numpy as np
 
 from forebay.doors.kserve.control import Control
 from forebay.memory.limits import KIB
-from forebay.memory.sizes import format_size
 from forebay.pipelines.failure import Code, Failure, invalid, quoted
 from forebay.pipelines.model import Model
 from forebay.pipelines.request import Request, Response
 from forebay.pipelines.room import Ticket
 from forebay.pipelines.tensors import Tensor, Tensors, from_strings
 from forebay.pipelines.wire import Parameters
+from forebay.sizes import format_size
 
 MOST_HEAD = 256 * KIB
 """Of a request, apart from its tensors' data."""

@@ -17,8 +17,8 @@ from forebay.doors.rpc.hang_up import hang_up
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.limits import PROTOBUF_PARSING, REPLY_COPIES, SLOWEST, STREAM, Limits
-from forebay.memory.sizes import format_size
 from forebay.serving.site import Site
+from forebay.sizes import format_size
 
 Writer = Callable[[bytearray], Iterable[int]]
 """Appends a message to a buffer, yielding its length every so often. It may be run more than once."""
