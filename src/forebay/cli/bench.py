@@ -40,15 +40,12 @@ def run(target: str, given: BenchOptions, options: BenchedOptions) -> None:
             if given.api_key or given.served_model_name:
                 raise BenchError("--api-key and --served-model-name are for a URL. Leave them out.")
             backend, threads = record(target, options.revision, options), options.threads or usable_cores()
-            limits, ids = (
-                Limits.measure(backend, threads),
-                IDS if backend.shape.vocab >= IDS.stop else range(backend.shape.vocab),
-            )
+            limits = Limits.measure(backend, threads)
+            ids = IDS if backend.shape.vocab >= IDS.stop else range(backend.shape.vocab)
             report["machine"] = {"threads": threads} | limits.machine._asdict()
             log.info("Starting a server for %s", target)
-            endpoint = (
-                server := stack.enter_context(local.serve([*local.SERVE, target], _environment(options)))
-            ).endpoint
+            server = stack.enter_context(local.serve([*local.SERVE, target], _environment(options)))
+            endpoint = server.endpoint
         endpoint = replace(endpoint, model=given.served_model_name or endpoint.first_model())
         client.measure(endpoint, WARM_UP, ids)
         for name, workload in workloads.items():

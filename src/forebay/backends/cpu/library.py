@@ -24,7 +24,7 @@ from llvmlite import binding as llvm
 from forebay.backends.cpu import operands, target
 from forebay.errors import StartupError
 from forebay.models import formats, ops
-from forebay.models.cache import cache_folder, replacing
+from forebay.models.cache import cache_folder, make_writable, replacing
 
 log = logging.getLogger(__name__)
 SYMBOL = "forebay_kernel"
@@ -103,8 +103,7 @@ def key() -> str:
 @contextmanager
 def _writable(folder: Path) -> Iterator[Path]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        make_writable(folder)
     except OSError as error:
         log.warning("Cannot write to %s (%s), so every start compiles. Set FOREBAY_CACHE_DIR.", folder, error.strerror)
         with tempfile.TemporaryDirectory() as scratch:

@@ -43,14 +43,15 @@ def fill_or_map(
             *(Path(m.__file__ or "") for m in (packing, weights, checkpoint)),
         ]
         code = [source.read_bytes() for source in sorted(sources)]
-        path = cache_folder() / "weights" / name_for(_digests(files), layout, library.key(), code)
+        path = cache_folder() / "weights" / name_for(list(map(digest_of, files)), layout, library.key(), code)
+        _check_unchanged(files)
     except OSError as error:
         log.info("Packed weights are not cached: %s", error)
         return fill()
     if not _map(path, arena):
         fill()
         try:
-            _digests(files)
+            _check_unchanged(files)
             _write(path, arena, most_bytes)
         except OSError as error:
             log.info("Packed weights are not cached: %s", error)
@@ -59,11 +60,9 @@ def fill_or_map(
     return None
 
 
-def _digests(files: dict[Path, str]) -> list[bytes]:
-    digests = list(map(digest_of, files))
+def _check_unchanged(files: dict[Path, str]) -> None:
     if any(state_of(file) != state for file, state in files.items()):
         raise OSError("the checkpoint changed while it was being read")
-    return digests
 
 
 def _starts(arena: Arena) -> list[int]:

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from forebay.errors import StartupError
-from forebay.models.cache import cache_folder, name_for, state_of
+from forebay.models.cache import cache_folder, make_writable, name_for, state_of
 
 log = logging.getLogger(__name__)
 FILES = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "gguf.json"
@@ -21,8 +21,7 @@ def described(path: Path) -> Path:
     if all((folder / name).exists() and (folder / name).stat().st_size for name in FILES):
         return folder
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        make_writable(folder)
     except OSError:
         atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp(prefix="forebay-")), ignore_errors=True)
     log.info("Reading the vocabulary of %s", path.name)

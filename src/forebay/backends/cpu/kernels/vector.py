@@ -15,7 +15,7 @@ from forebay.backends.cpu.target import host
 PANEL = host().panel
 LOG2_E = np.float32(1.4426950408889634)
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-LANES, WORDS, SHORTS = (ir.VectorType(lane, PANEL) for lane in (F32, I32, ir.IntType(16)))
+LANES, WORDS = ir.VectorType(F32, PANEL), ir.VectorType(I32, PANEL)
 ROUNDER = 1.5 * 2.0**23
 """Adding this to a float leaves the nearest integer in its low bits."""
 
