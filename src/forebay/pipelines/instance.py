@@ -106,6 +106,9 @@ class Instance:
     def _receive(self, message: wire.Message) -> None:
         match message:
             case wire.Executed(replies, times):
+                for reply in replies:
+                    if reply.error:  # The model's threads may still be producing for it.
+                        self._cancel(reply.key)
                 self._executed(replies, times)
             case wire.Reply(key) if key in self.requests:
                 request, response = self._response(message)

@@ -52,7 +52,6 @@ def execute(runtime: Runtime, line: Line, batch: list[wire.Work]) -> None:
         unanswered = (work.key for work in batch if work.key in line.flows)
         failure = (error.code if isinstance(error, Failure) else Code.INTERNAL), explain(error)
         replies = [wire.Reply(key, {}, {}, failure, True) for key in unanswered]
-        line.cancel(reply.key for reply in replies)  # The model's threads may still be producing for them.
     for reply in replies:
         line.flows.pop(reply.key, None)
     began, prepared, ran, ended = [*marks, *[time.monotonic_ns()] * 3][:4]

@@ -4,7 +4,7 @@ import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from weakref import WeakValueDictionary
@@ -29,6 +29,8 @@ class Line:
         self._calls: WeakValueDictionary[int, deque[wire.Reply]] = WeakValueDictionary()
         """Replies are kept only while the model can still read them."""
         self.flows: dict[int, Flow] = {}
+        self._held: WeakValueDictionary[int, Flow] = WeakValueDictionary()
+        """Also those that have failed, while the model can still send for them."""
         self.keys, self.executing = count(), threading.Lock()
 
     def send(self, message: wire.Message) -> None:
@@ -57,12 +59,6 @@ class Line:
         with self.executing:
             if self.flows.pop(reply.key, None):
                 self.send(reply)
-
-    def cancel(self, keys: Iterable[int]) -> None:
-        with self._changed:
-            for key in keys:
-                self.flows.get(key, Flow(0)).cancelled = True
-            self._changed.notify_all()
 
     def call(self, call: wire.Call) -> Callable[[], wire.Reply]:
         """Returns a function that waits for the next reply."""
@@ -105,11 +101,12 @@ class Line:
                 case wire.Credit(key, amount):
                     self.flows.get(key, Flow(0)).ahead -= amount
                 case wire.Cancel(key):
-                    self.flows.get(key, Flow(0)).cancelled = True
+                    self._held.get(key, Flow(0)).cancelled = True
                 case wire.Reply(key):
                     self._calls.get(key, deque()).append(message)
                 case wire.Execute(batch):
-                    self.flows |= {work.key: Flow(work.window) for work in batch}
+                    for work in batch:
+                        self.flows[work.key] = self._held[work.key] = Flow(work.window)
                     self._orders.append(message)
                 case _:
                     self._orders.append(message)
