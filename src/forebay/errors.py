@@ -9,6 +9,10 @@ class StartupError(ForebayError):
     """The model, an option or the machine rules out starting."""
 
 
+class Unsuited(StartupError):
+    """A back end cannot run here, or lacks what was asked for. Another may do."""
+
+
 class InvalidRequest(ForebayError):
     """A request that can never succeed as written. `field` names the part at fault."""
 

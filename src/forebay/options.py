@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -51,6 +52,16 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def read_size(name: str, text: str, whole: int | None = None) -> int:
+    """If there is a `whole`, it may be a percentage of that."""
+    if whole is not None and (percent := re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*%\s*", text)):
+        return int(whole * float(percent[1]) / 100)
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise StartupError(f"{name}: {error}{' A percentage, such as 50%, works too.' * (whole is not None)}") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Precision(_Bounded):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -67,13 +78,45 @@ class Precision(_Bounded):
         if self.quantize != "none" and self.dtype != "auto":
             raise StartupError("--dtype and --quantize both say how weights are kept. Leave one out.")
 
+
+@dataclass(frozen=True, kw_only=True)
+class Placement(Precision):
+    """Those that choose a back end, or that only some back ends have."""
+
+    device: str = "auto"
+    """cpu, cuda or cuda:N. Auto takes a GPU if there is one, and nothing asked for is only for CPUs."""
+    backend: Literal["auto", "cpu", "torch"] = "auto"
+    """Auto is torch on a GPU, and Forebay's own kernels on a CPU."""
+    gpu_memory: str | None = None
+    """The most GPU memory to take, such as 20GiB or 50%. The default is 90% of what is free."""
+    batch_invariant: bool = False
+    """Give a request the same bits under any load on a GPU too, at some cost in speed."""
+    weight_cache: str = "32GiB"
+    """Disk space for packed weights, which make restarts quick and let replicas share memory. 0 turns it off."""
+    release_after: float = 300
+    """Idle seconds after which the KV pool's memory, with the prefix cache in it, goes back to the system."""
+
+    def __post_init__(self) -> None:
+        if str(self.weight_cache) == "0":  # From Python it needs no quotes.
+            object.__setattr__(self, "weight_cache", "0")
+        super().__post_init__()
+        read_size("--weight-cache", self.weight_cache)
+        if self.gpu_memory is not None:
+            read_size("--gpu-memory", self.gpu_memory, whole=0)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", self.device):
+            raise StartupError(f"--device is {self.device!r}, but must be auto, cpu, cuda or cuda:N.")
+        if self.backend == "cpu" and self.device.startswith("cuda"):
+            raise StartupError(f"--backend cpu cannot run on {self.device}. Leave one of it and --device out.")
+        if self.gpu_memory is not None and "cpu" in (self.device, self.backend):
+            raise StartupError("--gpu-memory is for a GPU, and the CPU was asked for. Leave it out.")
+
     @property
-    def precision(self) -> "Precision":
-        return Precision(**{field.name: getattr(self, field.name) for field in fields(Precision)})
+    def placement(self) -> "Placement":
+        return Placement(**{field.name: getattr(self, field.name) for field in fields(Placement)})
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(Precision):
+class ModelOptions(Placement):
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
     memory: str | None = None
@@ -81,28 +124,15 @@ class ModelOptions(Precision):
     max_model_len: int | None = None
     """Most tokens in a prompt and its answer together. The default is the model's limit, or the longest that fits."""
     threads: int | None = None
-    """Kernel threads. The default is every core that affinity and the container's quota allow."""
-    weight_cache: str = "32GiB"
-    """Disk space for packed weights, which make restarts quick and let replicas share memory. 0 turns it off."""
+    """Kernel threads, or on a GPU those that convert weights. The default is every core that may be used."""
     speculate: Literal["off", "lookup"] = "lookup"
     """Whether to guess tokens by looking for repeats in the text so far. Guessing never changes an answer."""
     draft_model: str | None = None
     """A smaller model with the same tokenizer, to guess tokens with too: a hub id, a folder or a GGUF file."""
-    release_after: float = 300
-    """Idle seconds after which the KV pool's memory, with the prefix cache in it, goes back to the system."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     """Whether the template gets each message's content as a string or as a list of parts."""
-
-    def __post_init__(self) -> None:
-        if str(self.weight_cache) == "0":  # From Python it needs no quotes.
-            object.__setattr__(self, "weight_cache", "0")
-        super().__post_init__()
-        try:
-            parse_size(self.weight_cache)
-        except ValueError as error:
-            raise StartupError(f"--weight-cache: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from dataclasses import replace
 
 from forebay.backends.protocol import Costs, Outcome
 from forebay.backends.scores import Score
@@ -42,10 +43,29 @@ class FakeBackend:
 
     shape = Shape(VOCAB, 1, 1, 1, 1, context=10**6, hidden=1)
 
-    def __init__(self, page_tokens, step_tokens, mistakes=0):
+    def __init__(self, page_tokens, step_tokens, mistakes=0, overlaps=False):
         """As a draft model, it makes that percentage of `mistakes`."""
         self.page_tokens, self.step_tokens, self.mistakes = page_tokens, step_tokens, mistakes
-        self.slots, self.steps = {}, []
+        self.slots, self.steps, self.overlaps = {}, [], overlaps
+        self.followed = self.overlapped = self._flying = 0
+
+    def submit(self, chunks, spans=None):
+        def known(chunk):
+            if chunk.follows is None:
+                return chunk
+            [drawn] = self._previous[chunk.follows].drawn
+            self.followed += 1
+            return replace(chunk, tokens=[*chunk.tokens[: chunk.end - 1], drawn[0] if drawn else 0])
+
+        def collect():
+            self._flying -= 1
+            return outcomes
+
+        assert self._flying <= self.overlaps
+        self.overlapped += self._flying
+        self._flying += 1
+        outcomes = self._previous = self.run(list(map(known, chunks)), spans)
+        return collect
 
     @property
     def computed(self):
@@ -86,10 +106,11 @@ def simulate(
     pages=1000, page_tokens=4, most_running=16, step_tokens=512, policy=max_utilization, draft_cost=0.1, **more
 ):
     """An engine whose steps seem to last max(10, work) ms. A draft model's seem to last `draft_cost` of 10 ms."""
-    backend = FakeBackend(page_tokens, step_tokens)
+    backend = FakeBackend(page_tokens, step_tokens, overlaps=more.pop("overlaps", False))
     engine = Engine(backend, pages, most_running, policy, **more)
     observe = engine._pace.observe
     engine._pace.observe = lambda work, _: observe(work, max(10, work) / 1000)
+    engine._pace.observe_host = lambda _: None
     if model := engine._draft_model:
         run = model._run
         model._run = lambda chunks: (run(chunks)[0], draft_cost * max(1, sum(c.end - c.start for c in chunks) / 10))

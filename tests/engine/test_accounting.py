@@ -47,14 +47,15 @@ def random_request(rng, id, stems, room, guessing):
     return replace(request, draft=(*right, *rng.choices(range(3), k=rng.randint(0, 2))))
 
 
-def run(seed, policy, guessing=False):
+def run(seed, policy, guessing=False, overlaps=False):
     rng = random.Random(seed)
     pages, page_tokens, most_running = rng.randint(3, 14), rng.randint(1, 4), rng.randint(1, 8)
     step_tokens, more = most_running + rng.randint(1, 12), {}
     if guessing:
         draft = rng.choice([None, FakeBackend(page_tokens, step_tokens, mistakes=rng.choice([0, 30]))])
         more = {"lookup": rng.random() < 0.5, "draft": draft, "lockstep": rng.random() < 0.1}
-    engine, _ = simulate(pages, page_tokens, most_running, step_tokens, policy, **more)
+    engine, backend = simulate(pages, page_tokens, most_running, step_tokens, policy, overlaps=overlaps, **more)
+    engine._pace.stall = seed % 3 / 2 * overlaps
     room = min(40, pages * page_tokens)
     stems = [rng.choices(range(2), k=room) for _ in range(2)]
     requests, cancelled, updates = [], set(), defaultdict(list)
@@ -72,7 +73,7 @@ def run(seed, policy, guessing=False):
             assert update.id not in cancelled
             updates[update.id].append(update)
         audit(engine.scheduler)
-        if engine.scheduler.idle:
+        if engine.idle:
             if rng.random() < 0.2:
                 engine.release_memory()
             if step >= 80:
@@ -83,8 +84,15 @@ def run(seed, policy, guessing=False):
             assert answer(updates[request.id], request) == expected(request)
     every = [update for own in updates.values() for update in own]
     right = sum(len(update.tokens[1:]) for update in every)
+    assert all(own[-1].cached_tokens < len(requests[id].prompt) for id, own in updates.items())
     cached = sum(own[-1].cached_tokens for own in updates.values())
-    return engine.scheduler.preemptions, cached, right, sum(update.drafted for update in every) - right
+    return (
+        engine.scheduler.preemptions,
+        cached,
+        right,
+        sum(update.drafted for update in every) - right,
+        backend.followed,
+    )
 
 
 @pytest.mark.parametrize("first_seed", range(0, 400, 100))
@@ -96,12 +104,19 @@ def test_random_work(first_seed):
 
 def test_random_work_with_every_kind_of_guess():
     runs = [run(seed, max_utilization, guessing=True) for seed in range(200)]
-    preemptions, cached, right, wrong = map(sum, zip(*runs, strict=True))
+    preemptions, cached, right, wrong, _ = map(sum, zip(*runs, strict=True))
     assert preemptions > 100 and cached > 1000 and right > 5000 and wrong > 2000
 
 
 @pytest.mark.parametrize("guessing", [False, True])
+def test_random_work_with_each_step_planned_during_the_last(guessing):
+    runs = [run(seed, max_utilization, guessing, overlaps=True) for seed in range(150)]
+    preemptions, cached, right, _, followed = map(sum, zip(*runs, strict=True))
+    assert preemptions > 100 and cached > 1000 and followed > 3000 and (right > 1000) == guessing
+
+
+@pytest.mark.parametrize("guessing", [False, True])
 def test_guaranteed_no_evict_never_preempts(guessing):
-    runs = [run(seed, guaranteed_no_evict, guessing) for seed in range(200)]
-    preemptions, _, right, _ = map(sum, zip(*runs, strict=True))
-    assert preemptions == 0 and (right > 5000) == guessing
+    runs = [run(seed, guaranteed_no_evict, guessing, overlaps=seed % 2) for seed in range(200)]
+    preemptions, _, right, *_ = map(sum, zip(*runs, strict=True))
+    assert preemptions == 0 and (right > 3000) == guessing

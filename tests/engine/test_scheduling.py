@@ -176,3 +176,25 @@ def test_guaranteed_no_evict_admits_by_peak_need_not_by_the_sum():
     engine.apply(Submit(2, [2], 36))
     assert steps_until(engine, 1) == 13
     assert list(engine.scheduler.running) == [0]
+
+
+def test_overlapping_changes_no_step_unless_a_sequence_stops_early():
+    requests = [Submit(id, text(5 + 30 * id, id), 3 + 4 * id) for id in range(6)]
+    (plain, one), (ahead, other) = (simulate(most_running=3, step_tokens=16, overlaps=each) for each in (False, True))
+    expected_answers = {id: answer(own) for id, own in complete(plain, requests).items()}
+    assert {id: answer(own) for id, own in complete(ahead, requests).items()} == expected_answers
+    assert other.steps == one.steps and other.overlapped == len(other.steps) - 1
+
+
+def test_a_step_planned_past_a_stop_token_is_dropped():
+    engine, backend = simulate(overlaps=True)
+    request = Submit(0, [0, 1], 50, stop_ids=(2,))
+    assert answer(complete(engine, [request])[0]) == expected(request)
+    assert len(backend.steps) == len(expected(request)["tokens"]) + 1
+    assert engine.step() == [] and engine.idle and not engine.scheduler.pool.held
+
+
+def test_bad_words_wait_for_the_token_before():
+    engine, backend = simulate(overlaps=True)
+    complete(engine, [Submit(0, [0, 1], 10, bad_words=((1, 2),))])
+    assert len(backend.steps) == 10 and not backend.overlapped

@@ -139,3 +139,11 @@ def test_in_lockstep_nobody_joins_a_batch():
     engine.step()
     complete(engine, [Submit(2, [2], 1), Submit(3, [2], 1)])
     assert list(map(len, backend.steps)) == [2, 2, 1, 1, 2]
+
+
+@pytest.mark.parametrize(("stall", "guesses"), [(0.05, True), (3, False)])
+def test_overlap_gives_way_to_guesses_only_where_they_gain_more(stall, guesses):
+    engine, backend = warm(lookup=True, overlaps=True)
+    engine._pace.stall, backend.overlapped, prompt = stall, 0, copying(backend)
+    assert answer(complete(engine, [Submit(0, prompt, 300)])[0])["tokens"] == prompt * 6
+    assert len(backend.steps) < 60 if guesses else backend.overlapped >= 299

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from forebay.backends.cpu.picker import Picker, Row
+from forebay.backends.cpu.picker import Picker
 from forebay.backends.cpu.target import host
 from forebay.backends.protocol import Chunk, Draw, Outcome, Sampler
+from forebay.backends.rows import Row
 from forebay.backends.scores import Score, Scores
 from tests.kernels import reference
 from tests.kernels.rig import team_for

@@ -1,6 +1,6 @@
 """The seam between the engine and a device: a step's chunks go in, and tokens come back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -59,6 +59,8 @@ class Chunk:
     embedded: Sequence[int] = ()
     embeddings: bytes = b""
     """A row of float32 for each of the `embedded` positions, which stands in for its token's."""
+    follows: int | None = None
+    """If set, its last token only holds a place for the one that this chunk of the previous step draws."""
 
 
 @dataclass(slots=True)
@@ -88,6 +90,12 @@ class Costs:
     """For each earlier token that it attends to."""
     logits: float
     """For its row of logits."""
+    light: float = 8
+    """Up to this much, a step takes no longer than reading the weights, on any device of the kind."""
+
+
+Collect = Callable[[], list[Outcome]]
+"""Waits for a step's end."""
 
 
 class Backend(Protocol):
@@ -96,9 +104,11 @@ class Backend(Protocol):
     """The most tokens in one step."""
     costs: Costs
     shape: Shape
+    overlaps: bool
+    """Whether a step may be submitted, with chunks that follow it, before the previous one is collected."""
 
-    def run(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> list[Outcome]:
-        """With `spans`, time every operation and add it there."""
+    def submit(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> Collect:
+        """Steps run in order. With `spans`, collecting adds every operation's time there."""
         ...
 
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:

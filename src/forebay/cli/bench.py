@@ -8,13 +8,13 @@ from dataclasses import asdict, fields, replace
 from typing import Any
 
 from forebay import __version__
+from forebay.backends.choice import choose
 from forebay.bench import client, local
 from forebay.bench.client import BenchError, Endpoint
-from forebay.bench.limits import Limits
+from forebay.bench.limits import shares
 from forebay.bench.workloads import IDS, WARM_UP, WORKLOADS, Workload
-from forebay.cli.planner import record
+from forebay.cli.planner import declare
 from forebay.cli.signals import raise_on_signals
-from forebay.memory.machine import usable_cores
 from forebay.options import BenchedOptions, BenchOptions, changed, flag
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,11 @@ def run(target: str, given: BenchOptions, options: BenchedOptions) -> None:
         else:
             if given.api_key or given.served_model_name:
                 raise BenchError("--api-key and --served-model-name are for a URL. Leave them out.")
-            backend, threads = record(target, options.revision, options), options.threads or usable_cores()
-            limits = Limits.measure(backend, threads)
-            ids = IDS if backend.shape.vocab >= IDS.stop else range(backend.shape.vocab)
-            report["machine"] = {"threads": threads} | limits.machine._asdict()
+            model, draft, brief = declare(target, options)
+            loader, vocab = choose(model, draft, brief), model.model.shape.vocab
+            limits, ids = (loader.demands, loader.roofline()), IDS if vocab >= IDS.stop else range(vocab)
+            gpu = loader.footprint.gpu
+            report["machine"] = {"threads": brief.threads, "gpu": gpu and gpu.name} | limits[1]._asdict()
             log.info("Starting a server for %s", target)
             server = stack.enter_context(local.serve([*local.SERVE, target], _environment(options)))
             endpoint = server.endpoint
@@ -52,7 +53,7 @@ def run(target: str, given: BenchOptions, options: BenchedOptions) -> None:
             log.info("Running %s", name)
             result = {"workload": asdict(workload), "asked_tokens": workload.requests * workload.output_tokens}
             result |= (measured := client.measure(endpoint, workload, ids)) | {"peak_mib": server and server.peak_mib()}
-            report["workloads"][name] = result | (limits.shares(workload, measured) if limits else {})
+            report["workloads"][name] = result | (shares(*limits, workload, measured) if limits else {})
             if given.json:  # After each, so that a later failure loses nothing.
                 given.json.write_text(json.dumps(report, indent=2) + "\n")
 
@@ -104,6 +105,7 @@ def _table(report: dict[str, Any]) -> str:
         speeds = (
             f"{machine['bytes_per_second'] / 1e9:,.1f} GB/s and {machine['operations_per_second'] / 1e9:,.0f} Gop/s"
         )
-        notes.append(f"Shares are of {speeds}, measured here on {machine['threads']} threads.")
+        where = f"the {machine['gpu']}" if machine["gpu"] else f"{machine['threads']} threads"
+        notes.append(f"Shares are of {speeds}, measured here on {where}.")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join([*("   ".join(map(str.rjust, row, widths)) for row in rows), "", *notes])

@@ -51,11 +51,14 @@ OWN_SETTINGS: dict[str, tuple[Callable[[str], Any], Any, str]] = {
     "host": (str, None, "address to listen on; by default 127.0.0.1"),
     "memory": (str, None, "the most that all processes may take, such as 8GiB or 50%%"),
     "threads": (int, None, "kernel threads"),
+    "device": (str, Options.device, "cpu, cuda or cuda:N; by default a GPU if there is one"),
+    "gpu_memory": (str, None, "the most GPU memory to take, such as 20GiB or 50%%"),
+    "batch_invariant": (switch, False, "whether a GPU gives the same bits under any load"),
     "scheduler_policy": (str, Options.scheduler_policy, "max-utilization or guaranteed-no-evict"),
     "client_timeout": (float, Options.client_timeout, "seconds that a client may go without reading"),
 }
 MEANINGLESS = {
-    "memory is planned from --memory": [
+    "memory is planned from --memory and --gpu-memory": [
         *("batch_safety_margin", "cuda_process_memory_fraction", "estimate_memory"),
         *("max_batch_weight", "max_prefill_weight", "pytorch_cuda_alloc_conf"),
     ],
@@ -117,7 +120,8 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
         for name in filter(lambda name: getattr(given, name), names):
             log.warning("%s has no meaning here, and is ignored: %s.", name.upper(), reason)
     running = min(given.max_batch_size, given.max_concurrent_requests)
-    same = ("revision", "memory", "threads", "scheduler_policy", "client_timeout", "activations", "weight_cache")
+    same = ["revision", "memory", "threads", "scheduler_policy", "client_timeout", "activations", "weight_cache"]
+    same += ["device", "gpu_memory", "batch_invariant"]
     options = Options(
         **{name: getattr(given, name) for name in (*same, *map(str.lower, process.TGIS_SPELLINGS))},
         dtype=dtypes.pop() if dtypes else "auto",

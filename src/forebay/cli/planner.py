@@ -1,44 +1,46 @@
 """`forebay plan`: the memory plan, with no weights fetched or read. It may be for a larger machine than this one."""
 
-from forebay.backends.cpu.backend import CpuBackend
+from forebay.backends.choice import check_for_torch, choose, open_model
+from forebay.backends.loading import Brief, Stored
+from forebay.backends.torch.footprint import estimate, sizes_of
+from forebay.memory.gpu import LARGEST_CONTEXT, Card
 from forebay.memory.limits import MIB
-from forebay.memory.machine import usable_cores, usable_memory
-from forebay.memory.plan import read_budget
-from forebay.models.checkpoint import open_weights
+from forebay.memory.machine import usable_memory
+from forebay.memory.plan import Footprint, read_budget
 from forebay.models.hub import locate
-from forebay.models.ops import tensors
-from forebay.models.registry import read_model
-from forebay.options import Options
+from forebay.options import Options, read_size
 from forebay.serving.soft_prompts import Settings
-from forebay.serving.startup import Planner
+from forebay.serving.startup import Planner, brief_of
 
-RUNTIME, GRPC_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 700
-"""Fitted to what servers measure, in bytes: the two processes, gRPC's library, and each entry of the vocabulary."""
+RUNTIME, GRPC_RUNTIME, TORCH_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 200 * MIB, 700
+"""Fitted to what servers measure, in bytes: the two processes, two libraries, and each entry of the vocabulary."""
 
 
-def record(name: str, revision: str | None, options: Options, draft: bool = False) -> CpuBackend:
-    """A back end that knows its sizes, and cannot be loaded."""
-    model = read_model(folder := locate(name, revision, config_only=True))
-    return CpuBackend(
-        model,
-        open_weights(folder, tensors(model), declared=True),
-        precision=options.precision,
-        threads=options.threads or usable_cores(),
-        sequences=options.max_num_seqs,
-        most_kv_bytes=min(read_budget(options.memory), usable_memory()),
-        draft=draft,
-    )
+def declare(name: str, options: Options) -> tuple[Stored, Stored | None, Brief]:
+    """Enough for a back end to know its sizes, but not to load."""
+    model = open_model(locate(name, options.revision, config_only=True), declared=True)
+    draft = open_model(locate(other, None, config_only=True), declared=True) if (other := options.draft_model) else None
+    return model, draft, brief_of(options, min(read_budget(options.memory), usable_memory()))
 
 
 def run(name: str, options: Options, grpc: bool) -> None:
-    budget, model = read_budget(options.memory), record(name, options.revision, options)
-    footprint = model.footprint
-    if options.draft_model:
-        footprint = footprint.after(record(options.draft_model, None, options, draft=True).footprint)
-    runtime = RUNTIME + GRPC_RUNTIME * grpc + PER_WORD * model.shape.vocab
-    store = Settings.of(options, model.shape.hidden)
-    plan = Planner(budget, model.shape, options, grpc, store).plan(footprint, runtime)
-    print(plan)
-    if plan.max_model_len < (options.max_model_len or model.shape.context):
-        print(f"The model's full context of {model.shape.context} tokens does not fit.")
-    print("The runtime is an estimate here; a server measures its own.")
+    model, draft, brief = declare(name, options)
+    footprint, shape = _footprint(model, draft, brief), model.model.shape
+    torch = footprint.gpu is not None or options.backend == "torch"
+    runtime = RUNTIME + GRPC_RUNTIME * grpc + TORCH_RUNTIME * torch + PER_WORD * shape.vocab
+    planner = Planner(read_budget(options.memory), shape, options, grpc, Settings.of(options, shape.hidden))
+    print(plan := planner.plan(footprint, runtime))
+    if plan.max_model_len < (options.max_model_len or shape.context):
+        print(f"The model's full context of {shape.context} tokens does not fit.")
+    if footprint.gpu:
+        print("The runtimes, workspaces and graphs are estimates here; a server measures its own.")
+    else:
+        print("The runtime is an estimate here; a server measures its own.")
+
+
+def _footprint(model: Stored, draft: Stored | None, brief: Brief) -> Footprint:
+    """A GPU whose budget is given in bytes need not be here."""
+    if not (size := read_size("--gpu-memory", brief.options.gpu_memory or "0", whole=0)):
+        return choose(model, draft, brief).footprint
+    check_for_torch(brief.options, models := [model, draft] if draft else [model], gpu=True)
+    return estimate(sizes_of(models, brief, gpu=True), brief, Card("GPU", size + LARGEST_CONTEXT, size))

@@ -22,8 +22,7 @@ def read_keywords(given: dict[str, Any]) -> Options:
             raise StartupError(
                 f"There is no option {name}. Use {' or '.join(get_close_matches(name, KNOWN) or KNOWN)}."
             )
-    if isinstance(given.get("memory"), int):
-        given = given | {"memory": str(given["memory"])}
+    given = given | {name: str(given[name]) for name in ("memory", "gpu_memory") if isinstance(given.get(name), int)}
     return Options(**given)
 
 

@@ -30,6 +30,8 @@ class IterationStats:
     num_ctx_tokens: int
     num_gen_tokens: int
     num_draft_tokens: int
+    gpu_mem_usage: int = 0
+    """Bytes, as planned. The whole KV pool is taken at start-up."""
 
     @property
     def free_num_blocks(self) -> int:
@@ -73,7 +75,7 @@ def as_json(stats: IterationStats, lockstep_size: int | None) -> str:
         "Active Request Count": stats.num_active_requests + stats.num_queued_requests,
         "Max Request Count": stats.max_num_active_requests,
         "Runtime CPU Memory Usage": stats.cpu_mem_usage,
-        "Runtime GPU Memory Usage": 0,
+        "Runtime GPU Memory Usage": stats.gpu_mem_usage,
         "Runtime Pinned Memory Usage": 0,
         "Max KV cache blocks": stats.max_num_blocks,
         "Free KV cache blocks": stats.free_num_blocks,

@@ -3,7 +3,9 @@
 It lives exactly as long as that socket is open, so it cannot outlast its parent however that ends.
 """
 
+import gc
 import logging
+import math
 import os
 import signal
 import socket
@@ -17,48 +19,31 @@ from typing import Any
 
 import msgspec
 
-from forebay.backends.cpu.backend import CpuBackend
+from forebay.backends.choice import choose, open_model
 from forebay.engine import policies
 from forebay.engine.loop import Engine
 from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measured, Ready, Start, decoder, frame
 from forebay.engine.profiler import Profiler
 from forebay.errors import StartupError
 from forebay.memory import heap
-from forebay.models.checkpoint import open_weights
-from forebay.models.ops import tensors
-from forebay.models.registry import read_model
 
 
 def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     settings: Start = inbox.get()
-    draft = record(Path(settings.draft_folder), settings, draft=True) if settings.draft_folder else None
-    backend = record(Path(settings.folder), settings)
-    send(Measured(backend.footprint.after(draft.footprint) if draft else backend.footprint, heap.resident()))
+    brief, guesser = settings.brief, open_model(Path(settings.draft_folder)) if settings.draft_folder else None
+    loader = choose(open_model(Path(settings.folder)), guesser, brief)
+    send(Measured(loader.footprint, heap.resident()))
     inbox.get()
-    if draft:
-        draft.load(cache_bytes=settings.cache_bytes)
-    backend.load(draft, settings.cache_bytes)
+    backend, draft, footprint, resident = loader.load()
     policy = policies.max_utilization if settings.evict else policies.guaranteed_no_evict
     engine = Engine(
-        backend, 1, settings.max_num_seqs, policy, lockstep=settings.lockstep, lookup=settings.lookup, draft=draft
+        backend, 1, brief.sequences, policy, lockstep=settings.lockstep, lookup=settings.lookup, draft=draft
     )
     step_seconds = engine.warm_up()
     engine.profiler = Profiler(settings.trace)
-    send(Ready(heap.resident() - backend.resident - (draft.resident if draft else 0), step_seconds))
-    engine.serve(inbox, send, settings.release_after)
-
-
-def record(folder: Path, settings: Start, draft: bool = False) -> CpuBackend:
-    model = read_model(folder)
-    return CpuBackend(
-        model,
-        open_weights(folder, tensors(model)),
-        precision=settings.precision,
-        threads=settings.threads,
-        sequences=settings.max_num_seqs,
-        most_kv_bytes=settings.memory,
-        draft=draft,
-    )
+    send(Ready(footprint, heap.resident() - resident, step_seconds))
+    gc.freeze()  # With PyTorch imported, a full collection would pause every stream for a tenth of a second.
+    engine.serve(inbox, send, math.inf if footprint.gpu else brief.options.release_after)
 
 
 def listen(link: socket.socket, inbox: SimpleQueue[Any]) -> None:

@@ -96,7 +96,7 @@ class DraftModel:
 
     def _run(self, chunks: list[Chunk]) -> tuple[list[int | None], float]:
         began = time.monotonic()
-        drawn = [outcome.drawn[0] if outcome.drawn else None for outcome in self._backend.run(chunks)]
+        drawn = [outcome.drawn[0] if outcome.drawn else None for outcome in self._backend.submit(chunks)()]
         self._used_at = time.monotonic()
         tokens = [each[0] if each and each[0] < self._vocab else None for each in drawn]
         return tokens, (self._used_at - began) / self._target.floor

@@ -1,13 +1,14 @@
-"""The step loop: take in commands, plan, run, record, report. With nothing to do it blocks."""
+"""The step loop: take in commands, plan, submit, collect, record, report. With nothing to do it blocks."""
 
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
-from forebay.backends.protocol import Backend
+from forebay.backends.protocol import Backend, Collect, Span
 from forebay.engine.draft_model import DraftModel
 from forebay.engine.lookup import Lookup
 from forebay.engine.messages import (
@@ -30,9 +31,16 @@ from forebay.engine.pages import PagePool
 from forebay.engine.policies import Policy, max_utilization
 from forebay.engine.profiler import Profiler
 from forebay.engine.rows import Rows
-from forebay.engine.scheduler import Scheduler
+from forebay.engine.scheduler import Plan, Scheduler
 from forebay.engine.speculation import Drafter, Speculator
 from forebay.memory import heap
+
+
+@dataclass
+class _Flight:
+    spans: list[Span] | None
+    plan: Plan
+    collect: Collect | None = None
 
 
 class Engine:
@@ -58,6 +66,8 @@ class Engine:
         self._applied = self._steps = 0
         self._announcing = False
         self._step: Step | None = None
+        self._ahead: _Flight | None = None
+        self._ended = 0.0
 
     def apply(self, command: Command) -> None:
         match command:
@@ -77,28 +87,54 @@ class Engine:
             case Profile():
                 self.profiler.by_layer = command.on
 
+    @property
+    def idle(self) -> bool:
+        return self.scheduler.idle and not self._ahead
+
     def step(self, announce: Callable[[Report], None] | None = None) -> list[Update]:
-        if self.scheduler.idle:
+        """Finish one step. If the back end and the plan allow it, the next is submitted before this one is awaited."""
+        if self.idle:
             return []
-        began, spans = time.perf_counter(), self.profiler.begin(self._steps)
-        plan = self.scheduler.plan()
+        began = time.perf_counter()
+        flight, self._ahead = self._ahead or self._plan(self._steps), None
+        plan, overlaps = flight.plan, self._backend.overlaps
         if announce:
             reached = {s.request.id: chunk.end for s, chunk in zip(plan.sequences, plan.chunks, strict=True)}
             paused = [sequence.request.id for sequence in self.scheduler.waiting if sequence.preemptions]
             announce(self._report([], Begun(self._steps, reached, paused)))
-        drafts = self._speculator.extend(plan)
-        drafted = time.perf_counter()
-        outcomes = self._backend.run(plan.chunks, spans)
-        ended = time.perf_counter()
+        drafts = [] if flight.collect else self._speculator.extend(plan)
+        drafted = self._ended if flight.collect else time.perf_counter()
+        collect = flight.collect or self._submit(flight)
+        if overlaps and self._foresee(flight) and not self.scheduler.idle:
+            self._submit(ahead := self._plan(self._steps + 1))
+            self._ahead = ahead
+        waiting = time.perf_counter()
+        outcomes = collect()
+        ended = self._ended = time.perf_counter()
         self._pace.observe(plan.work, ended - drafted)
-        layers = {} if spans is None else self.profiler.end(self._steps, spans)
+        layers = {} if flight.spans is None else self.profiler.end(self._steps, flight.spans)
         self._step = Step(
             ended - began, plan.decodes, len(plan.chunks) - plan.decodes, plan.tokens - plan.decodes, layers
         )
         self._steps += 1
         updates = self.scheduler.record(plan, outcomes)
         self._speculator.learn(plan, drafts)
+        if overlaps:
+            self._pace.observe_host(waiting - began + time.perf_counter() - ended)
         return updates
+
+    def _plan(self, number: int) -> _Flight:
+        return _Flight(self.profiler.begin(number), self.scheduler.plan())
+
+    def _submit(self, flight: _Flight) -> Collect:
+        flight.collect = self._backend.submit(flight.plan.chunks, flight.spans)
+        return flight.collect
+
+    def _foresee(self, flight: _Flight) -> bool:
+        """Steps that are being timed do not overlap."""
+        if flight.spans is not None or self.profiler.times(self._steps + 1):
+            return False
+        return self.scheduler.foresee(flight.plan, unless=self._speculator.tempted)
 
     def warm_up(self) -> float:
         """Run one token, which shows the pace its floor. Returns how long that took."""
@@ -119,7 +155,7 @@ class Engine:
         self, inbox: SimpleQueue[list[Command]], send: Callable[[Report], None], release_after: float
     ) -> NoReturn:
         while True:
-            if self.scheduler.idle and not self._take(inbox, min(release_after, threading.TIMEOUT_MAX), send):
+            if self.idle and not self._take(inbox, min(release_after, threading.TIMEOUT_MAX), send):
                 self.release_memory()
                 send(self._report([]))
                 self._take(inbox, None, send)

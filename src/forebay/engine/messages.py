@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import msgspec
 
+from forebay.backends.loading import Brief
 from forebay.backends.protocol import Sampler
 from forebay.memory.plan import Footprint
-from forebay.options import Precision
 
 LENGTH_BYTES = 4
 Finish = Literal["stop", "words", "length", "error"]
@@ -39,14 +39,9 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     """Answered with `Measured`, before anything large is in memory."""
 
     folder: str
-    memory: int
-    threads: int
-    precision: Precision
-    cache_bytes: int
-    max_num_seqs: int
+    brief: Brief
     evict: bool
     lockstep: bool
-    release_after: float
     lookup: bool
     draft_folder: str | None
     trace: Trace | None
@@ -135,6 +130,7 @@ class Measured(msgspec.Struct, frozen=True, tag=True):
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
+    footprint: Footprint
     runtime: int
     step_seconds: float
     """Of a step with one token."""

@@ -14,17 +14,21 @@ STREAMING_STRETCH = 4
 """Streams are promised no pause over 10 decode steps. Aiming well below leaves room for a noisy machine."""
 IDLE_STRETCH = 32
 """With no stream to pause, a step only has to be short enough for new arrivals and cancellations."""
-LIGHT, HEAVY = 8, 12
-"""Steps with less work than the first show the floor, and those with more than the second show the rate."""
+HEAVY = 1.5
+"""Light steps show the floor, and those with this many times the work of a light one show the rate."""
 
 
 class Pace:
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
+        self._light = max(costs.light, 2 * self.work(0, 1, 1))  # One token is light, even if its logits are most of it.
         self._floors: deque[float] = deque(maxlen=15)
         self._rates: deque[float] = deque(maxlen=7)
+        self._hosts: deque[float] = deque(maxlen=15)
         self.floor = 1.0
-        self._knee: float = LIGHT
+        self.stall = 0.0
+        """Floors that the device idles for after a step that could have been overlapped, and is not."""
+        self._knee: float = self._light
         """The work that takes as long as the floor."""
 
     def work(self, start: int, count: int, logit_rows: int) -> float:
@@ -38,7 +42,8 @@ class Pace:
     def allowance(self, decoding: float, streaming: bool) -> float:
         """The work of a whole step, of which `decoding` is owed to the running streams."""
         stretch = STREAMING_STRETCH if streaming else IDLE_STRETCH
-        return max(stretch * max(self._knee, decoding), HEAVY + 4)  # Any less, and the rate would never be seen again.
+        least = 2 * self._light  # Much less, and the rate would never be seen again.
+        return max(stretch * max(self._knee, decoding), least)
 
     def floors(self, work: float) -> float:
         """How long that takes, in floors. Reading and arithmetic overlap in part, which rounds the corner."""
@@ -48,10 +53,15 @@ class Pace:
         return self._knee * math.cbrt(floors**3 - 1)
 
     def observe(self, work: float, seconds: float) -> None:
-        if work < LIGHT:
+        if work < self._light:
             self._floors.append(seconds)
             self.floor = median(self._floors)
-        elif work > HEAVY:
+        elif work > HEAVY * self._light:
             self._rates.append(seconds / work)
         if self._floors and self._rates:
             self._knee = self.floor / median(self._rates)
+
+    def observe_host(self, seconds: float) -> None:
+        """The part of a step that was not spent waiting for the device."""
+        self._hosts.append(seconds)
+        self.stall = median(self._hosts) / self.floor

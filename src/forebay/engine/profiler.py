@@ -20,9 +20,12 @@ class Profiler:
         self._trace, self._written = trace, False
         self._began = 0
 
+    def times(self, step: int) -> bool:
+        return self.by_layer or self._traces(step)
+
     def begin(self, step: int) -> list[Span] | None:
         """A list for the back end to fill, if anybody wants this step timed."""
-        if not (self.by_layer or self._traces(step)):
+        if not self.times(step):
             return None
         self._began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         return []

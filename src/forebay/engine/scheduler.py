@@ -1,9 +1,11 @@
 """Decides what each step computes. It counts tokens: a decode and a prompt chunk differ only in their length.
 
-A running sequence holds pages for all its known tokens, and a waiting one holds none.
+A running sequence holds pages for all its known tokens, and a waiting one holds none. Steps run in order, so a page
+may go to a later step while an earlier one still writes to it.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -32,6 +34,11 @@ class Plan:
     """Chunks that are just the last token of a sequence that has begun its output."""
     owed: float = 0
     """The part of `work` that no allowance limits: that of single tokens."""
+    foreseen: list[tuple[int, Sequence, Chunk]] | None = None
+
+    def live(self) -> list[tuple[int, Sequence, Chunk]]:
+        """With their places, those that have not given up their pages since. The others' outcomes are dropped."""
+        return [entry for entry in zip(count(), self.sequences, self.chunks) if entry[1].pages is entry[2].pages]
 
 
 class Scheduler:
@@ -69,7 +76,7 @@ class Scheduler:
             self._preempt_last()
         moves = self.pool.compact(pages)
         for sequence in self.running.values() if moves else ():
-            sequence.pages = [moves.get(page, page) for page in sequence.pages]
+            sequence.pages[:] = [moves.get(page, page) for page in sequence.pages]
         return moves
 
     def plan(self) -> Plan:
@@ -92,23 +99,50 @@ class Scheduler:
     def room_for_guesses(self, plan: Plan) -> float:
         return min(self._step_tokens - plan.tokens, self._policy.lead(self.pool, self.running.values()))
 
+    def foresee(self, plan: Plan, unless: Callable[[Plan], bool]) -> bool:
+        """Move on as if a running step were done, so that the next can be planned. No command may precede `record`.
+
+        It refuses, and changes nothing, if what comes next depends on the step's tokens or needs a preemption.
+        """
+        live, size = plan.live(), self.pool.page_tokens
+        if not all(len(chunk.draws) <= 1 and sequence.foreseeable for _, sequence, chunk in live):
+            return False
+        if sum(len(sequence.tokens) == len(sequence.pages) * size for _, sequence, _ in live) > self.pool.available:
+            return False
+        if unless(plan):
+            return False
+        for place, sequence, chunk in live:
+            sequence.foresee(chunk, place)
+            self._fill(sequence, chunk)
+            if not sequence.gap:
+                self.remove(sequence.request.id)
+        plan.foreseen = live
+        return True
+
     def record(self, plan: Plan, outcomes: list[Outcome]) -> list[Update]:
-        updates, size = [], self.pool.page_tokens
-        for sequence, chunk, outcome in zip(plan.sequences, plan.chunks, outcomes, strict=True):
-            update = sequence.record(chunk, outcome)
-            for index in self.pool.span(chunk.start, chunk.end):
-                filled = min(size, max(0, sequence.computed - index * size))
-                self.pool.fill(sequence.pages[index], filled)
-                if filled == size:
-                    self.pool.publish(sequence.pages[index], sequence.key(index, size))
-            if len(sequence.pages) > (needed := -(-len(sequence.tokens) // size)):  # They were taken for guesses.
-                self.pool.release(sequence.pages[needed:])
-                del sequence.pages[needed:]
+        updates = []
+        for place, sequence, chunk in plan.live() if plan.foreseen is None else plan.foreseen:
+            if plan.foreseen:
+                update = sequence.confirm(chunk, outcomes[place])
+            else:
+                update = sequence.record(chunk, outcomes[place])
+                self._fill(sequence, chunk)
             if update:
                 updates.append(update)
                 if update.finish:
                     self.remove(update.id)
         return updates
+
+    def _fill(self, sequence: Sequence, chunk: Chunk) -> None:
+        size = self.pool.page_tokens
+        for index in self.pool.span(chunk.start, chunk.end):
+            filled = min(size, max(0, sequence.computed - index * size))
+            self.pool.fill(sequence.pages[index], filled)
+            if filled == size:
+                self.pool.publish(sequence.pages[index], sequence.key(index, size))
+        if len(sequence.pages) > (needed := -(-len(sequence.tokens) // size)):  # They were taken for guesses.
+            self.pool.release(sequence.pages[needed:])
+            del sequence.pages[needed:]
 
     def _grow(self) -> None:
         """Find a page for each new token that needs one, preempting from the back of the ranking."""

@@ -17,6 +17,8 @@ class Sequence:
         self.request, self.arrival, self._rows = request, arrival, rows
         self.tokens = Ids(request.prompt)
         """From a step's planning until it is recorded, guesses may follow the known ones."""
+        self.awaited: int | None = None
+        """Set while its last token only holds a place: for the one that this chunk of the running step draws."""
         self.computed = 0
         self.pages: list[int] = []
         self.cached = 0
@@ -56,6 +58,11 @@ class Sequence:
         return bool(self._unscored)
 
     @property
+    def foreseeable(self) -> bool:
+        """Whether its next chunk can be planned without knowing the token before it."""
+        return not self._bad_words and self.generated >= len(self.request.draft)
+
+    @property
     def skippable(self) -> int:
         """How many tokens may come from the cache: those before the first whose logits it needs."""
         return self._unscored.start if self._unscored else len(self.tokens) - 1
@@ -70,10 +77,11 @@ class Sequence:
     def chunk(self, count: int) -> Chunk:
         request, start, end = self.request, self.computed, self.computed + count
         draws = [self.draw()] if end == len(self.tokens) and request.max_tokens else []
-        scored, top = range(self._unscored.start, min(end, self._unscored.stop)), request.prompt_logprobs or 0
+        scored = range(max(start, self._unscored.start), min(end, self._unscored.stop))
         first, last = bisect_left(self._given, start), bisect_left(self._given, end)
         rows = self._rows.read(first, last) if self._rows and first < last else b""
-        return Chunk(self.tokens, start, end, self.pages, draws, scored, top, self._given[first:last], rows)
+        top, embedded = request.prompt_logprobs or 0, self._given[first:last]
+        return Chunk(self.tokens, start, end, self.pages, draws, scored, top, embedded, rows, self.awaited)
 
     def draw(self) -> Draw:
         """How to choose the token after `tokens`, as they are now."""
@@ -91,6 +99,22 @@ class Sequence:
             favour=favour,
             unseen=self._given,
         )
+
+    def foresee(self, chunk: Chunk, place: int) -> None:
+        """Move on as if a chunk with no guesses were done. That leaves no gap if it is sure to be the last."""
+        self.computed = chunk.end
+        if chunk.draws and self.remaining > 1:
+            self.tokens.append(0)
+            self.awaited = place
+
+    def confirm(self, chunk: Chunk, outcome: Outcome) -> Update | None:
+        """Record a chunk that was foreseen."""
+        if self.awaited is not None:
+            self.tokens.pop()
+        computed, self.awaited = self.computed, None
+        update = self.record(chunk, outcome)
+        self.computed = computed
+        return update
 
     def record(self, chunk: Chunk, outcome: Outcome) -> Update | None:
         """Take in a chunk's outcome. Returns None if there is nothing to tell the client.

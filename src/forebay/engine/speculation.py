@@ -67,7 +67,7 @@ class _Round:
     offers: dict[Draft, Offer]
     tokens: float
     floors: float
-    """The drafter's."""
+    """The drafter's, and in the first round the stall."""
     rate: float
 
 
@@ -77,9 +77,16 @@ class Speculator:
         self._odds, self._step = Odds(half_life=512), 0
         self._room = 0.0
 
+    def tempted(self, plan: Plan) -> bool:
+        """Whether guesses would pay in the next step, judging by this one. They need its tokens, so it must wait."""
+        if not self._could_pay(plan):
+            return False
+        drafts = [Draft(place, sequence, []) for place, sequence, chunk in plan.live() if chunk.draws]
+        self._room = self._scheduler.room_for_guesses(plan)
+        return any(self._best_round(plan, drafts, drafter, plan.tokens, 0) for drafter in self._drafters)
+
     def extend(self, plan: Plan) -> list[Draft]:
         """Returns what `learn` takes once the step has been recorded."""
-        self._step += 1
         drafters = self._drafters if self._could_pay(plan) else []
         drafts = [
             Draft(place, sequence, list(chunk.draws))
@@ -110,6 +117,7 @@ class Speculator:
 
     def learn(self, plan: Plan, drafts: list[Draft]) -> None:
         """Guesses after a wrong one show nothing, and the sequence has no tokens there."""
+        self._step += 1
         for draft in drafts:
             first = plan.chunks[draft.place].end - len(draft.guesses)
             for (guess, offer), token in zip(draft.guesses, draft.sequence.tokens[first:], strict=False):
@@ -117,9 +125,13 @@ class Speculator:
                     odds.observe(offer.kind, guess == token, self._step)
 
     def _could_pay(self, plan: Plan) -> bool:
-        """Whether even a sure guess would, which spares a busy engine the search."""
-        more = plan.work + plan.work / plan.tokens
-        return (plan.tokens + CAUTION) / self._pace.floors(more) > plan.tokens / self._pace.floors(plan.work)
+        """Whether even sure guesses would, for one sequence or for all. That spares a busy engine the search."""
+        floors, stall = self._pace.floors, self._pace.stall
+        plain = plan.tokens / floors(plan.work)
+        return bool(self._drafters) and any(
+            (plan.tokens + CAUTION * count) / (floors(plan.work * (1 + count / plan.tokens)) + stall) > plain
+            for count in (1, plan.tokens)
+        )
 
     def _add_given(self, plan: Plan, draft: Draft) -> int:
         """A request's own draft is checked whatever its odds and cost, until the output departs from it."""
@@ -140,7 +152,7 @@ class Speculator:
         wanting = (d for d in drafts if not d.closed and len(d.guesses) < LONGEST_DRAFT and d.sequence.remaining > 1)
         offers = [(d.reach * self._chance(d, offer), d, offer) for d in wanting if (offer := drafter.offer(d))]
         offers.sort(key=lambda entry: entry[2].debt - entry[0])
-        work, own_work, debt = plan.work, 0.0, 0.0
+        work, own_work, debt = plan.work, 0.0, 0.0 if spent else self._pace.stall
         best = _Round(drafter, {}, tokens, 0, tokens / (self._pace.floors(work) + spent))
         count = 0
         for taken, (gain, draft, offer) in enumerate(offers[: max(0, int(self._room))], 1):

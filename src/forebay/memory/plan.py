@@ -1,18 +1,20 @@
 """The worst case, worked out at start-up: every account full at once, and the KV pool's floor in what is left."""
 
 import logging
-import re
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import msgspec
 
 from forebay.errors import StartupError
+from forebay.memory.gpu import GpuPlan
 from forebay.memory.limits import MIB, Limits, RepositorySizes, choose_limits
 from forebay.memory.machine import free_memory, usable_memory
-from forebay.sizes import format_size, parse_size
+from forebay.options import read_size
+from forebay.sizes import format_size
 
 log = logging.getLogger(__name__)
 DEFAULT_PERCENT = 80
@@ -22,7 +24,7 @@ PAGE_RECORD = 400
 
 
 class Footprint(msgspec.Struct, frozen=True):
-    """What a model costs on a back end, in bytes, and the tokens in one KV page."""
+    """What a model costs in this machine's own memory, in bytes, and the tokens in one KV page."""
 
     weights: int
     workspace: int
@@ -30,6 +32,8 @@ class Footprint(msgspec.Struct, frozen=True):
     """The peak while compiling or loading, weights included."""
     page: int
     page_tokens: int
+    gpu: GpuPlan | None = None
+    """If there is one, the weights and the pages are there."""
 
     def after(self, draft: "Footprint") -> "Footprint":
         """With a draft model, which is loaded first and keeps its own KV for every page."""
@@ -129,9 +133,17 @@ class MemoryPlan(Plan):
         return self.demand.footprint.page + PAGE_RECORD
 
     @property
+    def gpu(self) -> GpuPlan | None:
+        return self.demand.footprint.gpu
+
+    @cached_property
     def pages(self) -> int:
         """The KV pool's floor."""
-        return (self.budget - sum(self.fixed.values()) - sum(self.limits.accounts.values())) // self.page_bytes
+        pages = (self.budget - sum(self.fixed.values()) - sum(self.limits.accounts.values())) // self.page_bytes
+        return min(pages, self.gpu.pages) if self.gpu else pages
+
+    def pages_with(self, loan: int) -> int:
+        return self.pages if self.gpu else self.pages + loan // self.page_bytes
 
     @property
     def request_pages(self) -> int:
@@ -150,41 +162,39 @@ class MemoryPlan(Plan):
         return self.budget - self.demand.runtime - self.demand.footprint.weights - self.demand.footprint.workspace
 
     def least_budget(self, requests: int) -> int:
-        """The smallest in which so many full-length requests would fit at once."""
+        """The smallest in which so many full-length requests would fit at once, or all of a GPU's pages."""
+        pages = self.gpu.pages if self.gpu else requests * self.request_pages
 
         def enough(mib: int) -> bool:
-            return (plan := replace(self, budget=mib * MIB)).starts and plan.pages >= requests * plan.request_pages
+            return (plan := replace(self, budget=mib * MIB)).starts and plan.pages >= pages
 
         return MIB * bisect_left(range(1 << 30), True, key=enough)
 
     def __str__(self) -> str:
         limits, pages = self.limits, self.pages
-        notes = {
-            "tokenizing": f"each text up to {format_size(limits.text)}",
-            "KV floor": f"{pages * self.demand.footprint.page_tokens:,} tokens",
-        }
-        return "\n".join(
-            [
-                f"Memory: {format_size(self.budget)}",
+        notes = dict.fromkeys(("KV floor", "KV"), f"{pages * self.demand.footprint.page_tokens:,} tokens")
+        notes["tokenizing"] = f"each text up to {format_size(limits.text)}"
+        if gpu := self.gpu:
+            lines = [
+                *self._rows(self.fixed | {"KV records": pages * self.page_bytes} | limits.accounts, notes),
+                f"GPU memory: {format_size(gpu.budget)} of the {gpu.name}",
+                *self._rows(gpu.fixed | {"KV": pages * gpu.page}, notes),
+            ]
+        else:
+            lines = [
                 *self._rows(self.fixed | {"KV floor": pages * self.page_bytes}, notes),
                 "Lent to the KV pool while unused:",
                 *self._rows(limits.accounts, notes),
-                f"Context: {self.max_model_len} tokens. "
-                f"Full-length requests that fit at once: {pages // self.request_pages:,}.",
             ]
+        fitting = f"Full-length requests that fit at once: {pages // self.request_pages:,}."
+        return "\n".join(
+            [f"Memory: {format_size(self.budget)}", *lines, f"Context: {self.max_model_len} tokens. {fitting}"]
         )
 
 
 def read_budget(size: str | None, flag: str = "--memory") -> int:
     """From a size, a percentage of the machine or container, or by default a share of what is free there."""
-    if size is None:
-        return free_memory() * DEFAULT_PERCENT // 100
-    if percent := re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*%\s*", size):
-        return int(usable_memory() * float(percent[1]) / 100)
-    try:
-        return parse_size(size)
-    except ValueError as error:
-        raise StartupError(f"{flag}: {error} A percentage, such as 50%, works too.") from None
+    return free_memory() * DEFAULT_PERCENT // 100 if size is None else read_size(flag, size, usable_memory())
 
 
 def choose_budget(size: str | None) -> int:
@@ -201,6 +211,9 @@ def plan_memory(budget: int, demand: Demand, context: int, requested_length: int
     """With no length requested, serve the longest that fits, up to the model's `context`."""
     if requested_length and requested_length > context:
         raise StartupError(f"--max-model-len is {requested_length}, but the model has {context} positions. Lower it.")
+    if gpu := demand.footprint.gpu:
+        gpu.check(requested_length or 1)
+        context = min(context, gpu.tokens)
     wanted = MemoryPlan(budget, demand, requested_length or context)
     lengths = range(1, wanted.max_model_len + 1)
     longest = bisect_left(lengths, True, key=lambda length: not MemoryPlan(budget, demand, length).fits)

@@ -120,11 +120,11 @@ class Model(Protocol):
         ...
 
 
-def tensors(model: Model) -> list[Tensor]:
-    """Every checkpoint tensor that the model's layers name, once each."""
+def parts(model: Model, kind: type[T]) -> list[T]:
+    """Everything of that kind in the model's layers, once each."""
 
-    def walk(item: object) -> Iterator[Tensor]:
-        if isinstance(item, Tensor):
+    def walk(item: object) -> Iterator[T]:
+        if isinstance(item, kind):
             yield item
         elif isinstance(item, tuple | list):
             for part in item:
@@ -133,3 +133,13 @@ def tensors(model: Model) -> list[Tensor]:
             yield from walk([getattr(item, field.name) for field in fields(item)])
 
     return list(dict.fromkeys(walk(list(vars(model).values()))))
+
+
+def tensors(model: Model) -> list[Tensor]:
+    return parts(model, Tensor)
+
+
+def name_of(*weights: Tensor) -> str:
+    """Such as model.layers.0.mlp.gate_proj+up_proj."""
+    first, *others = (weight.name.removesuffix(".weight") for weight in weights)
+    return "+".join([first, *(name.rpartition(".")[2] for name in others)])

@@ -29,7 +29,7 @@ _STEP = " ".join(
 HONOURED = {
     "python": f"{_LEAF} dynamic_batching model_warmup input.allow_ragged_batch".split(),
     "onnxruntime": f"{_LEAF} dynamic_batching model_warmup optimization.graph".split(),
-    "vllm": _LEAF.split(),
+    "vllm": f"{_LEAF} instance_group.gpus".split(),
     "ensemble": f"{_EVERY} {_STEP} ensemble_scheduling.max_inflight_requests input.allow_ragged_batch".split(),
 }
 
@@ -109,8 +109,14 @@ def prepare(config: Config, name: str, version: Path) -> None:
     if runtime == "onnxruntime":
         config.platform = "onnxruntime_onnx"
     for place, group in enumerate(config.instance_group or [config.instance_group.add()]):
-        if group.kind == group.KIND_GPU:
-            raise invalid("The config sets instance_group.kind to KIND_GPU, and there is no GPU. Use KIND_CPU.")
+        if runtime == "vllm":
+            if len(group.gpus) > (group.kind in (group.KIND_AUTO, group.KIND_GPU)):
+                raise invalid("instance_group.gpus may name one GPU, with KIND_GPU.")
+            group.kind = group.kind or (group.KIND_GPU if group.gpus else group.KIND_MODEL)
+        elif group.kind == group.KIND_GPU:
+            raise invalid(
+                "The config sets instance_group.kind to KIND_GPU, which is for language models. Use KIND_CPU."
+            )
         group.name, group.count, group.kind = (
             group.name or f"{name}_{place}",
             group.count or 1,

@@ -56,6 +56,8 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     max_num_seqs: int = 128
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     memory: str | None = None
+    gpu_memory: str | None = None
+    batch_invariant: bool = False
     quantize: Literal["none", "int8", "int4"] = "none"
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     activations: Literal["auto", "float32"] = "auto"
@@ -106,12 +108,8 @@ class LanguageModel(Admitting):
         given = read_json(
             configs.inside(version, self.config.default_model_filename, "default_model_filename"), Settings
         )
-        share = given.gpu_memory_utilization
-        most = (
-            read_budget(given.memory, "memory in model.json")
-            if given.memory
-            else min(int((share or 1) * room.size), room.for_models)
-        )
+        share, [group] = given.gpu_memory_utilization, self.config.instance_group
+        most = read_budget(given.memory, "memory in model.json") if given.memory else room.for_models
         if not 0 < most <= room.for_models:
             raise room.refusal(max(most, 1))
         options = Options(
@@ -119,6 +117,9 @@ class LanguageModel(Admitting):
             memory=str(most),
             max_model_len=given.max_model_len,
             threads=self.commons.cores,
+            device={group.KIND_CPU: "cpu", group.KIND_GPU: f"cuda:{sum(group.gpus)}"}.get(group.kind, "auto"),
+            gpu_memory=given.gpu_memory,
+            batch_invariant=given.batch_invariant,
             dtype={"half": "float16", "float": "float32"}.get(given.dtype, given.dtype),  # type: ignore[arg-type]
             quantize=given.quantize,
             kv_cache_dtype=given.kv_cache_dtype,
@@ -128,10 +129,14 @@ class LanguageModel(Admitting):
             max_num_seqs=given.max_num_seqs,
         )
         name = str(version / given.model) if (version / given.model).exists() else given.model
-        startup = await in_thread(_STARTER, partial(Startup, name, options, self._stack, guest=True))
+        start = partial(
+            Startup, name, options, self._stack, guest=True, usual_gpu_memory=f"{share:%}" if share else None
+        )
+        startup = await in_thread(_STARTER, start)
         charge = Ticket(Tally(room.models))
         self._stack.callback(charge.set, 0)
-        if (budget := most if share or given.memory else await startup.narrow(CONTEXTS)) > room.for_models:
+        budget = most if given.memory else await startup.narrow(CONTEXTS, int(share * room.size) if share else None)
+        if budget > room.for_models:
             raise room.refusal(budget)
         charge.set(budget)
         self.service, self._width = await startup.finish(self.name), given.max_num_seqs

@@ -25,7 +25,7 @@ class Link:
     def __init__(self, engine: EngineProcess, plan: MemoryPlan, step_seconds: float) -> None:
         self.on_report: list[Callable[[Report], None]] = []
         self.on_fault: list[Callable[[str], None]] = []
-        self._engine, self._floor, self._page_bytes = engine, plan.pages, plan.page_bytes
+        self._engine, self._plan = engine, plan
         self._watchdog = Watchdog(step_seconds, self._on_stall)
         self._lost: str | None = None
         self._sent = 0
@@ -67,7 +67,7 @@ class Link:
             self._owed.append((self._sent, callback))
 
     def lend(self, size: int, done: Callable[[], None]) -> None:
-        self.send([Resize(self._floor + size // self._page_bytes, self._floor)])
+        self.send([Resize(self._plan.pages_with(size), self._plan.pages)])
         self.after_commands(done)
 
     async def progress(self) -> None:

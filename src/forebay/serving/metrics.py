@@ -68,11 +68,16 @@ class Metrics:
         gauge("vllm:num_requests_running", "Sequences that hold KV pages.").set_function(self.running)
         gauge("vllm:num_requests_waiting", "Sequences waiting for their turn.").set_function(self.waiting)
         usage = gauge("vllm:kv_cache_usage_perc", "Share of KV pages held by running sequences, from 0 to 1.")
-        usage.set_function(lambda: self._report.pages_held / (floor + ledger.loan // page))
+        usage.set_function(lambda: self._report.pages_held / plan.pages_with(ledger.loan))
 
         planned, used = watch_memory(registry, model, plan, ledger)
         planned("kv").set(floor * page)
         used("kv").set_function(lambda: self._report.pages_touched * page)
+        if gpu := plan.gpu:
+            for name, size in (gpu.fixed | {"kv": floor * gpu.page}).items():
+                planned(f"gpu_{name}").set(size)
+            used("gpu_kv").set_function(lambda: self._report.pages_touched * gpu.page)
+            gauge("forebay:memory_gpu_budget_bytes", "The GPU's whole budget.").set(gpu.budget)
         if soft:
             gauge("forebay:soft_prompt_pinned_bytes", "Soft prompts in use.").set_function(lambda: soft.pinned_bytes)
             loads = Counter("forebay:soft_prompt_loads", "Soft prompts read.", labels, registry=registry).labels(

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 
+from forebay.backends.loading import Brief
 from forebay.engine.messages import Measured, Start
 from forebay.errors import StartupError
 from forebay.memory import heap
@@ -25,13 +26,17 @@ from forebay.serving.prompts import Prompts
 from forebay.serving.request import Rules
 from forebay.serving.service import Service
 from forebay.serving.tracing import requested_trace
-from forebay.sizes import parse_size
 from forebay.text.templates import ChatTemplates
 from forebay.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 LINKING = 32 * MIB
 """More than the engine grows by as it links kernels and starts threads, after which it is measured again."""
+
+
+def brief_of(options: Options, memory: int, usual_gpu_memory: str | None = None) -> Brief:
+    threads = options.threads or usable_cores()
+    return Brief(options.placement, threads, options.max_num_seqs, memory, options.max_model_len, usual_gpu_memory)
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class Startup:
         grpc: bool = False,
         guest: bool = False,
         repository: RepositorySizes | None = None,
+        usual_gpu_memory: str | None = None,
     ) -> None:
         self._model, self._options, self._stack, self._guest = model, options, stack, guest
         budget, self._threads = choose_budget(options.memory), options.threads or usable_cores()
@@ -87,14 +93,9 @@ class Startup:
         self._engine.start(
             Start(
                 folder=str(folder),
-                memory=budget,
-                threads=self._threads,
-                precision=options.precision,
-                cache_bytes=parse_size(options.weight_cache),
-                max_num_seqs=options.max_num_seqs,
+                brief=brief_of(options, budget, usual_gpu_memory),
                 evict=options.scheduler_policy == "max-utilization",
                 lockstep=options.batching == "lockstep",
-                release_after=options.release_after,
                 lookup=options.speculate == "lookup",
                 draft_folder=str(draft) if draft else None,
                 trace=requested_trace(self._engine.pid),
@@ -114,21 +115,28 @@ class Startup:
         self._added = max(0, heap.resident() - before)
         self._measured: Measured | None = None
 
-    async def narrow(self, requests: int) -> int:
-        """Lower the budget to what so many full-length requests need at once. Returns it."""
-        budget = min(self._planner.budget, (await self._first_plan()).least_budget(requests))
+    async def narrow(self, requests: int, size: int | None = None) -> int:
+        """Lower the budget to `size`, or else to what so many full-length requests need at once. Returns it.
+
+        For a model on a GPU, it is lowered to what that needs in any case.
+        """
+        plan = await self._first_plan()
+        budget = min(self._planner.budget, plan.least_budget(requests) if plan.gpu or size is None else size)
         self._planner = replace(self._planner, budget=budget)
         return budget
 
     async def finish(self, name: str | None = None) -> Service:
         """The stack must from here on be closed in this event loop."""
         engine, options, planner, stack = self._engine, self._options, self._planner, self._stack
-        footprint = (await self._first_plan()).demand.footprint
+        await self._first_plan()
         ready = await engine.load()
-        plan, shape = planner.plan(footprint, self._front() + ready.runtime), planner.shape
+        plan, shape = planner.plan(ready.footprint, self._front() + ready.runtime), planner.shape
         log.info("%s Threads: %d.", plan, self._threads)
         if not options.max_model_len and plan.max_model_len < shape.context:
-            log.warning("The model's full context of %d tokens does not fit. Raise --memory to get it.", shape.context)
+            remedy = "--gpu-memory" if plan.gpu and plan.gpu.tokens < shape.context else "--memory"
+            log.warning(
+                "The model's full context of %d tokens does not fit. Raise %s to get it.", shape.context, remedy
+            )
 
         link = Link(engine, plan, ready.step_seconds)
         ledger = Ledger(plan.limits.accounts, plan.margin // 2, link, self._front)

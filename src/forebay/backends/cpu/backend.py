@@ -8,13 +8,14 @@ from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.batch import Batch
 from forebay.backends.cpu.formats import Formats
 from forebay.backends.cpu.kv import KvStore
-from forebay.backends.cpu.picker import Picker, Row
+from forebay.backends.cpu.picker import Picker
 from forebay.backends.cpu.program import Team
 from forebay.backends.cpu.recorder import Recorder
 from forebay.backends.cpu.target import PAGE, host
 from forebay.backends.cpu.weight_cache import fill_or_map
 from forebay.backends.cpu.weights import Weights
-from forebay.backends.protocol import Chunk, Costs, Outcome, Span
+from forebay.backends.protocol import Chunk, Collect, Costs, Outcome, Span
+from forebay.backends.rows import rows_of
 from forebay.backends.scores import MOST_ALTERNATIVES, record_size
 from forebay.memory.plan import Footprint
 from forebay.models.checkpoint import Source
@@ -29,6 +30,7 @@ LOGIT_ROWS = 48
 
 class CpuBackend:
     page_tokens = PAGE
+    overlaps = False  # Planning would take a core from the step.
 
     def __init__(
         self,
@@ -87,22 +89,18 @@ class CpuBackend:
         fill_or_map(weights.arena, self._files, weights.layout, cache_bytes, partial(weights.fill, self._team))
         self._workspace.touch()
 
+    def submit(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> Collect:
+        outcomes = self.run(chunks, spans)
+        return lambda: outcomes
+
     def run(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> list[Outcome]:
         self._team.run(self._body, *self._batch.fill(chunks), spans=spans)
-        outcomes = [Outcome() for _ in chunks]
-        rows: list[Row] = []
-        places: list[int] = []
-        offset = 0
-        for chunk, outcome in zip(chunks, outcomes, strict=True):
-            own = [Row(chunk, position, None, outcome) for position in chunk.scored]
-            own += [Row(chunk, at, draw, outcome) for at, draw in enumerate(chunk.draws, chunk.end - len(chunk.draws))]
-            rows += own
-            places += [offset + row.position - chunk.start for row in own]
-            offset += chunk.end - chunk.start
+        rows, outcomes = rows_of(chunks)
         for first in range(0, len(rows), LOGIT_ROWS):
             some = rows[first : first + LOGIT_ROWS]
+            places = [row.place for row in some]
             for chosen, value in zip(self._chosen, self._hidden, strict=True):
-                chosen.buffer[: len(some)] = value.buffer[places[first : first + LOGIT_ROWS]]
+                chosen.buffer[: len(some)] = value.buffer[places]
             self._team.run(self._head, len(some), spans=spans)
             self._picker.pick(self._team, some, spans)
         return outcomes

@@ -21,6 +21,7 @@ from typing import Any
 import msgspec
 from llvmlite import binding as llvm
 
+from forebay.backends import scores
 from forebay.backends.cpu import operands, target
 from forebay.errors import StartupError
 from forebay.models import formats, ops
@@ -95,7 +96,8 @@ def _linker() -> Any:
 @cache
 def key() -> str:
     kernels = sorted(Path(__file__).with_name("kernels").glob("*.py"))
-    sources = [*kernels, *map(Path, (__file__, target.__file__, operands.__file__, formats.__file__, ops.__file__))]
+    modules = target, operands, scores, formats, ops
+    sources = [*kernels, Path(__file__), *(Path(str(module.__file__)) for module in modules)]
     facts = (llvm.get_process_triple(), target.host(), version("numba"), version("llvmlite"))
     return hashlib.sha256(repr(facts).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()[:32]
 

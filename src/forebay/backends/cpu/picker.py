@@ -1,30 +1,17 @@
 """From rows of logits to tokens and scores. Biases and penalties touch few ids, so NumPy applies them here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forebay.backends.cpu.program import Argument, Grid, Program, Team
-from forebay.backends.cpu.target import LOWEST
-from forebay.backends.protocol import Chunk, Draw, Outcome, Span
-from forebay.backends.scores import MOST_ALTERNATIVES
+from forebay.backends.protocol import Draw, Span
+from forebay.backends.rows import Row
+from forebay.backends.scores import LOWEST, MOST_ALTERNATIVES, MOST_FAVOUR
 
 SKIP = -1
-MOST_FAVOUR = 1e20
-"""Enough to decide any draw, and far enough from LOWEST that other tokens keep their scores."""
-
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    """The logits at one position of a chunk. With a `draw` they choose the next token; without, they score it."""
-
-    chunk: Chunk
-    position: int
-    draw: Draw | None
-    outcome: Outcome
 
 
 class Picker:
@@ -62,11 +49,9 @@ class Picker:
                 self._keys[index] = s.seed % 2**64, row.position
                 if (changed := _adjust(self._logits[index], row, row.draw)) and not row.draw.final:
                     originals.append((index, *changed))
-                top = row.draw.top
             else:
                 self._settings[index], self._tokens[index] = SKIP, row.chunk.tokens[row.position + 1]
-                top = row.chunk.scored_top
-            self._tops[index] = SKIP if top is None else top
+            self._tops[index] = SKIP if (top := row.top) is None else top
         team.run(self.sample, len(rows), alone=len(rows) == 1, spans=spans)
         if self._tops[: len(rows)].max() != SKIP:
             for index, ids, values in originals:  # Scores describe the model, not the request's adjustments.
@@ -74,14 +59,7 @@ class Picker:
             self._tops[self._tokens < 0] = SKIP
             team.run(self.score, len(rows), alone=len(rows) == 1, spans=spans)
         for index, (row, token, top) in enumerate(zip(rows, self._tokens.tolist(), self._tops.tolist(), strict=False)):
-            score = b"" if top == SKIP else self._record(index, top)
-            finite = token >= 0 and not (score and self._ids[index, 0] == 0)
-            if row.draw:
-                row.outcome.drawn.append((token, score) if finite else None)
-            elif finite:
-                row.outcome.scores += score
-            else:
-                row.outcome.finite = False
+            row.deliver(token, b"" if top == SKIP else self._record(index, top))
 
     def _record(self, index: int, top: int) -> bytes:
         pairs = np.empty((1 + top, 2), np.int32)

@@ -15,7 +15,7 @@ from forebay.backends.cpu.program import Grid, Program
 from forebay.backends.cpu.target import ADD, MULTIPLY, QUERY_ROWS, SEGMENT, STRIDE, host
 from forebay.backends.cpu.weights import Weights
 from forebay.models.formats import BLOCK
-from forebay.models.ops import Activation, Attention, Linear, Norm, Rotary, Shape, Tensor
+from forebay.models.ops import Activation, Attention, Linear, Norm, Rotary, Shape, name_of
 
 LEFT_OPERAND_BYTES = 384 << 10
 """A product's block of rows stays in the second-level cache while the weights stream past it."""
@@ -77,7 +77,7 @@ class Recorder:
             row_bytes = 4 * layer.inputs * operand.staged_words // BLOCK
             rows = min(max(LEFT_OPERAND_BYTES // row_bytes, 48), 192) // operand.rows * operand.rows
             self.program.add(
-                _name(*packed.weights),
+                name_of(*packed.weights),
                 f"linear_{operand.name}",
                 Grid(rows, groups=len(packed.panels) // (1 + gated)),
                 scratch_floats=2 * target.rows * target.panel + _staged_floats(rows, layer.inputs),
@@ -139,7 +139,7 @@ class Recorder:
     def _embed(self, ids: NDArray[np.int64], table: Linear, residual: Value | None) -> Value:
         [packed], out = self._weights.packed(table), self.value(table.inputs)
         self.program.add(
-            f"{_name(*table.weights)}: look-up",
+            f"{name_of(*table.weights)}: look-up",
             f"embed_{packed.operand.name}",
             Grid(rows=4),
             scratch_floats=BLOCK * host().panel,
@@ -156,7 +156,7 @@ class Recorder:
     def _norm(self, x: NDArray[np.float32], stride: int, layer: Norm, runs: int, out: NDArray[np.float32]) -> None:
         width = layer.gain.shape[0]
         self.program.add(
-            _name(layer.gain),
+            name_of(layer.gain),
             "norm",
             Grid(rows=8, groups=runs),
             x=x,
@@ -185,12 +185,6 @@ class Recorder:
                 stride=out.stride,
             )
         return self._turns[rotary]
-
-
-def _name(*weights: Tensor) -> str:
-    """Such as model.layers.0.mlp.gate_proj+up_proj."""
-    first, *others = (weight.name.removesuffix(".weight") for weight in weights)
-    return "+".join([first, *(name.rpartition(".")[2] for name in others)])
 
 
 def _staged_floats(rows: int, depth: int) -> int:

@@ -2,23 +2,17 @@
 
 import time
 from contextlib import closing
-from typing import NamedTuple
 
 from forebay.backends.cpu import library
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.operands import Operand
 from forebay.backends.cpu.program import Grid, Program, Team
 from forebay.backends.cpu.target import STRIDE, host
+from forebay.backends.loading import Roofline
 from forebay.models.formats import BLOCK
 
 WIDTH, DEPTH, TILES = 1 << 20, 128, 20_000
 SECONDS = 0.5
-
-
-class Roofline(NamedTuple):
-    bytes_per_second: float
-    operations_per_second: float
-    """A multiply-add is two."""
 
 
 def measure(operand: Operand, threads: int, most_bytes: int) -> Roofline:

@@ -26,8 +26,6 @@ CLOCK = COUNTS - 1
 """The last of those counts is the clock to time instructions by, or -1."""
 ADD, MULTIPLY = 1, 2
 """What a product may do with another value before it is stored."""
-LOWEST = -1e30
-"""The logit of a token that cannot be chosen. It is finite, so that inf and NaN always mean a fault."""
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ from forebay.backends.cpu.kernels.vector import (
     total,
 )
 from forebay.backends.cpu.operands import kv_operands
-from forebay.backends.cpu.target import LOWEST, PAGE, QUERY_ROWS, SCALES, SEGMENT, STRIDE
+from forebay.backends.cpu.target import PAGE, QUERY_ROWS, SCALES, SEGMENT, STRIDE
+from forebay.backends.scores import LOWEST
 
 LENGTH, MASS = np.float32(46_000), np.float32(32_767)
 SPAN = 256

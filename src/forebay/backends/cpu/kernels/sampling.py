@@ -21,7 +21,7 @@ from forebay.backends.cpu.kernels.vector import (
     total,
     where_at_least,
 )
-from forebay.backends.cpu.target import LOWEST
+from forebay.backends.scores import LOWEST
 
 ONE_BITS = 0x3F800000
 

@@ -1,0 +1,70 @@
+"""Which back end and device the options come to. PyTorch is imported only if it may be used."""
+
+import ctypes
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+
+from forebay.backends.loading import Brief, Loader, Stored
+from forebay.errors import Unsuited
+from forebay.models.checkpoint import open_weights
+from forebay.models.ops import tensors
+from forebay.models.registry import read_model
+from forebay.options import Placement, changed, flag
+from forebay.sizes import parse_size
+
+log = logging.getLogger(__name__)
+INSTALL = "Install Forebay with its cuda extra: pip install '.[cuda]' in its checkout."
+
+
+def open_model(folder: Path, declared: bool = False) -> Stored:
+    return Stored(model := read_model(folder), open_weights(folder, tensors(model), declared))
+
+
+def choose(model: Stored, draft: Stored | None, brief: Brief) -> Loader:
+    options = brief.options
+    asks_for_gpu = options.device.startswith("cuda") or options.gpu_memory is not None
+    offered = options.device == "auto" and options.backend != "cpu" and not asks_for_gpu and has_driver()
+    if asks_for_gpu or offered:
+        try:
+            return _torch(model, draft, brief, int(options.device.partition(":")[2] or 0))
+        except Unsuited as reason:
+            if asks_for_gpu:
+                raise
+            log.warning("The GPU is not used. %s", reason)
+    if options.backend == "torch":
+        return _torch(model, draft, brief, None)
+    from forebay.backends.cpu.loader import CpuLoader
+
+    return CpuLoader(model, draft, brief)
+
+
+def has_driver() -> bool:
+    """Whether NVIDIA's driver is there and shows this process a GPU."""
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
+    except OSError:
+        return False
+
+
+def check_for_torch(options: Placement, models: list[Stored], gpu: bool) -> None:
+    """Refuse what only the CPU back end has."""
+    lacking = {"quantize", "kv_cache_dtype", "activations"} | ({"release_after"} if gpu else set())
+    lacking |= {"dtype"} if options.dtype == "float32" else set()
+    lacking |= {"weight_cache"} if parse_size(options.weight_cache) else set()
+    for name in filter(lacking.__contains__, changed(options)):
+        raise Unsuited(
+            f"{flag(name)} {getattr(options, name)} is only for the CPU back end. Leave it out, or use --backend cpu."
+        )
+    if any(weights.format_of(tensor).scales for model, weights in models for tensor in tensors(model)):
+        raise Unsuited("Quantized weights are only for the CPU back end. Give 16-bit ones, or use --backend cpu.")
+
+
+def _torch(model: Stored, draft: Stored | None, brief: Brief, gpu: int | None) -> Loader:
+    check_for_torch(brief.options, models := [model, draft] if draft else [model], gpu is not None)
+    if missing := [name for name in ("torch", "triton")[: 1 + (gpu is not None)] if not find_spec(name)]:
+        raise Unsuited(f"The torch back end needs {missing[0]}. {INSTALL}")
+    from forebay.backends.torch.devices import Cuda, Device
+    from forebay.backends.torch.loader import TorchLoader
+
+    return TorchLoader(models, brief, Device() if gpu is None else Cuda(gpu))

@@ -1,0 +1,36 @@
+"""A model and its draft on the CPU back end, where they share one team of threads."""
+
+from forebay.backends.cpu import roofline
+from forebay.backends.cpu.backend import CpuBackend
+from forebay.backends.loading import Brief, Demands, Loaded, Roofline, Stored
+from forebay.memory.machine import free_memory
+from forebay.sizes import parse_size
+
+
+class CpuLoader:
+    def __init__(self, model: Stored, draft: Stored | None, brief: Brief) -> None:
+        def record(stored: Stored) -> CpuBackend:
+            return CpuBackend(
+                *stored,
+                precision=brief.options,
+                threads=brief.threads,
+                sequences=brief.sequences,
+                most_kv_bytes=brief.memory,
+                draft=stored is draft,
+            )
+
+        self._brief, self._draft, self._backend = brief, record(draft) if draft else None, record(model)
+        own = self._backend.footprint
+        self.footprint = own.after(self._draft.footprint) if self._draft else own
+        self.demands = Demands(self._backend.products, self._backend.read.total(), self._backend.costs)
+
+    def load(self) -> Loaded:
+        backend, draft, cache_bytes = self._backend, self._draft, parse_size(self._brief.options.weight_cache)
+        if draft:
+            draft.load(cache_bytes=cache_bytes)
+        backend.load(draft, cache_bytes)
+        return Loaded(backend, draft, self.footprint, backend.resident + (draft.resident if draft else 0))
+
+    def roofline(self) -> Roofline:
+        [(operand, _)] = self._backend.read.most_common(1)
+        return roofline.measure(operand, self._brief.threads, min(1 << 30, free_memory() // 4))

@@ -1,0 +1,62 @@
+"""What every back end is opened with, and how it then says what it will take, and loads."""
+
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from forebay.backends.protocol import Backend, Costs
+from forebay.memory.plan import Footprint
+from forebay.models.checkpoint import Source
+from forebay.models.ops import Model
+from forebay.options import Placement
+
+
+class Stored(NamedTuple):
+    model: Model
+    weights: Source
+
+
+class Brief(msgspec.Struct, frozen=True):
+    options: Placement
+    threads: int
+    sequences: int
+    memory: int
+    """The whole budget, which bounds a KV pool in this machine's memory."""
+    max_model_len: int | None = None
+    usual_gpu_memory: str | None = None
+    """It stands in for --gpu-memory, without asking for a GPU."""
+
+
+class Loaded(NamedTuple):
+    backend: Backend
+    draft: Backend | None
+    footprint: Footprint
+    resident: int
+    """What loading has added to the process that the footprint answers for."""
+
+
+class Roofline(NamedTuple):
+    bytes_per_second: float
+    operations_per_second: float
+    """A multiply-add is two."""
+
+
+class Demands(NamedTuple):
+    products: int
+    """The multiply-adds that a back end's costs count as 1."""
+    read: int
+    """The bytes of weights that a step reads."""
+    costs: Costs
+
+
+class Loader(Protocol):
+    """A model, and perhaps its draft, of which nothing large is in memory yet."""
+
+    footprint: Footprint
+    demands: Demands
+
+    def load(self) -> Loaded: ...
+
+    def roofline(self) -> Roofline:
+        """The device's limits for this model's arithmetic, measured."""
+        ...

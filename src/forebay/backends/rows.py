@@ -1,0 +1,46 @@
+"""The rows of logits that a step needs, and how each one's result reaches its chunk's outcome."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forebay.backends.protocol import Chunk, Draw, Outcome
+
+
+@dataclass(slots=True)
+class Row:
+    """The logits at one position of a chunk. With a `draw` they choose the next token; without, they score it."""
+
+    chunk: Chunk
+    position: int
+    draw: Draw | None
+    outcome: Outcome
+    place: int = 0
+    """Among the step's tokens."""
+
+    @property
+    def top(self) -> int | None:
+        return self.draw.top if self.draw else self.chunk.scored_top
+
+    def deliver(self, token: int, score: bytes) -> None:
+        """Logits that were not finite give a negative token, or a rank of 0."""
+        finite = token >= 0 and score[:4] != bytes(4)
+        if self.draw:
+            self.outcome.drawn.append((token, score) if finite else None)
+        elif finite:
+            self.outcome.scores += score
+        else:
+            self.outcome.finite = False
+
+
+def rows_of(chunks: Sequence[Chunk]) -> tuple[list[Row], list[Outcome]]:
+    """The rows, in order of place, and the outcomes that they will fill."""
+    rows: list[Row] = []
+    outcomes, tokens = [Outcome() for _ in chunks], 0
+    for chunk, outcome in zip(chunks, outcomes, strict=True):
+        shift = tokens - chunk.start
+        for position in chunk.scored:
+            rows.append(Row(chunk, position, None, outcome, position + shift))
+        for position, draw in enumerate(chunk.draws, chunk.end - len(chunk.draws)):
+            rows.append(Row(chunk, position, draw, outcome, position + shift))
+        tokens = chunk.end + shift
+    return rows, outcomes

@@ -1,0 +1,158 @@
+"""The PyTorch back end. Submitting a step only enqueues work, and collecting it is the one wait for the device.
+
+A step is a body, over all its tokens, then a head and the picking for each group of rows of logits. Bodies up to
+the largest bucket and all heads are graphs, which allocate nothing.
+"""
+
+import logging
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+
+from forebay.backends.protocol import Chunk, Collect, Outcome, Span
+from forebay.backends.rows import Row, rows_of
+from forebay.backends.torch.batch import Batch, Step, length, padding
+from forebay.backends.torch.devices import Device, Graphed, Mark, Work, out_of_memory
+from forebay.backends.torch.forward import Fixtures, Forward, Value
+from forebay.backends.torch.kv import KvStore
+from forebay.backends.torch.picker import Picker
+from forebay.backends.torch.sizes import BUCKETS, PAGE, Layout, Sizes, bucket
+from forebay.backends.torch.staging import Staging
+from forebay.backends.torch.weights import Weights
+from forebay.models.ops import Model
+
+log = logging.getLogger(__name__)
+NO_TOKENS = Layout(0, 0, 0, 0)
+SHRUNK_SECONDS = 60
+"""How long steps are run in pieces after the device has run out of memory."""
+
+
+class TorchBackend:
+    page_tokens = PAGE
+    overlaps = True
+
+    def __init__(self, model: Model, sizes: Sizes, weights: Weights, device: Device, dtype: torch.dtype) -> None:
+        """It can run once `allot` has given it pages."""
+        self.shape, self.costs, self.step_tokens = sizes.shape, sizes.costs, sizes.step_tokens
+        self._model, self._sizes, self._device = model, sizes, device
+        tokens, zeros = max(sizes.step_tokens, BUCKETS[-1]), partial(torch.zeros, device=device.place)
+        self.fixed = Fixtures(
+            sizes,
+            device.kernels,
+            dtype,
+            weights,
+            KvStore(device, sizes.shape, dtype, 0),
+            page_tables=zeros(sizes.table_entries, dtype=torch.int64),
+            embeddings=zeros(tokens, sizes.shape.hidden),
+            previous=zeros(tokens, dtype=torch.int64),
+            logits=zeros(sizes.logit_rows, sizes.shape.vocab),
+        )
+        self._flat = zeros(length(sizes.layout(tokens, tokens)), dtype=torch.int64)
+        self._hidden = [zeros(tokens, width) for width in sizes.hidden]
+        self._drawn, self._drawing_rows = torch.zeros_like(self.fixed.previous), [0]
+        self._staging = Staging(device, sizes.bytes.staging)
+        self._picker = Picker(device.kernels, self._staging, self.fixed.logits)
+        self._graphs: dict[Layout | int, Work] = {}
+        self._piece, self._shrunk_at = self.step_tokens, 0.0
+        self._marks: list[tuple[str, Mark]] | None = None
+
+    def allot(self, pages: int) -> None:
+        """Replace the KV pool. Graphs hold the old one's address, so they go with it."""
+        self._graphs = {}
+        self._device.tidy()
+        self.fixed.kv = KvStore(self._device, self.shape, self.fixed.dtype, pages)
+
+    def capture(self) -> None:
+        """Bodies are fed padding meanwhile, so it touches no page."""
+
+        def feed(layout: Layout) -> None:
+            self._flat[: length(layout)] = torch.from_numpy(padding(layout, self.fixed.kv.spare_slot))
+
+        layouts = self._sizes.graphs()
+        counts = [count for count in reversed(BUCKETS) if count <= self._sizes.logit_rows]
+        works: list[Graphed] = [(partial(feed, layout), partial(self._body, layout)) for layout in layouts]
+        works += [(lambda: None, partial(self._head, count)) for count in counts]
+        self._graphs = dict(zip([*layouts, *counts], self._device.capture(works), strict=True))
+
+    def submit(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> Collect:
+        began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+        marks = self._marks = None if spans is None else [("", self._device.mark())]
+        step, (rows, outcomes) = Step(chunks, self._drawing_rows), rows_of(chunks)
+        self._staging.turn()
+        self._staging.send(step.page_tables, self.fixed.page_tables)
+        if len(step.embeddings):
+            self._staging.send(step.embeddings, self.fixed.embeddings.view(-1))
+        deliveries = self._in_pieces(step, rows)
+        self.fixed.previous.copy_(self._drawn)
+        self._drawing_rows = [end - 1 for end in accumulate(len(c.scored) + len(c.draws) for c in chunks)]
+        done, self._marks = self._device.mark(), None
+
+        def collect() -> list[Outcome]:
+            self._device.wait(done)
+            for deliver in deliveries:
+                deliver()
+            if marks and spans is not None:
+                times = pairwise(began + self._device.nanoseconds(marks[0][1], mark) for _, mark in marks)
+                spans.extend(Span(name, *between) for (name, _), between in zip(marks[1:], times, strict=True))
+            return outcomes
+
+        return collect
+
+    def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
+        self.fixed.kv.keep(count, moves)
+
+    def _in_pieces(self, step: Step, rows: list[Row]) -> list[Callable[[], None]]:
+        """There is one piece unless memory has run out. A piece that fails has changed only what its retry will."""
+        if time.monotonic() > self._shrunk_at + SHRUNK_SECONDS:
+            self._piece = self.step_tokens
+        deliveries, first = [], 0
+        while first < step.tokens:
+            stop = min(step.tokens, first + self._piece)
+            try:
+                deliveries += self._launch(step, first, stop, rows)
+                first = stop
+                continue
+            except RuntimeError as error:
+                if not out_of_memory(error) or stop - first == 1:
+                    raise
+            self._piece, self._shrunk_at = (stop - first) // 2, time.monotonic()
+            log.warning("The GPU ran out of memory, so steps run %d tokens at a time for a while.", self._piece)
+            self._device.tidy()
+        return deliveries
+
+    def _launch(self, step: Step, first: int, stop: int, rows: list[Row]) -> list[Callable[[], None]]:
+        fixed, most = self.fixed, self._sizes.logit_rows
+        layout, flat = step.piece(first, stop, self._sizes, fixed.kv.spare_slot)
+        self._staging.send(flat, self._flat)
+        self._replay(layout, partial(self._body, layout))
+        deliveries = []
+        begin, end = (bisect_left(rows, place, key=lambda row: row.place) for place in (first, stop))
+        for start in range(begin, end, most):
+            some = rows[start : min(end, start + most)]
+            described = self._picker.describe(some, first, step.table_of)
+            self._replay(count := bucket(len(some)), partial(self._head, count))
+            deliveries.append(self._picker.pick(some, described, fixed.page_tables, fixed.kv.tokens))
+            self._drawn[start : start + len(some)] = self._picker.tokens[: len(some)]
+            self._ended("sampling")
+        return deliveries
+
+    def _replay(self, key: Layout | int, work: Work) -> None:
+        """A graph cannot be timed from inside."""
+        (work if self._marks else self._graphs.get(key, work))()
+
+    def _body(self, layout: Layout) -> None:
+        hidden = self._model.hidden(Forward(self.fixed, self._ended, Batch.within(self._flat, layout)))
+        for kept, value in zip(self._hidden, hidden, strict=True):
+            kept[: layout.tokens] = value.summed()
+
+    def _head(self, count: int) -> None:
+        hidden = tuple(Value(kept[self._picker.places[:count]]) for kept in self._hidden)
+        self._model.logits(Forward(self.fixed, self._ended, Batch.within(self._flat, NO_TOKENS)), hidden)
+
+    def _ended(self, name: str) -> None:
+        if self._marks:
+            self._marks.append((name, self._device.mark()))

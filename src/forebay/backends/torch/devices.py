@@ -1,0 +1,137 @@
+"""All that differs between a GPU and CPU tensors. `Cuda` cannot run without a GPU, so it stays thin."""
+
+import gc
+import mmap
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forebay.backends.cpu.arena import reserve
+from forebay.backends.torch import plain
+from forebay.backends.torch.operands import Kernels
+from forebay.errors import Unsuited
+from forebay.memory.gpu import Card
+
+Work = Callable[[], None]
+Graphed = tuple[Work, Work]
+"""What makes some work's inputs harmless, and the work."""
+Mark = Any
+"""A point in the device's work."""
+
+
+class Device:
+    """CPU tensors. Work is done when its call returns, and a graph is the work itself, padding and all."""
+
+    card: Card | None = None
+    kernels: Kernels = plain
+
+    def __init__(self, place: str = "cpu") -> None:
+        self.place = torch.device(place)
+
+    def pinned(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8)
+
+    def pool(self, size: int) -> tuple[Tensor, Callable[[int], None]]:
+        """Bytes for KV, and a way to hand back those from some offset on."""
+        memory = reserve(size)
+
+        def release(offset: int) -> None:
+            if (start := -(-offset // mmap.PAGESIZE) * mmap.PAGESIZE) < size:
+                memory.madvise(mmap.MADV_DONTNEED, start)
+
+        return torch.frombuffer(memory, dtype=torch.uint8), release
+
+    def capture(self, works: list[Graphed]) -> list[Work]:
+        """Their replays, which share memory for all that does not outlive one."""
+        return [work for _, work in works]
+
+    def mark(self) -> Mark:
+        return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+
+    def wait(self, mark: Mark) -> None:
+        pass
+
+    def nanoseconds(self, first: Mark, second: Mark) -> int:
+        return int(second - first)
+
+    def taken(self) -> int:
+        """Of a `card`, since it was opened. Another tenant's growth counts too, and its shrinking does not."""
+        return 0
+
+    def tidy(self) -> None:
+        """Hand back what is only cached."""
+        gc.collect()
+
+
+class Cuda(Device):
+    def __init__(self, index: int) -> None:
+        if not torch.cuda.is_available():
+            cause = "finds no GPU. Check nvidia-smi" if torch.version.cuda else "is built without CUDA. Install another"
+            raise Unsuited(f"PyTorch {torch.__version__} {cause}, or use --device cpu.")
+        if index >= (count := torch.cuda.device_count()):
+            raise Unsuited(f"--device is cuda:{index}, but the last GPU here is cuda:{count - 1}.")
+        name = torch.cuda.get_device_name(index)
+        if torch.cuda.get_device_capability(index) < (8, 0):
+            raise Unsuited(f"The {name} is older than Ampere, which the kernels need. Use --device cpu.")
+        from forebay.backends.torch import kernels
+
+        super().__init__(f"cuda:{index}")
+        try:
+            torch.cuda.set_device(index)
+            torch.cuda.set_stream(torch.cuda.Stream())  # Graphs cannot be captured on the default one.
+            (self._free, total), self._reserved = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
+        except RuntimeError as error:  # It is full, or another process has it to itself.
+            raise Unsuited(
+                f"Cannot open the {name} ({str(error).splitlines()[0]}). Free it, or use --device cpu."
+            ) from None
+        self.card, self.kernels = Card(name, total, self._free), kernels
+
+    def pinned(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def pool(self, size: int) -> tuple[Tensor, Callable[[int], None]]:
+        """It is kept, since graphs hold its address."""
+        return torch.empty(size, dtype=torch.uint8, device=self.place), lambda _: None
+
+    def capture(self, works: list[Graphed]) -> list[Work]:
+        for feed, work in works:  # Kernels compile, and cuBLAS sets itself up, on first use. Neither can be captured.
+            feed()
+            work()
+        self.tidy()
+        pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in works]
+        for (feed, work), graph in zip(works, graphs, strict=True):
+            feed()
+            graph.capture_begin(pool=pool)
+            work()
+            graph.capture_end()
+            graph.replay()  # The first replay uploads it, which takes memory.
+        return [graph.replay for graph in graphs]
+
+    def mark(self) -> Mark:
+        (event := torch.cuda.Event(enable_timing=True)).record()
+        return event
+
+    def wait(self, mark: Mark) -> None:
+        mark.synchronize()
+
+    def nanoseconds(self, first: Mark, second: Mark) -> int:
+        return int(1e6 * first.elapsed_time(second))
+
+    def taken(self) -> int:
+        torch.cuda.synchronize()
+        return max(self._free - torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved() - self._reserved)
+
+    def tidy(self) -> None:
+        super().tidy()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def out_of_memory(error: RuntimeError) -> bool:
+    """The driver and cuBLAS report it in their own ways, as when they load a kernel on first use."""
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("out of memory", "ALLOC_FAILED")
+    )

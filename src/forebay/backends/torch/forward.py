@@ -1,0 +1,106 @@
+"""The operations protocol in PyTorch: each operation launches its kernels, and nothing reads a result on the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from forebay.backends.torch.batch import Batch
+from forebay.backends.torch.kv import KvStore
+from forebay.backends.torch.operands import Kernels
+from forebay.backends.torch.sizes import Sizes
+from forebay.backends.torch.weights import Weights
+from forebay.models.ops import Activation, Attention, Linear, Norm, Rotary, name_of
+
+
+@dataclass
+class Value:
+    """Rows of 16 bits, or of float32 for the residual stream. What is `added` waits for a norm to fuse the sum."""
+
+    rows: Tensor
+    added: Tensor | None = None
+
+    def summed(self) -> Tensor:
+        if self.added is not None:
+            self.rows, self.added = self.rows + self.added, None
+        return self.rows
+
+
+@dataclass
+class Fixtures:
+    """What every pass over a model uses. Graphs hold the addresses of these tensors."""
+
+    sizes: Sizes
+    kernels: Kernels
+    dtype: torch.dtype
+    weights: Weights
+    kv: KvStore
+    page_tables: Tensor
+    embeddings: Tensor
+    previous: Tensor
+    """The token drawn from each row of the previous step's logits."""
+    logits: Tensor
+
+
+@dataclass
+class Forward:
+    """One pass over a model, or over a part of it."""
+
+    fixed: Fixtures
+    ended: Callable[[str], None]
+    """Called with each operation's name, once it has been launched."""
+    batch: Batch
+    _turns: dict[Rotary, Tensor] = field(default_factory=dict)
+
+    def embed_tokens(self, table: Linear) -> Value:
+        fixed, batch = self.fixed, self.batch
+        ids = torch.where(batch.followed < 0, batch.ids, fixed.previous[batch.followed].clamp(min=0))
+        own = batch.embedded < 0
+        fixed.kv.tokens[batch.slots] = torch.where(own, ids, -1).int()
+        rows = torch.where(own[:, None], fixed.weights.linears[table][0][ids], fixed.embeddings[batch.embedded])
+        self.ended(f"{name_of(*table.weights)}: look-up")
+        return Value(rows)
+
+    def embed_positions(self, table: Linear, residual: Value) -> Value:
+        rows = self.fixed.weights.linears[table][0][self.batch.positions]
+        self.ended(f"{name_of(*table.weights)}: look-up")
+        return Value(residual.summed(), rows)
+
+    def norm(self, x: Value, layer: Norm) -> Value:
+        out, total = self._new(x.rows), None if x.added is None else torch.empty_like(x.rows)
+        self.fixed.kernels.norm(out, total, x.rows, x.added, self.fixed.weights.gains[layer])
+        if total is not None:
+            x.rows, x.added = total, None
+        self.ended(name_of(layer.gain))
+        return Value(out)
+
+    def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
+        fixed, (weight, bias) = self.fixed, self.fixed.weights.linears[layer]
+        out = fixed.logits[: len(x.rows)] if layer is fixed.sizes.head else self._new(x.rows, len(weight))
+        fixed.kernels.linear(out, x.rows.to(fixed.dtype), weight, bias, fixed.sizes.invariant)
+        if layer.gated or layer.activation != Activation.NONE:
+            product, out = out, self._new(out, layer.outputs)
+            fixed.kernels.activate(out, product, layer.activation)
+        self.ended(name_of(*layer.weights))
+        return Value(residual.summed(), out) if residual else Value(out)
+
+    def attention(self, qkv: Value, layer: Attention) -> Value:
+        fixed, shape = self.fixed, self.fixed.sizes.shape
+        queries, out = (self._new(qkv.rows, shape.heads * shape.head_size) for _ in range(2))
+        norms = [fixed.weights.gains[norm] for norm in (layer.query_norm, layer.key_norm) if norm]
+        kv, turns = fixed.kv.pages[:, layer.layer], self._angles(layer.rotary) if layer.rotary else None
+        fixed.kernels.write_kv(queries, kv, qkv.rows, self.batch.slots, turns, norms)
+        self.ended(f"layer {layer.layer}: rotary and KV write")
+        fixed.kernels.attend(out, queries, kv, self.batch, fixed.page_tables, layer)
+        self.ended(f"layer {layer.layer}: attention")
+        return Value(out)
+
+    def _angles(self, rotary: Rotary) -> Tensor:
+        if rotary not in self._turns:
+            angles = self.batch.positions[:, None] * self.fixed.weights.frequencies[rotary]
+            self._turns[rotary] = torch.cat([angles.cos(), angles.sin()], 1) * rotary.magnitude
+        return self._turns[rotary]
+
+    def _new(self, like: Tensor, width: int | None = None) -> Tensor:
+        return like.new_empty((len(like), width or like.shape[1]), dtype=self.fixed.dtype)

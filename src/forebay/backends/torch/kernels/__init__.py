@@ -1,0 +1,13 @@
+"""The kernels in Triton. `operands.Kernels` says what each does.
+
+No number that varies between steps may specialize a kernel, or a request would wait for a compile. No kernel
+overwrites what it reads, unless its blocks are larger than its threads: Triton copies a small block among threads.
+"""
+
+from forebay.backends.torch.kernels.attention import attend
+from forebay.backends.torch.kernels.linear import linear
+from forebay.backends.torch.kernels.penalties import penalize
+from forebay.backends.torch.kernels.rowwise import activate, norm, write_kv
+from forebay.backends.torch.kernels.sampling import sample, score
+
+__all__ = ["activate", "attend", "linear", "norm", "penalize", "sample", "score", "write_kv"]

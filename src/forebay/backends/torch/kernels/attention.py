@@ -1,0 +1,132 @@
+"""Paged attention for a whole step in one launch, and the merging of contexts that were split.
+
+A program takes one item of the batch for one KV head: a tile of queries, whose heads share those keys, against a run
+of pages. A page that a query cannot see leaves its sums exactly as they were, so its result does not depend on which
+other queries share its tile.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forebay.backends.torch.batch import ITEM, Batch
+from forebay.backends.torch.sizes import SPLITS
+from forebay.models.ops import Attention
+
+UNSEEN = tl.constexpr(-1e30)
+MERGERS = 4
+"""Programs for each tile. A decode's tile has about as many queries."""
+
+
+@triton.jit
+def _query_offsets(query: tl.tensor, group: int, SIZE: tl.constexpr) -> tl.tensor:
+    return (((query // group).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * group + query % group) * SIZE
+
+
+@triton.jit(do_not_specialize=["group", "window"])
+def _attend(
+    out: tl.tensor,
+    partials: tl.tensor,
+    masses: tl.tensor,
+    queries: tl.tensor,
+    kv: tl.tensor,
+    items: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    scale: float,
+    group: int,
+    window: int,
+    page_stride: int,
+    ITEM: tl.constexpr,
+    TILE: tl.constexpr,
+    PAGE: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    head, kv_heads, item = tl.program_id(0), tl.num_programs(0), items + tl.program_id(1) * ITEM
+    first, count = tl.load(item).to(tl.int32), tl.load(item + 1).to(tl.int32)
+    if count == 0:
+        return
+    table, part, parts = tables + tl.load(item + 2), tl.load(item + 3).to(tl.int32), tl.load(item + 4).to(tl.int32)
+    row, key, depth = tl.arange(0, TILE), tl.arange(0, PAGE), tl.arange(0, PADDED)
+    query = first + tl.minimum(row, count - 1)
+    own, deep = _query_offsets(query, group, SIZE)[:, None] + depth[None, :], (depth < SIZE)[None, :]
+    q = tl.load(queries + own, deep, 0.0)
+    position = tl.load(positions + query // group).to(tl.int32)
+    earliest = tl.maximum(tl.load(positions + first // group).to(tl.int32) - window + 1, 0)
+    last = tl.load(positions + (first + count - 1) // group).to(tl.int32)
+    each = tl.cdiv(last // PAGE + 1 - earliest // PAGE, parts)
+    begin = earliest // PAGE + part * each
+    end = tl.minimum(begin + each, last // PAGE + 1)
+
+    within = kv + head * (PAGE * SIZE) + key[:, None] * SIZE + depth[None, :]
+    top, mass = tl.full((TILE,), UNSEEN, tl.float32), tl.zeros((TILE,), tl.float32)
+    sums = tl.zeros((TILE, PADDED), tl.float32)
+    for index in range(begin, end):
+        page, at = within + tl.load(table + index) * page_stride, index * PAGE + key
+        written = (at <= last)[:, None] & deep  # Later slots may hold anything, and 0 x NaN is NaN.
+        k = tl.load(page, written, 0.0)
+        v = tl.load(page + kv_heads * (PAGE * SIZE), written, 0.0)
+        behind = position[:, None] - at[None, :]
+        scores = tl.where((behind >= 0) & (behind < window), tl.dot(q, tl.trans(k)) * scale, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        top, mass = higher, mass * fade + tl.sum(weights, 1)
+        sums = tl.dot(weights.to(v.dtype), v, sums * fade[:, None])
+
+    mass = tl.where(mass == 0, 1.0, mass)  # A query may see nothing of one part.
+    result = sums / mass[:, None]
+    if parts == 1:
+        tl.store(out + own, result, (row < count)[:, None] & deep)
+    else:
+        place = ((tl.load(item + 5).to(tl.int32) + part) * kv_heads + head) * TILE + row
+        tl.store(partials + place[:, None] * SIZE + depth[None, :], result, (row < count)[:, None] & deep)
+        tl.store(masses + place, top + tl.log2(mass), row < count)
+
+
+@triton.jit(do_not_specialize=["group", "tile"])
+def _merge(
+    out: tl.tensor,
+    partials: tl.tensor,
+    masses: tl.tensor,
+    merges: tl.tensor,
+    group: int,
+    tile: int,
+    ITEM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    item = merges + tl.program_id(1) * ITEM
+    first, count = tl.load(item).to(tl.int32), tl.load(item + 1).to(tl.int32)
+    part, depth = tl.arange(0, SPLITS), tl.arange(0, PADDED)
+    used = part < tl.load(item + 4)
+    places = ((tl.load(item + 5).to(tl.int32) + part) * tl.num_programs(0) + tl.program_id(0)) * tile
+    for row in range(tl.program_id(2), count, tl.num_programs(2)):
+        logs = tl.load(masses + places + row, used, float("-inf"))
+        shares = tl.exp2(logs - tl.max(logs, 0))
+        at = (places + row)[:, None] * SIZE + depth[None, :]
+        results = tl.load(partials + at, used[:, None] & (depth < SIZE)[None, :], 0.0)
+        merged = tl.sum(results * shares[:, None], 0) / tl.sum(shares, 0)
+        tl.store(out + _query_offsets(first + row, group, SIZE) + depth, merged, depth < SIZE)
+
+
+def attend(out: Tensor, queries: Tensor, kv: Tensor, batch: Batch, tables: Tensor, layer: Attention) -> None:
+    _, _, kv_heads, page, size = kv.shape
+    group, padded = out.shape[1] // (kv_heads * size), max(16, triton.next_power_of_2(size))
+    # Only tiles longer than a part are split, so rounding their parts up at most doubles them.
+    masses = out.new_empty(2 * SPLITS * kv_heads * batch.tile, dtype=torch.float32)
+    partials = masses.new_empty(len(masses) * size)
+    _attend[kv_heads, len(batch.items)](
+        *(out, partials, masses, queries, kv, batch.items, batch.positions, tables),
+        *(layer.scale * math.log2(math.e), group, min(layer.window or 2**30, 2**30), kv.stride(0)),
+        *(ITEM, batch.tile, page, size, padded),
+        num_warps=4 if padded <= 128 else 8,
+        num_stages=3 if padded <= 128 else 1,
+    )
+    if len(batch.merges):
+        grid = kv_heads, len(batch.merges), MERGERS
+        _merge[grid](out, partials, masses, batch.merges, group, batch.tile, ITEM, SPLITS, size, padded)

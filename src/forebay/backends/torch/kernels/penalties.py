@@ -1,0 +1,69 @@
+"""Penalties, from the token ids kept beside the KV. The host sends no history, and need not know the last token."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forebay.backends.scores import LOWEST
+from forebay.backends.torch.kernels.settings import (
+    FREQUENCY,
+    POSITION,
+    PRESENCE,
+    PROMPT_LENGTH,
+    REPETITION,
+    TABLE,
+    setting,
+)
+from forebay.backends.torch.operands import Rows
+from forebay.backends.torch.sizes import PAGE
+
+BLOCK = 2048
+IN_PROMPT = tl.constexpr(1 << 30)
+"""A count has this bit for a token of the prompt, and below it how often the token was generated."""
+BOUND = tl.constexpr(-LOWEST / 2)
+
+
+@triton.jit
+def _penalized(real: tl.tensor) -> tl.tensor:
+    return (setting(real, REPETITION) != 1) | (setting(real, FREQUENCY) != 0) | (setting(real, PRESENCE) != 0)
+
+
+@triton.jit
+def _count(
+    counts: tl.tensor,
+    whole: tl.tensor,
+    real: tl.tensor,
+    tables: tl.tensor,
+    tokens: tl.tensor,
+    vocab: int,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    if _penalized(real):
+        own, table = counts + tl.program_id(0) * vocab, tables + setting(whole, TABLE)
+        end, prompt = setting(whole, POSITION).to(tl.int32) + 1, setting(whole, PROMPT_LENGTH)
+        for first in range(0, end, BLOCK):
+            at = first + tl.arange(0, BLOCK)
+            token = tl.load(tokens + tl.load(table + at // PAGE, at < end, 0) * PAGE + at % PAGE, at < end, -1)
+            tl.atomic_or(own + token, IN_PROMPT, (token >= 0) & (at < prompt), sem="relaxed")
+            tl.atomic_add(own + token, 1, (token >= 0) & (at >= prompt), sem="relaxed")
+
+
+@triton.jit
+def _penalize(logits: tl.tensor, counts: tl.tensor, real: tl.tensor, vocab: int, BLOCK: tl.constexpr) -> None:
+    if _penalized(real):
+        token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        at = tl.program_id(0) * vocab + token
+        count = tl.load(counts + at, token < vocab, 0)
+        x, penalty, times = tl.load(logits + at, count != 0, 0.0), setting(real, REPETITION), count % IN_PROMPT
+        x = tl.where(x > 0, x / penalty, x * penalty)
+        x = tl.where(x > BOUND, BOUND, tl.where(x < -BOUND, -BOUND, x))
+        x -= tl.where(times > 0, setting(real, FREQUENCY) * times + setting(real, PRESENCE), 0.0)
+        tl.store(logits + at, x, count != 0)
+        tl.store(counts + at, 0, count != 0)
+
+
+def penalize(logits: Tensor, counts: Tensor, rows: Rows, tables: Tensor, tokens: Tensor) -> None:
+    count, vocab = logits.shape
+    _count[(count,)](counts, *rows, tables, tokens, vocab, PAGE, BLOCK)
+    _penalize[count, triton.cdiv(vocab, BLOCK)](logits, counts, rows.real, vocab, BLOCK)

@@ -1,0 +1,134 @@
+"""What lies between the products: the residual's sum with its norm, the activation, and rotary with the KV write."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forebay.backends.torch.operands import Gain
+from forebay.models.ops import Activation
+
+BLOCK = 1024
+
+
+@triton.jit
+def _norm(
+    out: tl.tensor,
+    total: tl.tensor,
+    x: tl.tensor,
+    added: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    eps: float,
+    width: int,
+    WIDTH: tl.constexpr,
+) -> None:
+    column = tl.arange(0, WIDTH)
+    at, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
+    row = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if added is not None:
+        row += tl.load(added + at, inside, 0.0).to(tl.float32)
+        tl.store(total + at, row, inside)
+    if bias is not None:
+        row = tl.where(inside, row - tl.sum(row, 0) / width, 0.0)
+    row = row * tl.rsqrt(tl.sum(row * row, 0) / width + eps) * tl.load(gain + column, inside, 0.0)
+    if bias is not None:
+        row += tl.load(bias + column, inside, 0.0)
+    tl.store(out + at, row, inside)
+
+
+def norm(out: Tensor, total: Tensor | None, x: Tensor, added: Tensor | None, layer: Gain) -> None:
+    padded = triton.next_power_of_2(width := x.shape[1])
+    warps = min(max(padded // 256, 1), 16)
+    _norm[(len(x),)](out, total, x, added, layer.gain, layer.bias, layer.eps, width, padded, num_warps=warps)
+
+
+@triton.jit
+def _activate(
+    out: tl.tensor, x: tl.tensor, width: int, KIND: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own, inside = x + row * width * (2 if GATED else 1) + column, column < width
+    y = tl.load(own, inside, 0.0).to(tl.float32)
+    if KIND == "SILU":
+        y = y * tl.sigmoid(y)
+    elif KIND == "GELU_TANH":
+        y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # Twice the root of 2 / pi.
+    elif KIND == "RELU":
+        y = tl.where(y < 0, 0.0, y)
+    if GATED:
+        y *= tl.load(own + width, inside, 0.0).to(tl.float32)
+    tl.store(out + row * width + column, y, inside)
+
+
+def activate(out: Tensor, x: Tensor, activation: Activation) -> None:
+    width = out.shape[1]
+    _activate[len(x), triton.cdiv(width, BLOCK)](out, x, width, activation.name, x.shape[1] > width, BLOCK)
+
+
+@triton.jit
+def _move_heads(
+    out: tl.tensor,
+    stride: int,
+    x: tl.tensor,
+    turns: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+) -> None:
+    """Each head is taken as two halves, which turn together."""
+    HALF: tl.constexpr = (SIZE + 1) // 2
+    head, i = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    in_a, in_b = (head < HEADS) & (i < HALF), (head < HEADS) & (i < SIZE - HALF)
+    a = tl.load(x + head * SIZE + i, in_a, 0.0).to(tl.float32)
+    b = tl.load(x + head * SIZE + HALF + i, in_b, 0.0).to(tl.float32)
+    if gain is not None:
+        factor = tl.rsqrt(tl.sum(a * a + b * b, 1) / SIZE + eps)[:, None]
+        a = a * factor * tl.load(gain + i, i < HALF, 0.0)
+        b = b * factor * tl.load(gain + HALF + i, i < SIZE - HALF, 0.0)
+    if turns is not None:
+        own = turns + tl.program_id(0) * SIZE + i
+        cos, sin = tl.load(own, i < HALF, 0.0), tl.load(own + HALF, i < HALF, 0.0)
+        a, b = a * cos - b * sin, b * cos + a * sin
+    tl.store(out + head * stride + i, a, in_a)
+    tl.store(out + head * stride + HALF + i, b, in_b)
+
+
+@triton.jit
+def _write_kv(
+    queries: tl.tensor,
+    kv: tl.tensor,
+    qkv: tl.tensor,
+    slots: tl.tensor,
+    turns: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    eps: float,
+    page_stride: int,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    PAGE: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    PADDED_KV_HEADS: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token)
+    q = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE)
+    k, v = q + HEADS * SIZE, q + (HEADS + KV_HEADS) * SIZE
+    keys = kv + slot // PAGE * page_stride + slot % PAGE * SIZE
+    own, values = queries + token * (HEADS * SIZE), keys + KV_HEADS * PAGE * SIZE
+    _move_heads(own, SIZE, q, turns, query_gain, eps, HEADS, SIZE, PADDED_HEADS, PADDED_HALF)
+    _move_heads(keys, PAGE * SIZE, k, turns, key_gain, eps, KV_HEADS, SIZE, PADDED_KV_HEADS, PADDED_HALF)
+    _move_heads(values, PAGE * SIZE, v, None, None, eps, KV_HEADS, SIZE, PADDED_KV_HEADS, PADDED_HALF)
+
+
+def write_kv(queries: Tensor, kv: Tensor, qkv: Tensor, slots: Tensor, turns: Tensor | None, norms: list[Gain]) -> None:
+    _, _, kv_heads, page, size = kv.shape
+    heads = queries.shape[1] // size
+    gains = (norms[0].gain, norms[1].gain, norms[0].eps) if norms else (None, None, 0.0)
+    padded = map(triton.next_power_of_2, (heads, kv_heads, (size + 1) // 2))
+    _write_kv[(len(qkv),)](queries, kv, qkv, slots, turns, *gains, kv.stride(0), heads, kv_heads, page, size, *padded)

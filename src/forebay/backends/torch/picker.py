@@ -1,0 +1,101 @@
+"""From rows of logits to tokens and scores. It launches kernels, and reads their results only when asked later."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forebay.backends.protocol import Sampler
+from forebay.backends.rows import Row
+from forebay.backends.scores import LOWEST, MOST_ALTERNATIVES, MOST_FAVOUR
+from forebay.backends.torch.operands import LEAST_GAP, Kernels, Real, Rows, Whole
+from forebay.backends.torch.staging import Staging
+
+EDITS = 1 << 16
+"""Biases and bans are applied this many at a time."""
+LEAST, MOST = 1e-30, 1e30
+"""Factors are held between these, which float32 can multiply by."""
+_PLAIN = Sampler(temperature=0)
+
+
+class Picker:
+    def __init__(self, kernels: Kernels, staging: Staging, logits: Tensor) -> None:
+        self._kernels, self._staging, self._logits = kernels, staging, logits
+        rows, self._vocab = logits.shape
+        self._adjusted, self._counts = torch.empty_like(logits), torch.zeros_like(logits, dtype=torch.int32)
+        self._whole, self.tokens, self._edited = (
+            logits.new_zeros(size, dtype=torch.int64) for size in (rows * len(Whole), rows, EDITS)
+        )
+        self._real, self._amounts = logits.new_zeros(rows * len(Real)), logits.new_zeros(EDITS)
+        self._records = logits.new_zeros(rows * (1 + MOST_ALTERNATIVES) * 2, dtype=torch.int32)
+        self.places = self._whole.view(rows, -1)[:, Whole.PLACE]
+        """Of each row among the tokens just computed. Those past the rows given are stale, but within bounds."""
+
+    def describe(self, rows: Sequence[Row], first_place: int, table_of: NDArray[np.int64]) -> Rows:
+        whole = np.array([_whole(row) for row in rows], np.int64)
+        whole[:, Whole.TABLE] = table_of[whole[:, Whole.PLACE]]
+        whole[:, Whole.PLACE] -= first_place
+        real = np.array([_real(row.draw.sampler if row.draw else _PLAIN, self._vocab) for row in rows], np.float32)
+        self._penalties = (real[:, Real.REPETITION :] != (1, 0, 0)).any()
+        self._top = int(whole[:, Whole.TOP].max())
+        return Rows(self._staging.send(whole, self._whole), self._staging.send(real, self._real))
+
+    def pick(self, rows: Sequence[Row], described: Rows, page_tables: Tensor, history: Tensor) -> Callable[[], None]:
+        """Returns what fills in the rows' outcomes, once the device has got this far."""
+        logits = adjusted = self._logits[: len(rows)]
+        tokens, records = self.tokens[: len(rows)], None
+        draws = [(index * self._vocab, row.draw) for index, row in enumerate(rows) if row.draw]
+        biases = [(at + token, bias) for at, draw in draws for token, bias in draw.sampler.logit_bias.items()]
+        favours = [(at + token, min(draw.favour, MOST)) for at, draw in draws for token in draw.favoured]
+        bans = [(at + token, LOWEST) for at, draw in draws for token in draw.banned]
+        if biases or favours or bans or self._penalties:  # Scores describe the model, not the request's adjustments.
+            adjusted = self._adjusted[: len(rows)].copy_(logits)
+            self._edit(biases, lambda old, bias: old + bias)
+            self._edit(favours, lambda old, favour: old + (old.abs() * favour).clamp(max=MOST_FAVOUR))
+            if self._penalties:
+                self._kernels.penalize(adjusted, self._counts, described, page_tables, history)
+            self._edit(bans, lambda _, lowest: lowest)
+        self._kernels.sample(tokens, logits, adjusted, described)
+        if self._top >= 0:
+            scores = self._records[: len(rows) * (1 + self._top) * 2].view(len(rows), -1, 2)
+            self._kernels.score(scores, logits, tokens, described)
+            records = self._staging.fetch(scores)
+        return partial(_deliver, rows, self._staging.fetch(tokens), records)
+
+    def _edit(self, edits: list[tuple[int, float]], change: Callable[[Tensor, Tensor], Tensor]) -> None:
+        flat = self._adjusted.view(-1)
+        for first in range(0, len(edits), EDITS):
+            places, amounts = zip(*edits[first : first + EDITS], strict=True)
+            at = self._staging.send(np.array(places), self._edited)
+            flat[at] = change(flat[at], self._staging.send(np.array(amounts, np.float32), self._amounts))
+
+
+def _whole(row: Row) -> tuple[int, ...]:
+    top = -1 if row.top is None else row.top
+    if draw := row.draw:
+        seed = (draw.sampler.seed + 2**63) % 2**64 - 2**63
+        return row.place, row.position, 0, -1, top, seed, draw.prompt_length, draw.final
+    return row.place, row.position, 0, row.chunk.tokens[row.position + 1], top, 0, 0, 0
+
+
+def _real(s: Sampler, vocab: int) -> tuple[float, ...]:
+    return (
+        s.temperature and min(max(math.log2(math.e) / s.temperature, LEAST), MOST),
+        max(math.log2(s.min_p), LEAST_GAP) if s.min_p else LEAST_GAP,
+        s.top_k if 0 < s.top_k < vocab else 0,
+        s.top_p,
+        s.typical_p,
+        min(max(s.repetition_penalty, LEAST), MOST),
+        s.frequency_penalty,
+        s.presence_penalty,
+    )
+
+
+def _deliver(rows: Sequence[Row], tokens: NDArray[Any], records: NDArray[Any] | None) -> None:
+    for index, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
+        row.deliver(token, b"" if records is None or row.top is None else records[index, : 1 + row.top].tobytes())

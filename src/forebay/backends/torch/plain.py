@@ -1,0 +1,160 @@
+"""The kernels in plain PyTorch: what runs on CPU tensors, and what the Triton ones are tested against.
+
+They work in float64, where the order of a sum almost never reaches the bits of a result.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forebay.backends.scores import LOWEST
+from forebay.backends.torch.batch import Batch
+from forebay.backends.torch.operands import LEAST_GAP, Gain, Real, Rows, Whole
+from forebay.backends.torch.sizes import PAGE
+from forebay.models.ops import Activation, Attention
+
+STRIP = 1 << 18
+"""Weights are widened this many at a time, since few CPUs multiply 16-bit ones well."""
+
+
+def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, invariant: bool) -> None:
+    x, step = x.double() if invariant else x.float(), max(1, STRIP // x.shape[1])
+    for first in range(0, len(weight), step):
+        strip = slice(first, first + step)
+        wide = _scratch(x.dtype, max(STRIP, x.shape[1]))[: weight[strip].numel()].view_as(weight[strip])
+        out[:, strip] = x @ wide.copy_(weight[strip]).T + (0 if bias is None else bias[strip])
+
+
+def norm(out: Tensor, total: Tensor | None, x: Tensor, added: Tensor | None, layer: Gain) -> None:
+    if total is not None and added is not None:
+        x = total.copy_(x + added)
+    out.copy_(_normed(x.double(), layer))
+
+
+def activate(out: Tensor, x: Tensor, activation: Activation) -> None:
+    x, *gate = x.double().split(out.shape[1], 1)
+    match activation:
+        case Activation.SILU:
+            x = functional.silu(x)
+        case Activation.GELU_TANH:
+            x = functional.gelu(x, approximate="tanh")
+        case Activation.RELU:
+            x = x.relu()
+    out.copy_(x * gate[0] if gate else x)
+
+
+def write_kv(queries: Tensor, kv: Tensor, qkv: Tensor, slots: Tensor, turns: Tensor | None, norms: list[Gain]) -> None:
+    kv_heads, size = kv.shape[2], kv.shape[4]
+    q, k, v = qkv.double().view(len(qkv), -1, size).tensor_split([-2 * kv_heads, -kv_heads], 1)
+    if norms:
+        q, k = _normed(q, norms[0]), _normed(k, norms[1])
+    if turns is not None:
+        q, k = _turned(q, turns), _turned(k, turns)
+    queries.copy_(q.flatten(1))
+    kv[slots // PAGE, :, :, slots % PAGE] = torch.stack([k, v], 1).to(kv)
+
+
+def attend(out: Tensor, queries: Tensor, kv: Tensor, batch: Batch, tables: Tensor, layer: Attention) -> None:
+    kv_heads, size = kv.shape[2], kv.shape[4]
+    out, queries = (each.view(len(out), kv_heads, -1, size) for each in (out, queries))
+    for first, count, table, part, *_ in batch.items.tolist():
+        if count and not part:
+            query = torch.arange(first, first + count)
+            token, head = query // out.shape[2], query % out.shape[2]
+            end = int(batch.positions[token[-1]]) + 1
+            pages = kv[tables[table : table + -(-end // PAGE)]]
+            k, v = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end].double()  # [kv_heads, keys, size]
+            scores = queries[token, :, head].double().transpose(0, 1) @ k.mT * layer.scale
+            behind = batch.positions[token, None] - torch.arange(end)
+            scores.masked_fill_((behind < 0) | (behind >= (layer.window or end)), -math.inf)
+            out[token, :, head] = (scores.softmax(-1) @ v).transpose(0, 1).to(out)
+
+
+def penalize(logits: Tensor, counts: Tensor, rows: Rows, tables: Tensor, tokens: Tensor) -> None:
+    for row, whole, real in zip(logits, rows.whole.tolist(), rows.real.tolist(), strict=True):
+        at = torch.arange(whole[Whole.POSITION] + 1)
+        own = tokens[tables[whole[Whole.TABLE] + at // PAGE] * PAGE + at % PAGE]
+        seen, penalty = own[own >= 0], real[Real.REPETITION]
+        row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty).clamp(LOWEST / 2, -LOWEST / 2)
+        made, times = own[(own >= 0) & (at >= whole[Whole.PROMPT_LENGTH])].unique(return_counts=True)
+        row[made] -= real[Real.FREQUENCY] * times + real[Real.PRESENCE]
+
+
+def sample(tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: Rows) -> None:
+    for index, (whole, real) in enumerate(zip(rows.whole.tolist(), rows.real.tolist(), strict=True)):
+        row, token = adjusted[index], whole[Whole.TOKEN]
+        if token < 0 and row.isfinite().all():
+            token = int(row.argmax())
+            if real[Real.SCALE]:
+                gaps = (row - row[token]) * real[Real.SCALE]
+                kept = _kept(gaps, real)
+                times = _noise(whole[Whole.SEED], whole[Whole.POSITION], len(row)) / gaps.double().exp2()
+                token = int(times.where(kept, math.inf).argmin())
+                filtered = real[Real.LEAST_GAP : Real.TYPICAL_P + 1] != [LEAST_GAP, 0, 1, 1]
+                row = (gaps * math.log(2)).clamp(min=LOWEST).where(kept | (not filtered), LOWEST)
+            if whole[Whole.FINAL]:
+                logits[index] = row
+        tokens[index] = token
+
+
+def score(records: Tensor, logits: Tensor, tokens: Tensor, rows: Rows) -> None:
+    for record, row, token, top in zip(
+        records, logits, tokens.tolist(), rows.whole[:, Whole.TOP].tolist(), strict=True
+    ):
+        record[0, 0] = 0
+        if top >= 0 and token >= 0 and row.isfinite().all():
+            [near] = (row >= row.topk(min(top + 1, len(row))).values[-1]).nonzero().T
+            ids = torch.cat([torch.tensor([token]), near[row[near].sort(descending=True, stable=True).indices[:top]]])
+            record[:, 1].view(torch.float32).fill_(-math.inf)[: len(ids)] = row.double().log_softmax(0)[ids]
+            record[: len(ids), 0] = ids
+            record[0, 0] = 1 + (row > row[token]).sum()
+
+
+@cache
+def _scratch(dtype: torch.dtype, size: int) -> Tensor:
+    """Fresh memory would cost more in page faults than the product does."""
+    return torch.empty(size, dtype=dtype)
+
+
+def _normed(x: Tensor, layer: Gain) -> Tensor:
+    if layer.bias is not None:
+        x = x - x.mean(-1, keepdim=True)
+    x = x / (x.square().mean(-1, keepdim=True) + layer.eps).sqrt() * layer.gain
+    return x if layer.bias is None else x + layer.bias
+
+
+def _turned(x: Tensor, turns: Tensor) -> Tensor:
+    (a, b), (cos, sin) = x.chunk(2, -1), turns[:, None].chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _kept(gaps: Tensor, real: list[float]) -> Tensor:
+    def best(merits: Tensor, measures: Tensor, goal: float | Tensor) -> Tensor:
+        """The fewest that reach the goal, and their ties."""
+        ranked, order = merits.sort(descending=True)
+        return merits >= ranked[min(int((measures[order].cumsum(0) < goal).sum()), len(order) - 1)]
+
+    weights, kept = gaps.double().exp2(), gaps >= real[Real.LEAST_GAP]
+    if real[Real.TOP_K]:
+        kept &= best(gaps, torch.ones_like(weights), real[Real.TOP_K])
+    if real[Real.TOP_P] < 1:
+        kept &= best(gaps, weights, real[Real.TOP_P] * weights[kept].sum())
+    if real[Real.TYPICAL_P] < 1:
+        mean = weights[kept] @ gaps[kept].double() / (mass := weights[kept].sum())
+        kept &= best(-(gaps - mean).abs().where(kept, math.inf), weights, real[Real.TYPICAL_P] * mass)
+    return kept
+
+
+def _noise(seed: int, position: int, vocab: int) -> Tensor:
+    def mix(state: int | np.ndarray, index: int | np.ndarray) -> np.ndarray:
+        x = state + (np.array(index, np.uint64, ndmin=1) + 1) * 0x9E3779B97F4A7C15
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+        x = (x ^ x >> 27) * 0x94D049BB133111EB
+        return np.asarray(x ^ x >> 31)
+
+    bits = mix(mix(mix(seed % 2**64, 0), position), np.arange(vocab)) >> 11
+    return torch.from_numpy(-np.log1p(-(bits + 0.5) / 2**53))

@@ -1,0 +1,116 @@
+"""How large everything in this back end is. Nothing here needs PyTorch, so a GPU can be planned for without one."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from forebay.backends.protocol import Costs
+from forebay.backends.scores import MOST_ALTERNATIVES, record_size
+from forebay.models.ops import Attention, Linear, Model, Norm, Shape, tensors
+
+PAGE = 64
+"""Attention takes one page at a time, and the matrix units want that many keys."""
+SHORT_TILE, TALL_TILE = 16, 64
+"""The queries that one attention program takes, of one KV head. The first is the least that a matrix unit takes."""
+SPLITS, LEAST_SPLIT = 64, 256
+"""Long contexts are cut into about so many parts in all, of at least so many tokens, to occupy every multiprocessor."""
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, 513, 32))
+"""The sizes of graphs. Padding is cheap while weights bound a step, and a step past the last hides its own launches."""
+LIGHT = 128
+"""Tokens. The arithmetic that a GPU does while it reads a weight is at least this."""
+
+
+def bucket(count: int) -> int:
+    return next(size for size in BUCKETS if size >= count)
+
+
+class Survey:
+    """The operations protocol over widths alone."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        self.layers: list[Linear] = []
+
+    @property
+    def products(self) -> int:
+        return sum(prod(weight.shape) for layer in self.layers for weight in layer.weights)
+
+    @property
+    def widest(self) -> int:
+        return max(layer.inputs + layer.outputs * (1 + 2 * layer.gated) for layer in self.layers)
+
+    def embed_tokens(self, table: Linear) -> int:
+        return table.inputs
+
+    def embed_positions(self, table: Linear, residual: int) -> int:
+        return residual
+
+    def norm(self, x: int, layer: Norm) -> int:
+        return x
+
+    def linear(self, x: int, layer: Linear, residual: int | None = None) -> int:
+        self.layers.append(layer)
+        return layer.outputs
+
+    def attention(self, qkv: int, layer: Attention) -> int:
+        return self._shape.heads * self._shape.head_size
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shape of a step, padding included. A graph serves every step of one layout."""
+
+    tokens: int
+    tile: int
+    items: int
+    merges: int
+
+
+class Bytes(NamedTuple):
+    weights: int
+    page: int
+    workspace: int
+    """An estimate. On a GPU, loading measures it."""
+    staging: int
+    """For one step."""
+    loading: int
+
+
+class Sizes:
+    def __init__(self, model: Model, sequences: int, context: int, step_tokens: int, invariant: bool) -> None:
+        shape = self.shape = model.shape
+        self.sequences, self.context, self.invariant = sequences, min(context, shape.context), invariant
+        self.step_tokens, self.group = max(step_tokens, 2 * sequences), shape.heads // shape.kv_heads
+        self.logit_rows = bucket(min(max(sequences, 64), 256))
+        self.table_entries = sequences * -(-self.context // PAGE)
+        body, head = Survey(shape), Survey(shape)
+        self.hidden = model.hidden(body)
+        model.logits(head, self.hidden)
+        self.head = head.layers[-1]
+        self.products, self.read = body.products, 2 * (body.products + head.products)
+        attention = 2 * shape.layers * shape.heads * shape.head_size
+        self.costs = Costs(attention / body.products, head.products / body.products, LIGHT)
+
+        counts = [(prod(tensor.shape), len(tensor.shape)) for tensor in tensors(model)]
+        inputs = 8 * self.table_entries + self.step_tokens * (512 + 4 * shape.hidden)
+        passing = self.step_tokens * (4 * max(body.widest, 8 * shape.hidden) + 12 * sum(self.hidden))
+        parts = 4 * 2 * SPLITS * TALL_TILE * shape.kv_heads * (shape.head_size + 1)
+        self.bytes = Bytes(
+            weights=sum(count * (2 if dimensions == 2 else 4) for count, dimensions in counts),
+            page=PAGE * (4 * shape.layers * shape.kv_heads * shape.head_size + 4),
+            workspace=inputs + passing + parts + 3 * 4 * self.logit_rows * shape.vocab,
+            staging=inputs + self.step_tokens * record_size(MOST_ALTERNATIVES),
+            loading=8 * max(counts)[0],
+        )
+
+    def layout(self, tokens: int, longest_chunk: int) -> Layout:
+        """With one tile and no splitting, a query's arithmetic does not depend on what else is in the step."""
+        short = longest_chunk * self.group <= SHORT_TILE and not self.invariant
+        tiles = min(tokens, self.sequences) + (0 if short else tokens * self.group // TALL_TILE)
+        splits = 0 if self.invariant else SPLITS
+        return Layout(tokens, SHORT_TILE if short else TALL_TILE, tiles + splits, min(tiles, splits))
+
+    def graphs(self) -> list[Layout]:
+        """Largest first, so that each finds its memory among what the others have freed."""
+        every = (self.layout(tokens, longest) for tokens in reversed(BUCKETS) for longest in (tokens, 1))
+        return list(dict.fromkeys(every))

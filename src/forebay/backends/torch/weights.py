@@ -1,0 +1,43 @@
+"""A model's weights on a device. Those of one layer lie end to end, so that they make one product."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forebay.backends.torch.devices import Device
+from forebay.backends.torch.operands import Gain
+from forebay.errors import StartupError
+from forebay.models import ops
+from forebay.models.checkpoint import Source
+from forebay.models.formats import BFLOAT16
+
+
+class Weights:
+    def __init__(self, model: ops.Model, source: Source, device: Device, dtype: torch.dtype) -> None:
+        self._source, self._place = source, device.place
+        self.linears = {
+            layer: (self._join(layer.weights, dtype), self._join(layer.biases, dtype) if layer.biases else None)
+            for layer in ops.parts(model, ops.Linear)
+        }
+        self.gains = {
+            layer: Gain(self._join((layer.gain,)), self._join((layer.bias,)) if layer.bias else None, float(layer.eps))
+            for layer in ops.parts(model, ops.Norm)
+        }
+        self.frequencies = {
+            rotary: torch.tensor(rotary.frequencies, dtype=torch.float32, device=device.place)
+            for rotary in ops.parts(model, ops.Rotary)
+        }
+
+    def _join(self, tensors: tuple[ops.Tensor, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        counts = [tensor.shape[0] for tensor in tensors]
+        joined = torch.empty(sum(counts), *tensors[0].shape[1:], dtype=dtype, device=self._place)
+        for tensor, part in zip(tensors, joined.split(counts), strict=True):
+            array = np.require(self._source.read(tensor)[:], requirements="W").reshape(tensor.shape)
+            if array.dtype == BFLOAT16.dtype:
+                stored = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+            else:
+                stored = torch.from_numpy(array)
+            part.copy_(stored)
+            if dtype == torch.float16 != stored.dtype and max(map(abs, stored.aminmax())) > torch.finfo(dtype).max:
+                raise StartupError(f"{tensor.name} has values too large for float16. Leave --dtype out.")
+        return joined

@@ -1,0 +1,71 @@
+"""A GPU's own budget. All but the KV pool is fixed once the model has loaded, so nothing is lent or charged later."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from forebay.errors import StartupError
+from forebay.memory.limits import MIB
+from forebay.options import read_size
+from forebay.sizes import format_size
+
+DEFAULT_PERCENT = 90
+LARGEST_CONTEXT = 768 * MIB
+"""The driver does not say what our CUDA context takes. Whatever is in use at the start counts as that, up to this."""
+
+
+class Card(NamedTuple):
+    name: str
+    total: int
+    free: int
+
+    @property
+    def context(self) -> int:
+        return min(self.total - self.free, LARGEST_CONTEXT)
+
+    def budget(self, size: str | None) -> int:
+        available = self.free + self.context
+        budget = available * DEFAULT_PERCENT // 100 if size is None else read_size("--gpu-memory", size, self.total)
+        if budget > available:
+            raise StartupError(
+                f"--gpu-memory is {size}, but {format_size(available)} of the {self.name}'s "
+                f"{format_size(self.total)} is free. Lower it, or free some."
+            )
+        return budget
+
+
+class GpuPlan(msgspec.Struct, frozen=True):
+    name: str
+    budget: int
+    runtime: int
+    """The CUDA context."""
+    weights: int
+    workspace: int
+    """The largest step, with its embeddings from soft prompts, and the code of the kernels that it runs."""
+    graphs: int
+    page: int
+    page_tokens: int
+
+    @property
+    def fixed(self) -> dict[str, int]:
+        parts = {"runtime": self.runtime, "weights": self.weights, "workspace": self.workspace, "graphs": self.graphs}
+        return parts | {"margin": min(max(self.budget // 64, 128 * MIB), 1024 * MIB)}
+
+    @property
+    def pages(self) -> int:
+        return max(0, (self.budget - sum(self.fixed.values())) // self.page)
+
+    @property
+    def tokens(self) -> int:
+        return self.pages * self.page_tokens
+
+    def check(self, length: int) -> None:
+        """That one request of so many tokens fits."""
+        if self.tokens < length:
+            needs = self.fixed | {f"KV for {length} tokens": -(-length // self.page_tokens) * self.page}
+            figures = ", ".join(f"{name} {format_size(size)}" for name, size in needs.items())
+            shorter = f", or set --max-model-len {self.tokens}" if self.tokens else ", or use --device cpu"
+            raise StartupError(
+                f"The model does not fit in {format_size(self.budget)} of the {self.name}: {figures}. "
+                f"Raise --gpu-memory past {format_size(sum(needs.values()))} if the GPU has that free{shorter}."
+            )
