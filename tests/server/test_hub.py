@@ -27,10 +27,10 @@ class Handler(BaseHTTPRequestHandler):
             case _ if hub.down:
                 self.answer(400, b"The hub is down.")
             case []:
-                self.answer(200, {"id": MODEL, "sha": COMMITS["main"]})
+                self.answer(200, {"id": MODEL, "sha": hub.index["main"]})
             case ["revision", revision] if revision in COMMITS:
-                self.answer(200, {"id": MODEL, "sha": COMMITS[revision]})
-            case ["revision", _]:
+                self.answer(200, {"id": MODEL, "sha": hub.index[revision]})
+            case ["revision", _] | ["tree" | "resolve", "missing", *_]:
                 self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
             case ["tree", revision]:
                 files = hub.files[COMMITS.get(revision, revision)].items()
@@ -66,7 +66,7 @@ def hub(tiny, tmp_path):
     files = {path.name: path.read_bytes() for path in tiny.iterdir()} | {"pytorch_model.bin": b"unwanted"}
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.files = {COMMITS["main"]: files, COMMITS["v2"]: files | {"chat_template.jinja": b"second"}}
-        hub.asked, hub.down, hub.cache = [], False, tmp_path / "hub"
+        hub.asked, hub.down, hub.cache, hub.index = [], False, tmp_path / "hub", dict(COMMITS)
         hub.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": tmp_path,
@@ -112,6 +112,11 @@ def test_a_half_downloaded_model_is_finished_or_refused(hub, name):
     hub.down = False
     assert locate(hub) == COMMITS["main"]
     assert len(list(hub.cache.glob(f"*/snapshots/*/{name}"))) == 1
+
+
+def test_a_mirror_whose_index_names_a_commit_that_it_lacks(hub):
+    hub.index["main"] = "missing"
+    assert locate(hub) == COMMITS["main"]
 
 
 def test_a_cache_that_transformers_filled_needs_no_hub(hub):

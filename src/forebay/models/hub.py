@@ -133,14 +133,19 @@ def _listed_small_files(model: str, commit: str) -> list[str]:
 
 
 def _download(model: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+    """All from the commit that config.json comes from: a branch may move, and a mirror's index may run ahead of it."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     log.info("Downloading %s", model)
-    folder = Path(snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES))
-    if not (folder / "config.json").exists():
-        raise StartupError(f"{model} has no config.json. If it has GGUF files, name one, as in {model}:Q4_K_M.")
+    try:
+        commit = Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
+    except RemoteEntryNotFoundError:
+        raise StartupError(
+            f"{model} has no config.json. If it has GGUF files, name one, as in {model}:Q4_K_M."
+        ) from None
+    folder = Path(snapshot_download(model, revision=commit, allow_patterns=SMALL_FILES))
     read_model(folder)  # Refuse what cannot run before fetching gigabytes of it.
     if not (folder / "tokenizer.json").exists():
         raise StartupError(f"{model} has no tokenizer.json. Save a copy with transformers, and give that folder.")
-    # The small files are named again in case the branch has moved meanwhile.
-    return Path(snapshot_download(model, revision=revision, allow_patterns=[*SMALL_FILES, *shards(folder)]))
+    return Path(snapshot_download(model, revision=commit, allow_patterns=list(shards(folder))))
