@@ -13,12 +13,12 @@ from forebay.bench.workloads import WARM_UP
 from forebay.memory.machine import usable_cores
 
 FOREBAY = list(local.SERVE)
+ON_CPU = "--device=cpu"
 
 
 def forebay(model: str = MODEL, *flags: str) -> AbstractContextManager[Server]:
-    return serve(
-        [*FOREBAY, model, "--speculate", "off", *flags]
-    )  # Answers to random ids repeat, which would flatter it.
+    """Answers to random ids repeat, which would flatter speculation."""
+    return serve([*FOREBAY, model, ON_CPU, "--speculate=off", *flags])
 
 
 def llama_cpp(peers: Peers, gguf: Path) -> AbstractContextManager[Server]:

@@ -69,7 +69,8 @@ def measure(case: Case) -> list[str]:
     guessed: list[Output] = []
     with tempfile.TemporaryDirectory() as folder:
         model = case.model(Path(folder))
-        with LLM(model, memory="4GiB", speculate="off") as without, LLM(model, memory="4GiB", **case.options) as llm:
+        opened = partial(LLM, model, memory="4GiB", device="cpu")
+        with opened(speculate="off") as without, opened(**case.options) as llm:
             for each in (without, llm):
                 each.generate("Warming up, " * 8, Sampling(max_tokens=16, ignore_eos=True))
             ratio = time_ratio(case.title, partial(run, without, plain), partial(run, llm, guessed))

@@ -17,7 +17,7 @@ SAMPLING = Sampling(max_tokens=TOKENS, temperature=1, seed=0, ignore_eos=True)
 def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
     report.print_setting(report.machine() | {"Model": MODEL})
-    with LLM(MODEL, speculate="off") as llm:  # So that a piece is a step.
+    with LLM(MODEL, device="cpu", speculate="off") as llm:  # So that a piece is a step.
         steps = []
 
         def plain(_: int) -> None:

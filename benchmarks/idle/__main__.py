@@ -69,6 +69,7 @@ def main() -> int:
         "benchmarks.idle.server",
         "serve",
         MODEL,
+        servers.ON_CPU,
         "--speculate=off",
         f"--max-num-seqs={STREAMS}",
     ]

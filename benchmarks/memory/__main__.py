@@ -40,7 +40,9 @@ LOAD_SECONDS = 1200
 @contextmanager
 def serving(model: Path, store: Path, wrapper: list[str], **variables: str) -> Iterator[servers.Server]:
     variables |= {"PREFIX_STORE_PATH": str(store), "PROMPT_CACHE_SIZE_MB": "64"}
-    with servers.serve([*wrapper, *servers.FOREBAY, str(model), *FLAGS], os.environ | variables) as server:
+    with servers.serve(
+        [*wrapper, *servers.FOREBAY, str(model), servers.ON_CPU, *FLAGS], os.environ | variables
+    ) as server:
         yield server
 
 

@@ -52,8 +52,12 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(tmp_path):
 def test_the_kernels_pass_their_tests_with_lesser_instruction_sets(isa):
     """Each tries what is its own. Compiling every kernel for every one would take minutes."""
     bytes_only = "q8 or q4_by or q6_halves_by"
-    chosen = {"avx512-vnni": "linear and bfloat16", "avx2": "not (int8 and attention or q5 or offset or q6_by)"}
+    chosen = {
+        "avx512-vnni": "linear and bfloat16",
+        "avx2": "not (int8 and attention or q5 or offset or q6_by or plain or triton or warpers)",
+    }
     command = [sys.executable, "-m", "pytest", Path(__file__).parent, "--ignore", __file__, "-p", "no:cacheprovider"]
+    command += [Path(__file__).parents[1] / "backends" / "test_sampling.py"] * (isa == "avx2")
     command += ["-k", chosen.get(isa, f"({bytes_only}) and not embeddings")]
     result = subprocess.run(command, env=os.environ | {"FOREBAY_CPU_ISA": isa}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -11,22 +11,11 @@ from forebay.backends.protocol import Sampler
 from forebay.engine.loop import Engine
 from forebay.engine.messages import Submit
 from forebay.models.registry import read_model
-from tests.support.checkpoints import GPT2, SMOL, hub_folder, save_random
+from tests.support.checkpoints import FAMILIES, GPT2, LLAMA3, SMOL, TEXT, YARN, hub_folder, rope, save_random
 from tests.support.engines import answer, complete, open_backend
 
-TEXT = (
-    "The mill stood below the weir, where the river ran wide and slow. Each morning at 6:30 the keeper raised "
-    "the gate, counted the turns of the wheel, and wrote them down in a book that nobody else had ever read.\n\n"
-    "def flow(head, area):\n    return 0.61 * area * (2 * 9.81 * head) ** 0.5\n\n"
-)
 WIDE, NARROW = 3e-4, 2e-3
 """In float32 only the order of sums differs. 16-bit weights widen exactly, but their KV is rounded by 3e-5."""
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 100}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
-
-
-def rope(**parameters):
-    return {"head_dim": 32, "rope_parameters": {"rope_theta": 5000.0, **parameters}}
 
 
 def error(folder, oracle, ids=None, **options):
@@ -51,30 +40,7 @@ def test_real_models_give_the_same_logits_and_greedy_text(name):
     assert prompt + answer(updates[0])["tokens"] == expected[0].tolist()
 
 
-@pytest.mark.parametrize(
-    ("family", "config"),
-    [
-        ("llama", {}),
-        ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6, "hidden_act": "gelu_pytorch_tanh"}),
-        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 72, "num_key_value_heads": 1}),
-        ("llama", rope(rope_type="linear", factor=3.0)),
-        ("llama", rope(rope_type="llama3", **LLAMA3)),
-        ("llama", rope(**YARN)),
-        ("llama", rope(**YARN, attention_factor=0.9, beta_fast=8.0, beta_slow=2.0, truncate=False)),
-        ("llama", rope(**YARN, truncate=None)),
-        ("llama", rope(**YARN, mscale=0.7, mscale_all_dim=1.3)),
-        ("mistral", {"sliding_window": 45}),
-        ("mistral", {"sliding_window": None, "head_dim": 24}),
-        ("qwen2", {"sliding_window": 20, "max_window_layers": 0}),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
-        ("qwen3", {"head_dim": 18, "tie_word_embeddings": True}),
-        ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}),
-        ("gpt2", {}),
-        ("gpt2", {"n_inner": 35, "activation_function": "relu", "scale_attn_by_inverse_layer_idx": True}),
-        ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize(("family", "config"), FAMILIES, ids=str)
 def test_every_family_and_option(tmp_path, family, config):
     assert error(tmp_path, save_random(tmp_path, family, "float32", **config)) < WIDE
 

@@ -20,6 +20,40 @@ SMALL = {
 }
 SMALL_GPT2 = {"vocab_size": 211, "n_embd": 57, "n_head": 3, "n_layer": 2, "n_positions": 700}
 
+TEXT = (
+    "The mill stood below the weir, where the river ran wide and slow. Each morning at 6:30 the keeper raised "
+    "the gate, counted the turns of the wheel, and wrote them down in a book that nobody else had ever read.\n\n"
+    "def flow(head, area):\n    return 0.61 * area * (2 * 9.81 * head) ** 0.5\n\n"
+)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 100}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
+
+
+def rope(**parameters):
+    return {"head_dim": 32, "rope_parameters": {"rope_theta": 5000.0, **parameters}}
+
+
+FAMILIES = [
+    ("llama", {}),
+    ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6, "hidden_act": "gelu_pytorch_tanh"}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 72, "num_key_value_heads": 1}),
+    ("llama", rope(rope_type="linear", factor=3.0)),
+    ("llama", rope(rope_type="llama3", **LLAMA3)),
+    ("llama", rope(**YARN)),
+    ("llama", rope(**YARN, attention_factor=0.9, beta_fast=8.0, beta_slow=2.0, truncate=False)),
+    ("llama", rope(**YARN, truncate=None)),
+    ("llama", rope(**YARN, mscale=0.7, mscale_all_dim=1.3)),
+    ("mistral", {"sliding_window": 45}),
+    ("mistral", {"sliding_window": None, "head_dim": 24}),
+    ("qwen2", {"sliding_window": 20, "max_window_layers": 0}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    ("qwen3", {"head_dim": 18, "tie_word_embeddings": True}),
+    ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}),
+    ("gpt2", {}),
+    ("gpt2", {"n_inner": 35, "activation_function": "relu", "scale_attn_by_inverse_layer_idx": True}),
+    ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+]
+
 
 @cache
 def hub_folder(name) -> Path:

@@ -12,7 +12,7 @@ open_backend = partial(backend.open_backend, threads=2)
 def complete(engine, requests, steps_between=0, after_step=lambda: None):
     """Runs the requests to their ends. Returns each one's updates, by id."""
     updates, pending, step = defaultdict(list), list(requests), 0
-    while pending or not engine.scheduler.idle:
+    while pending or not engine.idle:
         while pending and (len(requests) - len(pending)) * steps_between <= step:
             engine.apply(pending.pop(0))
         for update in engine.step():

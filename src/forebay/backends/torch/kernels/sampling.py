@@ -166,7 +166,7 @@ def _sample(
             token = first + tl.arange(0, BLOCK)
             x = tl.load(row + token, token < vocab, 0.0)
             gap = (x - top) * scale
-            dropped = filtered & ((gap < floor) | (tl.abs(gap - centre) > reach))
+            dropped = (gap < tl.where(filtered, floor, -INFINITY)) | (tl.abs(gap - centre) > reach)
             x = tl.where(scale > 0, tl.where(dropped, LOWEST, tl.maximum(gap * LN_2, LOWEST)), x)
             tl.store(logits + tl.program_id(0) * vocab + token, x, token < vocab)
 

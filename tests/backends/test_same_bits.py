@@ -1,5 +1,6 @@
-"""Tokens and logprobs, compared exactly, on real models through the real scheduler."""
+"""What every back end owes the engine: tokens and logprobs, compared exactly, through the real scheduler."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
 
@@ -9,9 +10,11 @@ from msgspec.structs import replace
 
 from forebay.backends.cpu import library
 from forebay.backends.protocol import Sampler
+from forebay.backends.torch.devices import Device
 from forebay.engine.loop import Engine
-from forebay.engine.messages import Resize, Submit
-from tests.support.checkpoints import GPT2, SMOL, hub_folder
+from forebay.engine.messages import AddRows, Cancel, Embeddings, Ids, Resize, Submit
+from tests.support.checkpoints import GPT2, SMOL, hub_folder, save_random
+from tests.support.devices import ON_GPU, Stream, open_torch, triton_device
 from tests.support.engines import answer, complete, open_backend
 
 IDS = np.random.default_rng(0).integers(300, 9000, 500).tolist()
@@ -29,10 +32,22 @@ REQUESTS = [
 MODES = {"16 bits": (SMOL, {}), "32 bits": (GPT2, {}), "4 bits": (SMOL, {"quantize": "int4", "kv_cache_dtype": "int8"})}
 
 
-@pytest.fixture(scope="module", params=MODES.values(), ids=MODES)
-def opened(request):
-    name, precision = request.param
-    return partial(open_backend, hub_folder(name), **precision)
+DEVICES = {"CPU tensors": Device, "stream": Stream, "GPU": triton_device}
+GPU = pytest.param("GPU", marks=[pytest.mark.gpu, pytest.mark.skipif(not ON_GPU, reason="too slow to interpret")])
+
+
+@pytest.fixture(scope="module", params=[*MODES, "CPU tensors", "stream", GPU])
+def opened(request, tmp_path_factory):
+    if request.param in MODES:
+        name, precision = MODES[request.param]
+        return partial(open_backend, hub_folder(name), **precision)
+    save_random(folder := tmp_path_factory.mktemp("random"), "qwen3", vocab_size=9000, head_dim=16)
+    device = DEVICES[request.param]()
+    return lambda **options: nullcontext(open_torch(folder, device, batch_invariant=True, **options))
+
+
+def pages_of(backend):
+    return backend.fixed.kv.pages if backend.overlaps else backend.kv.pages.view(np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -71,15 +86,16 @@ def test_chunked_with_arrivals_spread_out(backend, alone, monkeypatch):
 
 
 def test_preempted_with_free_pages_full_of_nan(backend, alone):
-    engine = Engine(backend, 6, 8)
+    engine = Engine(backend, {32: 6, 64: 3}[backend.page_tokens], 8)
     requests = [REQUESTS[2], REQUESTS[4], replace(REQUESTS[2], id=5, cache_salt="apart"), REQUESTS[3]]
     pool = engine.scheduler.pool
-    pages = backend.kv.pages.view(np.float32)
+    pages = pages_of(backend)
     pages[: pool.size] = np.nan
 
     def poison():
+        ahead = {page for chunk in engine._ahead.plan.chunks for page in chunk.pages} if engine._ahead else ()
         for page in pool.touched:
-            if not pool.filled(page):
+            if not pool.filled(page) and page not in ahead:
                 pages[page] = np.nan
 
     got = results(complete(engine, requests, after_step=poison))
@@ -88,9 +104,10 @@ def test_preempted_with_free_pages_full_of_nan(backend, alone):
 
 
 def test_pages_given_back_in_mid_run(backend, alone):
-    engine, sizes = Engine(backend, 64, 8), cycle([64, 64, 64, 14, 64, 64, 11])
+    few, fewest = (tokens // backend.page_tokens for tokens in (448, 352))
+    engine, sizes = Engine(backend, 64, 8), cycle([64, 64, 64, few, 64, 64, fewest])
     complete(engine, [replace(request, cache_salt="fills the lowest pages") for request in REQUESTS[1:]])
-    got = complete(engine, REQUESTS, after_step=lambda: engine.apply(Resize(next(sizes), 11)))
+    got = complete(engine, REQUESTS, after_step=lambda: engine.apply(Resize(next(sizes), fewest)))
     assert results(got) == alone
 
 
@@ -102,9 +119,10 @@ def test_one_thread(opened, alone):
 def test_memory_handed_back_is_zero_and_usable_again(backend, alone):
     engine = Engine(backend, 64, 8)
     complete(engine, [REQUESTS[1]])
-    assert backend.kv.pages[:4].any()
+    assert pages_of(backend)[:4].any()
     engine.release_memory()
-    assert not backend.kv.pages[:4].any()
+    if not backend.overlaps or type(backend._device) is Device:  # A GPU keeps its pool.
+        assert not pages_of(backend)[:4].any()
     assert results(complete(engine, [REQUESTS[1]])) == {1: alone[1]}
 
 
@@ -131,8 +149,34 @@ def test_a_draft_model_shares_the_noise(opened, backend, alone):
         engine = Engine(backend, 64, 8, draft=draft)
         run = engine._draft_model._run
         engine._draft_model._run = lambda chunks: (run(chunks)[0], 0.001)
+        engine._pace.observe_host = lambda _: None
         engine.warm_up()
         updates = {request.id: complete(engine, [request])[request.id] for request in REQUESTS}
     assert results(updates) == alone
     for own in updates.values():
         assert sum(update.drafted for update in own) == sum(len(update.tokens[1:]) for update in own) > 0
+
+
+def test_a_cancellation_in_mid_step_harms_no_other(backend, alone):
+    engine, steps = Engine(backend, 64, 8), iter(range(1000))
+    updates = complete(engine, REQUESTS, after_step=lambda: next(steps) == 9 and engine.apply(Cancel(4)))
+    del updates[4]
+    assert results(updates) == {id: alone[id] for id in range(4)}
+    assert engine.scheduler.pool.held == 0
+
+
+def test_embeddings_replace_their_tokens_for_attention_and_for_penalties(backend, alone, monkeypatch):
+    monkeypatch.setattr(backend, "step_tokens", 23)
+    rows = np.random.default_rng(0).normal(0, 0.1, (3, backend.shape.hidden)).astype(np.float32)
+    given, sampler = Embeddings(0, 3, b"rows", Ids([0, 1, 25])), Sampler(temperature=0, repetition_penalty=1e-3)
+
+    def run(placeholder, embeddings):
+        prompt = [placeholder if at in given.places else token for at, token in enumerate(IDS[:30])]
+        (engine := Engine(backend, 64, 8)).apply(AddRows(0, 3, rows.tobytes()))
+        request = Submit(5, prompt, 6, sampler, logprobs=0, embeddings=embeddings)
+        found = results(complete(engine, [REQUESTS[3], request]))
+        assert found[3] == alone[3]
+        return found[5]
+
+    favourite = run(0, given)["tokens"][0]
+    assert run(0, given) == run(favourite + 1, given) == run(7, given) != run(0, None)

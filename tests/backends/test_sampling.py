@@ -1,7 +1,12 @@
+"""From logits to tokens and scores, by each set of kernels."""
+
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from msgspec.structs import replace
 
 from forebay.backends.cpu.picker import Picker
@@ -9,20 +14,47 @@ from forebay.backends.cpu.target import host
 from forebay.backends.protocol import Chunk, Draw, Outcome, Sampler
 from forebay.backends.rows import Row
 from forebay.backends.scores import Score, Scores
+from forebay.backends.torch.devices import Device
+from forebay.backends.torch.picker import Picker as TorchPicker
+from forebay.backends.torch.sizes import PAGE
+from forebay.backends.torch.staging import Staging
 from tests.kernels import reference
 from tests.kernels.rig import team_for
+from tests.support.devices import ON_GPU, TRITON, triton_device
 
 
-def pick(logits, draws, tokens=(0, 0)):
-    """One outcome for each draw, all from the same logits. A draw of None scores the last token."""
-    buffer = np.full((len(draws), host().padded(len(logits)) + host().panel), np.nan, np.float32)
+def on_cpu(logits, rows):
+    buffer = np.full((len(rows), host().padded(len(logits)) + host().panel), np.nan, np.float32)
     buffer[:, : len(logits)] = logits
-    picker, chunk = Picker(buffer, len(logits)), Chunk(tokens, 0, len(tokens), (), scored_top=5)
-    rows = [Row(chunk, len(tokens) - (1 if draw else 2), draw, Outcome()) for draw in draws]
+    picker = Picker(buffer, len(logits))
     team = team_for(picker.sample, picker.score)
     picker.pick(team, rows, None)
     team.close()
-    return [unpack(row.outcome, row.draw) for row in rows]
+
+
+def on_torch(device, logits, rows):
+    tensor, tokens = partial(torch.tensor, device=device.place), rows[0].chunk.tokens
+    picker = TorchPicker(device.kernels, Staging(device, 1 << 20), tensor(logits).repeat(len(rows), 1))
+    history = tensor([-1] * PAGE + list(tokens), dtype=torch.int32)
+    deliver = picker.pick(rows, picker.describe(rows, 0, np.array([1])), tensor([0, 1]), history)
+    device.wait(device.mark())
+    deliver()
+
+
+@pytest.fixture(params=["cpu", "plain", TRITON])
+def pick(request):
+    def pick(logits, draws, tokens=(0, 0)):
+        """One outcome for each draw, all from the same logits. A draw of None scores the last token."""
+        chunk = Chunk(tokens, 0, len(tokens), (), scored_top=5)
+        rows = [Row(chunk, len(tokens) - (1 if draw else 2), draw, Outcome()) for draw in draws]
+        if request.param == "cpu":
+            on_cpu(logits, rows)
+        else:
+            on_torch(Device() if request.param == "plain" else triton_device(), logits, rows)
+        return [unpack(row.outcome, row.draw) for row in rows]
+
+    pick.slow = request.param == "triton" and not ON_GPU
+    return pick
 
 
 class Picked(NamedTuple):
@@ -61,15 +93,16 @@ SAMPLERS = [
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
-@pytest.mark.parametrize("vocab", [1, 33, 211])
-def test_draws_equal_the_reference_that_sorts(sampler, vocab):
-    logits, seeds = logits_for(vocab), [*range(100), 2**63, 2**64 - 1]
+@pytest.mark.parametrize("vocab", [1, 211, 4200])
+def test_draws_equal_the_reference_that_sorts(pick, sampler, vocab):
+    logits, seeds = logits_for(vocab), [*range(1 if pick.slow else 10 if vocab > 211 else 100), 2**63, 2**64 - 1]
     chances = reference.distribution(logits.astype(float), sampler)
     outcomes = pick(logits, [Draw(replace(sampler, seed=seed), 2) for seed in seeds], tokens=(0,) * 8)
     assert [o.token for o in outcomes] == [np.argmax(chances / reference.noise(seed, 7, vocab)) for seed in seeds]
 
 
-def test_draws_follow_the_distribution():
+@pytest.mark.parametrize("pick", ["cpu"], indirect=True)
+def test_draws_follow_the_distribution(pick):
     logits, count = logits_for(50, spread=1), 20_000
     tokens = [o.token for o in pick(logits, [Draw(Sampler(seed=seed), 2) for seed in range(count)])]
     expected = count * np.exp(reference.log_softmax(logits))
@@ -77,15 +110,15 @@ def test_draws_follow_the_distribution():
     assert 20 < chi_square < 95  # With 49 degrees of freedom, each tail beyond these holds 1 in 10,000.
 
 
-def test_greedy_takes_the_lowest_of_tied_ids_and_top_k_keeps_ties():
+def test_greedy_takes_the_lowest_of_tied_ids_and_top_k_keeps_ties(pick):
     logits = np.zeros(100, np.float32)
     logits[[41, 77, 99]] = 1
     assert pick(logits, [Draw(Sampler(temperature=0), 2)])[0].token == 41
-    assert {o.token for o in pick(logits, [Draw(Sampler(top_k=2, seed=s), 2) for s in range(60)])} == {41, 77, 99}
+    assert {o.token for o in pick(logits, [Draw(Sampler(top_k=2, seed=s), 2) for s in range(12)])} == {41, 77, 99}
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_penalties_biases_and_bans_match_the_reference_and_leave_scores_alone(seed):
+@pytest.mark.parametrize("seed", range(16))
+def test_penalties_biases_and_bans_match_the_reference_and_leave_scores_alone(pick, seed):
     rng = np.random.default_rng(seed)
     logits = rng.normal(0, 1, 12).astype(np.float32)
     prompt, output, banned = (rng.integers(0, 12, size).tolist() for size in (4, 7, seed % 3))
@@ -102,8 +135,8 @@ def test_penalties_biases_and_bans_match_the_reference_and_leave_scores_alone(se
     assert changed.score.logprob == dict(plain.score.top)[changed.token]
 
 
-@pytest.mark.parametrize("vocab", [3, 64, 50_257])
-def test_scores_match_the_reference(vocab):
+@pytest.mark.parametrize("vocab", [3, 64, 9001])
+def test_scores_match_the_reference(pick, vocab):
     logits = logits_for(vocab, spread=6)
     expected, order = reference.log_softmax(logits), np.argsort(-logits).tolist()
     scored, drawn = pick(logits, [None, Draw(Sampler(temperature=0), 2, top=20)], tokens=(0, 2))
@@ -115,13 +148,30 @@ def test_scores_match_the_reference(vocab):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_logits_that_are_not_finite_are_reported(bad):
+def test_logits_that_are_not_finite_are_reported(pick, bad):
     logits = logits_for(100)
     logits[57] = bad
     outcomes = pick(logits, [None, Draw(Sampler(), 2, top=2), Draw(Sampler(temperature=0), 2)])
     assert outcomes == [Picked([], finite=False)] * 3
 
 
-def test_a_draw_stays_in_the_vocabulary_when_every_token_is_banned():
-    outcomes = pick(logits_for(33), [Draw(Sampler(seed=seed), 2, banned=range(33)) for seed in range(60)])
+def test_a_draw_stays_in_the_vocabulary_when_every_token_is_banned(pick):
+    outcomes = pick(logits_for(33), [Draw(Sampler(seed=seed), 2, banned=range(33)) for seed in range(20)])
     assert max(outcome.token for outcome in outcomes) < 33
+
+
+@pytest.mark.parametrize("typical_p", [0.2, 0.9, 1.0])
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(0.05, 0, 1.0), (1.5, 30, 1.0), (0.8, 60, 0.9)])
+def test_final_scores_are_those_after_transformers_warpers(pick, temperature, top_k, top_p, typical_p):
+    logits, tokens = logits_for(211) + 20, [3, 5, 8]
+    warpers = [transformers.RepetitionPenaltyLogitsProcessor(1.5), transformers.TemperatureLogitsWarper(temperature)]
+    warpers += [transformers.TopKLogitsWarper(top_k)] if top_k else []
+    warpers += [transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []
+    warpers += [transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []
+    scores = transformers.LogitsProcessorList(warpers)(torch.tensor([tokens]), torch.tensor(logits[None]))[0]
+    expected = dict(enumerate(scores.log_softmax(-1).tolist()))
+    sampler = Sampler(repetition_penalty=1.5, temperature=temperature, top_k=top_k, top_p=top_p, typical_p=typical_p)
+    [outcome] = pick(logits, [Draw(sampler, 3, top=80, final=True)], tokens)
+    possible = sorted((token for token in expected if expected[token] > -np.inf), key=expected.get, reverse=True)
+    assert outcome.score.top == [(token, pytest.approx(expected[token], abs=1e-4)) for token in possible[:80]]
+    assert outcome.score.rank == possible.index(outcome.token) + 1

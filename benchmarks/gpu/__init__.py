@@ -1,0 +1,1 @@
+"""The GPU's tests, then the engine beside transformers, with no network."""

@@ -1,0 +1,53 @@
+"""The shapes of real models, as their config.json gives them, and weights for them that need no download."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay.backends.loading import Stored
+from forebay.models.formats import BFLOAT16, Format
+from forebay.models.ops import Tensor
+from forebay.models.registry import build_model
+
+PERIOD = 1_000_003
+
+
+def _config(kind: str, vocab: int, hidden: int, inner: int, layers: int, heads: int, **more: object) -> dict[str, Any]:
+    sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
+    usual = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 8192, "tie_word_embeddings": False}
+    return {"model_type": kind, "num_attention_heads": heads} | sizes | usual | more
+
+
+SHAPES = {
+    "Qwen3-0.6B": _config("qwen3", 151_936, 1024, 3072, 28, 16, tie_word_embeddings=True),
+    "Llama-3.1-8B": _config("llama", 128_256, 4096, 14_336, 32, 32),
+    "tiny": _config("llama", 512, 64, 128, 2, 4, num_key_value_heads=2, head_dim=16),
+}
+
+
+class Random:
+    """Matrices are stretches of one run of noise, since drawing eight billion numbers would take a minute."""
+
+    format = BFLOAT16
+
+    def __init__(self) -> None:
+        self.files: dict[Path, str] = {}
+        self._rng = np.random.default_rng(0)
+        self._noise = self._rng.normal(0, 0.02, PERIOD).astype(BFLOAT16.dtype)
+
+    def format_of(self, tensor: Tensor) -> Format:
+        return self.format
+
+    def read(self, tensor: Tensor) -> NDArray[Any]:
+        if len(tensor.shape) == 1:
+            return np.ones(tensor.shape, BFLOAT16.dtype)
+        count, start = tensor.shape[0] * tensor.shape[1], self._rng.integers(PERIOD)
+        if len(self._noise) < start + count:
+            self._noise = np.resize(self._noise[:PERIOD], PERIOD + count)
+        return self._noise[start : start + count].reshape(tensor.shape)
+
+
+def random_model(config: dict[str, Any]) -> Stored:
+    return Stored(build_model(config), Random())

@@ -1,0 +1,114 @@
+"""The GPU's account: loading measures all but the KV pool, and a step outlives another tenant's greed."""
+
+import gc
+import re
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+
+from forebay.backends.protocol import Sampler
+from forebay.backends.torch import backend as torch_backend
+from forebay.backends.torch import footprint
+from forebay.backends.torch.devices import Cuda
+from forebay.engine.loop import Engine
+from forebay.engine.messages import Submit
+from forebay.errors import StartupError
+from forebay.memory.gpu import Card
+from tests.support.checkpoints import save_random
+from tests.support.devices import ON_GPU, Metered, loader_for
+from tests.support.engines import answer, complete
+
+MIB = 1 << 20
+IDS = np.random.default_rng(0).integers(0, 9000, 700).tolist()
+SAMPLER = Sampler(top_k=9, repetition_penalty=1.2, seed=1)
+REQUESTS = [Submit(id, IDS[id : 600 + id], 4, SAMPLER, logprobs=2) for id in range(2)]
+REQUESTS += [Submit(2, IDS[9:99], 9, SAMPLER, prompt_logprobs=1)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    save_random(folder := tmp_path_factory.mktemp("random"), "qwen3", vocab_size=9000, head_dim=16)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def short_steps(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(footprint, "GPU_STEP_TOKENS", 1024)
+
+
+def answers(backend):
+    engine = Engine(backend, 64, 8)
+    engine._pace.allowance = lambda *_, **__: 1e9
+    updates = complete(engine, REQUESTS)
+    return [answer(updates[request.id], request) for request in REQUESTS]
+
+
+@pytest.mark.parametrize("drafted", [False, True])
+def test_the_pool_takes_what_was_measured_to_be_left(folder, drafted):
+    with Metered(1024 * MIB) as device:
+        loaded = loader_for(folder, device, drafted and folder, gpu_memory="25%").load()
+        plan, graphs = loaded.footprint.gpu, len(loaded.backend._graphs) * (1 + drafted)
+        answers(loaded.backend)
+    assert plan.budget == 256 * MIB and plan.graphs == graphs * Metered.GRAPH
+    assert len(loaded.backend.fixed.kv.pages) == plan.pages + 1
+    assert abs(plan.budget - plan.fixed["margin"] - device.taken()) <= plan.page
+
+
+def test_a_budget_too_small_names_one_that_works(folder):
+    with Metered(1024 * MIB) as device, pytest.raises(StartupError, match="KV for 700 tokens") as refusal:
+        loader_for(folder, device, max_model_len=700, gpu_memory="130MiB").load()
+    enough = float(re.search(r"Raise --gpu-memory past ([\d.]+) MiB", str(refusal.value))[1]) + 1
+    with Metered(1024 * MIB) as device:
+        assert (
+            loader_for(folder, device, max_model_len=700, gpu_memory=f"{enough}MiB").load().footprint.gpu.tokens >= 700
+        )
+
+
+def test_a_card_that_fills_while_loading(folder):
+    with Metered(256 * MIB) as device, pytest.raises(StartupError, match="Stand-in ran out of memory while"):
+        loader, device.free = loader_for(folder, device), 64 * MIB
+        loader.load()
+
+
+def test_budgets_count_our_context_but_not_other_tenants():
+    card = Card("Card", 80_000 * MIB, 29_232 * MIB)
+    assert (card.budget(None), card.budget("25%"), card.budget("1GiB")) == (27_000 * MIB, 20_000 * MIB, 1024 * MIB)
+    with pytest.raises(StartupError, match=r"--gpu-memory is 50%, but 29\.3 GiB of the Card's 78\.1 GiB is free"):
+        card.budget("50%")
+
+
+@pytest.mark.parametrize("left", [600_000, 20_000])
+def test_another_tenant_shrinks_steps_and_changes_no_answer(folder, left, caplog, monkeypatch):
+    with Metered(256 * MIB) as device:
+        backend = loader_for(folder, device, batch_invariant=True).load().backend
+        expected = answers(backend)
+        gc.collect()
+        free, device.free = device.free, device.held + left
+        assert answers(backend) == expected
+        assert "ran out of memory" in caplog.text and backend._piece <= 512
+        device.free = free
+        monkeypatch.setattr(torch_backend, "SHRUNK_SECONDS", 0)
+        assert answers(backend) == expected and backend._piece == backend.step_tokens
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_on_a_real_card(folder, caplog):
+    gc.collect()
+    torch.cuda.empty_cache()
+    loaded = loader_for(folder, device := Cuda(0), gpu_memory="4GiB", batch_invariant=True).load()
+    plan, expected = loaded.footprint.gpu, answers(loaded.backend)
+    assert plan.budget - 3 * plan.fixed["margin"] < plan.runtime + device.taken() <= plan.budget
+
+    device.tidy()
+    hoard, size = [], torch.cuda.mem_get_info()[0]
+    while (size := size // 2) >= 1 << 16:  # Down to the gaps in PyTorch's own blocks.
+        with suppress(torch.OutOfMemoryError):
+            while True:
+                hoard.append(torch.empty(size, dtype=torch.uint8, device=device.place))
+    assert answers(loaded.backend) == expected and "ran out of memory" in caplog.text
+    hoard.clear()
+    device.tidy()

@@ -1,0 +1,87 @@
+"""The PyTorch back end against transformers. It may be no further from float32 than transformers is at 16 bits."""
+
+import copy
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from benchmarks.backend import divergence
+from forebay.backends.protocol import Chunk, Sampler
+from forebay.backends.torch.devices import Device
+from forebay.engine.loop import Engine
+from forebay.engine.messages import Submit
+from forebay.errors import StartupError
+from tests.support.checkpoints import FAMILIES, SMOL, TEXT, hub_folder, save_random
+from tests.support.devices import DTYPES, ON_GPU, open_torch, triton_device
+from tests.support.engines import answer, complete
+
+IDS = np.random.default_rng(0).integers(0, 211, 300).tolist()
+VARIED = [FAMILIES[index] for index in (2, 14, 15)]
+"""Between them they use every option of every kernel. On a GPU each takes some seconds to compile."""
+
+
+def logits_at(backend, ids, first):
+    """From `first` on, which is the first chunk's end. The last token has a step to itself."""
+    tokens, pages, rows = [*ids, 0], range(len(ids) // 64, -1, -1), []
+    cuts = [*range(first, len(ids) - 1, 50), len(ids) - 1, len(ids)]
+    backend.submit([Chunk(tokens, 0, first, pages)])()
+    for start, end in pairwise(cuts):
+        backend.submit([Chunk(tokens, start, end, pages, scored=range(start, end))])()
+        rows.append(backend.fixed.logits[: end - start].cpu().numpy().copy())
+    return np.vstack(rows)
+
+
+def check(backend, oracle, ids, first, slack=1):
+    narrow = copy.deepcopy(oracle)
+    for weight in narrow.parameters():  # Its rotary frequencies stay in float32.
+        weight.data = weight.data.to(backend.fixed.dtype)
+    with torch.no_grad():
+        exact, theirs = (model(torch.tensor([ids])).logits[0, first:].float().numpy() for model in (oracle, narrow))
+    assert 0 < divergence(exact, logits_at(backend, ids, first)) < slack * divergence(exact, theirs) < 0.01
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_real_model(dtype):
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder := hub_folder(SMOL), dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
+    check(backend := open_torch(folder, Device(), dtype=dtype), oracle, ids, 10)
+    if dtype == "float16":  # In bfloat16, close calls may go either way.
+        expected = oracle.generate(torch.tensor([ids[:20]]), do_sample=False, max_new_tokens=16, eos_token_id=None)
+        updates = complete(Engine(backend, 8, 1), [Submit(0, ids[:20], 16, Sampler(temperature=0))])
+        assert ids[:20] + answer(updates[0])["tokens"] == expected[0].tolist()
+
+
+@pytest.mark.parametrize(("family", "config"), FAMILIES, ids=str)
+def test_every_family_and_option(tmp_path, family, config):
+    oracle = save_random(tmp_path, family, "float16", **config)
+    check(open_torch(tmp_path, Device()), oracle, IDS, 190)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "config"), VARIED, ids=str)
+def test_on_the_triton_kernels(tmp_path, family, config):
+    oracle = save_random(tmp_path, family, DTYPES[-1], **config)
+    length = 300 if ON_GPU else 80
+    check(open_torch(tmp_path, triton_device()), oracle, IDS[:length], length - 14, slack=1.5)  # Few rows are noisy.
+
+
+@pytest.mark.skipif(ON_GPU, reason="the contract's tests do this")
+def test_the_interpreted_kernels_give_the_same_bits_alone_and_together(tmp_path, even_sums):
+    save_random(tmp_path, dtype="float16", num_hidden_layers=1)
+    backend, sampler = open_torch(tmp_path, triton_device(), batch_invariant=True), Sampler(top_p=0.9, seed=1)
+    requests = [Submit(id, IDS[id : id + length], 3, sampler, logprobs=2) for id, length in enumerate([63, 5])]
+    alone = [answer(complete(Engine(backend, 8, 8), [each])[each.id], each) for each in requests]
+    backend.step_tokens = 40
+    together = complete(Engine(backend, 8, 8), requests[::-1], steps_between=1)
+    assert [answer(together[each.id], each) for each in requests] == alone
+
+
+def test_weights_too_large_for_float16_are_refused(tmp_path):
+    model = save_random(tmp_path)
+    model.lm_head.weight.data[3, 3] = -70_000
+    model.bfloat16().save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=r"lm_head\.weight has values too large for float16"):
+        open_torch(tmp_path, Device(), dtype="float16")

@@ -1,0 +1,159 @@
+"""Each Triton kernel against the plain one. Those that pick tokens are in test_sampling.py."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.gpu.shapes import SHAPES
+from forebay.backends.protocol import Chunk
+from forebay.backends.torch import plain
+from forebay.backends.torch.batch import Batch, Step
+from forebay.backends.torch.operands import Gain
+from forebay.backends.torch.sizes import PAGE, Sizes
+from forebay.models.ops import Activation, Attention
+from forebay.models.registry import build_model
+from tests.kernels import reference
+from tests.support.devices import DTYPES, triton_device
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("even_sums")]
+
+
+@pytest.fixture(params=DTYPES)
+def dtype(request):
+    torch.manual_seed(0)
+    return getattr(torch, request.param)
+
+
+def nans(*shape, dtype=torch.float32):
+    return torch.full(shape, torch.nan, dtype=dtype)
+
+
+def moved(item, place):
+    if isinstance(item, Gain | Batch):
+        return type(item)(*moved(list(item), place))
+    if isinstance(item, list):
+        return [moved(each, place) for each in item]
+    return item.to(place, copy=True) if torch.is_tensor(item) else item
+
+
+def run(name, *arguments):
+    """Copies of the arguments, as the Triton kernel leaves them."""
+    device = triton_device()
+    getattr(device.kernels, name)(*(there := moved(list(arguments), device.place)))
+    return moved(there, "cpu")
+
+
+def compare(name, *arguments, ulps=1):
+    """Rounding to 16 bits is the only error that shows. What the plain kernel leaves alone must be left alone."""
+    found = run(name, *arguments)
+    getattr(plain, name)(*arguments)
+    for own, expected in zip(found, arguments, strict=True):
+        if torch.is_tensor(own) and own.is_floating_point():
+            error = ulps * max(torch.finfo(own.dtype).eps, 1e-5)
+            torch.testing.assert_close(own, expected, rtol=error, atol=error / 2, equal_nan=True)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (3, 211, 60), (70, 64, 200)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_product(dtype, rows, outputs, inputs, biased):
+    x, weight = torch.randn(rows, inputs).to(dtype), (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    bias = torch.randn(outputs).to(dtype) if biased else None
+    for out in (nans(rows, outputs, dtype=dtype), nans(rows, outputs)):
+        compare("linear", out, x, weight, bias, True)
+    alone = run("linear", nans(1, outputs), x[-1:], weight, bias, True)[0]
+    assert torch.equal(alone, run("linear", nans(rows, outputs), x, weight, bias, True)[0][-1:])
+
+
+@pytest.mark.parametrize("width", [1, 57, 4096, 5120])
+@pytest.mark.parametrize(("adds", "centres"), [(False, False), (True, False), (True, True)])
+def test_norm(dtype, width, adds, centres):
+    layer = Gain(torch.randn(width), torch.randn(width) if centres else None, 1e-5)
+    total, added = (nans(3, width), torch.randn(3, width).to(dtype)) if adds else (None, None)
+    compare("norm", nans(3, width, dtype=dtype), total, 100 * torch.randn(3, width) + 30, added, layer)
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("halves", [1, 2])
+def test_activation(dtype, activation, halves):
+    x = 3 * torch.randn(3, 1100 * halves)
+    x[0, :2] = torch.tensor([-300, 300])
+    compare("activate", nans(3, 1100, dtype=dtype), x.to(dtype), activation)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "turned", "normed"),
+    [(6, 2, 10, True, True), (3, 3, 19, False, False), (32, 8, 128, True, False), (1, 1, 2, True, True)],
+)
+def test_rotary_and_kv_write(dtype, heads, kv_heads, size, turned, normed):
+    qkv, slots = torch.randn(5, (heads + 2 * kv_heads) * size).to(dtype), torch.tensor([191, 0, 63, 64, 130])
+    norms = [Gain(torch.randn(size), None, 1e-6) for _ in range(2 * normed)]
+    kv, turns = nans(3, 2, kv_heads, PAGE, size, dtype=dtype), torch.randn(5, size) if turned else None
+    compare("write_kv", nans(5, heads * size, dtype=dtype), kv, qkv, slots, turns, norms)
+
+
+class Contexts:
+    """Sequences of some lengths, in scattered pages. Every slot that none has written holds NaN."""
+
+    def __init__(self, dtype, heads, kv_heads, size, lengths):
+        shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
+        self.model, ends = build_model(SHAPES["tiny"] | shape), list(accumulate(-(-n // PAGE) for n in lengths))
+        self.pages = torch.randperm(ends[-1] + 2).tensor_split(ends)
+        self.kv = nans(ends[-1] + 2, 2, kv_heads, PAGE, size, dtype=dtype)
+        self.queries = [torch.randn(length, heads * size).to(dtype) for length in lengths]
+        self.stored = [torch.randn(length, 2, kv_heads, size).to(dtype) for length in lengths]
+        for pages, stored in zip(self.pages, self.stored, strict=False):
+            at = torch.arange(len(stored))
+            self.kv[pages[at // PAGE], :, :, at % PAGE] = stored
+
+    def arguments(self, spans, layer, invariant=False):
+        """Each span is a sequence, and the start and end of its chunk."""
+        chunks = [Chunk([0] * end, start, end, self.pages[index].tolist()) for index, start, end in spans]
+        step = Step(chunks, [])
+        layout, flat = step.piece(0, step.tokens, Sizes(self.model, 8, 8192, 512, invariant), 0)
+        queries = nans(layout.tokens, self.queries[0].shape[1], dtype=self.kv.dtype)
+        out, batch = queries.clone(), Batch.within(torch.from_numpy(flat), layout)
+        queries[: step.tokens] = torch.cat([self.queries[index][start:end] for index, start, end in spans])
+        return out, queries, self.kv, batch, torch.from_numpy(step.page_tables), layer
+
+
+STEPS = {
+    "decodes": [(0, 1), (63, 64), (64, 65), (199, 200)],
+    "guesses": [(62, 66), (5, 6), (127, 129)],
+    "mixed": [(0, 70), (130, 131), (100, 123), (0, 1)],
+    "long decodes": [(1099, 1100), (3, 4), (512, 513)],
+    "a long chunk": [(600, 625), (300, 301)],
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window"), [(6, 2, 10, None), (4, 1, 128, 300), (2, 2, 64, 7), (18, 1, 256, None)]
+)
+def test_attention(dtype, step, heads, kv_heads, size, window):
+    contexts, layer = Contexts(dtype, heads, kv_heads, size, [end for _, end in STEPS[step]]), Attention(0, size**-0.5)
+    arguments = contexts.arguments([(i, *span) for i, span in enumerate(STEPS[step])], replace(layer, window=window))
+    assert bool(arguments[3].merges.any()) == ("long" in step)
+    compare("attend", *arguments, ulps=2)  # The weights are rounded too, for the matrix units.
+
+    (start, end), (keys, values) = STEPS[step][0], contexts.stored[0].double().numpy().swapaxes(0, 1)
+    queries = contexts.queries[0].double().numpy().reshape(end, heads, size)
+    if end * heads < 5000:  # The plain kernel reads the same batch, so it has a reference of its own.
+        expected = reference.attention(queries, keys, values, layer.scale, window)[start:]
+        error = torch.finfo(dtype).eps
+        np.testing.assert_allclose(arguments[0][: end - start].double(), expected, rtol=error, atol=error)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_invariant_attention_gives_a_token_the_same_bits_in_any_step(dtype, window):
+    contexts, layer = Contexts(dtype, 3, 1, 16, [330, 90]), Attention(0, 0.25, window=window)
+
+    def attended(*spans):
+        return run("attend", *contexts.arguments(spans, layer, invariant=True))[0]
+
+    whole = attended((0, 240, 330))
+    assert torch.equal(attended((1, 0, 90), (0, 250, 263))[90:103], whole[10:23])
+    for position in (255, 256, 329):
+        assert torch.equal(attended((0, position, position + 1))[0], whole[position - 240])

@@ -1,0 +1,168 @@
+"""The PyTorch back end in the test's own process: on a GPU with --gpu, and otherwise on stand-ins for one."""
+
+import os
+import weakref
+from collections import deque
+from functools import cache, partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from forebay.backends.choice import open_model
+from forebay.backends.loading import Brief
+from forebay.backends.torch import plain
+from forebay.backends.torch.devices import Cuda, Device
+from forebay.backends.torch.loader import TorchLoader
+from forebay.backends.torch.operands import Kernels
+from forebay.memory.gpu import Card
+from forebay.options import Placement
+
+ON_GPU = not os.environ.get("TRITON_INTERPRET")
+KERNELS = [name for name in vars(Kernels) if not name.startswith("_")]
+DTYPES = ["float16", "bfloat16"][: 1 + ON_GPU]
+"""The interpreter's products are wrong in bfloat16."""
+TRITON = pytest.param("triton", marks=pytest.mark.gpu)
+
+
+@cache
+def triton_device():
+    if ON_GPU:
+        return Cuda(0)
+    (device := Device()).kernels = pytest.importorskip("forebay.backends.torch.kernels")
+    return device
+
+
+def loader_for(folder, device, draft=None, sequences=8, max_model_len=None, threads=2, **options):
+    usual = "2GiB" if isinstance(device, Cuda) else None  # Several back ends may be open at once.
+    brief = Brief(Placement(**options), threads, sequences, 1 << 28, max_model_len, usual)
+    return TorchLoader([open_model(each) for each in (folder, draft) if each], brief, device)
+
+
+def open_torch(folder, device, **options):
+    backend = loader_for(folder, device, **options).load().backend
+    if isinstance(device, Stream):
+        backend.submit, backend.keep_pages = device.enqueuing(backend.submit), device.enqueuing(backend.keep_pages)
+    return backend
+
+
+def wrapped(kernels, wrapper):
+    return SimpleNamespace(**{name: partial(wrapper, getattr(kernels, name)) for name in KERNELS})
+
+
+def spoil(tensor):
+    """NaN, or an index far out of bounds."""
+    tensor.fill_(torch.nan if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 2**30)
+
+
+class Stream(TorchDispatchMode, Device):
+    """As on a GPU, nothing happens until the host waits for it, and a graph repeats calls on the very same tensors.
+
+    An operation that needs a value on the host fails, and memory is spoilt wherever a GPU's would hold anything.
+    """
+
+    def __init__(self):
+        TorchDispatchMode.__init__(self)
+        Device.__init__(self)
+        self.kernels = wrapped(plain, lambda *call: self._queue.append(partial(*call)))
+        self._queue, self._fresh, self._done = deque(), [], 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        call = partial(op, *args, **kwargs or {})
+        if op.is_view:
+            return call()
+        if op._schema.is_mutable:
+            assert op != torch.ops.aten.index_put_.default or args[1][0].dtype != torch.bool, "A mask must be counted."
+            self._queue.append(call)
+            return args[0]
+        shapes = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, call.keywords))
+        like = op(*shapes[0], **shapes[1] | ({"device": "meta"} if "device" in shapes[1] else {}))
+        spoil(out := torch.empty_like(like, device="cpu"))
+        self._fresh.append(out)
+        if "empty" not in op.name():
+            self._queue.append(lambda: out.copy_(call()))
+        return out
+
+    def enqueuing(self, function):
+        def call(*arguments):
+            self._fresh = []
+            with self:
+                return function(*arguments)
+
+        return call
+
+    def pool(self, size):
+        return torch.full((size,), 255, dtype=torch.uint8), lambda _: None
+
+    def capture(self, works):
+        return [self._graph(*each) for each in works]
+
+    def _graph(self, feed, work):
+        feed()
+        self.enqueuing(work)()
+        tape = [*self._queue, *(partial(spoil, each) for each in self._fresh)]  # Other graphs use that memory too.
+        self._queue.clear()
+        return partial(self._queue.extend, tape)
+
+    def mark(self):
+        return self._done + len(self._queue)
+
+    def wait(self, mark):
+        while self._done < mark:
+            self._queue.popleft()()
+            self._done += 1
+
+
+class Metered(TorchDispatchMode, Device):
+    """While entered it is a card of some size, which caches what is freed as PyTorch does. Kernels take nothing."""
+
+    GRAPH = 1 << 20
+
+    def __init__(self, size):
+        TorchDispatchMode.__init__(self)
+        Device.__init__(self)
+        self.card, self.kernels = Card("Stand-in", size, size), wrapped(plain, self._apart)
+        self.free, self.held, self._cached = size, 0, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if not (op.is_view or op._schema.is_mutable):
+            for tensor in filter(torch.is_tensor, tree_leaves(result)):
+                self._charge(tensor.untyped_storage(), tensor.untyped_storage().nbytes())
+        return result
+
+    def pinned(self, size):
+        return self._apart(super().pinned, size)
+
+    def pool(self, size):
+        memory, _ = super().pool(size)
+        self._charge(memory.untyped_storage(), size)
+        return memory, lambda _: None
+
+    def capture(self, works):
+        replays = [partial(self._apart, work) for _, work in works]
+        for replay in replays:
+            self._charge(replay, self.GRAPH)
+        return replays
+
+    def taken(self):
+        return self._cached
+
+    def tidy(self):
+        self._cached = self.held
+
+    def _charge(self, owner, size):
+        if self.held + size > self.free:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        self._add(size)
+        weakref.finalize(owner, self._add, -size)
+
+    def _add(self, size):
+        self.held += size
+        self._cached = max(self._cached, self.held)
+
+    def _apart(self, function, *arguments):
+        with _disable_current_modes():
+            return function(*arguments)
