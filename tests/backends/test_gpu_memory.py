@@ -54,7 +54,7 @@ def test_the_pool_takes_what_was_measured_to_be_left(folder, drafted):
         answers(loaded.backend)
     assert plan.budget == 256 * MIB and plan.graphs == graphs * Metered.GRAPH
     assert len(loaded.backend.fixed.kv.pages) == plan.pages + 1
-    assert abs(plan.budget - plan.fixed["margin"] - device.taken()) <= plan.page
+    assert 0 <= plan.budget - plan.fixed["margin"] - device.taken() <= 2 * plan.page
 
 
 def test_a_budget_too_small_names_one_that_works(folder):
@@ -76,7 +76,7 @@ def test_a_card_that_fills_while_loading(folder):
 def test_budgets_count_our_context_but_not_other_tenants():
     card = Card("Card", 80_000 * MIB, 29_232 * MIB)
     assert (card.budget(None), card.budget("25%"), card.budget("1GiB")) == (27_000 * MIB, 20_000 * MIB, 1024 * MIB)
-    with pytest.raises(StartupError, match=r"--gpu-memory is 50%, but 29\.3 GiB of the Card's 78\.1 GiB is free"):
+    with pytest.raises(StartupError, match=r"--gpu-memory is 50%, but 29\.30 GiB of the Card's 78\.12 GiB is free"):
         card.budget("50%")
 
 

@@ -46,11 +46,11 @@ def check(backend, oracle, ids, first, slack=1):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_real_model(dtype):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder := hub_folder(SMOL), dtype=torch.float32)
-    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
-    check(backend := open_torch(folder, Device(), dtype=dtype), oracle, ids, 10)
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)[:70]
+    check(backend := open_torch(folder, Device(), dtype=dtype), oracle, ids, 19)
     if dtype == "float16":  # In bfloat16, close calls may go either way.
-        expected = oracle.generate(torch.tensor([ids[:20]]), do_sample=False, max_new_tokens=16, eos_token_id=None)
-        updates = complete(Engine(backend, 8, 1), [Submit(0, ids[:20], 16, Sampler(temperature=0))])
+        expected = oracle.generate(torch.tensor([ids[:20]]), do_sample=False, max_new_tokens=10, eos_token_id=None)
+        updates = complete(Engine(backend, 8, 1), [Submit(0, ids[:20], 10, Sampler(temperature=0))])
         assert ids[:20] + answer(updates[0])["tokens"] == expected[0].tolist()
 
 

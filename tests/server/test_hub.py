@@ -30,7 +30,7 @@ class Handler(BaseHTTPRequestHandler):
                 self.answer(200, {"id": MODEL, "sha": hub.index["main"]})
             case ["revision", revision] if revision in COMMITS:
                 self.answer(200, {"id": MODEL, "sha": hub.index[revision]})
-            case ["revision", _] | ["tree" | "resolve", "missing", *_]:
+            case [_, revision, *_] if COMMITS.get(revision, revision) not in hub.files:
                 self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
             case ["tree", revision]:
                 files = hub.files[COMMITS.get(revision, revision)].items()

@@ -31,6 +31,8 @@ TRITON = pytest.param("triton", marks=pytest.mark.gpu)
 def triton_device():
     if ON_GPU:
         return Cuda(0)
+    # Only CUDA has the product of 16-bit matrices in float32.
+    torch.library.impl("aten::mm.dtype_out", "cpu", lambda a, b, wide, out: out.copy_(a.to(wide) @ b.to(wide)))
     (device := Device()).kernels = pytest.importorskip("forebay.backends.torch.kernels")
     return device
 

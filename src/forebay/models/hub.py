@@ -52,18 +52,21 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
         raise StartupError(
             f"{model} is not a folder or a GGUF file. Give the folder that holds config.json, or a hub id."
         )
+    lacking: list[str] = []
     try:
         if file_on_hub:
             return described(_fetch_gguf(file_on_hub[1], file_on_hub[2], file_on_hub[3], revision))
         if config_only:
             return _config_folder(model, revision)
-        return _cached(model, revision) or _download(model, revision)
+        cached, lacking = _cached(model, revision)
+        return cached if cached and not lacking else _download(model, revision)
     except StartupError:
         raise
     except Exception as error:  # The hub's client also passes on whatever its transport raises.
         cause = " ".join(str(error).split()) or type(error).__name__
+        state = f"is cached without {', '.join(lacking)}" if lacking else "is not a folder"
         raise StartupError(
-            f"{model} is not a folder, and fetching it from the hub failed: {cause} "
+            f"{model} {state}, and fetching it from the hub failed: {cause} "
             "Check the name and the network, and set HF_TOKEN for a gated model."
         ) from None
 
@@ -107,7 +110,8 @@ def _config_folder(model: str, revision: str | None) -> Path:
     return Path(config if isinstance(config, str) else hf_hub_download(model, "config.json", revision=revision)).parent
 
 
-def _cached(model: str, revision: str | None) -> Path | None:
+def _cached(model: str, revision: str | None) -> tuple[Path | None, list[str]]:
+    """Its folder, and the files that are not there yet."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model, "config.json", revision=revision)
@@ -115,9 +119,8 @@ def _cached(model: str, revision: str | None) -> Path | None:
         folder = Path(config).parent
         with suppress(StartupError):
             needed = ["tokenizer.json", *shards(folder), *_listed_small_files(model, folder.name)]
-            if all((folder / name).exists() for name in needed):
-                return folder
-    return None
+            return folder, sorted({name for name in needed if not (folder / name).exists()})
+    return None, []
 
 
 def _listed_small_files(model: str, commit: str) -> list[str]:
