@@ -1,7 +1,7 @@
-"""The shapes of real models, as their config.json gives them, and weights for them that need no download."""
+"""The shapes of real models, as their config.json gives them, and weights and prompts that need no download."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,21 @@ SHAPES = {
     "Llama-3.1-8B": _config("llama", 128_256, 4096, 14_336, 32, 32),
     "tiny": _config("llama", 512, 64, 128, 2, 4, num_key_value_heads=2, head_dim=16),
 }
+
+
+class Load(NamedTuple):
+    """So many requests at once, each of so many tokens."""
+
+    streams: int
+    prompt: int
+    output: int
+
+    def prompts(self, vocab: int) -> list[list[int]]:
+        return np.random.default_rng(0).integers(1, vocab, (self.streams, self.prompt)).tolist()
+
+    def check(self, made: int) -> None:
+        if made != self.streams * self.output:
+            raise RuntimeError(f"{self} gave {made} tokens.")
 
 
 class Random:

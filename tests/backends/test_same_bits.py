@@ -13,6 +13,7 @@ from forebay.backends.protocol import Sampler
 from forebay.backends.torch.devices import Device
 from forebay.engine.loop import Engine
 from forebay.engine.messages import AddRows, Cancel, Embeddings, Ids, Resize, Submit
+from forebay.engine.policies import max_utilization
 from tests.support.checkpoints import GPT2, SMOL, hub_folder, save_random
 from tests.support.devices import ON_GPU, Stream, open_torch, triton_device
 from tests.support.engines import answer, complete, open_backend
@@ -85,8 +86,9 @@ def test_chunked_with_arrivals_spread_out(backend, alone, monkeypatch):
     assert results(complete(Engine(backend, 64, 8), REQUESTS[::-1], steps_between=3)) == alone
 
 
-def test_preempted_with_free_pages_full_of_nan(backend, alone):
-    engine = Engine(backend, {32: 6, 64: 3}[backend.page_tokens], 8)
+def test_preempted_with_free_pages_full_of_nan(backend, alone, monkeypatch):
+    monkeypatch.setattr(max_utilization, "admits", lambda pool, _, __, pages: pages <= pool.available)
+    engine = Engine(backend, max(4, 192 // backend.page_tokens), 8)
     requests = [REQUESTS[2], REQUESTS[4], replace(REQUESTS[2], id=5, cache_salt="apart"), REQUESTS[3]]
     pool = engine.scheduler.pool
     pages = pages_of(backend)

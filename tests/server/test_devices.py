@@ -35,7 +35,7 @@ def choose(folder, **options):
         ({"device": "cpu", "gpu_memory": "1GiB"}, "--gpu-memory is for a GPU"),
         ({"gpu_memory": "half"}, "--gpu-memory: .* percentage"),
         ({"device": "cuda", "quantize": "int4"}, "--quantize int4 is only for the CPU"),
-        ({"device": "cuda", "release_after": 5}, "--release-after 5 is only for the CPU"),
+        ({"device": "cuda", "release_after": 5}, "--release-after 5.0 is only for the CPU"),
         ({"backend": "torch", "kv_cache_dtype": "int8"}, "--kv-cache-dtype int8 is only for the CPU"),
         ({"backend": "torch", "activations": "float32"}, "--activations float32 is only for the CPU"),
         ({"backend": "torch", "dtype": "float32"}, "--dtype float32 is only for the CPU"),

@@ -190,8 +190,8 @@ class Triton:
 
 
 @contextmanager
-def serving_repository(folder, *flags):
-    with serving("--model-repository", folder.root, "--grpc-port", 0, *flags) as server:
+def serving_repository(folder, *flags, **variables):
+    with serving("--model-repository", folder.root, "--grpc-port", 0, *flags, **variables) as server:
         triton = Triton(server, folder)
         with triton.grpc, triton.http:
             yield triton

@@ -20,6 +20,8 @@ Graphed = tuple[Work, Work]
 """What makes some work's inputs harmless, and the work."""
 Mark = Any
 """A point in the device's work."""
+BESIDE_TENSORS = 2 << 30
+"""Only the driver sees what kernels' code and graphs take. More than this is another tenant, starting up beside us."""
 
 
 class Device:
@@ -58,7 +60,7 @@ class Device:
         return int(second - first)
 
     def taken(self) -> int:
-        """Of a `card`, since it was opened. Another tenant's growth counts too, and its shrinking does not."""
+        """Of a `card`, since it was opened. Another tenant's growth may count too, and its shrinking does not."""
         return 0
 
     def tidy(self) -> None:
@@ -122,7 +124,8 @@ class Cuda(Device):
 
     def taken(self) -> int:
         torch.cuda.synchronize()
-        return max(self._free - torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved() - self._reserved)
+        tensors = torch.cuda.memory_reserved() - self._reserved
+        return min(max(self._free - torch.cuda.mem_get_info()[0], tensors), tensors + BESIDE_TENSORS)
 
     def tidy(self) -> None:
         super().tidy()

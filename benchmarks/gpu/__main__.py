@@ -1,0 +1,144 @@
+"""The GPU's tests, then the engine on random weights beside transformers. It needs no network.
+
+The targets are for an H100, with Llama-3.1-8B's shapes in bfloat16. The models take 60 GiB together.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from statistics import median
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks import report
+from benchmarks.gpu.ours import Ours
+from benchmarks.gpu.shapes import SHAPES, Load
+from benchmarks.gpu.theirs import Theirs
+from benchmarks.report import Target
+from forebay.backends.torch.devices import Cuda, Device
+from forebay.errors import StartupError
+
+LOADS = {"One stream": Load(1, 128, 128), "Prefill": Load(4, 2048, 1), "256 streams": Load(256, 128, 128)}
+BRIEF = dict(zip(LOADS, [Load(1, 8, 8), Load(2, 70, 1), Load(4, 8, 8)], strict=True))
+JUDGED = "Llama-3.1-8B"
+ROUNDS, SECONDS = 3, 20
+"""No further round begins once a comparison has taken this long."""
+KERNEL_TESTS = ["tests/backends/test_triton.py", "tests/backends/test_sampling.py"]
+
+Figure = tuple[str, float, Target | None]
+Timer = Callable[[Load], float]
+
+
+def run_tests() -> bool:
+    """Compiling takes most of the time, so the kernels' tests run side by side. The others measure free memory."""
+    together = ["--numprocesses", "auto", "--maxprocesses", "8", *KERNEL_TESTS]
+    alone = ["tests/backends", *(f"--ignore={name}" for name in KERNEL_TESTS)]
+    pytest = [sys.executable, "-m", "pytest", "--gpu", "--quiet", "--tb=short"]
+    statuses = [subprocess.call([*pytest, *each], stdout=sys.stderr) for each in (together, alone)]
+    return not any(statuses)
+
+
+def alternate(load: Load, timers: dict[str, Timer], device: Device) -> dict[str, list[float]]:
+    """Each one's seconds, by round. One that fails has NaN, which misses every target and spares the other figures."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    deadline = time.monotonic() + SECONDS
+    for _ in range(ROUNDS):
+        for name, timer in timers.items():
+            try:
+                times[name].append(timer(load))
+            except Exception:
+                traceback.print_exc()
+                times[name].append(float("nan"))
+        report.progress(str(load), {name: each[-1] for name, each in times.items()})
+        if time.monotonic() > deadline:
+            break
+    device.tidy()
+    return times
+
+
+def ratio(first: list[float], second: list[float]) -> float:
+    return float(np.median(np.divide(first, second)))
+
+
+def against_limits(ours: Ours, loads: dict[str, Load]) -> list[Figure]:
+    (one, prefill, _), limits, demands = loads.values(), ours.roofline, ours.demands
+    step = median(ours.run(one).step for _ in range(ROUNDS))
+    work = prefill.streams * prefill.prompt * (1 + demands.costs.attention * prefill.prompt / 2)
+    rate = 2 * demands.products * work / median(ours.seconds(prefill) for _ in range(ROUNDS))
+    return [
+        ("Measured bandwidth, GB/s", limits.bytes_per_second / 1e9, None),
+        ("Measured matmul rate, TFLOP/s", limits.operations_per_second / 1e12, None),
+        ("One stream: share of bandwidth", demands.read / step / limits.bytes_per_second, Target("≥", 0.75)),
+        ("Prefill: share of the matmul rate", rate / limits.operations_per_second, Target("≥", 0.6)),
+    ] + [
+        (f"{name}: device idle", ours.idle(load), Target("<", 0.05)) for name, load in loads.items() if load.output > 1
+    ]
+
+
+def against_transformers(ours: Ours, theirs: Theirs, loads: dict[str, Load], device: Device) -> list[Figure]:
+    figures: list[Figure] = []
+    for name, load in loads.items():
+        timers = {"Forebay": ours.seconds, "generate": theirs.generate}
+        if many := name == "256 streams":
+            timers["continuous batching"] = theirs.batch_continuously
+        times = alternate(load, timers, device)
+        tokens = load.streams * (load.output if load.output > 1 else load.prompt)
+        figures += [(f"{name}: {who}, tokens/s", tokens / median(each), None) for who, each in times.items()]
+        own, *others = times.values()
+        lead = ratio(np.min(others, axis=0), own)
+        figures.append((f"{name}: speed over transformers' best", lead, Target("≥", 2) if many else None))
+    return figures
+
+
+def cost_of_invariance(ours: Ours, invariant: Ours, loads: dict[str, Load], device: Device) -> list[Figure]:
+    timers = {"invariant": invariant.seconds, "usual": ours.seconds}
+    return [
+        (f"{name}: time with --batch-invariant over without", ratio(*alternate(load, timers, device).values()), None)
+        for name, load in loads.items()
+    ]
+
+
+def measure(shape: str, loads: dict[str, Load], open_device: Callable[[], Device]) -> int:
+    """A device counts memory from when it is opened, so each engine opens its own."""
+    config, sizes = SHAPES[shape], list(loads.values())
+    ours = Ours(config, device := open_device(), sizes)
+    figures = against_limits(ours, loads)
+    report.progress(shape, {name: value for name, value, _ in figures})
+    figures += against_transformers(ours, Theirs(config, device.place), loads, device)
+    device.tidy()
+    figures += cost_of_invariance(ours, Ours(config, open_device(), sizes, invariant=True), loads, device)
+    print(f"\n## {shape}")
+    return report.print_figures([(name, value, target if shape == JUDGED else None) for name, value, target in figures])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["Qwen3-0.6B", JUDGED])
+    parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument("--rehearse", action="store_true", help="only try this program, on CPU tensors and tiny loads")
+    given, began = parser.parse_args(), time.monotonic()
+    open_device = Device if given.rehearse else lambda: Cuda(0)
+    try:
+        card = open_device().card
+    except StartupError:
+        parser.error("PyTorch finds no GPU that it can use. Without one, only --rehearse runs.")
+    versions = {"PyTorch": torch.__version__, "transformers": transformers.__version__}
+    report.print_setting(report.machine() | {"GPU": card.name if card else "none"} | versions)
+    failed = not (given.no_tests or given.rehearse or run_tests())
+    for shape in ["tiny"] if given.rehearse else given.shapes:
+        failed |= measure(shape, BRIEF if given.rehearse else LOADS, open_device)
+        open_device().tidy()
+    print(f"\nIt took {time.monotonic() - began:.0f} s.", "A test failed or a target was missed." * failed)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,85 @@
+"""Forebay's engine on random weights, timed by the device's own clock."""
+
+import time
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.gpu.shapes import Load, random_model
+from forebay.backends.loading import Brief
+from forebay.backends.protocol import Chunk, Collect, Sampler
+from forebay.backends.torch.devices import Device, Mark
+from forebay.backends.torch.footprint import sizes_of
+from forebay.backends.torch.loader import TorchLoader
+from forebay.backends.torch.sizes import PAGE
+from forebay.engine.loop import Engine
+from forebay.engine.messages import Ids, Submit
+from forebay.memory.machine import usable_cores
+from forebay.options import Placement
+
+HOLD_CYCLES = 40_000_000
+"""About 20 ms, which is long enough for the host to enqueue a whole step."""
+SPARE = 6 << 30
+
+
+class Timing(NamedTuple):
+    seconds: float
+    step: float
+    """In steady decode, the mean time from one step's end to the next's."""
+    busy: float
+    """In steady decode, the mean time from a step's start to its end."""
+
+
+class Ours:
+    def __init__(self, config: dict[str, Any], device: Device, loads: Sequence[Load], invariant: bool = False) -> None:
+        """It takes only what the loads need, so that a peer fits beside it."""
+        model, self._device = random_model(config), device
+        self._pages = max(load.streams * (2 + (load.prompt + load.output) // PAGE) for load in loads)
+        self._streams = max(load.streams for load in loads)
+
+        def brief(budget: int) -> Brief:
+            return Brief(Placement(batch_invariant=invariant), usable_cores(), self._streams, budget, None, str(budget))
+
+        needs = sizes_of([model], brief(0), gpu=True)[0].bytes
+        loader = TorchLoader([model], brief(needs.weights + self._pages * needs.page + SPARE), device)
+        self.roofline, self.demands = loader.roofline(), loader.demands
+        self._backend, _, footprint, _ = loader.load()
+        if footprint.gpu:
+            footprint.gpu.check(self._pages * PAGE)
+
+    def seconds(self, load: Load) -> float:
+        return self.run(load).seconds
+
+    def idle(self, load: Load) -> float:
+        """Held back until all of it is enqueued, a step shows how long the device needs with no wait for the host."""
+        held = self.run(load, lambda: torch.cuda._sleep(HOLD_CYCLES) if self._device.card else None)
+        return 1 - held.busy / self.run(load).step
+
+    def run(self, load: Load, before_step: Callable[[], None] = lambda: None) -> Timing:
+        device, backend, submit = self._device, self._backend, self._backend.submit
+        steady: list[tuple[Mark, Mark]] = []
+
+        def marked(chunks: Sequence[Chunk], spans: None) -> Collect:
+            before_step()
+            start, collect = device.mark(), submit(chunks)
+            if len(chunks) == load.streams and all(chunk.start >= load.prompt for chunk in chunks):
+                steady.append((start, device.mark()))
+            return collect
+
+        (engine := Engine(backend, self._pages, self._streams)).warm_up()
+        prompts, greedy = load.prompts(backend.shape.vocab), Sampler(temperature=0)
+        backend.submit, made, began = marked, 0, time.perf_counter()
+        for id, prompt in enumerate(prompts):
+            engine.apply(Submit(id, Ids(prompt), load.output, greedy))
+        while not engine.idle:
+            made += sum(len(update.tokens) for update in engine.step())
+        seconds = time.perf_counter() - began
+        del backend.submit
+        load.check(made)
+        if not steady[1:]:
+            return Timing(seconds, 0, 0)
+        device.wait(steady[-1][1])
+        step = device.nanoseconds(steady[0][1], steady[-1][1]) / (len(steady) - 1)
+        return Timing(seconds, step / 1e9, fmean(device.nanoseconds(*marks) for marks in steady[1:]) / 1e9)

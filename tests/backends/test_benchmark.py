@@ -1,0 +1,12 @@
+"""GPUs are too scarce to find out on one that their benchmark no longer runs."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_a_rehearsal_gives_every_figure():
+    command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    assert "continuous batching, tokens/s" in done.stdout and "nan" not in done.stdout
