@@ -126,7 +126,7 @@ class ModelOptions(Placement):
     threads: int | None = None
     """Kernel threads, or on a GPU those that convert weights. The default is every core that may be used."""
     speculate: Literal["off", "lookup"] = "lookup"
-    """Whether to guess tokens by looking for repeats in the text so far. Guessing never changes an answer."""
+    """Whether to guess tokens by looking for repeats in the text so far. It changes an answer no more than load does."""
     draft_model: str | None = None
     """A smaller model with the same tokenizer, to guess tokens with too: a hub id, a folder or a GGUF file."""
     chat_template: Path | None = None
