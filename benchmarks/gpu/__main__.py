@@ -79,7 +79,9 @@ def against_limits(ours: Ours, loads: dict[str, Load]) -> list[Figure]:
         ("One stream: share of bandwidth", demands.read / step / limits.bytes_per_second, Target("≥", 0.75)),
         ("Prefill: share of the matmul rate", rate / limits.operations_per_second, Target("≥", 0.6)),
     ] + [
-        (f"{name}: device idle", ours.idle(load), Target("<", 0.05)) for name, load in loads.items() if load.output > 1
+        (f"{name}: device idle", ours.run(load).idle, Target("<", 0.05))
+        for name, load in loads.items()
+        if load.output > 1
     ]
 
 

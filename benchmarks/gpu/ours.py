@@ -1,7 +1,8 @@
 """Forebay's engine on random weights, timed by the device's own clock."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -19,8 +20,6 @@ from forebay.engine.messages import Ids, Submit
 from forebay.memory.machine import usable_cores
 from forebay.options import Placement
 
-HOLD_CYCLES = 40_000_000
-"""About 20 ms, which is long enough for the host to enqueue a whole step."""
 SPARE = 6 << 30
 
 
@@ -28,8 +27,8 @@ class Timing(NamedTuple):
     seconds: float
     step: float
     """In steady decode, the mean time from one step's end to the next's."""
-    busy: float
-    """In steady decode, the mean time from a step's start to its end."""
+    idle: float
+    """The most of that time that the device can have waited: from a step's end until all of the next was enqueued."""
 
 
 class Ours:
@@ -52,20 +51,17 @@ class Ours:
     def seconds(self, load: Load) -> float:
         return self.run(load).seconds
 
-    def idle(self, load: Load) -> float:
-        """Held back until all of it is enqueued, a step shows how long the device needs with no wait for the host."""
-        held = self.run(load, lambda: torch.cuda._sleep(HOLD_CYCLES) if self._device.card else None)
-        return 1 - held.busy / self.run(load).step
-
-    def run(self, load: Load, before_step: Callable[[], None] = lambda: None) -> Timing:
+    def run(self, load: Load) -> Timing:
         device, backend, submit = self._device, self._backend, self._backend.submit
         steady: list[tuple[Mark, Mark]] = []
+        empty = torch.cuda.Stream(priority=-1) if device.card else None
 
         def marked(chunks: Sequence[Chunk], spans: None) -> Collect:
-            before_step()
-            start, collect = device.mark(), submit(chunks)
+            collect = submit(chunks)
             if len(chunks) == load.streams and all(chunk.start >= load.prompt for chunk in chunks):
-                steady.append((start, device.mark()))
+                with torch.cuda.stream(empty):  # A mark there is passed at once.
+                    enqueued = device.mark()
+                steady.append((enqueued, device.mark()))
             return collect
 
         (engine := Engine(backend, self._pages, self._streams)).warm_up()
@@ -82,4 +78,5 @@ class Ours:
             return Timing(seconds, 0, 0)
         device.wait(steady[-1][1])
         step = device.nanoseconds(steady[0][1], steady[-1][1]) / (len(steady) - 1)
-        return Timing(seconds, step / 1e9, fmean(device.nanoseconds(*marks) for marks in steady[1:]) / 1e9)
+        late = fmean(max(0, device.nanoseconds(ended, enqueued)) for (_, ended), (enqueued, _) in pairwise(steady))
+        return Timing(seconds, step / 1e9, late / step)

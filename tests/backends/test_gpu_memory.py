@@ -3,6 +3,7 @@
 import gc
 import re
 from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from forebay.backends.torch import footprint
 from forebay.backends.torch.devices import Cuda
 from forebay.engine.loop import Engine
 from forebay.engine.messages import Submit
-from forebay.errors import StartupError
+from forebay.errors import StartupError, Unsuited
 from forebay.memory.gpu import Card
 from tests.support.checkpoints import save_random
 from tests.support.devices import ON_GPU, Metered, loader_for
@@ -112,3 +113,16 @@ def test_on_a_real_card(folder, caplog):
     assert answers(loaded.backend) == expected and "ran out of memory" in caplog.text
     hoard.clear()
     device.tidy()
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs Triton's driver to fail")
+def test_a_card_without_a_c_compiler_is_refused_before_loading(monkeypatch):
+    triton = pytest.importorskip("triton")
+    card = {"is_available": True, "device_count": 1, "get_device_capability": (9, 0), "mem_get_info": (1, 1)}
+    for name in [*card, "get_device_name", "set_device", "set_stream", "Stream", "synchronize", "memory_reserved"]:
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=card.get(name)))
+    monkeypatch.setattr(
+        triton.runtime, "driver", Mock(**{"active.get_current_target.side_effect": RuntimeError("no cc")})
+    )
+    with pytest.raises(Unsuited, match=r"\(no cc\)\. Install gcc"):
+        Cuda(0)

@@ -38,7 +38,8 @@ def triton_device():
 
 
 def loader_for(folder, device, draft=None, sequences=8, max_model_len=None, threads=2, **options):
-    usual = "2GiB" if isinstance(device, Cuda) else None  # Several back ends may be open at once.
+    # Several back ends may be open at once, and each counts memory from when its device was opened.
+    device, usual = (Cuda(0), "3GiB") if isinstance(device, Cuda) else (device, None)
     brief = Brief(Placement(**options), threads, sequences, 1 << 28, max_model_len, usual)
     return TorchLoader([open_model(each) for each in (folder, draft) if each], brief, device)
 
@@ -126,7 +127,7 @@ class Metered(TorchDispatchMode, Device):
         TorchDispatchMode.__init__(self)
         Device.__init__(self)
         self.card, self.kernels = Card("Stand-in", size, size), wrapped(plain, self._apart)
-        self.free, self.held, self._cached = size, 0, 0
+        self.free, self.held, self._cached, self._dropped = size, 0, 0, []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
@@ -144,10 +145,15 @@ class Metered(TorchDispatchMode, Device):
         return memory, lambda _: None
 
     def capture(self, works):
-        replays = [partial(self._apart, work) for _, work in works]
+        replays = [partial(self._replay, work, len(self._dropped)) for _, work in works]
         for replay in replays:
             self._charge(replay, self.GRAPH)
+            weakref.finalize(replay, self._dropped.append, None)
         return replays
+
+    def _replay(self, work, dropped):
+        assert len(self._dropped) == dropped, "A graph has been dropped since, and cuBLAS's workspace with it."
+        self._apart(work)
 
     def taken(self):
         return self._cached

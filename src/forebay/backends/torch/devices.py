@@ -4,6 +4,7 @@ import gc
 import mmap
 import time
 from collections.abc import Callable
+from subprocess import SubprocessError
 from typing import Any
 
 import torch
@@ -78,16 +79,25 @@ class Cuda(Device):
         name = torch.cuda.get_device_name(index)
         if torch.cuda.get_device_capability(index) < (8, 0):
             raise Unsuited(f"The {name} is older than Ampere, which the kernels need. Use --device cpu.")
+        import triton
+
         from forebay.backends.torch import kernels
 
         super().__init__(f"cuda:{index}")
         try:
             torch.cuda.set_device(index)
             torch.cuda.set_stream(torch.cuda.Stream())  # Graphs cannot be captured on the default one.
+            self.tidy()
             (self._free, total), self._reserved = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
         except RuntimeError as error:  # It is full, or another process has it to itself.
             raise Unsuited(
                 f"Cannot open the {name} ({str(error).splitlines()[0]}). Free it, or use --device cpu."
+            ) from None
+        try:
+            triton.runtime.driver.active.get_current_target()  # It builds its driver on first use.
+        except (RuntimeError, OSError, SubprocessError) as error:
+            raise Unsuited(
+                f"Triton cannot build its driver ({error}). Install gcc and Python's headers, or use --device cpu."
             ) from None
         self.card, self.kernels = Card(name, total, self._free), kernels
 

@@ -41,6 +41,7 @@ class TorchLoader:
                 footprint = replace(footprint, workspace=footprint.workspace - LIBRARIES, gpu=gpu)
             for backend in backends:
                 backend.allot(footprint.gpu.pages if footprint.gpu else self._brief.memory // footprint.page)
+            for backend in backends:  # Only now: dropping any graph frees the cuBLAS workspace that all of them use.
                 backend.capture()
             if footprint.gpu:
                 self._rehearse(backends)  # The allocator keeps what this takes, so no other tenant can.
