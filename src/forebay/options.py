@@ -101,8 +101,8 @@ class Placement(Precision):
             object.__setattr__(self, "weight_cache", "0")
         super().__post_init__()
         read_size("--weight-cache", self.weight_cache)
-        if self.gpu_memory is not None:
-            read_size("--gpu-memory", self.gpu_memory, whole=0)
+        if self.gpu_memory is not None and read_size("--gpu-memory", self.gpu_memory, whole=1 << 40) < 1 << 20:
+            raise StartupError(f"--gpu-memory is {self.gpu_memory}, which is under 1 MiB. Write it as 20GiB or 90%.")
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", self.device):
             raise StartupError(f"--device is {self.device!r}, but must be auto, cpu, cuda or cuda:N.")
         if self.backend == "cpu" and self.device.startswith("cuda"):
@@ -126,7 +126,7 @@ class ModelOptions(Placement):
     threads: int | None = None
     """Kernel threads, or on a GPU those that convert weights. The default is every core that may be used."""
     speculate: Literal["off", "lookup"] = "lookup"
-    """Whether to guess tokens by looking for repeats in the text so far. It changes an answer no more than load does."""
+    """Whether to guess tokens by looking for repeats in the text so far. It affects answers only as load does."""
     draft_model: str | None = None
     """A smaller model with the same tokenizer, to guess tokens with too: a hub id, a folder or a GGUF file."""
     chat_template: Path | None = None

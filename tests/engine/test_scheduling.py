@@ -190,8 +190,16 @@ def test_a_step_planned_past_a_stop_token_is_dropped():
     engine, backend = simulate(overlaps=True)
     request = Submit(0, [0, 1], 50, stop_ids=(2,))
     assert answer(complete(engine, [request])[0]) == expected(request)
-    assert len(backend.steps) == len(expected(request)["tokens"]) + 1
+    assert len(backend.steps) - 1 == len(expected(request)["tokens"]) == engine._steps
     assert engine.step() == [] and engine.idle and not engine.scheduler.pool.held
+
+
+def test_a_newcomers_draft_is_checked_with_its_prompt_while_steps_overlap():
+    engine, _ = simulate(overlaps=True)
+    request = Submit(1, [1, 2], 5)
+    drafted = Submit(1, [1, 2], 5, draft=tuple(expected(request)["tokens"][:4]))
+    [update] = complete(engine, [Submit(0, [0, 1], 20), drafted], steps_between=3)[1]
+    assert answer([update]) == expected(request)
 
 
 def test_bad_words_wait_for_the_token_before():

@@ -34,7 +34,8 @@ def choose(folder, **options):
         ({"device": "cuda:1", "backend": "cpu"}, "--backend cpu cannot run on cuda:1"),
         ({"device": "cpu", "gpu_memory": "1GiB"}, "--gpu-memory is for a GPU"),
         ({"gpu_memory": "half"}, "--gpu-memory: .* percentage"),
-        ({"device": "cuda", "quantize": "int4"}, "--quantize int4 is only for the CPU"),
+        ({"gpu_memory": "0.9"}, "under 1 MiB. Write it as"),
+        ({"device": "cuda", "quantize": "int4"}, "--quantize int4 is only for the CPU.* use --device cpu"),
         ({"device": "cuda", "release_after": 5}, "--release-after 5.0 is only for the CPU"),
         ({"backend": "torch", "kv_cache_dtype": "int8"}, "--kv-cache-dtype int8 is only for the CPU"),
         ({"backend": "torch", "activations": "float32"}, "--activations float32 is only for the CPU"),
@@ -60,8 +61,10 @@ def test_planning_for_a_gpu_that_is_not_here(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["Llama-3.1-8B"]))
     status, output, _ = forebay("plan", tmp_path, "--memory", "16GiB", "--gpu-memory", "72GiB")
     assert status == 0 and "14.96 GiB" in output  # 8,030,261,248 weights.
-    status, _, errors = forebay("plan", tmp_path, "--memory", "16GiB", "--gpu-memory", "12GiB")
-    assert status == 1 and "Raise --gpu-memory past" in errors
+    plan = "plan", tmp_path, "--memory", "16GiB", "--max-model-len", 4096, "--gpu-memory"
+    advised = float(re.search(r"Raise --gpu-memory past ([\d.]+) GiB", forebay(*plan, "12GiB")[2])[1])
+    assert [forebay(*plan, f"{advised + more:.2f}GiB")[0] for more in (-0.01, 0.01)] == [1, 0]
+    assert "Give a size" in forebay(*plan, "50%")[2]
 
 
 def test_on_cpu_tensors_it_answers_as_the_cpu_back_end_does(tiny, server):
@@ -76,14 +79,19 @@ def test_on_cpu_tensors_it_answers_as_the_cpu_back_end_does(tiny, server):
 
 def test_models_on_a_gpu_have_its_account(tiny, tmp_path):
     folder = Folder(tmp_path)
-    for name, group in {"second": "kind: KIND_GPU gpus: [3]", "both": "gpus: [0, 1]"}.items():
+    for name, group in {
+        "second": "kind: KIND_GPU gpus: [3]",
+        "both": "gpus: [0, 1]",
+        "packed": "kind: KIND_GPU",
+    }.items():
         folder.write(f"{name}/config.pbtxt", f'backend: "vllm" instance_group {{ {group} }}')
         settings = {"model": str(tiny), "gpu_memory_utilization": 0.375, "max_model_len": 512, "max_num_seqs": 4}
-        folder.write(f"{name}/1/model.json", json.dumps(settings))
+        folder.write(f"{name}/1/model.json", json.dumps(settings | ({"quantize": "int8"} if name == "packed" else {})))
     flags = ["--model-control-mode", "explicit", "--memory", "7GiB", "--max-model-len", 512, "--max-num-seqs", 4]
     with serving_repository(folder, tiny, "--served-model-name", "main", *flags, PYTHONPATH=STAND_IN) as triton:
         server = triton.server
         assert "may name one GPU" in failure(triton.http.load_model, "both")[1]
+        assert re.search("model.json's quantize int8 .* use KIND_CPU", failure(triton.http.load_model, "packed")[1])
         triton.http.load_model("second")
         assert re.search("Stand-in 0.*Stand-in 3", server.log, re.DOTALL)
         for name, share in {"main": 0.9, "second": 0.375}.items():

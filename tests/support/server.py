@@ -162,7 +162,8 @@ class Server:
     def charged(self):
         """The accounts that hold anything for requests. Asking takes a connection, and adapters outlive requests."""
         used = {s.labels["account"]: s.value for s in self.samples() if s.name == "forebay:memory_used_bytes"}
-        return {name: size for name, size in used.items() if size and name not in ("kv", "connections", "adapters")}
+        lasting = "kv", "gpu_kv", "connections", "adapters"
+        return {name: size for name, size in used.items() if size and name not in lasting}
 
     def send(self, **body):
         """Posts a completion on a socket of its own, and reads nothing. Closing the socket is a client leaving."""

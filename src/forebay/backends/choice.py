@@ -52,12 +52,13 @@ def check_for_torch(options: Placement, models: list[Stored], gpu: bool) -> None
     lacking = {"quantize", "kv_cache_dtype", "activations"} | ({"release_after"} if gpu else set())
     lacking |= {"dtype"} if options.dtype == "float32" else set()
     lacking |= {"weight_cache"} if parse_size(options.weight_cache) else set()
+    instead = "--device cpu" if gpu else "--backend cpu"
     for name in filter(lacking.__contains__, changed(options)):
         raise Unsuited(
-            f"{flag(name)} {getattr(options, name)} is only for the CPU back end. Leave it out, or use --backend cpu."
+            f"{flag(name)} {getattr(options, name)} is only for the CPU back end. Leave it out, or use {instead}."
         )
     if any(weights.format_of(tensor).scales for model, weights in models for tensor in tensors(model)):
-        raise Unsuited("Quantized weights are only for the CPU back end. Give 16-bit ones, or use --backend cpu.")
+        raise Unsuited(f"Quantized weights are only for the CPU back end. Give 16-bit ones, or use {instead}.")
 
 
 def _torch(model: Stored, draft: Stored | None, brief: Brief, gpu: int | None) -> Loader:

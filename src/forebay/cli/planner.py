@@ -1,8 +1,9 @@
 """`forebay plan`: the memory plan, with no weights fetched or read. It may be for a larger machine than this one."""
 
-from forebay.backends.choice import check_for_torch, choose, open_model
+from forebay.backends.choice import check_for_torch, choose, has_driver, open_model
 from forebay.backends.loading import Brief, Stored
 from forebay.backends.torch.footprint import estimate, sizes_of
+from forebay.errors import StartupError
 from forebay.memory.gpu import LARGEST_CONTEXT, Card
 from forebay.memory.limits import MIB
 from forebay.memory.machine import usable_memory
@@ -41,6 +42,8 @@ def run(name: str, options: Options, grpc: bool) -> None:
 def _footprint(model: Stored, draft: Stored | None, brief: Brief) -> Footprint:
     """A GPU whose budget is given in bytes need not be here."""
     if not (size := read_size("--gpu-memory", brief.options.gpu_memory or "0", whole=0)):
+        if brief.options.gpu_memory and not has_driver():
+            raise StartupError("--gpu-memory is a percentage, and there is no GPU here. Give a size, such as 72GiB.")
         return choose(model, draft, brief).footprint
     check_for_torch(brief.options, models := [model, draft] if draft else [model], gpu=True)
     return estimate(sizes_of(models, brief, gpu=True), brief, Card("GPU", size + LARGEST_CONTEXT, size))

@@ -93,6 +93,9 @@ class Engine:
 
     def step(self, announce: Callable[[Report], None] | None = None) -> list[Update]:
         """Finish one step. If the back end and the plan allow it, the next is submitted before this one is awaited."""
+        if self._ahead and self._ahead.collect and not self._ahead.plan.live():  # All its sequences have ended since.
+            self._ahead.collect()
+            self._ahead = None
         if self.idle:
             return []
         began = time.perf_counter()

@@ -51,6 +51,7 @@ class Scheduler:
         self.preemptions = 0
         self._pace, self._policy, self._most_running, self._step_tokens = pace, policy, most_running, step_tokens
         self._sequences: dict[int, Sequence] = {}
+        self._drafted: dict[int, Sequence] = {}
         self._arrivals = count()
         self._passes, self._lockstep = 0, lockstep
 
@@ -61,9 +62,12 @@ class Scheduler:
     def add(self, request: Submit, rows: Rows | None) -> None:
         sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals), rows)
         self.waiting.add(sequence)
+        if request.draft:
+            self._drafted[request.id] = sequence
 
     def remove(self, request_id: int) -> None:
         """The one way out, for a finish or a cancellation. The two may cross, so an unknown id is no fault."""
+        self._drafted.pop(request_id, None)
         if sequence := self._sequences.pop(request_id, None):
             if request_id in self.running:
                 self._vacate(sequence)
@@ -109,7 +113,7 @@ class Scheduler:
             return False
         if sum(len(sequence.tokens) == len(sequence.pages) * size for _, sequence, _ in live) > self.pool.available:
             return False
-        if unless(plan):
+        if any(sequence.generated < len(sequence.request.draft) for sequence in self._drafted.values()) or unless(plan):
             return False
         for place, sequence, chunk in live:
             sequence.foresee(chunk, place)

@@ -60,7 +60,7 @@ class Sequence:
     @property
     def foreseeable(self) -> bool:
         """Whether its next chunk can be planned without knowing the token before it."""
-        return not self._bad_words and self.generated >= len(self.request.draft)
+        return not self._bad_words
 
     @property
     def skippable(self) -> int:

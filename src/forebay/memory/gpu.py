@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from forebay.errors import StartupError
 from forebay.memory.limits import MIB
@@ -65,7 +66,10 @@ class GpuPlan(msgspec.Struct, frozen=True):
             needs = self.fixed | {f"KV for {length} tokens": -(-length // self.page_tokens) * self.page}
             figures = ", ".join(f"{name} {format_size(size)}" for name, size in needs.items())
             shorter = f", or set --max-model-len {self.tokens}" if self.tokens else ", or use --device cpu"
+            enough = self.budget
+            while (larger := replace(self, budget=enough)).tokens < length:  # The margin grows with the budget.
+                enough = sum((needs | larger.fixed).values())
             raise StartupError(
                 f"The model does not fit in {format_size(self.budget)} of the {self.name}: {figures}. "
-                f"Raise --gpu-memory past {format_size(sum(needs.values()))} if the GPU has that free{shorter}."
+                f"Raise --gpu-memory past {format_size(enough)} if the GPU has that free{shorter}."
             )

@@ -1,5 +1,6 @@
 """A language model in the repository, with the tensors and the model.json of Triton's vLLM backend."""
 
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -72,6 +73,12 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     trust_remote_code: Literal[False] = False
 
 
+def _as_setting(flag: re.Match[str]) -> str:
+    """The engine's messages name flags, which a repository's models do not take."""
+    name = flag[1].replace("-", "_")
+    return f"model.json's {name}" if name in Settings.__struct_fields__ else flag[0]
+
+
 class LanguageModel(Admitting):
     LENDS = False
     service: Service
@@ -103,6 +110,13 @@ class LanguageModel(Admitting):
         self._stack.close()
 
     async def _load(self) -> None:
+        try:
+            await self._start_engine()
+        except StartupError as error:
+            message = re.sub("--(device|backend) cpu", "KIND_CPU in instance_group", str(error))
+            raise StartupError(re.sub("--([a-z-]+)", _as_setting, message)) from None
+
+    async def _start_engine(self) -> None:
         source, room = self.source, self.commons.room
         version = source.folder / str(source.version)
         given = read_json(
