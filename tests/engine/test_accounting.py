@@ -29,7 +29,7 @@ def audit(scheduler):
     assert len(scheduler.running) + len(scheduler.waiting) == len(scheduler._sequences)
 
 
-def random_request(rng, id, stems, room, guessing):
+def random_request(rng, id, stems, room, drafted):
     prompt = (rng.choice(stems)[: rng.randint(0, room)] + rng.choices(range(2), k=rng.randint(1, 4)))[: room - 1]
     request = Submit(
         id,
@@ -41,7 +41,7 @@ def random_request(rng, id, stems, room, guessing):
         priority=rng.randint(-1, 1),
         cache_salt=rng.choice(["", "", "other"]),
     )
-    if not guessing:
+    if not drafted:
         return request
     right = expected(request)["tokens"][: rng.choice([0, 0, 3, 30])]
     return replace(request, draft=(*right, *rng.choices(range(3), k=rng.randint(0, 2))))
@@ -61,7 +61,8 @@ def run(seed, policy, guessing=False, overlaps=False):
     requests, cancelled, updates = [], set(), defaultdict(list)
     for step in range(20_000):
         while step < 80 and rng.random() < 0.35:
-            requests.append(random_request(rng, len(requests), stems, room, guessing))
+            drafted = guessing and not (overlaps and len(requests) % 8)  # No step overlaps while a draft waits.
+            requests.append(random_request(rng, len(requests), stems, room, drafted))
             engine.apply(requests[-1])
         if requests and step < 100 and rng.random() < 0.1:
             cancelled.add(id := rng.randrange(len(requests)))

@@ -94,7 +94,8 @@ class LanguageModel(Admitting):
         except BaseException as error:
             await self.close()
             if isinstance(error, StartupError):
-                raise invalid(str(error)) from None
+                message = re.sub("--(device|backend) cpu", "KIND_CPU in instance_group", str(error))
+                raise invalid(re.sub("--([a-z-]+)", _as_setting, message)) from None
             raise
         return self
 
@@ -110,13 +111,6 @@ class LanguageModel(Admitting):
         self._stack.close()
 
     async def _load(self) -> None:
-        try:
-            await self._start_engine()
-        except StartupError as error:
-            message = re.sub("--(device|backend) cpu", "KIND_CPU in instance_group", str(error))
-            raise StartupError(re.sub("--([a-z-]+)", _as_setting, message)) from None
-
-    async def _start_engine(self) -> None:
         source, room = self.source, self.commons.room
         version = source.folder / str(source.version)
         given = read_json(
