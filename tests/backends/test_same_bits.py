@@ -121,10 +121,10 @@ def test_one_thread(opened, alone):
 def test_memory_handed_back_is_zero_and_usable_again(backend, alone):
     engine = Engine(backend, 64, 8)
     complete(engine, [REQUESTS[1]])
-    assert pages_of(backend)[:4].any()
+    assert (pages_of(backend)[:4] != 0).any()
     engine.release_memory()
     if not backend.overlaps or type(backend._device) is Device:  # A GPU keeps its pool.
-        assert not pages_of(backend)[:4].any()
+        assert not (pages_of(backend)[:4] != 0).any()
     assert results(complete(engine, [REQUESTS[1]])) == {1: alone[1]}
 
 
@@ -151,7 +151,8 @@ def test_a_draft_model_shares_the_noise(opened, backend, alone):
         engine = Engine(backend, 64, 8, draft=draft)
         run = engine._draft_model._run
         engine._draft_model._run = lambda chunks: (run(chunks)[0], 0.001)
-        engine._pace.observe_host = lambda _: None
+        engine._pace.observe_host, observe = lambda _: None, engine._pace.observe
+        engine._pace.observe = lambda work, _: observe(work, max(200, work) / 1000)
         engine.warm_up()
         updates = {request.id: complete(engine, [request])[request.id] for request in REQUESTS}
     assert results(updates) == alone

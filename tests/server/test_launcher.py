@@ -73,7 +73,7 @@ def test_each_input_counts_toward_the_limit_and_time_runs_in_the_queue(launched)
 
 def test_the_gpus_variables(monkeypatch):
     for name, value in {"DEVICE": "cuda:1", "GPU_MEMORY": "50%", "BATCH_INVARIANT": "true"}.items():
-        monkeypatch.setenv(name, value)
+        monkeypatch.setenv(f"FOREBAY_{name}", value)
     options, _ = launcher.translate(launcher.parse(["--model-name", "m"]))
     assert (options.device, options.gpu_memory, options.batch_invariant) == ("cuda:1", "50%", True)
 
