@@ -56,7 +56,7 @@ class Ours:
         steady: list[tuple[Mark, Mark]] = []
         empty = torch.cuda.Stream(priority=-1) if device.card else None
 
-        def marked(chunks: Sequence[Chunk], spans: None) -> Collect:
+        def marked(chunks: Sequence[Chunk], spans: None = None) -> Collect:
             collect = submit(chunks)
             if len(chunks) == load.streams and all(chunk.start >= load.prompt for chunk in chunks):
                 with torch.cuda.stream(empty):  # A mark there is passed at once.

@@ -1,6 +1,14 @@
 import numpy as np
 import pytest
 
+from tests.support.checkpoints import save_random
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    save_random(folder := tmp_path_factory.mktemp("random"), "qwen3", vocab_size=9000, head_dim=16)
+    return folder
+
 
 @pytest.fixture
 def even_sums(monkeypatch):

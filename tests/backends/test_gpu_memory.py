@@ -17,7 +17,6 @@ from forebay.engine.loop import Engine
 from forebay.engine.messages import Submit
 from forebay.errors import StartupError, Unsuited
 from forebay.memory.gpu import Card
-from tests.support.checkpoints import save_random
 from tests.support.devices import ON_GPU, Metered, loader_for
 from tests.support.engines import answer, complete
 
@@ -26,12 +25,6 @@ IDS = np.random.default_rng(0).integers(0, 9000, 700).tolist()
 SAMPLER = Sampler(top_k=9, repetition_penalty=1.2, seed=1)
 REQUESTS = [Submit(id, IDS[id : 600 + id], 4, SAMPLER, logprobs=2) for id in range(2)]
 REQUESTS += [Submit(2, IDS[9:99], 9, SAMPLER, prompt_logprobs=1)]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    save_random(folder := tmp_path_factory.mktemp("random"), "qwen3", vocab_size=9000, head_dim=16)
-    return folder
 
 
 @pytest.fixture(autouse=True)

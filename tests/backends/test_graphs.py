@@ -7,19 +7,12 @@ from forebay.backends.protocol import Chunk, Draw, Sampler
 from forebay.backends.scores import Scores
 from forebay.backends.torch import footprint
 from forebay.backends.torch.sizes import BUCKETS, PAGE
-from tests.support.checkpoints import save_random
 from tests.support.devices import ON_GPU, Stream, open_torch, triton_device
 
 SEQUENCES, PAGES = 70, 11
 GPU = pytest.param(triton_device, marks=[pytest.mark.gpu, pytest.mark.skipif(not ON_GPU, reason="needs a GPU")])
 STEPS = [[600], [1], [1] * 3, [2, 1, 5], [1] * 70, [33] * 15, [1] * 5, [40, 1], [17] * 31, [1], [1] * 49]
 """Each sequence's new tokens. Large steps leave their inputs behind for the small ones that follow."""
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    save_random(folder := tmp_path_factory.mktemp("random"), "qwen3", vocab_size=9000, head_dim=16)
-    return folder
 
 
 def scores_of(backend, between):

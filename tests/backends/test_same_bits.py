@@ -14,7 +14,7 @@ from forebay.backends.torch.devices import Device
 from forebay.engine.loop import Engine
 from forebay.engine.messages import AddRows, Cancel, Embeddings, Ids, Resize, Submit
 from forebay.engine.policies import max_utilization
-from tests.support.checkpoints import GPT2, SMOL, hub_folder, save_random
+from tests.support.checkpoints import GPT2, SMOL, hub_folder
 from tests.support.devices import ON_GPU, Stream, open_torch, triton_device
 from tests.support.engines import answer, complete, open_backend
 
@@ -38,11 +38,10 @@ GPU = pytest.param("GPU", marks=[pytest.mark.gpu, pytest.mark.skipif(not ON_GPU,
 
 
 @pytest.fixture(scope="module", params=[*MODES, "CPU tensors", "stream", GPU])
-def opened(request, tmp_path_factory):
+def opened(request, folder):
     if request.param in MODES:
         name, precision = MODES[request.param]
         return partial(open_backend, hub_folder(name), **precision)
-    save_random(folder := tmp_path_factory.mktemp("random"), "qwen3", vocab_size=9000, head_dim=16)
     device = DEVICES[request.param]()
     return lambda **options: nullcontext(open_torch(folder, device, batch_invariant=True, **options))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
-from forebay.backends.protocol import Backend, Collect, Span
+from forebay.backends.protocol import Backend, Collect
 from forebay.engine.draft_model import DraftModel
 from forebay.engine.lookup import Lookup
 from forebay.engine.messages import (
@@ -36,11 +36,12 @@ from forebay.engine.speculation import Drafter, Speculator
 from forebay.memory import heap
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Flight:
-    spans: list[Span] | None
+    """A step that was submitted while the one before it ran. It has no guesses, and is not being timed."""
+
     plan: Plan
-    collect: Collect | None = None
+    collect: Collect
 
 
 class Engine:
@@ -93,29 +94,31 @@ class Engine:
 
     def step(self, announce: Callable[[Report], None] | None = None) -> list[Update]:
         """Finish one step. If the back end and the plan allow it, the next is submitted before this one is awaited."""
-        if self._ahead and self._ahead.collect and not self._ahead.plan.live():  # All its sequences have ended since.
+        if self._ahead and not self._ahead.plan.live():  # All its sequences have ended since.
             self._ahead.collect()
             self._ahead = None
         if self.idle:
             return []
         began = time.perf_counter()
-        flight, self._ahead = self._ahead or self._plan(self._steps), None
-        plan, overlaps = flight.plan, self._backend.overlaps
+        flight, self._ahead, overlaps = self._ahead, None, self._backend.overlaps
+        spans = None if flight else self.profiler.begin(self._steps)
+        plan = flight.plan if flight else self.scheduler.plan()
         if announce:
             reached = {s.request.id: chunk.end for s, chunk in zip(plan.sequences, plan.chunks, strict=True)}
             paused = [sequence.request.id for sequence in self.scheduler.waiting if sequence.preemptions]
             announce(self._report([], Begun(self._steps, reached, paused)))
-        drafts = [] if flight.collect else self._speculator.extend(plan)
-        drafted = self._ended if flight.collect else time.perf_counter()
-        collect = flight.collect or self._submit(flight)
-        if overlaps and self._foresee(flight) and not self.scheduler.idle:
-            self._submit(ahead := self._plan(self._steps + 1))
-            self._ahead = ahead
+        if flight:
+            drafts, drafted, collect = [], self._ended, flight.collect
+        else:
+            drafts, drafted = self._speculator.extend(plan), time.perf_counter()
+            collect = self._backend.submit(plan.chunks, spans)
+        if overlaps and spans is None and not self.profiler.times(self._steps + 1):  # Timed steps do not overlap.
+            self._submit_ahead(plan)
         waiting = time.perf_counter()
         outcomes = collect()
         ended = self._ended = time.perf_counter()
         self._pace.observe(plan.work, ended - drafted)
-        layers = {} if flight.spans is None else self.profiler.end(self._steps, flight.spans)
+        layers = {} if spans is None else self.profiler.end(self._steps, spans)
         self._step = Step(
             ended - began, plan.decodes, len(plan.chunks) - plan.decodes, plan.tokens - plan.decodes, layers
         )
@@ -126,18 +129,10 @@ class Engine:
             self._pace.observe_host(waiting - began + time.perf_counter() - ended)
         return updates
 
-    def _plan(self, number: int) -> _Flight:
-        return _Flight(self.profiler.begin(number), self.scheduler.plan())
-
-    def _submit(self, flight: _Flight) -> Collect:
-        flight.collect = self._backend.submit(flight.plan.chunks, flight.spans)
-        return flight.collect
-
-    def _foresee(self, flight: _Flight) -> bool:
-        """Steps that are being timed do not overlap."""
-        if flight.spans is not None or self.profiler.times(self._steps + 1):
-            return False
-        return self.scheduler.foresee(flight.plan, unless=self._speculator.tempted)
+    def _submit_ahead(self, running: Plan) -> None:
+        if self.scheduler.foresee(running, unless=self._speculator.tempted) and not self.scheduler.idle:
+            plan = self.scheduler.plan()
+            self._ahead = _Flight(plan, self._backend.submit(plan.chunks))
 
     def warm_up(self) -> float:
         """Run one token, which shows the pace its floor. Returns how long that took."""

@@ -76,7 +76,8 @@ class Startup:
         usual_gpu_memory: str | None = None,
     ) -> None:
         self._model, self._options, self._stack, self._guest = model, options, stack, guest
-        budget, self._threads = choose_budget(options.memory), options.threads or usable_cores()
+        brief = brief_of(options, budget := choose_budget(options.memory), usual_gpu_memory)
+        self._threads = brief.threads
         if self._threads > (cores := usable_cores()):
             log.warning(
                 "--threads is %d, but only %d can run at once here. Lower it, or steps will crawl.",
@@ -93,7 +94,7 @@ class Startup:
         self._engine.start(
             Start(
                 folder=str(folder),
-                brief=brief_of(options, budget, usual_gpu_memory),
+                brief=brief,
                 evict=options.scheduler_policy == "max-utilization",
                 lockstep=options.batching == "lockstep",
                 lookup=options.speculate == "lookup",
