@@ -17,9 +17,9 @@ from forebay.options import Precision
 
 @contextmanager
 def open_backend(
-    name: object, threads: int | None = None, cache_bytes: int = 0, **precision: str
+    name: object, threads: int | None = None, cache_bytes: int = 0, max_model_len: int | None = None, **precision: str
 ) -> Iterator[CpuBackend]:
-    model = read_model(folder := locate(str(name), None))
+    model = read_model(folder := locate(str(name), None), max_model_len)
     sizes = {"threads": threads or usable_cores(), "sequences": 64, "most_kv_bytes": 1 << 30}
     backend = CpuBackend(model, open_weights(folder, tensors(model)), precision=Precision(**precision), **sizes)
     backend.load(cache_bytes=cache_bytes)

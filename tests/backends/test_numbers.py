@@ -19,7 +19,7 @@ from tests.support.devices import DTYPES, ON_GPU, open_torch, triton_device
 from tests.support.engines import answer, complete
 
 IDS = np.random.default_rng(0).integers(0, 211, 300).tolist()
-VARIED = [FAMILIES[index] for index in (2, 14, 15)]
+VARIED = [FAMILIES[index] for index in (2, 14, 15, 18, 23)]
 """Between them they use every option of every kernel. On a GPU each takes some seconds to compile."""
 
 

@@ -11,7 +11,21 @@ from forebay.backends.protocol import Sampler
 from forebay.engine.loop import Engine
 from forebay.engine.messages import Submit
 from forebay.models.registry import read_model
-from tests.support.checkpoints import FAMILIES, GPT2, LLAMA3, SMOL, TEXT, YARN, hub_folder, rope, save_random
+from tests.support.checkpoints import (
+    FAMILIES,
+    GEMMA,
+    GEMMA3_ROPE,
+    GPT2,
+    LLAMA3,
+    PHI4,
+    SMALL,
+    SMOL,
+    TEXT,
+    YARN,
+    hub_folder,
+    rope,
+    save_random,
+)
 from tests.support.engines import answer, complete, open_backend
 
 WIDE, NARROW = 3e-4, 2e-3
@@ -112,3 +126,40 @@ def test_yarn_lengthens_the_context(tmp_path):
     oracle = save_random(tmp_path, "qwen2", "float32", max_position_embeddings=175, **rope(**YARN))
     assert read_model(tmp_path).shape.context == 700
     assert error(tmp_path, oracle) < WIDE
+
+
+def rewrite_config(folder, dropped, **fields):
+    saved = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in saved.items() if k not in dropped} | fields))
+
+
+def test_gemma3_as_transformers_4_writes_it(tmp_path):
+    oracle = save_random(
+        tmp_path, "gemma3_text", "float32", sliding_window_pattern=2, rope_parameters=GEMMA3_ROPE, **GEMMA
+    )
+    old = {"rope_theta": 5000, "rope_local_base_freq": 300, "rope_scaling": {"rope_type": "linear", "factor": 8}}
+    rewrite_config(tmp_path, ("rope_parameters", "layer_types"), sliding_window_pattern=2, **old)
+    assert error(tmp_path, oracle) < WIDE
+
+
+def test_the_text_of_a_gemma3_that_also_reads_images(tmp_path):
+    eyes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    config = transformers.Gemma3Config(text_config=SMALL | GEMMA, vision_config=eyes, mm_tokens_per_image=4)
+    config.text_config.initializer_range = 0.2
+    torch.manual_seed(0)
+    (oracle := transformers.Gemma3ForConditionalGeneration(config).eval()).save_pretrained(tmp_path)
+    assert error(tmp_path, oracle) < WIDE
+
+
+def test_longrope_takes_its_long_factors_only_for_a_long_context(tmp_path):
+    oracle = save_random(tmp_path, "phi3", "float32", original_max_position_embeddings=100, **PHI4)
+    assert read_model(tmp_path).shape.context == 100
+    assert error(tmp_path, oracle, list(range(100))) < WIDE
+    assert read_model(tmp_path, 101).shape.context == 700
+    assert error(tmp_path, oracle, max_model_len=300) < 2 * WIDE  # Its frequencies round differently.

@@ -1,5 +1,6 @@
 """Real models from the hub, and small random ones that transformers saves."""
 
+import copy
 from functools import cache
 from pathlib import Path
 
@@ -27,6 +28,14 @@ TEXT = (
 )
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 100}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 45}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 9.0]}
+PHI4 = {"rope_parameters": LONGROPE | {"rope_theta": 5000.0, "partial_rotary_factor": 0.6}}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 0.8}
 
 
 def rope(**parameters):
@@ -52,6 +61,19 @@ FAMILIES = [
     ("gpt2", {}),
     ("gpt2", {"n_inner": 35, "activation_function": "relu", "scale_attn_by_inverse_layer_idx": True}),
     ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+    ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
+    ("gemma2", GEMMA | {"attention_bias": True, "layer_types": ["full_attention", "sliding_attention"]}),
+    ("gemma3_text", GEMMA | {"num_hidden_layers": 7, "num_key_value_heads": 1}),
+    (
+        "gemma3_text",
+        GEMMA | {"sliding_window_pattern": 2, "rope_parameters": GEMMA3_ROPE, "final_logit_softcapping": 5.0},
+    ),
+    ("phi3", {"sliding_window": 45}),
+    ("phi3", PHI4 | {"original_max_position_embeddings": 350, "tie_word_embeddings": True}),
+    ("granite", GRANITE),
+    ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    ("smollm3", {"num_hidden_layers": 5}),
+    ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 20, "mlp_bias": True}),
 ]
 
 
@@ -66,10 +88,15 @@ def save_random(folder, family="llama", dtype="bfloat16", shard_size="1GB", **co
     import transformers
 
     torch.manual_seed(0)
-    settings = (SMALL_GPT2 if family == "gpt2" else SMALL) | {"bos_token_id": 1, "eos_token_id": 2} | config
+    settings = (SMALL_GPT2 if family == "gpt2" else SMALL) | {
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": None,
+    }
+    settings |= copy.deepcopy(config)  # transformers writes into the rope settings.
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     for name, weight in model.named_parameters():
-        gain = weight.ndim == 1 and name.endswith("weight")
+        gain = weight.ndim == 1 and name.endswith("weight") and "gemma" not in family
         spread = 0.2 if weight.ndim == 1 else 1.2 * (settings.get("hidden_size") or settings["n_embd"]) ** -0.5
         weight.data.normal_(float(gain), spread)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)

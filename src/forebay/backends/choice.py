@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 INSTALL = "Install Forebay with its cuda extra: pip install '.[cuda]' in its checkout."
 
 
-def open_model(folder: Path, declared: bool = False) -> Stored:
-    return Stored(model := read_model(folder), open_weights(folder, tensors(model), declared))
+def open_model(folder: Path, max_model_len: int | None = None, declared: bool = False) -> Stored:
+    return Stored(model := read_model(folder, max_model_len), open_weights(folder, tensors(model), declared))
 
 
 def choose(model: Stored, draft: Stored | None, brief: Brief) -> Loader:

@@ -71,7 +71,9 @@ class Outcome:
     drawn: list[tuple[int, bytes] | None] = field(default_factory=list)
     """Each draw's token and score, or None where the logits were NaN or infinite."""
     finite: bool = True
-    """Whether the logits were sound at every scored position."""
+    """Whether the logits were sound at every scored position, or the vector is."""
+    vector: bytes = b""
+    """From an encoder, whose chunks are whole sequences: float32."""
 
 
 class Span(NamedTuple):

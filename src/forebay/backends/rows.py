@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forebay.backends.protocol import Chunk, Draw, Outcome
+from forebay.models.pooling import Pooling
 
 
 @dataclass(slots=True)
@@ -44,3 +48,10 @@ def rows_of(chunks: Sequence[Chunk]) -> tuple[list[Row], list[Outcome]]:
             rows.append(Row(chunk, position, draw, outcome, position + shift))
         tokens = chunk.end + shift
     return rows, outcomes
+
+
+def pool(pooling: Pooling, states: NDArray[np.float32], chunks: Sequence[Chunk], outcomes: list[Outcome]) -> None:
+    """From an encoder's states for a whole step."""
+    for chunk, outcome in zip(chunks, outcomes, strict=True):
+        vector, states = pooling.pool(states[: chunk.end]), states[chunk.end :]
+        outcome.vector, outcome.finite = vector.tobytes(), bool(np.isfinite(vector).all())

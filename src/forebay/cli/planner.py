@@ -19,7 +19,7 @@ RUNTIME, GRPC_RUNTIME, TORCH_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 200 * MIB,
 
 def declare(name: str, options: Options) -> tuple[Stored, Stored | None, Brief]:
     """Enough for a back end to know its sizes, but not to load."""
-    model = open_model(locate(name, options.revision, config_only=True), declared=True)
+    model = open_model(locate(name, options.revision, config_only=True), options.max_model_len, declared=True)
     draft = open_model(locate(other, None, config_only=True), declared=True) if (other := options.draft_model) else None
     return model, draft, brief_of(options, min(read_budget(options.memory), usable_memory()))
 

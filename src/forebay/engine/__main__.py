@@ -30,8 +30,9 @@ from forebay.memory import heap
 
 def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     settings: Start = inbox.get()
-    brief, guesser = settings.brief, open_model(Path(settings.draft_folder)) if settings.draft_folder else None
-    loader = choose(open_model(Path(settings.folder)), guesser, brief)
+    brief = settings.brief
+    guesser = open_model(Path(settings.draft_folder), brief.max_model_len) if settings.draft_folder else None
+    loader = choose(open_model(Path(settings.folder), brief.max_model_len), guesser, brief)
     send(Measured(loader.footprint, heap.resident()))
     inbox.get()
     backend, draft, footprint, resident = loader.load()

@@ -13,15 +13,18 @@ from safetensors import SafetensorError, safe_open
 
 from forebay.errors import StartupError
 from forebay.models.cache import state_of
-from forebay.models.config import read_json
 from forebay.models.files import shards
 from forebay.models.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, Format, Rows
 from forebay.models.gguf import weights as gguf_weights
-from forebay.models.ops import Tensor
+from forebay.models.json_files import read_json
+from forebay.models.ops import Tensor, plain_name
 
 DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
-# Checkpoints also store values that follow from the config: masks and frequencies.
-DERIVED = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq)$")
+# Checkpoints also store values that follow from the config, an encoder's heads, and what reads images.
+UNNEEDED = re.compile(
+    r"(\.attn\.(masked_)?bias|\.inv_freq|\.position_ids)$"
+    r"|^(pooler|cls|lm_head\.(dense|layer_norm|bias|decoder)|vision_tower|multi_modal_projector)\b"
+)
 HEAD, EMBEDDINGS = "lm_head.weight", ("embed_tokens.weight", "wte.weight")
 
 
@@ -58,21 +61,22 @@ class Declared:
 class Checkpoint:
     def __init__(self, folder: Path, needed: list[Tensor]) -> None:
         self.files = {path: state_of(path) for path in map(folder.joinpath, shards(folder))}
-        files = {name: file for file in map(_open, self.files) for name in file.keys()}  # noqa: SIM118
+        files = {plain_name(name): (file, name) for file in map(_open, self.files) for name in file.keys()}  # noqa: SIM118
+        unused = dict(files)
         self._stored: dict[Tensor, tuple[Any, str]] = {}
         for tensor in needed:
-            # A base model's checkpoint lacks the leading "model." or "transformer.".
-            name = tensor.name if tensor.name in files else tensor.name.partition(".")[2]
+            name = plain_name(tensor.name)
             if name not in files and name.endswith(EMBEDDINGS) and all(other.name != HEAD for other in needed):
                 name = HEAD  # A tied pair may be stored under either name.
             if name not in files:
                 raise StartupError(f"The weights in {folder} lack {tensor.name}. Check that config.json is theirs.")
-            self._stored[tensor] = files.pop(name), name
+            self._stored[tensor] = files[name]
+            unused.pop(name, None)
             self._check(tensor)
-        self._second_copy = files.pop(HEAD, None)
-        if unused := [name for name in files if not DERIVED.search(name)]:
+        self._second_copy = unused.pop(HEAD, None)
+        if extra := next((stored for name, (_, stored) in unused.items() if not UNNEEDED.search(name)), None):
             raise StartupError(
-                f"The weights in {folder} hold {unused[0]}, which the model in config.json has no use for, "
+                f"The weights in {folder} hold {extra}, which the model in config.json has no use for, "
                 "so its answers would be wrong. Check that config.json is theirs."
             )
 
@@ -87,20 +91,20 @@ class Checkpoint:
 
     def read(self, tensor: Tensor) -> Rows:
         file, name = self._stored[tensor]
-        tied = self._second_copy and name.endswith(EMBEDDINGS)
-        expected = _checksum(self._second_copy.get_tensor(HEAD)) if tied else None  # First, to hold one at a time.
+        tied = self._second_copy if name.endswith(EMBEDDINGS) else None
+        expected = _checksum(tied[0].get_tensor(tied[1])) if tied else None  # First, to hold one at a time.
         array: NDArray[Any] = file.get_tensor(name)
         if tied and _checksum(array) != expected:
             raise StartupError(
                 f"config.json ties the head to the embeddings, but {HEAD} differs from {name}. "
                 "Set tie_word_embeddings to false."
             )
-        return array.T if tensor.transposed else array
+        return (array.T if tensor.transposed else array)[tensor.rows]
 
     def _check(self, tensor: Tensor) -> None:
         file, name = self._stored[tensor]
         header = file.get_slice(name)
-        expected = list(tensor.shape[::-1] if tensor.transposed else tensor.shape)
+        expected = list(tensor.whole_shape[:: -1 if tensor.transposed else 1])
         if header.get_dtype() not in DTYPES:
             raise StartupError(f"{name} is stored as {header.get_dtype()}. Use weights in {', '.join(DTYPES)}.")
         if header.get_shape() != expected:

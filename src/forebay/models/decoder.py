@@ -1,4 +1,4 @@
-"""The pre-norm transformer block, and the final norm and head, that every family here shares."""
+"""The pre-norm transformer block, and the final norm and head, that every family of language models shares."""
 
 from dataclasses import dataclass
 
@@ -14,15 +14,21 @@ class Block:
     mlp_norm: Norm
     up: Linear
     down: Linear
+    out_norm: Norm | None = None
+    down_norm: Norm | None = None
 
     def attend(self, ops: Ops[T], h: T) -> T:
         qkv = ops.linear(ops.norm(h, self.attention_norm), self.qkv)  # [tokens, (heads + 2 kv_heads) * head_size]
         return ops.attention(qkv, self.attention)  # [tokens, heads * head_size]
 
     def finish(self, ops: Ops[T], attended: T, h: T) -> T:
-        h = ops.linear(attended, self.out, residual=h)  # [tokens, hidden]
+        h = _add(ops, h, attended, self.out, self.out_norm)  # [tokens, hidden]
         inner = ops.linear(ops.norm(h, self.mlp_norm), self.up)  # [tokens, intermediate]
-        return ops.linear(inner, self.down, residual=h)
+        return _add(ops, h, inner, self.down, self.down_norm)
+
+
+def _add(ops: Ops[T], h: T, x: T, layer: Linear, norm: Norm | None) -> T:
+    return ops.norm(ops.linear(x, layer), norm, residual=h) if norm else ops.linear(x, layer, residual=h)
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,10 @@ class Decoder:
     norm: Norm
     head: Linear
     positions: Linear | None = None
+    given_scale: float = 1.0
 
     def hidden(self, ops: Ops[T]) -> tuple[T, ...]:
-        h = ops.embed_tokens(self.tokens)
+        h = ops.embed_tokens(self.tokens, self.given_scale)
         if self.positions:
             h = ops.embed_positions(self.positions, residual=h)
         for block in self.blocks[:-1]:

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import msgspec
 
-from forebay.models.config import Count, Positive, read_json
+from forebay.models.config import Count, Positive
+from forebay.models.json_files import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]

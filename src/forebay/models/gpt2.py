@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
-from forebay.models.config import Count, activation, parse, unsupported
+from forebay.models.config import Count, activation, unsupported
 from forebay.models.decoder import Block, Decoder
+from forebay.models.json_files import parse
 from forebay.models.ops import Activation, Attention, Linear, Norm, Shape, Tensor
 
 ALIASES = {

@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from forebay.errors import StartupError
+from forebay.models import pooling
 from forebay.models.files import INDEX, shards
 from forebay.models.gguf.folder import described
 from forebay.models.registry import read_model
@@ -25,6 +26,7 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    *pooling.FILES,
 ]
 PROCESSOR_FILES = {"chat_template.json", "processor_config.json"}
 """transformers does not fetch these for a text model, so a copy is complete without them."""

@@ -1,19 +1,20 @@
-"""Llama, and the families that differ from it only in biases, windows and head norms: Mistral, Qwen2 and Qwen3.
+"""Llama, as parts that other families override, and the families that differ from it by a few lines.
 
 A default here is the one that transformers applies when config.json leaves the field out.
 """
 
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-import msgspec
-
-from forebay.models.config import Count, activation, parse, unsupported
+from forebay.models.config import Count, Positive, activation, unsupported
 from forebay.models.decoder import Block, Decoder
-from forebay.models.ops import Attention, Linear, Norm, Shape, Tensor
-from forebay.models.rotary import read_rotary
+from forebay.models.json_files import parse
+from forebay.models.ops import Attention, Linear, Norm, Rotary, Shape, Tensor
+from forebay.models.rotary import RotaryFields, read_rotary
 
 
-class Llama(msgspec.Struct, kw_only=True):
+class Llama(RotaryFields, kw_only=True, dict=True):
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
@@ -22,13 +23,32 @@ class Llama(msgspec.Struct, kw_only=True):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     hidden_act: str = "silu"
-    max_position_embeddings: Count = 2048
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
 
     norms_heads: ClassVar[bool] = False
+
+    @classmethod
+    def build(cls, config: dict[str, Any]) -> Decoder:
+        c = parse(config, cls)
+        if c.num_attention_heads % c.kv_heads:
+            remedy = f"It must divide num_attention_heads, {c.num_attention_heads}."
+            raise unsupported("num_key_value_heads", c.kv_heads, remedy)
+        return c.decoder()
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @cached_property
+    def rotary_and_context(self) -> tuple[Rotary, int]:
+        return read_rotary(self, self.head_size)
 
     def biases(self) -> tuple[bool, bool, bool]:
         """Whether the QKV, the attention output and the MLP projections have biases."""
@@ -37,54 +57,48 @@ class Llama(msgspec.Struct, kw_only=True):
     def window(self, layer: int) -> int | None:
         return None
 
-    @classmethod
-    def build(cls, config: dict[str, Any]) -> Decoder:
-        c = parse(config, cls)
-        hidden, inner, heads = c.hidden_size, c.intermediate_size, c.num_attention_heads
-        kv_heads, size = c.num_key_value_heads or heads, c.head_dim or hidden // heads
-        if heads % kv_heads:
-            raise unsupported("num_key_value_heads", kv_heads, f"It must divide num_attention_heads, {heads}.")
-        rotary, context = read_rotary(config, size, c.max_position_embeddings)
-        act = activation("hidden_act", c.hidden_act)
-        qkv_bias, out_bias, mlp_bias = c.biases()
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        return Norm(Tensor(f"{name}.weight", (width or self.hidden_size,)), self.rms_norm_eps)
 
-        # Keys and values that several heads share are 2% of SmolLM2, and make 40% of its divergence at four bits.
-        sensitive = ("embed_tokens" if c.tie_word_embeddings else "lm_head", *("k_proj", "v_proj") * (kv_heads < heads))
+    def linear(self, inputs: int, outputs: dict[str, int], bias: bool = False, **options: Any) -> Linear:
+        sensitive = ["embed_tokens" if self.tie_word_embeddings else "lm_head"]
+        if self.kv_heads < self.num_attention_heads:
+            sensitive += "k_proj", "v_proj"  # They are 2% of SmolLM2, and make 40% of its divergence at four bits.
+        weights = tuple(
+            Tensor(f"{name}.weight", (count, inputs), sensitive=name.rpartition(".")[2] in sensitive)
+            for name, count in outputs.items()
+        )
+        biases = tuple(Tensor(f"{name}.bias", (count,)) for name, count in outputs.items() if bias)
+        return Linear(weights, biases, **options)
 
-        def norm(name: str, width: int = hidden) -> Norm:
-            return Norm(Tensor(f"{name}.weight", (width,)), c.rms_norm_eps)
+    def block(self, layer: int, name: str) -> Block:
+        hidden, inner, size = self.hidden_size, self.intermediate_size, self.head_size
+        attn, mlp, (qkv_bias, out_bias, mlp_bias) = f"{name}.self_attn", f"{name}.mlp", self.biases()
+        queries, keys = self.num_attention_heads * size, self.kv_heads * size
+        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
+        up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        query_norm, key_norm = (self.norm(f"{attn}.{part}_norm", size) if self.norms_heads else None for part in "qk")
+        return Block(
+            attention_norm=self.norm(f"{name}.input_layernorm"),
+            qkv=self.linear(hidden, qkv, qkv_bias),
+            attention=Attention(
+                layer, size**-0.5, self.rotary_and_context[0], self.window(layer), query_norm, key_norm
+            ),
+            out=self.linear(queries, {f"{attn}.o_proj": hidden}, out_bias),
+            mlp_norm=self.norm(f"{name}.post_attention_layernorm"),
+            up=self.linear(hidden, up, mlp_bias, activation=activation("hidden_act", self.hidden_act), gated=True),
+            down=self.linear(inner, {f"{mlp}.down_proj": hidden}, mlp_bias),
+        )
 
-        def linear(inputs: int, outputs: dict[str, int], bias: bool = False, **options: Any) -> Linear:
-            weights = tuple(
-                Tensor(f"{name}.weight", (count, inputs), sensitive=name.endswith(sensitive))
-                for name, count in outputs.items()
-            )
-            biases = tuple(Tensor(f"{name}.bias", (count,)) for name, count in outputs.items() if bias)
-            return Linear(weights, biases, **options)
-
-        def block(layer: int) -> Block:
-            name = f"model.layers.{layer}"
-            attn, mlp = f"{name}.self_attn", f"{name}.mlp"
-            qkv = {f"{attn}.q_proj": heads * size, f"{attn}.k_proj": kv_heads * size, f"{attn}.v_proj": kv_heads * size}
-            up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-            head_norms = [norm(f"{attn}.{part}_norm", size) for part in "qk" if c.norms_heads]
-            return Block(
-                attention_norm=norm(f"{name}.input_layernorm"),
-                qkv=linear(hidden, qkv, qkv_bias),
-                attention=Attention(layer, size**-0.5, rotary, c.window(layer), *head_norms),
-                out=linear(heads * size, {f"{attn}.o_proj": hidden}, out_bias),
-                mlp_norm=norm(f"{name}.post_attention_layernorm"),
-                up=linear(hidden, up, mlp_bias, activation=act, gated=True),
-                down=linear(inner, {f"{mlp}.down_proj": hidden}, mlp_bias),
-            )
-
-        tokens = linear(hidden, {"model.embed_tokens": c.vocab_size})
+    def decoder(self) -> Decoder:
+        vocab, layers, hidden = self.vocab_size, self.num_hidden_layers, self.hidden_size
+        tokens, context = self.linear(hidden, {"model.embed_tokens": vocab}), self.rotary_and_context[1]
         return Decoder(
-            shape=Shape(c.vocab_size, c.num_hidden_layers, heads, kv_heads, size, context, hidden),
+            shape=Shape(vocab, layers, self.num_attention_heads, self.kv_heads, self.head_size, context, hidden),
             tokens=tokens,
-            blocks=tuple(map(block, range(c.num_hidden_layers))),
-            norm=norm("model.norm"),
-            head=tokens if c.tie_word_embeddings else linear(hidden, {"lm_head": c.vocab_size}),
+            blocks=tuple(self.block(layer, f"model.layers.{layer}") for layer in range(layers)),
+            norm=self.norm("model.norm"),
+            head=tokens if self.tie_word_embeddings else self.linear(hidden, {"lm_head": vocab}),
         )
 
 
@@ -127,3 +141,80 @@ class Qwen3(Qwen2, kw_only=True):
 
     def biases(self) -> tuple[bool, bool, bool]:
         return self.attention_bias, self.attention_bias, False
+
+
+class SmolLM3(Mistral, kw_only=True):
+    """Some layers have no rotary embeddings, and only those may have a window."""
+
+    num_key_value_heads: Count | None = 4
+    max_position_embeddings: Count = 32_768
+    rope_theta: float = 2e6
+    tie_word_embeddings: bool = True
+    use_sliding_window: bool = False
+    sliding_window: Count | None = None
+    no_rope_layers: list[int] | None = None
+    no_rope_layer_interval: Count = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.no_rope_layers is not None and len(self.no_rope_layers) < self.num_hidden_layers:
+            raise ValueError(f"no_rope_layers must list all {self.num_hidden_layers} layers")
+
+    def biases(self) -> tuple[bool, bool, bool]:
+        return Llama.biases(self)
+
+    def turns(self, layer: int) -> bool:
+        return bool(self.no_rope_layers[layer] if self.no_rope_layers else (layer + 1) % self.no_rope_layer_interval)
+
+    def window(self, layer: int) -> int | None:
+        return (
+            super().window(layer) if self.use_sliding_window and (self.layer_types or not self.turns(layer)) else None
+        )
+
+    def block(self, layer: int, name: str) -> Block:
+        block = super().block(layer, name)
+        return block if self.turns(layer) else replace(block, attention=replace(block.attention, rotary=None))
+
+
+class Granite(Llama, kw_only=True):
+    embedding_multiplier: float = 1.0
+    attention_multiplier: Positive = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: Positive = 1.0
+
+    def block(self, layer: int, name: str) -> Block:
+        block = super().block(layer, name)
+        out, down = (replace(each, scale=self.residual_multiplier) for each in (block.out, block.down))
+        return replace(block, attention=replace(block.attention, scale=self.attention_multiplier), out=out, down=down)
+
+    def decoder(self) -> Decoder:
+        model, scale = super().decoder(), self.embedding_multiplier
+        tokens, head = replace(model.tokens, scale=scale), replace(model.head, scale=1 / self.logits_scaling)
+        return replace(model, tokens=tokens, given_scale=scale, head=head)
+
+
+class Phi3(Llama, kw_only=True):
+    """Queries, keys and values are one stored matrix, and so are the MLP's gate and its values."""
+
+    max_position_embeddings: Count = 4096
+    original_max_position_embeddings: Count | None = 4096
+    rms_norm_eps: float = 1e-5
+    sliding_window: Count | None = None
+
+    rope_aliases: ClassVar[dict[str, str]] = {"su": "longrope", "yarn": "longrope"}
+    turns_in_part: ClassVar[bool] = True
+
+    def biases(self) -> tuple[bool, bool, bool]:
+        return False, False, False
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window
+
+    def block(self, layer: int, name: str) -> Block:
+        block, inner = super().block(layer, name), self.intermediate_size
+        half = Tensor(f"{name}.mlp.gate_up_proj.weight", (inner, self.hidden_size))
+        return replace(
+            block,
+            qkv=self.linear(self.hidden_size, {f"{name}.self_attn.qkv_proj": block.qkv.outputs}),
+            up=replace(block.up, weights=(replace(half, after=inner), replace(half, before=inner))),
+        )

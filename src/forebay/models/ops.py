@@ -4,12 +4,16 @@ A layer only describes: it names checkpoint tensors and their shapes. A back end
 are stored, so a model's size and structure are known from its config alone.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from enum import IntEnum
 from typing import Protocol, TypeVar
 
+from forebay.models.pooling import Pooling
+
 T = TypeVar("T")
+_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|bert|roberta)\.)+")
 
 
 class Activation(IntEnum):
@@ -17,6 +21,7 @@ class Activation(IntEnum):
     SILU = 1
     GELU_TANH = 2
     RELU = 3
+    GELU = 4
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,22 @@ class Tensor:
     transposed: bool = False
     sensitive: bool = False
     """Whether its errors count for much more than its size, so that quantizing should give it more bits."""
+    before: int = 0
+    after: int = 0
+    """Rows of the stored tensor that are not this one's."""
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.before + self.shape[0] + self.after, *self.shape[1:]
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.before, self.before + self.shape[0])
 
 
 @dataclass(frozen=True)
 class Linear:
-    """activation(x @ weights.T + biases), with several weights laid end to end as one product.
+    """scale * activation(x @ weights.T + biases), with several weights laid end to end as one product.
 
     When `gated`, there are two weights and the result is activation(first) * second. It takes no residual.
     """
@@ -41,6 +57,14 @@ class Linear:
     biases: tuple[Tensor, ...] = ()
     activation: Activation = Activation.NONE
     gated: bool = False
+    scale: float = 1.0
+    cap: float | None = None
+    """A result y becomes cap * tanh(y / cap)."""
+
+    @property
+    def stored(self) -> "Linear":
+        """What its weights are kept under, so that a tied head shares them with the embeddings."""
+        return Linear(self.weights, self.biases, gated=self.gated)
 
     @property
     def inputs(self) -> int:
@@ -58,11 +82,13 @@ class Norm:
     gain: Tensor
     eps: float
     bias: Tensor | None = None
+    base: float = 0.0
+    """Added to every gain."""
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """Dimension i of a head turns with dimension i + half, by position * frequencies[i]."""
+    """Dimension i of a head turns with i + len(frequencies), by position * frequencies[i]. Any others stay."""
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
@@ -70,7 +96,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention over one layer's KV. A token sees the last `window` tokens, itself included."""
+    """Attention over one layer's KV. A token sees the last `window` tokens, itself included, or in an encoder all."""
 
     layer: int
     scale: float
@@ -78,6 +104,8 @@ class Attention:
     window: int | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    cap: float | None = None
+    """A score s becomes cap * tanh(s / cap)."""
 
 
 @dataclass(frozen=True)
@@ -89,16 +117,27 @@ class Shape:
     head_size: int
     context: int
     hidden: int
+    pooling: Pooling | None = None
+    """Only an encoder has it. Its tokens all see one another, and it gives a vector in place of logits."""
+
+    @property
+    def whole_tokens(self) -> int:
+        """The most that have to be in one step together."""
+        return self.context if self.pooling else 1
 
 
 class Ops(Protocol[T]):
     """What a back end offers a model. A T is a [tokens, width] value that only the back end can read."""
 
-    def embed_tokens(self, table: Linear) -> T: ...
+    def embed_tokens(self, table: Linear, given_scale: float = 1.0) -> T:
+        """The table's rows take its scale, and those that a request brings take `given_scale`."""
+        ...
 
-    def embed_positions(self, table: Linear, residual: T) -> T: ...
+    def embed_positions(self, table: Linear, residual: T) -> T:
+        """Positions past the table's end get its last row."""
+        ...
 
-    def norm(self, x: T, layer: Norm) -> T: ...
+    def norm(self, x: T, layer: Norm, residual: T | None = None) -> T: ...
 
     def linear(self, x: T, layer: Linear, residual: T | None = None) -> T: ...
 
@@ -116,7 +155,7 @@ class Model(Protocol):
         ...
 
     def logits(self, ops: Ops[T], hidden: tuple[T, ...]) -> T:
-        """The rest, for some rows of `hidden`. Most prompt tokens never need it."""
+        """The rest, for some rows of `hidden`. Most prompt tokens never need it, and an encoder has none."""
         ...
 
 
@@ -137,6 +176,11 @@ def parts(model: Model, kind: type[T]) -> list[T]:
 
 def tensors(model: Model) -> list[Tensor]:
     return parts(model, Tensor)
+
+
+def plain_name(name: str) -> str:
+    """Without the wrappers' names, which depend on the class that a checkpoint or an adapter was saved from."""
+    return _WRAPPERS.sub("", name)
 
 
 def name_of(*weights: Tensor) -> str:

@@ -1,21 +1,35 @@
 """From a folder's config.json to a model, or to a refusal that names the field."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from forebay.models.config import parse, read_json, unsupported
+from forebay.models.bert import Bert, Roberta
+from forebay.models.config import unsupported
+from forebay.models.gemma import Gemma2, Gemma3
 from forebay.models.gpt2 import GPT2
-from forebay.models.llama import Llama, Mistral, Qwen2, Qwen3
+from forebay.models.json_files import parse, read_json
+from forebay.models.llama import Granite, Llama, Mistral, Phi3, Qwen2, Qwen3, SmolLM3
 from forebay.models.ops import Model
+from forebay.models.pooling import Pooling, read_pooling
 
-# model_type: the architecture that generates text, and its builder.
-FAMILIES: dict[str, tuple[str, Callable[[dict[str, Any]], Model]]] = {
-    "gpt2": ("GPT2LMHeadModel", GPT2.build),
-    "llama": ("LlamaForCausalLM", Llama.build),
-    "mistral": ("MistralForCausalLM", Mistral.build),
-    "qwen2": ("Qwen2ForCausalLM", Qwen2.build),
-    "qwen3": ("Qwen3ForCausalLM", Qwen3.build),
+# model_type: the architecture, and its config.
+FAMILIES: dict[str, tuple[str, type[Llama | GPT2 | Bert]]] = {
+    "gemma2": ("Gemma2ForCausalLM", Gemma2),
+    "gemma3": ("Gemma3ForConditionalGeneration", Gemma3),
+    "gemma3_text": ("Gemma3ForCausalLM", Gemma3),
+    "gpt2": ("GPT2LMHeadModel", GPT2),
+    "granite": ("GraniteForCausalLM", Granite),
+    "llama": ("LlamaForCausalLM", Llama),
+    "mistral": ("MistralForCausalLM", Mistral),
+    "phi3": ("Phi3ForCausalLM", Phi3),
+    "qwen2": ("Qwen2ForCausalLM", Qwen2),
+    "qwen3": ("Qwen3ForCausalLM", Qwen3),
+    "smollm3": ("SmolLM3ForCausalLM", SmolLM3),
+    "bert": ("BertModel", Bert),
+    "roberta": ("RobertaModel", Roberta),
+    "xlm-roberta": ("XLMRobertaModel", Roberta),
 }
 
 # Fields that change the maths wherever some runtime honours them, with the value that leaves it alone.
@@ -33,15 +47,17 @@ NEUTRAL: dict[str, object] = {
     "quantization": None,
     "quantization_config": None,
     "rope_interleaved": False,
+    "use_bidirectional_attention": False,
     "use_mrope": False,
 }
 
 
-def read_model(folder: Path) -> Model:
-    return build_model(read_json(folder / "config.json", dict[str, Any]))
+def read_model(folder: Path, max_model_len: int | None = None) -> Model:
+    config = read_json(folder / "config.json", dict[str, Any]) | {"max_model_len": max_model_len}
+    return build_model(config, partial(read_pooling, folder))
 
 
-def build_model(config: dict[str, Any]) -> Model:
+def build_model(config: dict[str, Any], pooling: Callable[[], Pooling] = Pooling) -> Model:
     known = f"It runs {', '.join(name for name, _ in FAMILIES.values())}."
     named = parse(config.get("architectures") or [], list[str], "architectures in config.json")
     kind = str(config.get("model_type"))
@@ -51,10 +67,13 @@ def build_model(config: dict[str, Any]) -> Model:
         )
     if kind not in FAMILIES:
         raise unsupported("model_type", f"{kind} ({named[0]})" if named else kind, known)
-    architecture, build = FAMILIES[kind]
-    if named and architecture.lower() not in map(str.lower, named):
+    architecture, family = FAMILIES[kind]
+    accepted = {architecture, architecture.replace("Model", "ForMaskedLM")}  # Tuned encoders often keep that name.
+    if named and set(map(str.lower, accepted)).isdisjoint(map(str.lower, named)):
         raise unsupported("architectures", named, known)
+    if kind == "gemma3":  # Its images are refused at the door.
+        config = config | parse(config.get("text_config") or {}, dict[str, Any], "text_config in config.json")
     for field, neutral in NEUTRAL.items():
-        if config.get(field) not in (None, neutral):
+        if field not in family.__struct_fields__ and config.get(field) not in (None, neutral):
             raise unsupported(field, config[field])
-    return build(config)
+    return family.build(config, pooling()) if issubclass(family, Bert) else family.build(config)

@@ -6,12 +6,27 @@ a last bit is worth 0.006 radians.
 
 import math
 from ctypes import c_float
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
-from forebay.models.config import Count, Positive, parse, unsupported
+from forebay.models.config import Count, Positive, unsupported
+from forebay.models.json_files import parse
 from forebay.models.ops import Rotary
+
+
+class RotaryFields(msgspec.Struct, kw_only=True):
+    max_position_embeddings: Count = 2048
+    original_max_position_embeddings: Count | None = None
+    rope_theta: float = 10_000
+    partial_rotary_factor: float | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    max_model_len: int | None = None
+    """The context that the server was asked for."""
+
+    rope_aliases: ClassVar[dict[str, str]] = {}
+    turns_in_part: ClassVar[bool] = False
 
 
 class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -30,9 +45,12 @@ class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     def magnitude(self) -> float:
         return 1.0
 
-    def reach(self) -> int:
-        """The positions that it makes usable, where a config leaves max_position_embeddings as it was."""
-        return 0
+    def reach(self, context: int) -> int:
+        """The positions that it makes usable, given max_position_embeddings."""
+        return context
+
+    def serving(self, length: int | None, half: int) -> Self:
+        return self
 
 
 class LinearScaling(Unscaled, kw_only=True):
@@ -79,8 +97,37 @@ class YarnScaling(Unscaled, kw_only=True):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
-    def reach(self) -> int:
-        return int(self.factor * self.original_max_position_embeddings)
+    def reach(self, context: int) -> int:
+        return max(context, int(self.factor * self.original_max_position_embeddings))
+
+
+class LongRope(Unscaled, kw_only=True):
+    """transformers changes to the long factors, and starts again, when a text outgrows the original context.
+
+    KV that is to be shared needs one set for all requests. So they serve only if a longer context is asked for.
+    """
+
+    short_factor: list[Positive]
+    long_factor: list[Positive]
+    attention_factor: float | None = None
+    long: bool = False
+
+    def serving(self, length: int | None, half: int) -> Self:
+        for name in ("short_factor", "long_factor"):
+            if len(factors := getattr(self, name)) != half:
+                raise unsupported(name, factors, f"It must have {half} numbers.")
+        return msgspec.structs.replace(self, long=(length or 0) > self.original_max_position_embeddings)
+
+    def scaled(self, frequency: float, index: int, half: int) -> float:
+        return frequency / (self.long_factor if self.long else self.short_factor)[index]
+
+    def magnitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        return math.sqrt(1 + math.log(max(self.factor, 1), max(self.original_max_position_embeddings, 2)))
+
+    def reach(self, context: int) -> int:
+        return context if self.long else min(context, self.original_max_position_embeddings)
 
 
 class Divided(Unscaled, kw_only=True):
@@ -97,6 +144,7 @@ SCALINGS: dict[str, type[Unscaled]] = {
     "divided": Divided,
     "linear": LinearScaling,
     "llama3": Llama3Scaling,
+    "longrope": LongRope,
     "yarn": YarnScaling,
 }
 
@@ -105,35 +153,36 @@ def _ramp(x: float, low: float, high: float) -> float:
     return min(max((x - low) / ((high - low) or 1e-3), 0), 1)
 
 
-def read_rotary(config: dict[str, Any], head_size: int, context: int) -> tuple[Rotary, int]:
-    """Also returns the context, which scaling may lengthen."""
-    field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    settings = {
-        "rope_theta": config.get("rope_theta", 10_000),
-        "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
+def read_rotary(config: RotaryFields, head_size: int) -> tuple[Rotary, int]:
+    """Also returns the context, which scaling may change."""
+    field, context = "rope_scaling" if config.rope_scaling else "rope_parameters", config.max_position_embeddings
+    settings: dict[str, Any] = {
+        "rope_theta": config.rope_theta,
+        "partial_rotary_factor": config.partial_rotary_factor or 1,
         "original_max_position_embeddings": context,
     }
-    written = parse(config.get(field) or {}, dict[str, Any], field)
+    written = (config.rope_parameters or {}) | (config.rope_scaling or {})
     settings |= {k: v for k, v in written.items() if v is not None or k == "truncate"}  # There, null means false.
-    if original := config.get("original_max_position_embeddings"):
+    if original := config.original_max_position_embeddings:
         settings["original_max_position_embeddings"] = original
-    if (share := settings.pop("partial_rotary_factor")) != 1:
+    share = settings.pop("partial_rotary_factor")
+    if share != 1 and not (config.turns_in_part and isinstance(share, float) and 0 < share < 1):
         raise unsupported("partial_rotary_factor", share)
-    if head_size % 2:
+    if (size := int(head_size * share)) % 2 or not size:
         raise unsupported("head_dim", head_size, "Rotary embeddings need an even head size.")
     kind = str(settings.pop("rope_type", settings.pop("type", "default")))
-    if kind not in SCALINGS:
+    if (kind := config.rope_aliases.get(kind, kind)) not in SCALINGS:
         raise unsupported(f"{field}.rope_type", kind, f"It has {', '.join(SCALINGS)}.")
     where = f"{field} in config.json"
-    if kind == "yarn" and "factor" not in settings:
+    if kind in ("yarn", "longrope") and "factor" not in settings:
         trained = parse(
             {name: settings[name] for name in Unscaled.__struct_fields__ if name in settings}, Unscaled, where
         )
         settings["factor"] = context / trained.original_max_position_embeddings
-    scaling = parse(settings, SCALINGS[kind], where)
+    scaling = parse(settings, SCALINGS[kind], where).serving(config.max_model_len, size // 2)
     frequencies = []
-    for index in range(head_size // 2):
-        wavelength = c_float(scaling.rope_theta ** c_float(2 * index / head_size).value).value
+    for index in range(size // 2):
+        wavelength = c_float(scaling.rope_theta ** c_float(2 * index / size).value).value
         frequency = c_float(1 / wavelength).value
-        frequencies.append(scaling.scaled(frequency, index, head_size // 2))
-    return Rotary(tuple(frequencies), scaling.magnitude()), max(context, scaling.reach())
+        frequencies.append(scaling.scaled(frequency, index, size // 2))
+    return Rotary(tuple(frequencies), scaling.magnitude()), scaling.reach(context)

@@ -12,7 +12,7 @@ import numpy as np
 
 from forebay.errors import ForebayError, InvalidRequest, StartupError
 from forebay.memory.plan import read_budget
-from forebay.models.config import read_json
+from forebay.models.json_files import read_json
 from forebay.options import Options
 from forebay.pipelines import config as configs
 from forebay.pipelines.admission import Admitting

@@ -86,7 +86,7 @@ class Startup:
             )
         self._engine = stack.enter_context(closing(EngineProcess()))
         folder = locate(model, options.revision)
-        shape = read_model(folder).shape
+        shape = read_model(folder, options.max_model_len).shape
         draft = locate(options.draft_model, None) if options.draft_model else None
         self._planner = Planner(
             budget, shape, options, grpc, soft_prompts.Settings.of(options, shape.hidden), not guest, repository

@@ -66,7 +66,9 @@ def _class_name(tokenizer: Tokenizer, settings: dict[str, Any], model: dict[str,
     model_type = model.get("model_type", "")
     declared = settings.get("tokenizer_class") or model.get("tokenizer_class") or _CLASS_OF_MODEL.get(model_type, "")
     name: str = declared.removesuffix("Fast")
-    if model_type == "mistral" or (name == "LlamaTokenizer" and isinstance(tokenizer.decoder, decoders.ByteLevel)):
+    if model_type in ("mistral", "phi3") or (
+        name == "LlamaTokenizer" and isinstance(tokenizer.decoder, decoders.ByteLevel)
+    ):
         return ""
     return name
 

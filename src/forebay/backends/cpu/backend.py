@@ -15,7 +15,7 @@ from forebay.backends.cpu.target import PAGE, host
 from forebay.backends.cpu.weight_cache import fill_or_map
 from forebay.backends.cpu.weights import Weights
 from forebay.backends.protocol import Chunk, Collect, Costs, Outcome, Span
-from forebay.backends.rows import rows_of
+from forebay.backends.rows import pool, rows_of
 from forebay.backends.scores import MOST_ALTERNATIVES, record_size
 from forebay.memory.plan import Footprint
 from forebay.models.checkpoint import Source
@@ -45,7 +45,7 @@ class CpuBackend:
     ) -> None:
         shape = self.shape = model.shape
         workspace = self._workspace = Arena()
-        self.step_tokens = max(STEP_TOKENS, 2 * sequences)
+        self.step_tokens = max(STEP_TOKENS, 2 * sequences, shape.whole_tokens)
         formats = Formats(checkpoint, precision, draft)
         self.kv = KvStore(shape, formats.kv, most_kv_bytes)
         self._weights, self._files = Weights(checkpoint, formats.of), checkpoint.files
@@ -57,7 +57,8 @@ class CpuBackend:
         )
         self._hidden = model.hidden(body)
         self._chosen = tuple(head.value(value.width) for value in self._hidden)
-        self._picker = Picker(model.logits(head, self._chosen).buffer, shape.vocab)
+        logits = model.logits(head, self._chosen)
+        self._picker = Picker(logits.buffer, logits.width)
         self._body, self._head = body.program, head.program
         self._programs = (self._body, self._head, self._picker.sample, self._picker.score)
         self._scratch = workspace.zeros((threads, host().padded(max(p.scratch_floats for p in self._programs))))
@@ -96,6 +97,8 @@ class CpuBackend:
     def run(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> list[Outcome]:
         self._team.run(self._body, *self._batch.fill(chunks), spans=spans)
         rows, outcomes = rows_of(chunks)
+        if self.shape.pooling:
+            pool(self.shape.pooling, self._hidden[0].buffer[:, : self.shape.hidden], chunks, outcomes)
         for first in range(0, len(rows), LOGIT_ROWS):
             some = rows[first : first + LOGIT_ROWS]
             places = [row.place for row in some]

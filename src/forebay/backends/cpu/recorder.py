@@ -53,17 +53,17 @@ class Recorder:
         weakref.finalize(value, spare.append, buffer).atexit = False
         return value
 
-    def embed_tokens(self, table: Linear) -> Value:
-        out = self._embed(self._batch.tokens, table, None)
+    def embed_tokens(self, table: Linear, given_scale: float = 1.0) -> Value:
+        out = self._embed(self._batch.tokens, table, None, given_scale)
         self._batch.embeddings = out.buffer[:, : out.width]
         return out
 
     def embed_positions(self, table: Linear, residual: Value) -> Value:
         return self._embed(self._batch.positions, table, residual)
 
-    def norm(self, x: Value, layer: Norm) -> Value:
+    def norm(self, x: Value, layer: Norm, residual: Value | None = None) -> Value:
         out = self.value(x.width)
-        self._norm(x.buffer, x.stride, layer, x.width // layer.gain.shape[0], out.buffer)
+        self._norm(x.buffer, x.stride, layer, x.width // layer.gain.shape[0], out.buffer, residual)
         return out
 
     def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
@@ -88,6 +88,8 @@ class Recorder:
                 bias=packed.bias,
                 activation=Activation.NONE if gates else layer.activation,
                 gated=gated,
+                scale=float(layer.scale),
+                cap=float(layer.cap or 0),
                 other=(residual or out).buffer[:, column:],
                 combine=MULTIPLY if gates else ADD * (residual is not None),
                 out=out.buffer[:, column:],
@@ -113,7 +115,7 @@ class Recorder:
             kv_heads=shape.kv_heads,
             turns=turns.buffer,
             turns_stride=turns.stride,
-            rotates=layer.rotary is not None,
+            half=len(layer.rotary.frequencies) if layer.rotary else 0,
             slots=batch.slots,
             **shared,
         )
@@ -125,10 +127,11 @@ class Recorder:
             Grid(rows=1, count=BLOCKS),
             scratch_floats=running + (target.rows + 1) * STRIDE + _staged_floats(QUERY_ROWS, size),
             blocks=batch.blocks,
-            positions=batch.positions,
+            horizons=batch.horizons,
             page_tables=batch.page_tables,
             group=shape.heads // shape.kv_heads,
-            scale=layer.scale,
+            scale=float(layer.scale),
+            cap=float(layer.cap or 0),
             window=min(layer.window or shape.context, shape.context),
             out=out.buffer,
             out_stride=out.stride,
@@ -136,7 +139,7 @@ class Recorder:
         )
         return out
 
-    def _embed(self, ids: NDArray[np.int64], table: Linear, residual: Value | None) -> Value:
+    def _embed(self, ids: NDArray[np.int64], table: Linear, residual: Value | None, given_scale: float = 1.0) -> Value:
         [packed], out = self._weights.packed(table), self.value(table.inputs)
         self.program.add(
             f"{name_of(*table.weights)}: look-up",
@@ -145,7 +148,10 @@ class Recorder:
             scratch_floats=BLOCK * host().panel,
             ids=ids,
             weights=packed.panels,
+            last=table.outputs - 1,
             width=table.inputs,
+            scale=float(table.scale),
+            given_scale=float(given_scale),
             residual=(residual or out).buffer,
             has_residual=residual is not None,
             out=out.buffer,
@@ -153,7 +159,15 @@ class Recorder:
         )
         return out
 
-    def _norm(self, x: NDArray[np.float32], stride: int, layer: Norm, runs: int, out: NDArray[np.float32]) -> None:
+    def _norm(
+        self,
+        x: NDArray[np.float32],
+        stride: int,
+        layer: Norm,
+        runs: int,
+        out: NDArray[np.float32],
+        residual: Value | None = None,
+    ) -> None:
         width = layer.gain.shape[0]
         self.program.add(
             name_of(layer.gain),
@@ -165,7 +179,10 @@ class Recorder:
             gain=self._weights.vector(layer.gain, width),
             bias=self._weights.vector(layer.bias, width),
             centred=layer.bias is not None,
+            base=float(layer.base),
             eps=float(layer.eps),
+            residual=residual.buffer if residual else out,
+            has_residual=residual is not None,
             out=out,
         )
 

@@ -20,7 +20,7 @@ STRIDE = SEGMENT + 16
 """Words between that operand's rows. A constant needs no register per row, and the extra line spreads cache sets."""
 QUERY_ROWS = 48
 """The most (token, head) queries in one attention job, which share each span of keys while it is in cache."""
-COUNTS, HEADER, INSTRUCTION = 8, 4, 20
+COUNTS, HEADER, INSTRUCTION = 8, 4, 24
 """In 64-bit words: a run's row counts; an instruction's (kernel, count, rows per job, groups); it and its arguments."""
 CLOCK = COUNTS - 1
 """The last of those counts is the clock to time instructions by, or -1."""

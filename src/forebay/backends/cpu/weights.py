@@ -54,7 +54,7 @@ class Weights:
         return values
 
     def packed(self, layer: Linear) -> list[Packed]:
-        if layer not in self._packed:
+        if (layer := layer.stored) not in self._packed:
             runs: list[list[Tensor]] = []
             for last, weight in zip((None, *layer.weights), layer.weights, strict=False):
                 whole = last and (layer.gated or last.shape[0] % host().panel == 0)
@@ -81,7 +81,7 @@ class Weights:
         for fill in self._in_order():
             shape, stored = fill.tensor.shape, self._checkpoint.format_of(fill.tensor)
             filled += fill.out.nbytes + HUGE_PAGE
-            read = prod(shape) * (stored.bits + 2 * bool(stored.scales)) // 8
+            read = prod(fill.tensor.whole_shape) * (stored.bits + 2 * bool(stored.scales)) // 8
             strip = min(shape[0], packing.strip_rows(shape[-1])) * prod(shape[1:]) * packing.STRIP_COPIES
             peak = max(peak, min(filled, self.arena.used) + read + strip)
         return peak

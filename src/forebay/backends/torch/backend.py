@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 import torch
 
 from forebay.backends.protocol import Chunk, Collect, Outcome, Span
-from forebay.backends.rows import Row, rows_of
+from forebay.backends.rows import Row, pool, rows_of
 from forebay.backends.torch.batch import Batch, Step, length, padding
 from forebay.backends.torch.devices import Device, Graphed, Mark, Work, out_of_memory
 from forebay.backends.torch.forward import Fixtures, Forward, Value
@@ -81,12 +81,15 @@ class TorchBackend:
     def submit(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> Collect:
         began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         marks = self._marks = None if spans is None else [("", self._device.mark())]
-        step, (rows, outcomes) = Step(chunks, self._drawing_rows), rows_of(chunks)
+        step, (rows, outcomes) = Step(chunks, self._drawing_rows, not self.shape.pooling), rows_of(chunks)
         self._staging.turn()
         self._staging.send(step.page_tables, self.fixed.page_tables)
         if len(step.embeddings):
             self._staging.send(step.embeddings, self.fixed.embeddings.view(-1))
         deliveries = self._in_pieces(step, rows)
+        if pooling := self.shape.pooling:
+            states = self._staging.fetch(self.fixed.embeddings[: step.tokens])
+            deliveries.append(partial(pool, pooling, states, chunks, outcomes))
         self.fixed.previous.copy_(self._drawn)
         self._drawing_rows = [end - 1 for end in accumulate(len(c.scored) + len(c.draws) for c in chunks)]
         done, self._marks = self._device.mark(), None
@@ -111,13 +114,13 @@ class TorchBackend:
             self._piece = self.step_tokens
         deliveries, first = [], 0
         while first < step.tokens:
-            stop = min(step.tokens, first + self._piece)
+            stop = step.cut(first, self._piece)
             try:
                 deliveries += self._launch(step, first, stop, rows)
                 first = stop
                 continue
             except RuntimeError as error:
-                if not out_of_memory(error) or stop - first == 1:
+                if not out_of_memory(error) or stop == step.cut(first, 1):
                     raise
             self._piece, self._shrunk_at = (stop - first) // 2, time.monotonic()
             log.warning("The GPU ran out of memory, so steps run %d tokens at a time for a while.", self._piece)
@@ -129,6 +132,8 @@ class TorchBackend:
         layout, flat = step.piece(first, stop, self._sizes, fixed.kv.spare_slot)
         self._staging.send(flat, self._flat)
         self._replay(layout, partial(self._body, layout))
+        if self.shape.pooling:  # An encoder is given no embeddings, so their buffer can gather the pieces' states.
+            fixed.embeddings[first:stop] = self._hidden[0][: stop - first]
         deliveries = []
         begin, end = (bisect_left(rows, place, key=lambda row: row.place) for place in (first, stop))
         for start in range(begin, end, most):

@@ -11,7 +11,7 @@ from torch import Tensor
 from forebay.backends.protocol import Chunk
 from forebay.backends.torch.sizes import BUCKETS, LEAST_SPLIT, PAGE, SPLITS, Layout, Sizes, bucket
 
-COLUMNS, ITEM = 5, 6
+COLUMNS, ITEM = 6, 6
 NONE = -1
 
 
@@ -22,6 +22,8 @@ class Batch(NamedTuple):
     embedded: Tensor
     """The row of the step's embeddings that replaces the id's, or NONE."""
     positions: Tensor
+    horizons: Tensor
+    """The last position that each token sees."""
     slots: Tensor
     items: Tensor
     """Attention's work for each KV head: first query, queries, page table, part, parts, and its first partial result.
@@ -36,9 +38,9 @@ class Batch(NamedTuple):
     def within(cls, flat: Tensor, layout: Layout) -> "Batch":
         stride = _even(layout.tokens)
         columns, work = flat[: COLUMNS * stride].view(COLUMNS, stride), flat[COLUMNS * stride : length(layout)]
-        ids, followed, embedded, positions, slots = columns[:, : layout.tokens]
+        ids, followed, embedded, positions, horizons, slots = columns[:, : layout.tokens]
         items, merges = work.view(len(work) // ITEM, ITEM).split([layout.items, layout.merges])
-        return cls(ids, followed, embedded, positions, slots, items, merges, layout.tile)
+        return cls(ids, followed, embedded, positions, horizons, slots, items, merges, layout.tile)
 
 
 def length(layout: Layout) -> int:
@@ -48,13 +50,14 @@ def length(layout: Layout) -> int:
 def padding(layout: Layout, spare_slot: int) -> NDArray[np.int64]:
     """A step that attends to nothing, and writes its KV where nobody reads it."""
     flat = np.zeros(length(layout), np.int64)
-    _columns(flat, layout)[:] = [[0], [NONE], [NONE], [0], [spare_slot]]
+    _columns(flat, layout)[:] = [[0], [NONE], [NONE], [0], [0], [spare_slot]]
     return flat
 
 
 class Step:
-    def __init__(self, chunks: Sequence[Chunk], drawing_rows: Sequence[int]) -> None:
+    def __init__(self, chunks: Sequence[Chunk], drawing_rows: Sequence[int], causal: bool = True) -> None:
         """`drawing_rows` has, for each chunk of the previous step, the row of its last draw."""
+        self._causal = causal
         starts, ends = np.array([(chunk.start, chunk.end) for chunk in chunks]).T
         counts, pages = ends - starts, -(-ends // PAGE)
         self._stops = np.cumsum(counts)
@@ -63,16 +66,24 @@ class Step:
         every = chain.from_iterable(chunk.pages[:count] for chunk, count in zip(chunks, pages.tolist(), strict=True))
         self.page_tables = np.fromiter(every, np.int64)
         self._columns = np.full((COLUMNS, self.tokens), NONE)
-        ids, followed, embedded, self._positions, slots = self._columns
+        ids, followed, embedded, positions, self._horizons, slots = self._columns
         ids[:] = list(chain.from_iterable(chunk.tokens[chunk.start : chunk.end] for chunk in chunks))
-        self._positions[:] = np.arange(self.tokens) + np.repeat(starts - self._firsts, counts)
+        positions[:] = np.arange(self.tokens) + np.repeat(starts - self._firsts, counts)
+        self._horizons[:] = positions if causal else np.repeat(ends - 1, counts)
         self.table_of = np.repeat(self._tables, counts)
         """Where each token's page table begins."""
-        slots[:] = self.page_tables[self.table_of + self._positions // PAGE] * PAGE + self._positions % PAGE
+        slots[:] = self.page_tables[self.table_of + positions // PAGE] * PAGE + positions % PAGE
         followed[self._stops - 1] = [NONE if c.follows is None else drawing_rows[c.follows] for c in chunks]
         places = [self._firsts[i] + at - c.start for i, c in enumerate(chunks) for at in c.embedded]
         embedded[places] = range(len(places))
         self.embeddings = np.frombuffer(b"".join(chunk.embeddings for chunk in chunks), np.float32)
+
+    def cut(self, first: int, most: int) -> int:
+        """Where a piece of about so many tokens ends. An encoder's chunks stay whole."""
+        if self._causal:
+            return min(self.tokens, first + most)
+        later = self._stops[self._stops > first]
+        return int(later[max(0, int(np.searchsorted(later, first + most, "right")) - 1)])
 
     def piece(self, first: int, stop: int, sizes: Sizes, spare_slot: int) -> tuple[Layout, NDArray[np.int64]]:
         """Some of its tokens as a step of their own, padded if a graph can take them."""
@@ -85,7 +96,7 @@ class Step:
         chunk, nth = _spread(-((firsts - stops) * group // layout.tile))
         query = firsts[chunk] * group + nth * layout.tile
         queries = np.minimum(layout.tile, stops[chunk] * group - query)
-        keys = self._positions[first + (query + queries - 1) // group] + 1
+        keys = self._horizons[first + (query + queries - 1) // group] + 1
         parts = -(-keys // max(LEAST_SPLIT, -(-keys.sum() // SPLITS))) if layout.merges else np.ones_like(keys)
         partials = parts * (parts > 1)
         tiles = np.stack([query, queries, self._tables[chunk], 0 * parts, parts, np.cumsum(partials) - partials], 1)

@@ -53,35 +53,41 @@ class Forward:
     batch: Batch
     _turns: dict[Rotary, Tensor] = field(default_factory=dict)
 
-    def embed_tokens(self, table: Linear) -> Value:
+    def embed_tokens(self, table: Linear, given_scale: float = 1.0) -> Value:
         fixed, batch = self.fixed, self.batch
         ids = torch.where(batch.followed < 0, batch.ids, fixed.previous[batch.followed].clamp(min=0))
         own = batch.embedded < 0
         fixed.kv.tokens[batch.slots] = torch.where(own, ids, -1).int()
-        rows = torch.where(own[:, None], fixed.weights.linears[table][0][ids], fixed.embeddings[batch.embedded])
+        looked_up = _scaled(fixed.weights.linears[table.stored][0][ids].float(), table.scale)
+        rows = torch.where(own[:, None], looked_up, _scaled(fixed.embeddings[batch.embedded], given_scale))
         self.ended(f"{name_of(*table.weights)}: look-up")
         return Value(rows)
 
     def embed_positions(self, table: Linear, residual: Value) -> Value:
-        rows = self.fixed.weights.linears[table][0][self.batch.positions]
+        rows = self.fixed.weights.linears[table.stored][0][self.batch.positions.clamp(max=table.outputs - 1)]
         self.ended(f"{name_of(*table.weights)}: look-up")
         return Value(residual.summed(), rows)
 
-    def norm(self, x: Value, layer: Norm) -> Value:
-        out, total = self._new(x.rows), None if x.added is None else torch.empty_like(x.rows)
+    def norm(self, x: Value, layer: Norm, residual: Value | None = None) -> Value:
+        joins_stream = residual or self.fixed.sizes.shape.pooling
+        out = torch.empty_like(x.rows, dtype=torch.float32) if joins_stream else self._new(x.rows)
+        total = None if x.added is None else torch.empty_like(x.rows)
         self.fixed.kernels.norm(out, total, x.rows, x.added, self.fixed.weights.gains[layer])
         if total is not None:
             x.rows, x.added = total, None
         self.ended(name_of(layer.gain))
-        return Value(out)
+        return Value(residual.summed(), out) if residual else Value(out)
 
     def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
-        fixed, (weight, bias) = self.fixed, self.fixed.weights.linears[layer]
+        fixed, (weight, bias) = self.fixed, self.fixed.weights.linears[layer.stored]
         out = fixed.logits[: len(x.rows)] if layer is fixed.sizes.head else self._new(x.rows, len(weight))
         fixed.kernels.linear(out, x.rows.to(fixed.dtype), weight, bias, fixed.sizes.invariant)
         if layer.gated or layer.activation != Activation.NONE:
             product, out = out, self._new(out, layer.outputs)
             fixed.kernels.activate(out, product, layer.activation)
+        if layer.cap:
+            out.mul_(layer.scale / layer.cap).tanh_()
+        _scaled(out, layer.cap or layer.scale)
         self.ended(name_of(*layer.weights))
         return Value(residual.summed(), out) if residual else Value(out)
 
@@ -104,3 +110,8 @@ class Forward:
 
     def _new(self, like: Tensor, width: int | None = None) -> Tensor:
         return like.new_empty((len(like), width or like.shape[1]), dtype=self.fixed.dtype)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    """In place."""
+    return x if factor == 1 else x.mul_(factor)

@@ -33,7 +33,7 @@ class Picker:
         )
         self._real, self._amounts = logits.new_zeros(rows * len(Real)), logits.new_zeros(EDITS)
         self._records = logits.new_zeros(rows * (1 + MOST_ALTERNATIVES) * 2, dtype=torch.int32)
-        self.places = self._whole.view(rows, -1)[:, Whole.PLACE]
+        self.places = self._whole.view(rows, len(Whole))[:, Whole.PLACE]
         """Of each row among the tokens just computed. Those past the rows given are stale, but within bounds."""
 
     def describe(self, rows: Sequence[Row], first_place: int, table_of: NDArray[np.int64]) -> Rows:

@@ -44,6 +44,8 @@ def activate(out: Tensor, x: Tensor, activation: Activation) -> None:
             x = functional.gelu(x, approximate="tanh")
         case Activation.RELU:
             x = x.relu()
+        case Activation.GELU:
+            x = functional.gelu(x)
     out.copy_(x * gate[0] if gate else x)
 
 
@@ -65,11 +67,12 @@ def attend(out: Tensor, queries: Tensor, kv: Tensor, batch: Batch, tables: Tenso
         if count and not part:
             query = torch.arange(first, first + count)
             token, head = query // out.shape[2], query % out.shape[2]
-            end = int(batch.positions[token[-1]]) + 1
+            end = int(batch.horizons[token[-1]]) + 1
             pages = kv[tables[table : table + -(-end // PAGE)]]
             k, v = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end].double()  # [kv_heads, keys, size]
             scores = queries[token, :, head].double().transpose(0, 1) @ k.mT * layer.scale
-            behind = batch.positions[token, None] - torch.arange(end)
+            scores = (scores / layer.cap).tanh() * layer.cap if layer.cap else scores
+            behind = batch.horizons[token, None] - torch.arange(end)
             scores.masked_fill_((behind < 0) | (behind >= (layer.window or end)), -math.inf)
             out[token, :, head] = (scores.softmax(-1) @ v).transpose(0, 1).to(out)
 
@@ -128,8 +131,8 @@ def _normed(x: Tensor, layer: Gain) -> Tensor:
 
 
 def _turned(x: Tensor, turns: Tensor) -> Tensor:
-    (a, b), (cos, sin) = x.chunk(2, -1), turns[:, None].chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    (a, b, rest), (cos, sin) = x.tensor_split([turns.shape[1] // 2, turns.shape[1]], -1), turns[:, None].chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
 def _kept(gaps: Tensor, real: list[float]) -> Tensor:

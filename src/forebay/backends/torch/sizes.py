@@ -39,13 +39,13 @@ class Survey:
     def widest(self) -> int:
         return max(layer.inputs + layer.outputs * (1 + 2 * layer.gated) for layer in self.layers)
 
-    def embed_tokens(self, table: Linear) -> int:
+    def embed_tokens(self, table: Linear, given_scale: float = 1.0) -> int:
         return table.inputs
 
     def embed_positions(self, table: Linear, residual: int) -> int:
         return residual
 
-    def norm(self, x: int, layer: Norm) -> int:
+    def norm(self, x: int, layer: Norm, residual: int | None = None) -> int:
         return x
 
     def linear(self, x: int, layer: Linear, residual: int | None = None) -> int:
@@ -80,13 +80,16 @@ class Sizes:
     def __init__(self, model: Model, sequences: int, context: int, step_tokens: int, invariant: bool) -> None:
         shape = self.shape = model.shape
         self.sequences, self.context, self.invariant = sequences, min(context, shape.context), invariant
-        self.step_tokens, self.group = max(step_tokens, 2 * sequences), shape.heads // shape.kv_heads
-        self.logit_rows = bucket(min(max(sequences, 64), 256))
+        self.step_tokens, self.group = (
+            max(step_tokens, 2 * sequences, shape.whole_tokens),
+            shape.heads // shape.kv_heads,
+        )
+        self.logit_rows = 0 if shape.pooling else bucket(min(max(sequences, 64), 256))
         self.table_entries = sequences * -(-self.context // PAGE)
         body, head = Survey(shape), Survey(shape)
         self.hidden = model.hidden(body)
         model.logits(head, self.hidden)
-        self.head = head.layers[-1]
+        self.head = head.layers[-1] if head.layers else None
         self.products, self.read = body.products, 2 * (body.products + head.products)
         attention = 2 * shape.layers * shape.heads * shape.head_size
         self.costs = Costs(attention / body.products, head.products / body.products, LIGHT)
@@ -100,7 +103,7 @@ class Sizes:
             page=PAGE * (4 * shape.layers * shape.kv_heads * shape.head_size + 4),
             workspace=inputs + passing + parts + 3 * 4 * self.logit_rows * shape.vocab,
             staging=inputs + self.step_tokens * record_size(MOST_ALTERNATIVES),
-            loading=8 * max(counts)[0],
+            loading=8 * max(prod(tensor.whole_shape) for tensor in tensors(model)),
         )
 
     def layout(self, tokens: int, longest_chunk: int) -> Layout:

@@ -17,10 +17,14 @@ class Weights:
         self._source, self._place = source, device.place
         self.linears = {
             layer: (self._join(layer.weights, dtype), self._join(layer.biases, dtype) if layer.biases else None)
-            for layer in ops.parts(model, ops.Linear)
+            for layer in dict.fromkeys(each.stored for each in ops.parts(model, ops.Linear))
         }
         self.gains = {
-            layer: Gain(self._join((layer.gain,)), self._join((layer.bias,)) if layer.bias else None, float(layer.eps))
+            layer: Gain(
+                self._join((layer.gain,)).add_(layer.base),
+                self._join((layer.bias,)) if layer.bias else None,
+                float(layer.eps),
+            )
             for layer in ops.parts(model, ops.Norm)
         }
         self.frequencies = {

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from forebay.errors import StartupError
 from forebay.models.cache import state_of
-from forebay.models.config import read_json
 from forebay.models.formats import Blocks, Format, Rows
 from forebay.models.gguf.blocks import KINDS, Kind
+from forebay.models.json_files import read_json
 from forebay.models.ops import Tensor
 
 INDEX = "gguf.json"

@@ -49,6 +49,7 @@ from forebay.backends.cpu.kernels.vector import (
     store_first,
     store_items,
     store_shorts,
+    tanh,
     total,
 )
 from forebay.backends.cpu.operands import kv_operands
@@ -133,7 +134,7 @@ def write_kv(
     size: int,
     turns: Floats,
     turns_stride: int,
-    rotates: int,
+    half: int,
     slots: Ints,
     kv: Stored,
     page_stride: int,
@@ -144,10 +145,10 @@ def write_kv(
     for row in range(job.first, job.last):
         key = qkv + row * stride + (heads + job.group) * size
         value = key + kv_heads * size
-        if rotates:
-            _rotate(key, turns + row * turns_stride, size // 2)
+        if half:
+            _rotate(key, turns + row * turns_stride, half)
             for head in range(job.group * group, (job.group + 1) * group):
-                _rotate(qkv + row * stride + head * size, turns + row * turns_stride, size // 2)
+                _rotate(qkv + row * stride + head * size, turns + row * turns_stride, half)
         page, slot = kv + slots[row] // PAGE * page_stride + job.group * head_stride, slots[row] % PAGE
         scales = recast(page, qkv)
         scales[slot] = _narrow(key, size, narrowed, sums_integers(kv))
@@ -222,7 +223,7 @@ def _stage_query(like: Stored, query: Floats, size: int, out: Floats) -> Any:
 
 @inline
 def _soften(
-    like: Stored, scores: Floats, scales: Floats, start: int, stop: int, low: int, high: int, state: Floats
+    like: Stored, scores: Floats, scales: Floats, start: int, stop: int, low: int, high: int, cap: float, state: Floats
 ) -> tuple[Any, Any]:
     """Turn one query's scores into weights for the stored values, zero outside low to high.
 
@@ -230,6 +231,10 @@ def _soften(
     Returns the factors for the sums of earlier spans, and for those of this one.
     """
     before, factor, tops = state[PANEL], state[PANEL + 1], splat(-np.inf)
+    if cap:
+        for i in range(start, stop, PANEL):
+            store(scores + i, tanh(load(scores + i) * (factor / (cap * LOG2_E))))
+        factor = np.float32(cap * LOG2_E)
     for i in range(start, stop, PANEL):
         if i < low or i + PANEL > high:
             store(scores + i, keep(load(scores + i), low - i, high - i, -np.inf))
@@ -254,7 +259,7 @@ def _soften(
 def attend(
     job: Job,
     blocks: Ints,
-    positions: Ints,
+    horizons: Ints,
     page_tables: Ints,
     qkv: Floats,
     stride: int,
@@ -262,13 +267,17 @@ def attend(
     size: int,
     scale: float,
     window: int,
+    cap: float,
     kv: Stored,
     page_stride: int,
     head_stride: int,
     out: Floats,
     out_stride: int,
 ) -> None:
-    """One block: (KV head, first query, queries, start of the page table). Query q is token q // group of the step."""
+    """One block: (KV head, first query, queries, start of the page table). Query q is token q // group of the step.
+
+    A token's horizon is the last position that it sees.
+    """
     block = blocks + 4 * job.first
     kv_head, first, count = block[0], block[1], block[2]
     width = (size + PANEL - 1) // PANEL * PANEL
@@ -281,7 +290,7 @@ def attend(
     for row in range(count):
         token, member = (first + row) // group, (first + row) % group
         query, state = qkv + token * stride + (kv_head * group + member) * size, states + row * 2 * PANEL
-        ends[row] = positions[token] + 1
+        ends[row] = horizons[token] + 1
         store(state, splat(0.0))
         state[PANEL], state[PANEL + 1] = LOWEST, _stage_query(kv, query, size, queries + row * STRIDE) * scale * LOG2_E
         for d in range(0, size, PANEL):
@@ -299,7 +308,7 @@ def attend(
             for row in range(low, high):
                 own, end, state = scores + (row - low) * STRIDE, ends[row] - span, states + row * 2 * PANEL
                 factors[2 * row], factors[2 * row + 1] = _soften(
-                    kv, own, scores + ROWS * STRIDE, start - span, stop - span, end - window, end, state
+                    kv, own, scores + ROWS * STRIDE, start - span, stop - span, end - window, end, cap, state
                 )
             with_tile(
                 _weigh_values, kv, high - low, (scores, factors + 2 * low, head, start, stop, sums + low * width, width)

@@ -3,6 +3,8 @@
 A matrix is stored as panels of PANEL outputs, each a run of blocks, so a product reads it once, front to back.
 """
 
+import numpy as np
+
 from forebay.backends.cpu.kernels.native import Floats, Ints, Job, Stored, function, inline, kernel
 from forebay.backends.cpu.kernels.stored import block_items, stage, tile_rows, widen
 from forebay.backends.cpu.kernels.tile import LINE, ROWS, Tile, accumulate, split, staged, store_tile, with_tile
@@ -16,14 +18,16 @@ from forebay.backends.cpu.kernels.vector import (
     load,
     maximum,
     minimum,
+    splat,
     store,
+    tanh,
 )
 from forebay.backends.cpu.operands import weight_operands
 from forebay.backends.cpu.target import ADD, MULTIPLY, SEGMENT
 from forebay.models.formats import BLOCK
 from forebay.models.ops import Activation
 
-SILU, GELU_TANH, RELU = int(Activation.SILU), int(Activation.GELU_TANH), int(Activation.RELU)
+SILU, GELU_TANH, RELU, GELU = map(int, (Activation.SILU, Activation.GELU_TANH, Activation.RELU, Activation.GELU))
 LOOKAHEAD = 4096
 """Bytes that a lone tile prefetches ahead of itself."""
 
@@ -34,6 +38,15 @@ def _times_sigmoid(x: Vector, of: Vector) -> Vector:
 
 
 @inline
+def _gelu(x: Vector) -> Vector:
+    """With the normal distribution's tail by formula 26.2.17 of Abramowitz and Stegun, which is within 8e-8."""
+    size = maximum(x, x * -1.0)
+    t = splat(1.0) / fma(size, 0.2316419, 1.0)
+    series = fma(fma(fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782), t, 0.319381530) * t
+    return maximum(x, 0.0) - size * series * exp2(fma(x * x, -LOG2_E / 2, -1.3257480647361594))  # log2 of 1 / √2π.
+
+
+@inline
 def _activate(x: Vector, activation: int) -> Vector:
     if activation == SILU:
         return _times_sigmoid(x, x)
@@ -41,6 +54,8 @@ def _activate(x: Vector, activation: int) -> Vector:
         return _times_sigmoid(x, x * fma(x * x, 0.044715, 1.0) * 1.5957691216057308)
     if activation == RELU:
         return maximum(x, 0.0)
+    if activation == GELU:
+        return _gelu(x)
     return x
 
 
@@ -64,12 +79,14 @@ def linear(
     bias: Floats,
     activation: int,
     gated: int,
+    scale: float,
+    cap: float,
     other: Floats,
     combine: int,
     out: Floats,
     out_stride: int,
 ) -> None:
-    """One panel of outputs. When gated, it comes from two neighbouring panels of weights."""
+    """One panel of outputs. When gated, it comes from two neighbouring panels of weights. A cap of 0 is none."""
     rows = job.last - job.first
     sums, left = job.scratch, job.scratch + 2 * ROWS * PANEL
     if job.fresh:
@@ -101,6 +118,7 @@ def linear(
             y = _activate(load(sums + row * PANEL) + load(offsets), activation)
             if gated:
                 y = y * (load(sums + (ROWS + row) * PANEL) + load(offsets + PANEL))
+            y = tanh(y * (scale / cap)) * cap if cap else y * scale
             place = (job.first + low + row) * out_stride + job.group * PANEL
             if combine == ADD:
                 y = y + load(other + place)
@@ -111,15 +129,31 @@ def linear(
 
 @kernel(*weight_operands())
 def embed(
-    job: Job, ids: Ints, weights: Stored, width: int, residual: Floats, has_residual: int, out: Floats, out_stride: int
+    job: Job,
+    ids: Ints,
+    weights: Stored,
+    last: int,
+    width: int,
+    scale: float,
+    given_scale: float,
+    residual: Floats,
+    has_residual: int,
+    out: Floats,
+    out_stride: int,
 ) -> None:
     """Look rows up in a packed matrix, so that a tied head needs no second copy. A negative id keeps its row."""
     for row in range(job.first, job.last):
-        if ids[row] < 0:
+        entry = last if ids[row] > last else ids[row]
+        if entry < 0:
+            for i in range(0, width, PANEL):
+                store(out + row * out_stride + i, load(out + row * out_stride + i) * given_scale)
             continue
         blocks = (width + BLOCK - 1) // BLOCK
         for block in range(blocks):
-            widen(weights + (ids[row] // PANEL * blocks + block) * block_items(weights), job.scratch)
+            widen(weights + (entry // PANEL * blocks + block) * block_items(weights), job.scratch)
             for k in range(min(BLOCK, width - block * BLOCK)):
-                value, place = job.scratch[k * PANEL + ids[row] % PANEL], row * out_stride + block * BLOCK + k
+                value, place = (
+                    job.scratch[k * PANEL + entry % PANEL] * np.float32(scale),
+                    row * out_stride + block * BLOCK + k,
+                )
                 out[place] = value + residual[place] if has_residual else value

@@ -8,7 +8,18 @@ from forebay.backends.cpu.kernels.vector import PANEL, fma, keep, load, splat, s
 
 @kernel()
 def norm(
-    job: Job, x: Floats, stride: int, width: int, gain: Floats, bias: Floats, centred: int, eps: float, out: Floats
+    job: Job,
+    x: Floats,
+    stride: int,
+    width: int,
+    gain: Floats,
+    base: float,
+    bias: Floats,
+    centred: int,
+    eps: float,
+    residual: Floats,
+    has_residual: int,
+    out: Floats,
 ) -> None:
     """Each group is one run of `width` values in a row: the whole row, or one head. `out` may be `x`."""
     for row in range(job.first, job.last):
@@ -25,5 +36,5 @@ def norm(
             squares = fma(value, value, squares)
         scale = 1 / np.sqrt(total(squares) / width + eps)
         for i in range(0, width, PANEL):
-            value = fma((load(x + start + i) - mean) * scale, load(gain + i), load(bias + i))
-            store_first(out + start + i, value, width - i)
+            value = fma((load(x + start + i) - mean) * scale, load(gain + i) + base, load(bias + i))
+            store_first(out + start + i, value + load(residual + start + i) if has_residual else value, width - i)

@@ -180,3 +180,12 @@ def exp2(x: Vector) -> Vector:
     p = fma(fma(r, 0.00132647273, 0.00967151299), r, 0.0555073358)
     p = fma(fma(fma(p, r, 0.240222424), r, 0.693147004), r, 1.0)
     return where_at_least(x, -64.0, _add_to_exponent(p, whole), 0.0)
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    """Within 3e-7. Near 0, where a cap multiplies that by 50, a series keeps the relative error as small."""
+    square = x * x
+    series = x * fma(fma(fma(square, -17 / 315, 2 / 15), square, -1 / 3), square, 1.0)
+    far = splat(1.0) - splat(2.0) / (exp2(maximum(minimum(x * (2 * LOG2_E), 126.0), -126.0)) + 1.0)
+    return where_at_least(square, 0.04, far, series)

@@ -34,12 +34,13 @@ def _attend(
     queries: tl.tensor,
     kv: tl.tensor,
     items: tl.tensor,
-    positions: tl.tensor,
+    horizons: tl.tensor,
     tables: tl.tensor,
     scale: float,
     group: int,
     window: int,
     page_stride: int,
+    CAP: tl.constexpr,
     ITEM: tl.constexpr,
     TILE: tl.constexpr,
     PAGE: tl.constexpr,
@@ -55,9 +56,9 @@ def _attend(
     query = first + tl.minimum(row, count - 1)
     own, deep = _query_offsets(query, group, SIZE)[:, None] + depth[None, :], (depth < SIZE)[None, :]
     q = tl.load(queries + own, deep, 0.0)
-    position = tl.load(positions + query // group).to(tl.int32)
-    earliest = tl.maximum(tl.load(positions + first // group).to(tl.int32) - window + 1, 0)
-    last = tl.load(positions + (first + count - 1) // group).to(tl.int32)
+    position = tl.load(horizons + query // group).to(tl.int32)
+    earliest = tl.maximum(tl.load(horizons + first // group).to(tl.int32) - window + 1, 0)
+    last = tl.load(horizons + (first + count - 1) // group).to(tl.int32)
     each = tl.cdiv(last // PAGE + 1 - earliest // PAGE, parts)
     begin = earliest // PAGE + part * each
     end = tl.minimum(begin + each, last // PAGE + 1)
@@ -71,7 +72,10 @@ def _attend(
         k = tl.load(page, written, 0.0)
         v = tl.load(page + kv_heads * (PAGE * SIZE), written, 0.0)
         behind = position[:, None] - at[None, :]
-        scores = tl.where((behind >= 0) & (behind < window), tl.dot(q, tl.trans(k)) * scale, float("-inf"))
+        scores = tl.dot(q, tl.trans(k)) * scale
+        if CAP:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
         top, mass = higher, mass * fade + tl.sum(weights, 1)
@@ -121,9 +125,9 @@ def attend(out: Tensor, queries: Tensor, kv: Tensor, batch: Batch, tables: Tenso
     masses = out.new_empty(2 * SPLITS * kv_heads * batch.tile, dtype=torch.float32)
     partials = masses.new_empty(len(masses) * size)
     _attend[kv_heads, len(batch.items)](
-        *(out, partials, masses, queries, kv, batch.items, batch.positions, tables),
+        *(out, partials, masses, queries, kv, batch.items, batch.horizons, tables),
         *(layer.scale * math.log2(math.e), group, min(layer.window or 2**30, 2**30), kv.stride(0)),
-        *(ITEM, batch.tile, page, size, padded),
+        *((layer.cap or 0) * math.log2(math.e), ITEM, batch.tile, page, size, padded),
         num_warps=4 if padded <= 128 else 8,
         num_stages=3 if padded <= 128 else 1,
     )

@@ -55,6 +55,8 @@ def _activate(
         y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # Twice the root of 2 / pi.
     elif KIND == "RELU":
         y = tl.where(y < 0, 0.0, y)
+    elif KIND == "GELU":
+        y = y * (0.5 + 0.5 * tl.erf(y * 0.7071067811865476))
     if GATED:
         y *= tl.load(own + width, inside, 0.0).to(tl.float32)
     tl.store(out + row * width + column, y, inside)
@@ -76,24 +78,24 @@ def _move_heads(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
+    PADDED: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> None:
-    """Each head is taken as two halves, which turn together."""
-    HALF: tl.constexpr = (SIZE + 1) // 2
-    head, i = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
-    in_a, in_b = (head < HEADS) & (i < HALF), (head < HEADS) & (i < SIZE - HALF)
-    a = tl.load(x + head * SIZE + i, in_a, 0.0).to(tl.float32)
-    b = tl.load(x + head * SIZE + HALF + i, in_b, 0.0).to(tl.float32)
+    """A head's first HALF values turn with the next HALF."""
+    head, i = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED)[None, :]
+    inside, partner = (head < HEADS) & (i < SIZE), tl.where(i < HALF, i + HALF, i - HALF)
+    own = tl.load(x + head * SIZE + i, inside, 0.0).to(tl.float32)
     if gain is not None:
-        factor = tl.rsqrt(tl.sum(a * a + b * b, 1) / SIZE + eps)[:, None]
-        a = a * factor * tl.load(gain + i, i < HALF, 0.0)
-        b = b * factor * tl.load(gain + HALF + i, i < SIZE - HALF, 0.0)
+        factor = tl.rsqrt(tl.sum(own * own, 1) / SIZE + eps)[:, None]
+        own *= factor * tl.load(gain + i, i < SIZE, 0.0)
     if turns is not None:
-        own = turns + tl.program_id(0) * SIZE + i
-        cos, sin = tl.load(own, i < HALF, 0.0), tl.load(own + HALF, i < HALF, 0.0)
-        a, b = a * cos - b * sin, b * cos + a * sin
-    tl.store(out + head * stride + i, a, in_a)
-    tl.store(out + head * stride + HALF + i, b, in_b)
+        other = tl.load(x + head * SIZE + partner, inside, 0.0).to(tl.float32)
+        if gain is not None:
+            other *= factor * tl.load(gain + partner, i < SIZE, 0.0)
+        angle, turning = turns + tl.program_id(0) * (2 * HALF) + i % HALF, i < 2 * HALF
+        cos, sin = tl.load(angle, turning, 1.0), tl.load(angle + HALF, turning, 0.0)
+        own = own * cos + other * tl.where(i < HALF, -sin, sin)
+    tl.store(out + head * stride + i, own, inside)
 
 
 @triton.jit
@@ -113,7 +115,8 @@ def _write_kv(
     SIZE: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_KV_HEADS: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
+    PADDED: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token)
@@ -121,14 +124,15 @@ def _write_kv(
     k, v = q + HEADS * SIZE, q + (HEADS + KV_HEADS) * SIZE
     keys = kv + slot // PAGE * page_stride + slot % PAGE * SIZE
     own, values = queries + token * (HEADS * SIZE), keys + KV_HEADS * PAGE * SIZE
-    _move_heads(own, SIZE, q, turns, query_gain, eps, HEADS, SIZE, PADDED_HEADS, PADDED_HALF)
-    _move_heads(keys, PAGE * SIZE, k, turns, key_gain, eps, KV_HEADS, SIZE, PADDED_KV_HEADS, PADDED_HALF)
-    _move_heads(values, PAGE * SIZE, v, None, None, eps, KV_HEADS, SIZE, PADDED_KV_HEADS, PADDED_HALF)
+    _move_heads(own, SIZE, q, turns, query_gain, eps, HEADS, SIZE, PADDED_HEADS, PADDED, HALF)
+    _move_heads(keys, PAGE * SIZE, k, turns, key_gain, eps, KV_HEADS, SIZE, PADDED_KV_HEADS, PADDED, HALF)
+    _move_heads(values, PAGE * SIZE, v, None, None, eps, KV_HEADS, SIZE, PADDED_KV_HEADS, PADDED, HALF)
 
 
 def write_kv(queries: Tensor, kv: Tensor, qkv: Tensor, slots: Tensor, turns: Tensor | None, norms: list[Gain]) -> None:
     _, _, kv_heads, page, size = kv.shape
     heads = queries.shape[1] // size
     gains = (norms[0].gain, norms[1].gain, norms[0].eps) if norms else (None, None, 0.0)
-    padded = map(triton.next_power_of_2, (heads, kv_heads, (size + 1) // 2))
-    _write_kv[(len(qkv),)](queries, kv, qkv, slots, turns, *gains, kv.stride(0), heads, kv_heads, page, size, *padded)
+    padded = map(triton.next_power_of_2, (heads, kv_heads, size))
+    sizes = heads, kv_heads, page, size, *padded, 0 if turns is None else turns.shape[1] // 2
+    _write_kv[(len(qkv),)](queries, kv, qkv, slots, turns, *gains, kv.stride(0), *sizes)
