@@ -11,7 +11,7 @@ from forebay.backends.protocol import Sampler
 from forebay.memory.plan import Footprint
 
 LENGTH_BYTES = 4
-Finish = Literal["stop", "words", "length", "error"]
+Finish = Literal["stop", "words", "length", "error", "stuck"]
 Words = tuple[tuple[int, ...], ...]
 if TYPE_CHECKING:
     _Array = array[int]
@@ -84,6 +84,8 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
     embeddings: Embeddings | None = None
     draft: tuple[int, ...] = ()
     """The sender's guess at how the output begins."""
+    pooled: bool = False
+    """It is for an encoder: computed whole in one step, and answered with a vector."""
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
@@ -153,6 +155,7 @@ class Update(msgspec.Struct, array_like=True):
     """On the monotonic clock, which processes share."""
     drafted: int
     """Guesses that the step checked. Each token but the first is owed to a right one."""
+    vector: bytes = b""
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):

@@ -10,15 +10,17 @@ from typing import Literal
 
 from forebay.backends.scores import Score, Scores
 from forebay.engine.messages import Ids, Submit, Update
-from forebay.errors import EngineFailure
+from forebay.errors import EngineFailure, InvalidRequest
 from forebay.serving.request import Sampling
 from forebay.text.detokenizer import Detokenizer
+from forebay.text.replies import Style
 from forebay.text.stops import StopStrings
 from forebay.text.tokenizer import Tokenizer
 
 Finish = Literal["stop", "length", "time"]
 Cut = Literal[Finish, "words"]
 """A stop word is a "stop" whose tokens are all part of the text."""
+STUCK = "The constraint allows no token here, or takes more work for one than a step may spend. Simplify it."
 
 
 @dataclass(slots=True)
@@ -43,10 +45,18 @@ class Choice:
     """Times are on the monotonic clock."""
 
     def __init__(
-        self, index: int, request: Submit, prefix: int, sampling: Sampling, tokenizer: Tokenizer, arrived: float
+        self,
+        index: int,
+        request: Submit,
+        prefix: int,
+        sampling: Sampling,
+        tokenizer: Tokenizer,
+        arrived: float,
+        style: Style | None = None,
     ) -> None:
         self.index, self.request, self.sampling, self.tokenizer = index, request, sampling, tokenizer
         self.tokens, self.scores, self.prompt_scores = Ids(), Scores(request.logprobs), Scores(request.prompt_logprobs)
+        self.style, self.vector = style, b""
         self.cut: Cut | None = None
         """Why no more tokens will come, where that is not a stop string."""
         self.stop_string: str | None = None
@@ -76,12 +86,15 @@ class Choice:
         self.prompt_scores.packed += update.prompt_scores
         if update.finish == "error":
             raise EngineFailure("The model's logits are NaN or infinite for this input. Check its weights.")
+        if update.finish == "stuck":
+            raise InvalidRequest(STUCK, self.sampling.constraint.field if self.sampling.constraint else "tools")
         if not (update.tokens or update.finish):
             return False
         self.last_at = time.monotonic()
         if not self.tokens:
             self.first_at, self.admitted_at = self.last_at, update.admitted_at
             self.cached = max(0, update.cached_tokens - self.prefix)
+        self.vector = update.vector
         self.drafted += update.drafted
         self.accepted += max(0, len(update.tokens) - 1)
         self.tokens.extend(update.tokens)

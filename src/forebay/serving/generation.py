@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import copy
 from typing import Self
 
-from forebay.errors import EngineFailure
+from forebay.errors import ForebayError
 from forebay.serving.choice import Choice, Event, Reader
 from forebay.serving.request import Table
 from forebay.serving.soft_prompts import SoftPrompt
@@ -30,7 +31,7 @@ class Generation:
         """What it holds until the engine has been told that it is over."""
         self.while_kept = ExitStack()
         """What it holds until it is closed, and the engine has let go of it."""
-        self._failure: str | None = None
+        self._failure: ForebayError | None = None
         self._readers: dict[Choice, Reader] = {}
         self._unread: dict[Choice, None] = {}
         self._news = asyncio.Event()
@@ -66,13 +67,13 @@ class Generation:
         self._unread[choice] = None
         self._news.set()
 
-    def fail(self, reason: str) -> None:
-        self._failure = reason
+    def fail(self, error: ForebayError) -> None:
+        self._failure = copy(error)  # Without its traceback, which would make a cycle.
         self._news.set()
 
     def check(self) -> None:
         if self._failure:
-            raise EngineFailure(self._failure)
+            raise copy(self._failure)
 
     async def _wait(self) -> bool:
         self.check()

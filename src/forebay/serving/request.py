@@ -1,9 +1,12 @@
 """What a door asks for, and the checks that keep anything wrong with it from the engine."""
 
+import json
 import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +16,9 @@ from forebay.backends.scores import MOST_ALTERNATIVES
 from forebay.engine.messages import Ids, Submit, Words
 from forebay.errors import InvalidRequest
 from forebay.models.files import GenerationConfig
+from forebay.models.pooling import Pooling
+from forebay.text.grammars import Constraint, Grammar, Kind
+from forebay.text.replies import Style
 from forebay.values import WrongType, check_text, retype
 
 INT64 = -(2**63), 2**63 - 1
@@ -82,6 +88,16 @@ class Sampling:
     """Score a soft prompt's places too, as if they held the padding token."""
     priority: int = 0
     cache_salt: str = ""
+    lora: str | None = None
+    """The name of a LoRA adapter."""
+    json_schema: dict[str, Any] | bool | str | None = None
+    """The output is JSON that is valid under this schema, which may be given as text."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark or GBNF."""
+    constraint_field: str = ""
+    """What errors call whichever of those four is set, if not by its name here."""
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
@@ -107,10 +123,31 @@ class Sampling:
                 raise InvalidRequest(f"Each word in {name} must have 1 to {LONGEST_WORD} token ids.", name)
         if self.end_penalty and not (0 <= self.end_penalty[0] <= INT64[1] and 1 <= self.end_penalty[1] < math.inf):
             raise InvalidRequest("end_penalty must be a count of tokens and a factor of at least 1.", "end_penalty")
+        _ = self.constraint
+
+    @cached_property
+    def constraint(self) -> Constraint | None:
+        kinds = [kind for kind in get_args(Kind) if getattr(self, kind) is not None]
+        if not kinds:
+            return None
+        value, name = getattr(self, kinds[0]), self.constraint_field or kinds[0]
+        if kinds[1:]:
+            raise InvalidRequest(f"{kinds[0]} and {kinds[1]} both constrain the output. Leave one out.", name)
+        if kinds == ["choice"] and not value:
+            raise InvalidRequest(f"{name} has no choices. Give at least one.", name)
+        try:
+            check_text(name, source := value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        except WrongType as error:
+            raise InvalidRequest(str(error), name) from None
+        return Constraint(kinds[0], source, name)
 
     @property
     def words(self) -> dict[str, Words]:
         return {name: tuple(map(tuple, getattr(self, name))) for name in ("stop_words_ids", "bad_words_ids")}
+
+
+POOLED = Sampling(max_tokens=0)
+"""Asks an encoder for each prompt's vector."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +167,11 @@ class Prompt:
     draft: Sequence[int] = ()
     """A guess at how the output begins."""
     table: Table | None = None
+    style: Style | None = None
+    """Of the reply to a chat."""
+
+    def grammar(self, sampling: Sampling) -> Grammar | None:
+        return self.style.grammar(sampling.constraint) if self.style else Grammar.of(sampling.constraint)
 
 
 @dataclass(frozen=True)
@@ -143,6 +185,15 @@ class Rules:
     eos_ids: frozenset[int]
     pad_id: int
     defaults: GenerationConfig
+    pooling: Pooling | None = None
+
+    def check_task(self, embedding: bool) -> None:
+        if self.pooling and not embedding:
+            raise InvalidRequest("This model is an encoder, and generates no text. Use /v1/embeddings.", "model")
+        if embedding and not self.pooling:
+            raise InvalidRequest(
+                "This model generates text, and gives no embeddings. Serve a sentence-transformers model.", "model"
+            )
 
     def check_ids(self, ids: Sequence[int], name: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab:
@@ -158,6 +209,7 @@ class Rules:
 
     def check(self, prompts: list[Prompt], sampling: Sampling, prefix: int, usual_tokens: int | None) -> list[int]:
         """Returns each prompt's max_tokens, for which `usual_tokens` is the door's default."""
+        self.check_task(embedding=sampling is POOLED)
         lengths = [self._max_tokens(prompt, sampling, prefix, usual_tokens) for prompt in prompts]
         for prompt in prompts:
             self.check_ids(prompt.ids, prompt.field)
@@ -212,6 +264,7 @@ class Rules:
                 priority=sampling.priority,
                 cache_salt=sampling.cache_salt,
                 draft=tuple(prompts[place].draft),
+                pooled=sampling is POOLED,
             )
             for place, (ids, max_tokens, seed) in enumerate(zip(padded, most_tokens, seeds, strict=True))
             for choice in range(sampling.n)

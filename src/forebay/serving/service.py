@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from forebay.engine.messages import Cancel, DropRows, Embeddings, Report
-from forebay.errors import EngineFailure, Overloaded, TooLarge
+from forebay.errors import EngineFailure, ForebayError, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.plan import MemoryPlan
 from forebay.serving import costs
@@ -102,7 +102,8 @@ class Service:
             self.check_room(count)
             requests = self.rules.submissions(self._next_id, prompts, most_tokens, sampling, prefix)
             choices = [
-                Choice(i, request, prefix, sampling, self.prompts.tokenizer, now) for i, request in enumerate(requests)
+                Choice(i, request, prefix, sampling, self.prompts.tokenizer, now, prompts[i // sampling.n].style)
+                for i, request in enumerate(requests)
             ]
         except BaseException:
             charge.release()
@@ -201,16 +202,16 @@ class Service:
             choice.end("time")
             generation.announce(choice)
 
-    def _fail(self, generation: Generation, reason: str) -> None:
-        generation.fail(reason)
+    def _fail(self, generation: Generation, error: ForebayError) -> None:
+        generation.fail(error)
         self._abort(generation)
 
     def _fail_all(self, reason: str) -> None:
         self._room.set()
         for generation in {generation for _, generation in self._live.values()}:
-            self._fail(generation, reason)
+            self._fail(generation, EngineFailure(reason))
         for generation, wait in self._starting.items():
-            generation.fail(reason)
+            generation.fail(EngineFailure(reason))
             if not wait.expired():
                 wait.reschedule(0)
 
@@ -224,8 +225,8 @@ class Service:
             try:
                 if not choice.advance(update):
                     continue
-            except EngineFailure as failure:
-                self._fail(generation, str(failure))
+            except ForebayError as failure:
+                self._fail(generation, failure)
                 continue
             self.metrics.on_tokens(choice, *before)
             generation.announce(choice)

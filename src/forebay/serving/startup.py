@@ -174,4 +174,6 @@ def _rules(defaults: GenerationConfig, tokenizer: Tokenizer, shape: Shape, max_m
 
     ends = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
     eos_ids = frozenset(known(*ends, tokenizer.eos_token_id))
-    return Rules(shape.vocab, shape.hidden, max_model_len, eos_ids, known(tokenizer.pad_token_id, 0)[0], defaults)
+    return Rules(
+        shape.vocab, shape.hidden, max_model_len, eos_ids, known(tokenizer.pad_token_id, 0)[0], defaults, shape.pooling
+    )

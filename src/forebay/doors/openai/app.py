@@ -1,12 +1,11 @@
 """The routes."""
 
 import asyncio
-import sys
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
@@ -16,68 +15,17 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from forebay.doors.http.answers import KEEP_ALIVE_SECONDS, Items, Text, json_response, send_events, send_json
+from forebay.doors.http.answers import KEEP_ALIVE_SECONDS, json_response, send_events, send_json
 from forebay.doors.http.bodies import BodyReader
-from forebay.doors.openai.answers import Answer, ChatAnswer, CompletionAnswer, Json
+from forebay.doors.openai.answers import Answer, Json
+from forebay.doors.openai.door import POSTS, Door
 from forebay.doors.openai.errors import error_response
-from forebay.doors.openai.logprobs import Echo, label
-from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Tokenize
-from forebay.engine.messages import Ids
+from forebay.doors.openai.requests import Body
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest
-from forebay.serving.request import Prompt
 from forebay.serving.service import Service
 from forebay.serving.site import Site
-from forebay.text.detokenizer import spell
 
 B = TypeVar("B", bound=Body)
-
-
-class Door:
-    def __init__(self, service: Service) -> None:
-        self._service, self._prompts = service, service.prompts
-
-    async def complete(self, body: Completion, held: ExitStack) -> Answer:
-        service, sampling, batch = self._service, body.sampling(), body.batch()
-        service.check_room(len(batch) * sampling.n, "prompt" if len(batch) > 1 else "n")
-        soft_prompt = await service.find_soft_prompt(body.prefix_id)
-        texts: list[Any] = batch if isinstance(batch[0], str) else [None] * len(batch)
-        if isinstance(batch[0], str):
-            prompts = await self._prompts.from_texts(texts, body.add_special_tokens is not False)
-        else:
-            prompts = [Prompt(ids) for ids in batch]
-        echoes = list(map(Echo, texts, await self._prompts.spelt_lengths(prompts))) if body.echo else []
-        kept = sum(sys.getsizeof(echo.text) for echo in echoes)
-        generation = await service.enqueue(prompts, sampling, soft_prompt, usual_tokens=16, door_bytes=kept)
-        return CompletionAnswer(service.name, body, held.enter_context(generation), echoes)
-
-    async def chat(self, body: ChatCompletion, held: ExitStack) -> Answer:
-        service, sampling = self._service, body.sampling()
-        service.check_room(sampling.n)
-        soft_prompt = await service.find_soft_prompt(body.prefix_id)
-        prompt = await self._prompts.from_chat(body.chat(body.messages))
-        return ChatAnswer(
-            service.name, body, held.enter_context(await service.enqueue([prompt], sampling, soft_prompt))
-        )
-
-    async def tokenize(self, body: Tokenize, held: ExitStack) -> Json:
-        if isinstance(source := body.source(), str):
-            [prompt] = await self._prompts.from_texts([source], body.add_special_tokens is not False)
-        else:
-            prompt = await self._prompts.from_chat(source)
-        ids = await self._keep(prompt.ids, held)
-        answer: Json = {"count": len(ids), "max_model_len": self._service.rules.max_model_len, "tokens": Items(ids)}
-        if body.return_token_strs:
-            answer["token_strs"] = Items(label(self._prompts.tokenizer, token) for token in ids)
-        return answer
-
-    async def detokenize(self, body: Detokenize, held: ExitStack) -> Json:
-        self._service.rules.check_ids(body.tokens, "tokens")
-        return {"prompt": Text(spell(self._prompts.tokenizer, await self._keep(body.tokens, held)))}
-
-    async def _keep(self, ids: Sequence[int], held: ExitStack) -> Ids:
-        """For as long as the client takes to read them."""
-        held.enter_context(await self._service.take_room(4 * len(ids), "tokens"))
-        return Ids(ids)
 
 
 @dataclass
@@ -167,10 +115,7 @@ def create_app(site: Site, client_timeout: float, monitoring_only: bool = False)
     overview = Overview(site)
     reader = BodyReader(site.ledger["bodies"], site.ledger["parsing"], site.limits.body, client_timeout)
     api = [
-        Route("/v1/chat/completions", Post(site, reader, ChatCompletion, Door.chat), methods=["POST"]),
-        Route("/v1/completions", Post(site, reader, Completion, Door.complete), methods=["POST"]),
-        Route("/tokenize", Post(site, reader, Tokenize, Door.tokenize), methods=["POST"]),
-        Route("/detokenize", Post(site, reader, Detokenize, Door.detokenize), methods=["POST"]),
+        *(Route(path, Post(site, reader, *post), methods=["POST"]) for path, post in POSTS.items()),
         Route("/tokenizer_info", overview.tokenizer_info),
         Route("/v1/models", overview.models),
         Route("/v1/models/{name:path}", overview.model),

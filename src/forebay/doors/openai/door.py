@@ -1,0 +1,77 @@
+"""From the bodies that have a prompt to their answers."""
+
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from forebay.doors.http.answers import Items, Text
+from forebay.doors.openai.answers import Answer, ChatAnswer, CompletionAnswer, Json
+from forebay.doors.openai.logprobs import Echo, label
+from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Tokenize
+from forebay.engine.messages import Ids
+from forebay.serving.request import Prompt, Sampling
+from forebay.serving.service import Service
+from forebay.text.detokenizer import spell
+
+
+class Door:
+    def __init__(self, service: Service) -> None:
+        self._service, self._prompts = service, service.prompts
+
+    def adapted(self, body: Body, sampling: Sampling) -> Sampling:
+        """A `model` that found this service by another name is one of its adapters."""
+        return replace(sampling, lora=body.model) if body.model and body.model != self._service.name else sampling
+
+    async def complete(self, body: Completion, held: ExitStack) -> Answer:
+        service, sampling, batch = self._service, self.adapted(body, body.sampling()), body.batch()
+        service.check_room(len(batch) * sampling.n, "prompt" if len(batch) > 1 else "n")
+        soft_prompt = await service.find_soft_prompt(body.prefix_id)
+        texts: list[Any] = batch if isinstance(batch[0], str) else [None] * len(batch)
+        if isinstance(batch[0], str):
+            prompts = await self._prompts.from_texts(texts, body.add_special_tokens is not False)
+        else:
+            prompts = [Prompt(ids) for ids in batch]
+        echoes = list(map(Echo, texts, await self._prompts.spelt_lengths(prompts))) if body.echo else []
+        kept = sum(sys.getsizeof(echo.text) for echo in echoes)
+        generation = await service.enqueue(prompts, sampling, soft_prompt, usual_tokens=16, door_bytes=kept)
+        return CompletionAnswer(body.model or service.name, body, held.enter_context(generation), echoes)
+
+    async def chat(self, body: ChatCompletion, held: ExitStack) -> Answer:
+        service, sampling = self._service, self.adapted(body, body.sampling())
+        service.rules.check_task(embedding=False)
+        service.check_room(sampling.n)
+        soft_prompt = await service.find_soft_prompt(body.prefix_id)
+        prompt = await self._prompts.from_chat(body.chat(body.messages))
+        return ChatAnswer(
+            body.model or service.name, body, held.enter_context(await service.enqueue([prompt], sampling, soft_prompt))
+        )
+
+    async def tokenize(self, body: Tokenize, held: ExitStack) -> Json:
+        if isinstance(source := body.source(), str):
+            [prompt] = await self._prompts.from_texts([source], body.add_special_tokens is not False)
+        else:
+            prompt = await self._prompts.from_chat(source)
+        ids = await self._keep(prompt.ids, held)
+        answer: Json = {"count": len(ids), "max_model_len": self._service.rules.max_model_len, "tokens": Items(ids)}
+        if body.return_token_strs:
+            answer["token_strs"] = Items(label(self._prompts.tokenizer, token) for token in ids)
+        return answer
+
+    async def detokenize(self, body: Detokenize, held: ExitStack) -> Json:
+        self._service.rules.check_ids(body.tokens, "tokens")
+        return {"prompt": Text(spell(self._prompts.tokenizer, await self._keep(body.tokens, held)))}
+
+    async def _keep(self, ids: Sequence[int], held: ExitStack) -> Ids:
+        """For as long as the client takes to read them."""
+        held.enter_context(await self._service.take_room(4 * len(ids), "tokens"))
+        return Ids(ids)
+
+
+POSTS: dict[str, tuple[type[Body], Callable[[Door, Any, ExitStack], Awaitable[Answer | Json]]]] = {
+    "/v1/chat/completions": (ChatCompletion, Door.chat),
+    "/v1/completions": (Completion, Door.complete),
+    "/tokenize": (Tokenize, Door.tokenize),
+    "/detokenize": (Detokenize, Door.detokenize),
+}
