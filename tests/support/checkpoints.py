@@ -1,6 +1,7 @@
 """Real models from the hub, and small random ones that transformers saves."""
 
 import copy
+import json
 from functools import cache
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from forebay.models.hub import locate
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 # No dimension is a multiple of a tile, a vector or a page.
 SMALL = {
@@ -95,9 +97,37 @@ def save_random(folder, family="llama", dtype="bfloat16", shard_size="1GB", **co
     }
     settings |= copy.deepcopy(config)  # transformers writes into the rope settings.
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
-    for name, weight in model.named_parameters():
-        gain = weight.ndim == 1 and name.endswith("weight") and "gemma" not in family
-        spread = 0.2 if weight.ndim == 1 else 1.2 * (settings.get("hidden_size") or settings["n_embd"]) ** -0.5
-        weight.data.normal_(float(gain), spread)
+    _scatter(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def save_encoder(folder, family="bert", dtype="float32", kind="AutoModel", **config):
+    """As `save_random`. `kind` may add a head, which the result lacks."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    settings = {name: value for name, value in SMALL.items() if name != "num_key_value_heads"} | config
+    model = getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(family, **settings))
+    _scatter(model)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    return model.base_model.float().eval()
+
+
+def save_pooling(folder, *further_modules, **pooling):
+    """Makes it a sentence-transformers folder."""
+    kinds = "Transformer", "Pooling", *further_modules
+    modules = [
+        {"idx": i, "name": str(i), "path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
+        for i, kind in enumerate(kinds)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+
+
+def _scatter(model):
+    for name, weight in model.named_parameters():
+        gain = weight.ndim == 1 and name.endswith("weight") and "gemma" not in model.config.model_type
+        weight.data.normal_(float(gain), 0.2 if weight.ndim == 1 else 1.2 * model.config.hidden_size**-0.5)

@@ -12,7 +12,7 @@ from forebay.errors import StartupError
 from forebay.models import pooling
 from forebay.models.files import INDEX, shards
 from forebay.models.gguf.folder import described
-from forebay.models.registry import read_model
+from forebay.models.registry import is_encoder, read_model
 
 log = logging.getLogger(__name__)
 SMALL_FILES = [
@@ -30,6 +30,7 @@ SMALL_FILES = [
 ]
 PROCESSOR_FILES = {"chat_template.json", "processor_config.json"}
 """transformers does not fetch these for a text model, so a copy is complete without them."""
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _GGUF_ON_HUB = re.compile(r"([^/:]+/[^/:]+)(?:/(.+\.gguf)|:(\w+))")
 
 
@@ -65,12 +66,41 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
     except StartupError:
         raise
     except Exception as error:  # The hub's client also passes on whatever its transport raises.
-        cause = " ".join(str(error).split()) or type(error).__name__
-        state = f"is cached without {', '.join(lacking)}" if lacking else "is not a folder"
-        raise StartupError(
-            f"{model} {state}, and fetching it from the hub failed: {cause} "
-            "Check the name and the network, and set HF_TOKEN for a gated model."
-        ) from None
+        raise _unfetched(model, lacking, error) from None
+
+
+def locate_adapter(name: str) -> Path:
+    """A folder, or the hub's copy of only the `ADAPTER_FILES`."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    def fetch(file: str, commit: str | None) -> Path:
+        try:
+            cached = try_to_load_from_cache(name, file, revision=commit)
+            return Path(cached if isinstance(cached, str) else hf_hub_download(name, file, revision=commit)).parent
+        except RemoteEntryNotFoundError:
+            raise StartupError(
+                f"{name} has no {file}. Give a LoRA adapter that PEFT saved as safetensors; pickles are never read."
+            ) from None
+        except Exception as error:
+            raise _unfetched(name, [], error) from None
+
+    folder = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
+        return Path(folder).resolve()
+    if not name or os.path.exists(folder) or name.startswith(("/", ".", "~")) or name.count("/") > 1:  # noqa: PTH110
+        raise StartupError(f"{name!r} is not a folder. Give the folder that holds {ADAPTER_FILES[0]}, or a hub id.")
+    config, weights = ADAPTER_FILES
+    return fetch(weights, fetch(config, None).name)
+
+
+def _unfetched(name: str, lacking: list[str], error: Exception) -> StartupError:
+    cause = " ".join(str(error).split()) or type(error).__name__
+    state = f"is cached without {', '.join(lacking)}" if lacking else "is not a folder"
+    return StartupError(
+        f"{name} {state}, and fetching it from the hub failed: {cause} "
+        "Check the name and the network, and set HF_TOKEN for a gated model."
+    )
 
 
 def _is_gguf(path: Path) -> bool:
@@ -106,10 +136,15 @@ def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: s
 
 
 def _config_folder(model: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
-    config = try_to_load_from_cache(model, "config.json", revision=revision)
-    return Path(config if isinstance(config, str) else hf_hub_download(model, "config.json", revision=revision)).parent
+    cached = try_to_load_from_cache(model, "config.json", revision=revision)
+    folder = Path(
+        cached if isinstance(cached, str) else hf_hub_download(model, "config.json", revision=revision)
+    ).parent
+    if is_encoder(folder) and _cached(model, revision) != (folder, []):  # Its pooling files set its context.
+        snapshot_download(model, revision=folder.name, allow_patterns=pooling.FILES)
+    return folder
 
 
 def _cached(model: str, revision: str | None) -> tuple[Path | None, list[str]]:

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.errors import StartupError
+from forebay.models.config import Count
 from forebay.models.json_files import read_json
 
 MODULES, SETTINGS, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
-FILES = [MODULES, SETTINGS, PROMPTS, "*Pooling/config.json"]
+FILES = [MODULES, SETTINGS, PROMPTS, "*Pooling/config.json", "tokenizer_config.json"]
 MODES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
 """With the flag that older folders have for each."""
 
@@ -41,7 +42,7 @@ class _Module(msgspec.Struct):
 
 
 class _Settings(msgspec.Struct):
-    max_seq_length: int | None = None
+    max_seq_length: Count | None = None
     do_lower_case: bool = False
 
 

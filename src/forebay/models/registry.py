@@ -57,6 +57,11 @@ def read_model(folder: Path, max_model_len: int | None = None) -> Model:
     return build_model(config, partial(read_pooling, folder))
 
 
+def is_encoder(folder: Path) -> bool:
+    kind = str(read_json(folder / "config.json", dict[str, Any]).get("model_type"))
+    return kind in FAMILIES and issubclass(FAMILIES[kind][1], Bert)
+
+
 def build_model(config: dict[str, Any], pooling: Callable[[], Pooling] = Pooling) -> Model:
     known = f"It runs {', '.join(name for name, _ in FAMILIES.values())}."
     named = parse(config.get("architectures") or [], list[str], "architectures in config.json")
