@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from forebay.errors import StartupError
-from forebay.models.config import Count
 from forebay.models.json_files import read_json
 
 MODULES, SETTINGS, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -42,7 +41,7 @@ class _Module(msgspec.Struct):
 
 
 class _Settings(msgspec.Struct):
-    max_seq_length: Count | None = None
+    max_seq_length: Annotated[int, msgspec.Meta(gt=0)] | None = None
     do_lower_case: bool = False
 
 
