@@ -17,6 +17,7 @@ KERNELS = {
     "_merge",
     "_count",
     "_penalize",
+    "_restrict",
     "_sample",
     "_score",
 }

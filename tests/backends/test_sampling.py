@@ -152,7 +152,31 @@ def test_logits_that_are_not_finite_are_reported(pick, bad):
     logits = logits_for(100)
     logits[57] = bad
     outcomes = pick(logits, [None, Draw(Sampler(), 2, top=2), Draw(Sampler(temperature=0), 2)])
-    assert outcomes == [Picked([], finite=False)] * 3
+    outcomes += pick(logits, [Draw(Sampler(), 2, allowed=mask([3], ids)) for ids in (32, 128)])
+    assert outcomes == [Picked([], finite=False)] * 5
+
+
+def mask(allowed, ids):
+    return sum(1 << int(token) for token in allowed).to_bytes(ids // 8, "little")
+
+
+@pytest.mark.parametrize(("vocab", "ids"), [(211, 224), (211, 96), (50, 320), (4200, 4224)])
+def test_a_mask_leaves_what_banning_all_other_tokens_does(pick, vocab, ids):
+    logits, rng, masked, banning = logits_for(vocab), np.random.default_rng(ids), [], []
+    for index, sampler in enumerate([Sampler(temperature=0), *SAMPLERS][:: 5 if pick.slow else 1]):
+        allowed = {31, *rng.integers(ids, size=index % 3 * 20).tolist()}
+        sampler = replace(sampler, logit_bias={30: 100.0}, presence_penalty=index % 2, seed=index)
+        draw = partial(Draw, sampler, 1, top=4, final=index % 4 < 2)
+        masked += [draw(allowed=mask(allowed, ids)), Draw(sampler, 1)]
+        banning += [draw(banned=sorted(set(range(vocab)) - allowed)), Draw(sampler, 1)]
+    assert pick(logits, masked) == pick(logits, banning)
+
+
+def test_a_mask_outweighs_bans_and_any_temperature(pick):
+    samplers = [Sampler(temperature=heat, typical_p=0.9) for heat in (0, 1e-9, 1, 1e300)]
+    draws = [Draw(sampler, 2, banned, allowed=mask([17], 32)) for sampler in samplers for banned in ([], [17])]
+    *within, beyond = pick(logits_for(33), [*draws, Draw(Sampler(temperature=0), 2, allowed=mask([40], 64))])
+    assert {outcome.token for outcome in within} == {17} and beyond.token < 33
 
 
 def test_a_draw_stays_in_the_vocabulary_when_every_token_is_banned(pick):

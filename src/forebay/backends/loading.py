@@ -25,6 +25,10 @@ class Brief(msgspec.Struct, frozen=True):
     max_model_len: int | None = None
     usual_gpu_memory: str | None = None
     """It stands in for --gpu-memory, without asking for a GPU."""
+    lora_rank: int = 0
+    """The highest that an adapter may have. At 0 there are none, and nothing is spent on them."""
+    lora_bytes: int = 0
+    """The most that the live adapters' blobs take together."""
 
 
 class Loaded(NamedTuple):

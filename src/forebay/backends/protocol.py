@@ -39,6 +39,9 @@ class Draw:
     """Each favoured logit grows by this multiple of its own size."""
     unseen: Sequence[int] = ()
     """Positions whose tokens only hold places, which no penalty counts."""
+    allowed: bytes = b""
+    """Unless empty, only a token whose bit is set is drawn, even if all those are banned. Little-endian 32-bit words,
+    for any number of ids."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,8 @@ class Chunk:
     """A row of float32 for each of the `embedded` positions, which stands in for its token's."""
     follows: int | None = None
     """If set, its last token only holds a place for the one that this chunk of the previous step draws."""
+    lora: int | None = None
+    """The id of an adapter that has been added and filled."""
 
 
 @dataclass(slots=True)
@@ -118,4 +123,14 @@ class Backend(Protocol):
 
         The others stay usable, with their content lost.
         """
+        ...
+
+    def add_lora(self, id: int, ranks: Sequence[int]) -> None:
+        """Set aside an adapter's blob. `models/lora.py` says how its layout follows from the ranks."""
+        ...
+
+    def fill_lora(self, id: int, offset: int, data: bytes) -> None: ...
+
+    def drop_lora(self, id: int) -> None:
+        """Steps that are already submitted may still use it."""
         ...

@@ -111,5 +111,14 @@ class CpuBackend:
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
         self.kv.keep(count, moves)
 
+    def add_lora(self, id: int, ranks: Sequence[int]) -> None:
+        raise NotImplementedError
+
+    def fill_lora(self, id: int, offset: int, data: bytes) -> None:
+        raise NotImplementedError
+
+    def drop_lora(self, id: int) -> None:
+        raise NotImplementedError
+
     def close(self) -> None:
         self._team.close()

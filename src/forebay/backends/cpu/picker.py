@@ -18,14 +18,21 @@ class Picker:
     def __init__(self, logits: NDArray[np.float32], vocab: int) -> None:
         rows, stride = logits.shape
         self._logits = logits
-        self._settings, self._keys = np.zeros((rows, 6)), np.zeros((rows, 2), np.uint64)
+        self._settings, (self._keys, self._masks) = np.zeros((rows, 6)), np.zeros((2, rows, 2), np.uint64)
         self._tokens, self._tops = np.zeros((2, rows), np.int64)
         width = 1 + MOST_ALTERNATIVES
         self._ids, self._values = np.zeros((rows, width), np.int64), np.zeros((rows, width), np.float32)
         shared: dict[str, Argument] = {"logits": logits, "stride": stride, "vocab": vocab, "tokens": self._tokens}
         self.sample, self.score = Program(), Program()
         self.sample.add(
-            "sampling", "sample", Grid(rows=1), 2 * stride, settings=self._settings, keys=self._keys, **shared
+            "sampling",
+            "sample",
+            Grid(rows=1),
+            3 * stride,
+            settings=self._settings,
+            keys=self._keys,
+            masks=self._masks,
+            **shared,
         )
         self.score.add(
             "scoring",
@@ -42,11 +49,14 @@ class Picker:
     def pick(self, team: Team, rows: Sequence[Row], spans: list[Span] | None) -> None:
         """Fill in each row's outcome."""
         originals = []
+        self._masks.fill(0)
         for index, row in enumerate(rows):
             if row.draw:
                 s = row.draw.sampler
                 self._settings[index] = s.temperature, s.min_p, s.top_k, s.top_p, s.typical_p, row.draw.final
                 self._keys[index] = s.seed % 2**64, row.position
+                if allowed := row.draw.allowed:
+                    self._masks[index] = np.frombuffer(allowed, np.uint8).ctypes.data, 8 * len(allowed)
                 if (changed := _adjust(self._logits[index], row, row.draw)) and not row.draw.final:
                     originals.append((index, *changed))
             else:

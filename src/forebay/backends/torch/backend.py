@@ -108,6 +108,15 @@ class TorchBackend:
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
         self.fixed.kv.keep(count, moves)
 
+    def add_lora(self, id: int, ranks: Sequence[int]) -> None:
+        raise NotImplementedError
+
+    def fill_lora(self, id: int, offset: int, data: bytes) -> None:
+        raise NotImplementedError
+
+    def drop_lora(self, id: int) -> None:
+        raise NotImplementedError
+
     def _in_pieces(self, step: Step, rows: list[Row]) -> list[Callable[[], None]]:
         """There is one piece unless memory has run out. A piece that fails has changed only what its retry will."""
         if time.monotonic() > self._shrunk_at + SHRUNK_SECONDS:

@@ -88,7 +88,7 @@ class TorchLoader:
 
     def _rehearse(self, backends: list[TorchBackend]) -> None:
         """The largest step, with every kernel. Its chunks write over one another, in the first page."""
-        draws = [Draw(EVERYTHING, 0, banned=[0], top=MOST_ALTERNATIVES, favoured=[0])]
+        draws = [Draw(EVERYTHING, 0, banned=[0], top=MOST_ALTERNATIVES, favoured=[0], allowed=b"\xff" * 4)]
         draws *= not self._sizes[0].shape.pooling
         for backend, sizes in zip(backends, self._sizes, strict=True):
             each = min(sizes.context, -(-sizes.step_tokens // sizes.sequences))

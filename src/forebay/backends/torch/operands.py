@@ -80,6 +80,9 @@ class Kernels(Protocol):
     def penalize(self, logits: Tensor, counts: Tensor, rows: Rows, tables: Tensor, tokens: Tensor) -> None:
         """By the `tokens` in each row's slots, except negative ones. `counts` is zero before and after."""
 
+    def restrict(self, logits: Tensor, masks: Tensor) -> None:
+        """A mask is a row's index, then words with a bit for each token. Finite logits without one become MASKED."""
+
     def sample(self, tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: Rows) -> None:
         """From the `adjusted`, or -1 if any is not finite. A FINAL row's `logits` become those that it was drawn by."""
 

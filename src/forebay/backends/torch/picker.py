@@ -14,6 +14,7 @@ from forebay.backends.protocol import Sampler
 from forebay.backends.rows import Row
 from forebay.backends.scores import LOWEST, MOST_ALTERNATIVES, MOST_FAVOUR
 from forebay.backends.torch.operands import LEAST_GAP, Kernels, Real, Rows, Whole
+from forebay.backends.torch.sizes import mask_words
 from forebay.backends.torch.staging import Staging
 
 EDITS = 1 << 16
@@ -33,6 +34,7 @@ class Picker:
         )
         self._real, self._amounts = logits.new_zeros(rows * len(Real)), logits.new_zeros(EDITS)
         self._records = logits.new_zeros(rows * (1 + MOST_ALTERNATIVES) * 2, dtype=torch.int32)
+        self._masks = logits.new_zeros(rows * mask_words(self._vocab), dtype=torch.int32)
         self.places = self._whole.view(rows, len(Whole))[:, Whole.PLACE]
         """Of each row among the tokens just computed. Those past the rows given are stale, but within bounds."""
 
@@ -53,13 +55,16 @@ class Picker:
         biases = [(at + token, bias) for at, draw in draws for token, bias in draw.sampler.logit_bias.items()]
         favours = [(at + token, min(draw.favour, MOST)) for at, draw in draws for token in draw.favoured]
         bans = [(at + token, LOWEST) for at, draw in draws for token in draw.banned]
-        if biases or favours or bans or self._penalties:  # Scores describe the model, not the request's adjustments.
+        masks = [(index, row.draw.allowed) for index, row in enumerate(rows) if row.draw and row.draw.allowed]
+        if biases or favours or bans or masks or self._penalties:  # Scores describe the model, not these adjustments.
             adjusted = self._adjusted[: len(rows)].copy_(logits)
             self._edit(biases, lambda old, bias: old + bias)
             self._edit(favours, lambda old, favour: old + (old.abs() * favour).clamp(max=MOST_FAVOUR))
             if self._penalties:
                 self._kernels.penalize(adjusted, self._counts, described, page_tables, history)
             self._edit(bans, lambda _, lowest: lowest)
+            if masks:
+                self._kernels.restrict(adjusted, self._staging.send(_packed(masks, self._vocab), self._masks))
         self._kernels.sample(tokens, logits, adjusted, described)
         if self._top >= 0:
             scores = self._records[: len(rows) * (1 + self._top) * 2].view(len(rows), -1, 2)
@@ -73,6 +78,14 @@ class Picker:
             places, amounts = zip(*edits[first : first + EDITS], strict=True)
             at = self._staging.send(np.array(places), self._edited)
             flat[at] = change(flat[at], self._staging.send(np.array(amounts, np.float32), self._amounts))
+
+
+def _packed(masks: list[tuple[int, bytes]], vocab: int) -> NDArray[np.int32]:
+    packed = np.zeros((len(masks), mask_words(vocab)), np.int32)
+    for own, (index, allowed) in zip(packed, masks, strict=True):
+        words = np.frombuffer(allowed, np.int32)[: len(own) - 1]
+        own[0], own[1 : 1 + len(words)] = index, words
+    return packed
 
 
 def _whole(row: Row) -> tuple[int, ...]:

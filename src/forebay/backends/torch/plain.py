@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forebay.backends.scores import LOWEST
+from forebay.backends.scores import LOWEST, MASKED
 from forebay.backends.torch.batch import Batch
 from forebay.backends.torch.operands import LEAST_GAP, Gain, Real, Rows, Whole
 from forebay.backends.torch.sizes import PAGE
@@ -85,6 +85,12 @@ def penalize(logits: Tensor, counts: Tensor, rows: Rows, tables: Tensor, tokens:
         row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty).clamp(LOWEST / 2, -LOWEST / 2)
         made, times = own[(own >= 0) & (at >= whole[Whole.PROMPT_LENGTH])].unique(return_counts=True)
         row[made] -= real[Real.FREQUENCY] * times + real[Real.PRESENCE]
+
+
+def restrict(logits: Tensor, masks: Tensor) -> None:
+    for mask in masks.numpy():
+        row, bits = logits[mask[0]], np.unpackbits(mask[1:].view(np.uint8), count=logits.shape[1], bitorder="little")
+        row.copy_(row.where(torch.from_numpy(bits.view(bool)), row * 0 + MASKED))
 
 
 def sample(tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: Rows) -> None:

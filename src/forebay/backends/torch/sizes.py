@@ -24,6 +24,11 @@ def bucket(count: int) -> int:
     return next(size for size in BUCKETS if size >= count)
 
 
+def mask_words(vocab: int) -> int:
+    """With the index of its row."""
+    return 1 + -(-vocab // 32)
+
+
 class Survey:
     """The operations protocol over widths alone."""
 
@@ -98,11 +103,12 @@ class Sizes:
         inputs = 8 * self.table_entries + self.step_tokens * (512 + 4 * shape.hidden)
         passing = self.step_tokens * (4 * max(body.widest, 8 * shape.hidden) + 12 * sum(self.hidden))
         parts = 4 * 2 * SPLITS * TALL_TILE * shape.kv_heads * (shape.head_size + 1)
+        masks = 4 * self.logit_rows * mask_words(shape.vocab)
         self.bytes = Bytes(
             weights=sum(count * (2 if dimensions == 2 else 4) for count, dimensions in counts),
             page=PAGE * (4 * shape.layers * shape.kv_heads * shape.head_size + 4),
-            workspace=inputs + passing + parts + 3 * 4 * self.logit_rows * shape.vocab,
-            staging=inputs + self.step_tokens * record_size(MOST_ALTERNATIVES),
+            workspace=inputs + passing + parts + masks + 3 * 4 * self.logit_rows * shape.vocab,
+            staging=inputs + 2 * masks + self.step_tokens * record_size(MOST_ALTERNATIVES),
             loading=8 * max(prod(tensor.whole_shape) for tensor in tensors(model)),
         )
 

@@ -34,6 +34,6 @@ class Staging:
     def _take(self, like: Tensor) -> Tensor:
         start, half = self._used, self._halves[0]
         self._used += -(-like.nbytes // 64) * 64
-        if self._used > len(half):  # It takes thousands of biases in most rows. Such a copy waits, and is still right.
+        if self._used > len(half):  # It takes thousands of biases, or many masked guesses. Such a copy only waits.
             return torch.empty(like.shape, dtype=like.dtype)
         return half[start : start + like.nbytes].view(like.dtype).view(like.shape)

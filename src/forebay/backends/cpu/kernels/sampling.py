@@ -20,8 +20,9 @@ from forebay.backends.cpu.kernels.vector import (
     store,
     total,
     where_at_least,
+    where_set,
 )
-from forebay.backends.scores import LOWEST
+from forebay.backends.scores import LOWEST, MASKED
 
 ONE_BITS = 0x3F800000
 
@@ -44,7 +45,7 @@ def _mix(state: Any, index: int) -> Any:
 def _first_largest(row: Floats, vocab: int) -> int:
     """The lowest id with the largest logit, or -1 if any is NaN or infinite. It also rules out the row's padding."""
     for i in range(vocab, (vocab + PANEL - 1) // PANEL * PANEL):
-        row[i] = LOWEST
+        row[i] = MASKED
     tops, faults = splat(-np.inf), splat(0.0)
     for i in range(0, vocab, PANEL):
         tops, faults = maximum(load(row + i), tops), fma(load(row + i), 0.0, faults)
@@ -56,6 +57,13 @@ def _first_largest(row: Floats, vocab: int) -> int:
     while row[best] < top:
         best += 1
     return best
+
+
+@function
+def _restrict(row: Floats, vocab: int, mask: int, bits: int, out: Floats) -> None:
+    for i in range(0, vocab, PANEL):
+        barred = fma(load(row + i), 0.0, MASKED)  # A fault stays one.
+        store(out + i, where_set(mask + i // 8, load(row + i), barred) if i < bits else barred)
 
 
 @function
@@ -117,17 +125,26 @@ def _race(weights: Floats, vocab: int, floor: Any, key: Any, favourite: int) -> 
 
 
 @kernel()
-def sample(job: Job, logits: Floats, stride: int, vocab: int, settings: Doubles, keys: Ints, tokens: Ints) -> None:
-    """`keys` is (seed, position). A negative temperature skips, and `final` leaves the logits that were drawn from."""
+def sample(
+    job: Job, logits: Floats, stride: int, vocab: int, settings: Doubles, keys: Ints, masks: Ints, tokens: Ints
+) -> None:
+    """`keys` is (seed, position), and `masks` is (address, bits).
+
+    A negative temperature skips, and `final` leaves the logits that were drawn from.
+    """
     row, weights, own = logits + job.first * stride, job.scratch, settings + 6 * job.first
     temperature, min_p, top_k, top_p, typical_p, final = own[0], own[1], own[2], own[3], own[4], own[5]
     if temperature < 0:
         return
+    if masks[2 * job.first + 1]:
+        restricted = row if final else job.scratch + 2 * stride
+        _restrict(row, vocab, masks[2 * job.first], masks[2 * job.first + 1], restricted)
+        row = restricted
     tokens[job.first] = best = _first_largest(row, vocab)
     if temperature == 0 or best < 0:
         return
     for i in range(0, vocab, PANEL):
-        store(weights + i, exp2((load(row + i) - row[best]) * min(LOG2_E / temperature, 1e30)))
+        store(weights + i, exp2((load(row + i) - row[best]) * min(max(LOG2_E / temperature, 1e-30), 1e30)))
     floor = np.float32(max(min_p, 1e-37))
     if 0 < top_k < vocab:
         floor = _raise_floor(weights, weights, vocab, floor, top_k, False)

@@ -112,6 +112,13 @@ def keep(builder: Any, x: Any, start: Any, stop: Any, fill: Any) -> Any:
     return builder.select(inside, x, emit_vector(builder, fill))
 
 
+@primitive(VECTOR)
+def where_set(builder: Any, address: Any, then: Any, otherwise: Any) -> Any:
+    """By the PANEL bits at that address."""
+    bits = builder.load(builder.inttoptr(address, ir.IntType(PANEL).as_pointer()), align=1)
+    return builder.select(builder.bitcast(bits, ir.VectorType(ir.IntType(1), PANEL)), then, otherwise)
+
+
 load = primitive(VECTOR)(emit_load)
 store = primitive(types.void)(emit_store)
 
