@@ -1,5 +1,6 @@
 """The `forebay` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import App, Parameter, config, validators
@@ -61,6 +62,34 @@ def chat(model: str, *, system: str | None = None, options: Annotated[ModelOptio
     from forebay.cli.terminal import run
 
     run(model, Options(**vars(options or ModelOptions()), max_num_seqs=1), system)
+
+
+@app.command
+def batch(
+    requests: Path,
+    /,
+    *,
+    output: Annotated[Path, Parameter(alias="-o")],
+    model: str | None = None,
+    served_model_name: str | None = None,
+    options: Annotated[Options | None, FLAT] = None,
+) -> None:
+    """Run an OpenAI batch file, with no server. Run it again to resume, and to retry the lines that failed.
+
+    Parameters
+    ----------
+    requests
+        A JSON Lines file, with a custom_id, method, url and body on each line.
+    output
+        The file for the results.
+    model
+        A model, as for `serve`. The default is the one that the lines name.
+    served_model_name
+        The name that the lines use for --model.
+    """
+    from forebay.cli.batch import run
+
+    run(requests, output, model, served_model_name, options or Options())
 
 
 @app.command

@@ -1,0 +1,115 @@
+"""`forebay batch`: see what is left of a file of requests, and only then start the model for it."""
+
+import gc
+import logging
+import os
+import signal
+import sqlite3
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import uvloop
+from tqdm import tqdm
+
+from forebay.doors.batch.index import Index
+from forebay.doors.batch.lines import Fault
+from forebay.doors.batch.output import Output
+from forebay.doors.batch.runner import Runner
+from forebay.doors.openai.app import create_app
+from forebay.errors import EngineFailure, ForebayError, StartupError
+from forebay.options import Options, changed
+from forebay.serving.site import open_site
+
+log = logging.getLogger(__name__)
+SOME_FAILED = 3
+"""The exit status."""
+RESUME = "Finished lines are kept; run the same command again for the rest."
+
+
+class Progress:
+    def __init__(self, index: Index) -> None:
+        self.failed, self._bar = 0, None
+        self._total, self._ended = index.total, index.finished
+
+    def show(self) -> tqdm:
+        """Once the model has loaded, whose time would spoil the estimate."""
+        seconds = 0.1 if sys.stderr.isatty() else 10
+        self._bar = tqdm(total=self._total, initial=self._ended, unit="line", mininterval=seconds, smoothing=0)
+        return self._bar
+
+    def report(self, number: int, fault: Fault | None) -> None:
+        self._ended += 1
+        if fault:
+            self.failed += 1
+            tqdm.write(f"Line {number}: {fault.message}", sys.stderr)
+        if self._bar is not None:
+            self._bar.update()
+
+
+def run(source: Path, target: Path, model: str | None, name: str | None, options: Options) -> None:
+    if "client_timeout" in changed(options):
+        raise StartupError("--client-timeout is for a server, and a batch has no clients. Leave it out.")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    try:
+        with ExitStack() as stack:
+            index = Index(source, stack)
+            model = _choose_model(index, model, name, options)
+            output, progress = Output(target, index, model, stack), Progress(index)
+            if kept := index.finished:
+                log.info("%s already has %d of %d results.", target, kept, index.total)
+            for line, fault in index.faults():
+                output.add_fault(line, fault)
+                progress.report(line, fault)
+            if index.runnable:
+                uvloop.run(_answer(index, output, progress, model, name, options))
+            output.sync()
+    except OSError as error:
+        raise ForebayError(f"Cannot go on with {target}: {error.strerror}. Check the disk's space. {RESUME}") from None
+    except sqlite3.OperationalError as error:
+        raise ForebayError(f"Cannot index {source}: {error}. Set TMPDIR to a folder with room.") from None
+    except EngineFailure as error:
+        raise ForebayError(f"{error} {RESUME}") from None
+    log.info(
+        "%d succeeded and %d failed. The results are in %s.", index.total - progress.failed, progress.failed, target
+    )
+    if progress.failed:
+        sys.exit(SOME_FAILED)
+
+
+async def _answer(
+    index: Index, output: Output, progress: Progress, model: str, name: str | None, options: Options
+) -> None:
+    with ExitStack() as stack:
+        site = await open_site(model, name, options, False, None, stack)
+        runner = Runner(site, create_app(site, options.client_timeout), output, progress.report)
+        gc.freeze()
+        with closing(progress.show()):
+            # As many again wait ready, so that a place in the engine is filled in the step that frees it.
+            await runner.run(index.pending(), options.max_num_seqs + min(options.max_num_seqs, options.max_queued))
+
+
+def _choose_model(index: Index, model: str | None, name: str | None, options: Options) -> str:
+    named = index.models((), most=2)
+    if model is not None:
+        if len(named) == 1 and named[0] != (name or model):
+            log.warning(
+                "Lines name the model %r. For %s to answer them, give that as --served-model-name.", *named, model
+            )
+        return model
+    if name:
+        raise StartupError("--served-model-name renames --model, and none is given. Add that, or leave it out.")
+    if len(named) > 1:
+        raise StartupError(f"{index.path} names both {' and '.join(named)}, and a batch runs one model. Give --model.")
+    if not named and index.runnable:
+        raise StartupError(f"No line of {index.path} names a model. Give --model.")
+    return named[0] if named else ""
+
+
+def _stop(number: int, _: object) -> None:
+    """The output is ready for this at any moment, and the engine ends with its socket."""
+    try:
+        os.write(2, f"\nforebay: Stopped. {RESUME}\n".encode())
+    finally:
+        os._exit(128 + number)

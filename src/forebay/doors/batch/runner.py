@@ -1,0 +1,87 @@
+"""Passing lines to the routes, enough at once to keep the engine full. Each is charged as a connection would be."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from tempfile import SpooledTemporaryFile
+from typing import IO
+
+import msgspec
+from starlette.types import ASGIApp, Message
+
+from forebay.doors.batch.lines import Fault, Request
+from forebay.doors.batch.output import Output
+from forebay.doors.openai.errors import explain
+from forebay.errors import EngineFailure
+from forebay.memory.limits import CONNECTION
+from forebay.serving.site import Site
+
+log = logging.getLogger(__name__)
+FIRST_WAIT, LONGEST_WAIT = 0.01, 1.0
+"""Seconds between tries while the queue is full."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    site: Site
+    app: ASGIApp
+    output: Output
+    report: Callable[[int, Fault | None], None]
+
+    async def run(self, requests: Iterable[tuple[int, Request]], at_once: int) -> None:
+        places, connections = asyncio.Semaphore(at_once), self.site.ledger["connections"]
+        try:
+            async with asyncio.TaskGroup() as lines:
+                for number, request in requests:
+                    await places.acquire()
+                    (held := ExitStack()).callback(places.release)
+                    held.enter_context(await connections.reserve(CONNECTION + len(request.body)))
+                    lines.create_task(self._answer(number, request, held))
+        except ExceptionGroup as failures:  # A full disk or a lost engine fails many lines in one way.
+            raise failures.exceptions[0] from None
+
+    async def _answer(self, number: int, request: Request, held: ExitStack) -> None:
+        with held, SpooledTemporaryFile(CONNECTION // 2, dir=str(self.output.path.parent)) as body:
+            wait, fault = FIRST_WAIT, None
+            while (status := await self._post(request, body)) == 429:
+                await asyncio.sleep(wait)
+                wait = min(2 * wait, LONGEST_WAIT)
+            if status != 200:
+                if lost := self.site.fault():
+                    raise EngineFailure(lost)
+                body.seek(0)
+                error = msgspec.json.decode(body.read())["error"]
+                fault = Fault(error["type"], error["message"])
+            self.output.add_response(number, request, status, body, fault)
+            self.report(number, fault)
+
+    async def _post(self, request: Request, body: IO[bytes]) -> int:
+        """Returns the status."""
+        status, incoming = 0, asyncio.Queue[Message]()
+        incoming.put_nowait({"type": "http.request", "body": request.body, "more_body": False})
+
+        def begin(new_status: int) -> None:
+            nonlocal status
+            status = new_status
+            body.seek(0)
+            body.truncate()
+
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                begin(message["status"])
+            else:
+                body.write(message["body"])
+
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(request.body))]
+        scope = {"type": "http", "method": "POST", "path": request.url, "query_string": b"", "headers": headers}
+        try:
+            await self.app(scope, incoming.get, send)
+        except OSError:
+            raise
+        except Exception:  # As over HTTP, a bug fails only its own request.
+            log.exception("The request %r failed.", request.custom_id)
+            begin(500)
+            body.write(explain(500, "The request failed. The cause is on standard error."))
+        return status
