@@ -1,0 +1,179 @@
+"""Reading PEFT's LoRA folders. What the back ends make of a blob is in tests/backends/test_lora.py."""
+
+import dataclasses
+import json
+import os
+import shutil
+import tracemalloc
+
+import numpy as np
+import peft
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from forebay.adapters import lora as module
+from forebay.adapters.lora import CONFIG, PICKLED, WEIGHTS, LoraReader
+from forebay.adapters.lora_config import UNSUPPORTED, LoraConfig
+from forebay.adapters.store import Replaced
+from forebay.errors import InvalidRequest
+from forebay.models.registry import build_model, read_model
+from tests.support.checkpoints import SMALL, save_random
+from tests.support.loras import save_lora
+
+A, B = (f"base_model.model.model.layers.1.self_attn.q_proj.lora_{side}.weight" for side in "AB")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    save_random(base := tmp_path_factory.mktemp("base"))
+    save_lora(base, base / "lora")
+    return base
+
+
+@pytest.fixture
+def reader(base):
+    return LoraReader(read_model(base), 8)
+
+
+@pytest.fixture
+def folder(base, tmp_path):
+    return shutil.copytree(base / "lora", tmp_path / "lora")
+
+
+def configure(folder, **fields):
+    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | fields))
+
+
+def retensor(folder, change):
+    save_file(change(load_file(folder / WEIGHTS)), folder / WEIGHTS)
+
+
+def blob(reader, folder):
+    return b"".join(reader.parts(reader.measure(reader.locate(folder))))
+
+
+def refused(reader, folder, words):
+    with pytest.raises(InvalidRequest, match=words) as refusal:
+        blob(reader, folder)
+    assert refusal.value.field == "lora_path"
+
+
+def test_every_option_of_peft_has_been_considered():
+    """These only matter in training, or show in the tensors."""
+    harmless = """task_type auto_mapping peft_version base_model_name_or_path revision inference_mode target_modules
+        exclude_modules lora_dropout fan_in_fan_out layers_to_transform layers_pattern megatron_core loftq_config
+        eva_config corda_config astra_config lora_ga_config qalora_group_size runtime_config ensure_weight_tying"""
+    known = {*harmless.split(), *UNSUPPORTED, *LoraConfig.__struct_fields__, "peft_type", "bias", "init_lora_weights"}
+    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= known
+
+
+INITS = ["pissa", "pissa_niter_4", "OLoRA", "corda", "astra", "loftq", "lora_ga"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        *(({name: [1]}, f"sets {name}") for name in UNSUPPORTED),
+        *(({"init_lora_weights": name}, f"{name}, which changes the base") for name in INITS),
+        ({"peft_type": "IA3"}, "peft_type IA3"),
+        ({"bias": "lora_only"}, "bias to lora_only"),
+        ({"r": 0}, r"damaged adapter_config.json: .*\$\.r"),
+        ({"r": 5}, r"shape \[4, 83\] .* imply \[5, 83\]"),
+        ({"lora_alpha": float("nan")}, "alpha that is not finite"),
+        ({"lora_alpha": 1e300}, "more than 16 bits can hold"),
+        ({"alpha_pattern": {"(": 1}}, "is invalid"),
+        ({"alpha_pattern": {"(.*)*x": 1}}, "too long to match"),
+        ({"rank_pattern": {".*" * 12 + "x": 1}}, "too long to match"),
+        ({"notes": "x" * 100_000}, r"of over \d+ bytes"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_configs_that_are_refused(reader, folder, fields, words):
+    configure(folder, **fields)
+    refused(reader, folder, words)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda t: {}, "adapts no module"),
+        (lambda t: t | {A.replace("layers.1", "layers.2"): t[A]}, "layers.2.* matches no module"),
+        (lambda t: t | {A.replace("lora_A.weight", "lora_magnitude_vector"): t[A]}, "magnitude.* matches no module"),
+        (lambda t: {key: t[key] for key in t if key != B}, "exactly one lora_A and one lora_B"),
+        (lambda t: t | {key.replace("model.model", "model"): t[key] for key in (A, B)}, "exactly one"),
+        (lambda t: t | {B: t[B][1:]}, r"shape \[59, 4\] .* imply \[60, 4\]"),
+        (lambda t: t | {A: t[A].astype(np.int8)}, "as I8"),
+        (lambda t: t | {B: t[B] * np.nan}, "NaN or infinite"),
+        (lambda t: t | {A: t[A].astype(float) * 1e100}, "NaN or infinite"),
+    ],
+)
+def test_tensors_that_are_refused(reader, folder, change, words):
+    retensor(folder, change)
+    refused(reader, folder, words)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head cannot be adapted"),
+        ({"target_modules": ["embed_tokens"]}, "embed_tokens.* cannot be adapted"),
+        ({"use_dora": True}, "use_dora"),
+        ({"rank_pattern": {"v_proj": 9}}, "rank 9, but --max-lora-rank is 8"),
+    ],
+)
+def test_what_peft_saves_that_is_refused(reader, base, tmp_path, options, words):
+    refused(reader, save_lora(base, tmp_path, **options), words)
+
+
+def test_folders_that_are_refused(reader, folder):
+    whole = (folder / WEIGHTS).read_bytes()
+    for damaged in (b"", whole[:100], whole[:-1], b"\xff" * 100):
+        (folder / WEIGHTS).write_bytes(damaged)
+        refused(reader, folder, "ave it again")
+    for damaged in (b"", b"[]", b"\xff{", b"[" * 50_000):
+        (folder / CONFIG).write_bytes(damaged)
+        refused(reader, folder, "damaged adapter_config.json")
+    (folder / WEIGHTS).rename(folder / PICKLED)
+    refused(reader, folder, "only adapter_model.bin")
+    (folder / PICKLED).unlink()
+    os.mkfifo(folder / WEIGHTS)
+    refused(reader, folder, "no adapter_model.safetensors")
+    for name in ("absent", "nul\0", "long" * 2000):
+        refused(reader, folder / name, "no adapter_config.json")
+
+
+def test_the_same_adapter_saved_in_other_ways_gives_the_same_blob(reader, folder):
+    expected, images = blob(reader, folder), "base_model.model.model.vision_tower.fc1.lora_A.weight"
+    retensor(folder, lambda t: {key.replace(".layers", ".language_model.layers"): t[key] for key in t} | {images: t[A]})
+    assert blob(reader, folder) == expected
+    (folder / CONFIG).write_bytes(b"\xef\xbb\xbf" + (folder / CONFIG).read_bytes().replace(b"\n", b"\r\n"))
+    assert blob(reader, folder) == expected
+    retensor(folder, lambda t: {key: t[key] * 2.0 ** (30 if "lora_A" in key else -30) for key in t})  # Past float16.
+    assert blob(reader, folder) == expected
+
+
+@pytest.mark.parametrize("name", [CONFIG, WEIGHTS])
+def test_a_file_that_changes_is_noticed_at_any_stage(reader, folder, name, monkeypatch):
+    monkeypatch.setattr(module, "PART_BYTES", 1000)
+    lora = reader.measure(files := reader.locate(folder))
+    begun = reader.parts(lora)
+    assert {files} == {reader.locate(folder)} and len(next(begun)) == 1000
+    (folder / name).write_bytes((folder / name).read_bytes()[:-500])
+    assert files != reader.locate(folder)
+    for stage in (lambda: reader.measure(files), lambda: next(reader.parts(lora)), lambda: list(begun)):
+        with pytest.raises(Replaced):
+            stage()
+
+
+def test_reading_stays_within_its_stated_memory(folder):
+    reader = LoraReader(build_model(SMALL | {"model_type": "llama", "intermediate_size": 30_000}), 64)
+    key = "base_model.model.model.layers.{}.mlp.up_proj.lora_{}.weight".format
+    shapes = {"A": (64, 60), "B": (30_000, 64)}
+    save_file({key(layer, side): np.ones(shapes[side]) for layer in (0, 1) for side in "AB"}, folder / WEIGHTS)
+    configure(folder, r=64)
+    tracemalloc.start()
+    sizes = list(map(len, reader.parts(lora := reader.measure(reader.locate(folder)))))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sum(sizes) == lora.size and max(sizes) == module.PART_BYTES
+    assert reader.reading_bytes / 4 < peak < reader.reading_bytes
