@@ -4,6 +4,7 @@ compare    throughput, latency, memory and start-up against OpenVINO GenAI and l
 sizes      prefill and decode against llama.cpp at real sizes, with AVX2 alone, and at four bits
 gpu        the GPU's tests, then the engine against the device's limits and transformers
 quality    what quantizing and rounding cost
+features   what constraints and adapters cost, how schemas end, and embeddings against sentence-transformers
 idle       what the scheduler and the protocol cost
 mixed      what a long prompt does to everyone else
 memory     the memory budget under hostile loads

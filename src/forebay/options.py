@@ -20,6 +20,7 @@ BOUNDS = {
     "client_timeout": (0.1, 86_400),
     "prompt_cache_size_mb": (1, 2**30),
     "max_prompt_prefix_length": (1, 2**31),
+    "max_lora_rank": (1, 512),
     "grpc_port": (0, 65_535),
     "tgis_max_new_tokens": (1, 2**31),
     "repository_poll_secs": (0.05, 86_400),
@@ -142,7 +143,7 @@ class Options(ModelOptions):
     max_num_seqs: int = 128
     """Most sequences running at once."""
     max_queued: int = 1024
-    """Most sequences waiting to run. Requests past it get 429."""
+    """Most sequences waiting to run. Requests past it get 429. An encoder holds 8 inputs for each."""
     scheduler_policy: Literal["max-utilization", "guaranteed-no-evict"] = "max-utilization"
     """Whether to admit all that fits now and preempt later, or only what is sure to fit to its end."""
     batching: Literal["inflight", "lockstep"] = "inflight"
@@ -152,11 +153,35 @@ class Options(ModelOptions):
     prefix_store_path: str = ""
     """A folder of soft prompts, which requests name by prefix_id."""
     prompt_cache_size_mb: int = 512
-    """MiB of soft prompts kept in memory."""
+    """MiB of soft prompts and LoRA adapters kept in memory."""
     max_prompt_prefix_length: int | None = None
     """Most tokens in a soft prompt. The default is half the context."""
     trust_request_chat_template: bool = False
     """Let a request bring its own chat template."""
+    lora_modules: tuple[str, ...] = ()
+    """A LoRA adapter, as NAME=FOLDER or NAME=HUB_ID, to be asked for as a model. It may be given more than once."""
+    allow_lora_loading: bool = False
+    """Let clients load and unload LoRA adapters."""
+    max_lora_rank: int = 64
+    """The highest rank that an adapter may have."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for given in self.lora_modules:
+            if not all(given.partition("=")):
+                raise StartupError(f"--lora-modules is {given!r}. Write it as NAME=FOLDER or NAME=HUB_ID.")
+        if len(self.loras) < len(self.lora_modules):
+            raise StartupError("--lora-modules gives two adapters one name. Rename one.")
+        if "max_lora_rank" in changed(self) and not self.uses_lora:
+            raise StartupError("--max-lora-rank is for adapters. Add --lora-modules or --allow-lora-loading.")
+
+    @property
+    def loras(self) -> dict[str, str]:
+        return dict(given.split("=", 1) for given in self.lora_modules)
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.lora_modules) or self.allow_lora_loading
 
 
 @dataclass(frozen=True, kw_only=True)

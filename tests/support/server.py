@@ -160,9 +160,9 @@ class Server:
         until(lambda: not any(map(self.metric, gauges)) and not self.charged())
 
     def charged(self):
-        """The accounts that hold anything for requests. Asking takes a connection, and adapters outlive requests."""
+        """The accounts that hold anything for requests. Asking takes a connection, and caches outlive requests."""
         used = {s.labels["account"]: s.value for s in self.samples() if s.name == "forebay:memory_used_bytes"}
-        lasting = "kv", "gpu_kv", "connections", "adapters"
+        lasting = "kv", "gpu_kv", "connections", "adapters", "vetting", "grammars"
         return {name: size for name, size in used.items() if size and name not in lasting}
 
     def send(self, **body):

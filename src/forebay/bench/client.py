@@ -2,11 +2,11 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from itertools import pairwise
+from itertools import cycle, pairwise
 from threading import Semaphore, Thread
 from typing import Any
 from urllib.parse import urlsplit
@@ -66,6 +66,8 @@ class Stream:
 
     prompt: list[int]
     output_tokens: int
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields of its body."""
     sent_at: float = field(init=False)
     arrivals: list[float] = field(init=False, default_factory=list)
     generated: int = field(init=False, default=0)
@@ -77,7 +79,7 @@ class Stream:
     def run(self, endpoint: Endpoint, dropped: Callable[[], bool] = lambda: False) -> None:
         """Read the whole answer, or hang up after the first chunk at which `dropped` holds."""
         body = {"model": endpoint.model, "prompt": self.prompt, "max_tokens": self.output_tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}, **self.extra}
         self.sent_at = time.perf_counter()
         with endpoint.open("completions", body) as response:
             for event in (json.loads(line[5:]) for line in response if line.startswith((b"data: {", b"data:{"))):
@@ -95,9 +97,13 @@ class Stream:
         self.generated = self.generated or len(self.arrivals)
 
 
-def measure(endpoint: Endpoint, workload: Workload, ids: range = IDS) -> dict[str, Any]:
-    """Throughput is output tokens over the whole wall time, prefill included."""
-    streams = [Stream(prompt, workload.output_tokens) for prompt in workload.prompts(ids)]
+def measure(
+    endpoint: Endpoint, workload: Workload, ids: range = IDS, extras: Sequence[Mapping[str, Any]] = ({},)
+) -> dict[str, Any]:
+    """Throughput is output tokens over the whole wall time, prefill included. Requests take `extras` in turn."""
+    streams = [
+        Stream(prompt, workload.output_tokens, extra) for prompt, extra in zip(workload.prompts(ids), cycle(extras))
+    ]
     served: list[Stream] = []
     errors: list[Exception] = []
 

@@ -10,17 +10,18 @@ from forebay.memory.machine import usable_memory
 from forebay.memory.plan import Footprint, read_budget
 from forebay.models.hub import locate
 from forebay.options import Options, read_size
-from forebay.serving.soft_prompts import Settings
+from forebay.serving.adapters import AdapterPlan
 from forebay.serving.startup import Planner, brief_of
 
-RUNTIME, GRPC_RUNTIME, TORCH_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 200 * MIB, 700
+RUNTIME, GRPC_RUNTIME, TORCH_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 200 * MIB, 900
 """Fitted to what servers measure, in bytes: the two processes, two libraries, and each entry of the vocabulary."""
 
 
 def declare(name: str, options: Options) -> tuple[Stored, Stored | None, Brief]:
     """Enough for a back end to know its sizes, but not to load."""
     model = open_model(locate(name, options.revision, config_only=True), options.max_model_len, declared=True)
-    draft = open_model(locate(other, None, config_only=True), declared=True) if (other := options.draft_model) else None
+    other = options.draft_model
+    draft = open_model(locate(other, None, config_only=True), options.max_model_len, declared=True) if other else None
     return model, draft, brief_of(options, min(read_budget(options.memory), usable_memory()))
 
 
@@ -29,7 +30,7 @@ def run(name: str, options: Options, grpc: bool) -> None:
     footprint, shape = _footprint(model, draft, brief), model.model.shape
     torch = footprint.gpu is not None or options.backend == "torch"
     runtime = RUNTIME + GRPC_RUNTIME * grpc + TORCH_RUNTIME * torch + PER_WORD * shape.vocab
-    planner = Planner(read_budget(options.memory), shape, options, grpc, Settings.of(options, shape.hidden))
+    planner = Planner(read_budget(options.memory), shape, options, grpc, AdapterPlan(options, model.model))
     print(plan := planner.plan(footprint, runtime))
     if plan.max_model_len < (options.max_model_len or shape.context):
         print(f"The model's full context of {shape.context} tokens does not fit.")

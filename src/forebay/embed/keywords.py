@@ -1,6 +1,7 @@
 """The server's options, as keywords."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
@@ -23,6 +24,8 @@ def read_keywords(given: dict[str, Any]) -> Options:
                 f"There is no option {name}. Use {' or '.join(get_close_matches(name, KNOWN) or KNOWN)}."
             )
     given = given | {name: str(given[name]) for name in ("memory", "gpu_memory") if isinstance(given.get(name), int)}
+    if isinstance(loras := given.get("lora_modules"), Mapping):
+        given["lora_modules"] = [f"{name}={source}" for name, source in loras.items()]
     return Options(**given)
 
 

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -21,6 +22,7 @@ import msgspec
 
 from forebay.backends.choice import choose, open_model
 from forebay.engine import policies
+from forebay.engine.guides import index_vocabulary
 from forebay.engine.loop import Engine
 from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measured, Ready, Start, decoder, frame
 from forebay.engine.profiler import Profiler
@@ -34,11 +36,19 @@ def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     guesser = open_model(Path(settings.draft_folder), brief.max_model_len) if settings.draft_folder else None
     loader = choose(open_model(Path(settings.folder), brief.max_model_len), guesser, brief)
     send(Measured(loader.footprint, heap.resident()))
-    inbox.get()
-    backend, draft, footprint, resident = loader.load()
+    with ThreadPoolExecutor(1) as beside:  # Indexing holds the interpreter's lock, so it cannot wait for a request.
+        vocabulary = beside.submit(index_vocabulary, inbox.get().vocabulary)
+        backend, draft, footprint, resident = loader.load()
     policy = policies.max_utilization if settings.evict else policies.guaranteed_no_evict
     engine = Engine(
-        backend, 1, brief.sequences, policy, lockstep=settings.lockstep, lookup=settings.lookup, draft=draft
+        backend,
+        1,
+        brief.sequences,
+        policy,
+        lockstep=settings.lockstep,
+        lookup=settings.lookup,
+        draft=draft,
+        vocabulary=vocabulary.result(),
     )
     step_seconds = engine.warm_up()
     engine.profiler = Profiler(settings.trace)

@@ -2,22 +2,23 @@
 
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
+from llguidance import LLTokenizer
+
 from forebay.backends.protocol import Backend, Collect
 from forebay.engine.draft_model import DraftModel
+from forebay.engine.holdings import Holdings
 from forebay.engine.lookup import Lookup
 from forebay.engine.messages import (
-    AddRows,
     Announce,
     Begun,
     Cancel,
     Command,
-    DropRows,
+    Drop,
     Ids,
     Profile,
     Report,
@@ -30,7 +31,6 @@ from forebay.engine.pace import Pace
 from forebay.engine.pages import PagePool
 from forebay.engine.policies import Policy, max_utilization
 from forebay.engine.profiler import Profiler
-from forebay.engine.rows import Rows
 from forebay.engine.scheduler import Plan, Scheduler
 from forebay.engine.speculation import Drafter, Speculator
 from forebay.memory import heap
@@ -55,6 +55,7 @@ class Engine:
         lockstep: bool = False,
         lookup: bool = False,
         draft: Backend | None = None,
+        vocabulary: LLTokenizer | None = None,
     ) -> None:
         self._backend, self._pace, self._pool = backend, Pace(backend.costs), PagePool(pages, backend.page_tokens)
         self.scheduler = Scheduler(self._pool, self._pace, policy, most_running, backend.step_tokens, lockstep)
@@ -63,7 +64,7 @@ class Engine:
         drafters: list[Drafter | None] = [Lookup() if lookup else None, self._draft_model]
         self._speculator = Speculator(self.scheduler, self._pace, list(filter(None, drafters)))
         self.profiler = Profiler(None)
-        self._rows: defaultdict[int, Rows] = defaultdict(Rows)
+        self._held = Holdings(backend, vocabulary)
         self._applied = self._steps = 0
         self._announcing = False
         self._step: Step | None = None
@@ -73,13 +74,9 @@ class Engine:
     def apply(self, command: Command) -> None:
         match command:
             case Submit():
-                self.scheduler.add(command, self._rows[command.embeddings.id] if command.embeddings else None)
+                self.scheduler.add(command, self._held.rows(command), self._held.guide(command))
             case Cancel():
                 self.scheduler.remove(command.id)
-            case AddRows():
-                self._rows[command.id].add(command)
-            case DropRows():
-                self._rows.pop(command.id, None)
             case Resize():
                 self._keep(command.pages)
                 self._pool.size, self._pool.floor = command.pages, command.floor
@@ -87,6 +84,8 @@ class Engine:
                 self._announcing = True
             case Profile():
                 self.profiler.by_layer = command.on
+            case _:
+                self._held.apply(command)
 
     @property
     def idle(self) -> bool:
@@ -136,7 +135,8 @@ class Engine:
 
     def warm_up(self) -> float:
         """Run one token, which shows the pace its floor. Returns how long that took."""
-        self.apply(Submit(id=-1, prompt=Ids([0]), max_tokens=1))
+        pooled = self._backend.shape.pooling is not None
+        self.apply(Submit(id=-1, prompt=Ids([0]), max_tokens=int(not pooled), pooled=pooled))
         self.step()
         self._steps = 0
         if self._draft_model:
@@ -152,6 +152,7 @@ class Engine:
     def serve(
         self, inbox: SimpleQueue[list[Command]], send: Callable[[Report], None], release_after: float
     ) -> NoReturn:
+        self._held.wake = lambda: inbox.put([])
         while True:
             if self.idle and not self._take(inbox, min(release_after, threading.TIMEOUT_MAX), send):
                 self.release_memory()
@@ -169,7 +170,7 @@ class Engine:
         for command in commands:
             self.apply(command)
             self._applied += 1
-            if isinstance(command, Resize | DropRows):  # Somebody is waiting for that memory.
+            if isinstance(command, Resize | Drop):  # Somebody is waiting for that memory.
                 send(self._report([]))
         return True
 
@@ -183,4 +184,4 @@ class Engine:
         s, pool, step = self.scheduler, self._pool, self._step
         self._step = None
         counts = len(s.running), len(s.waiting), pool.held, len(pool.touched), s.preemptions
-        return Report(updates, step, self._applied, *counts, begun)
+        return Report(updates, step, self._applied, *counts, begun, self._held.take_compiled())

@@ -1,4 +1,4 @@
-"""What crosses the process boundary: token ids and numbers, as length-prefixed msgpack. No text does."""
+"""What crosses the process boundary: token ids and numbers, as length-prefixed msgpack. No prompt's text does."""
 
 from array import array
 from collections.abc import Iterable
@@ -50,6 +50,9 @@ class Start(msgspec.Struct, frozen=True, tag=True):
 class Load(msgspec.Struct, frozen=True, tag=True):
     """Answered with `Ready`."""
 
+    vocabulary: list[bytes]
+    """What each token adds to a text, for grammars to match. It is empty for a special one."""
+
 
 class Embeddings(msgspec.Struct, frozen=True, array_like=True):
     """Rows that the engine holds, standing in for the tokens at `places`, or else a prompt's first `length`."""
@@ -59,6 +62,20 @@ class Embeddings(msgspec.Struct, frozen=True, array_like=True):
     digest: bytes
     """Of the rows and the places."""
     places: Ids | None = None
+
+
+class Adapter(msgspec.Struct, frozen=True, array_like=True):
+    """A LoRA adapter that the engine holds."""
+
+    id: int
+    digest: bytes
+
+
+class Guidance(msgspec.Struct, frozen=True, array_like=True):
+    """A grammar that the engine holds, and the tokens that end an output to which it can add nothing."""
+
+    id: int
+    ends: tuple[int, ...]
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
@@ -82,6 +99,8 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
     priority: int = 0
     cache_salt: str = ""
     embeddings: Embeddings | None = None
+    adapter: Adapter | None = None
+    guidance: Guidance | None = None
     draft: tuple[int, ...] = ()
     """The sender's guess at how the output begins."""
     pooled: bool = False
@@ -100,8 +119,26 @@ class AddRows(msgspec.Struct, frozen=True, tag=True):
     rows: bytes
 
 
-class DropRows(msgspec.Struct, frozen=True, tag=True):
-    """Sent after the end, or the cancellation, of every sequence that uses them."""
+class AddLora(msgspec.Struct, frozen=True, tag=True):
+    id: int
+    ranks: tuple[int, ...]
+
+
+class FillLora(msgspec.Struct, frozen=True, tag=True):
+    id: int
+    offset: int
+    data: bytes
+
+
+class AddGrammar(msgspec.Struct, frozen=True, tag=True):
+    """No sequence may use it until a report lists it as compiled."""
+
+    id: int
+    definition: str
+
+
+class Drop(msgspec.Struct, frozen=True, tag=True):
+    """Rows, an adapter or a grammar. Sent after the end, or the cancellation, of every sequence that uses it."""
 
     id: int
 
@@ -123,7 +160,8 @@ class Profile(msgspec.Struct, frozen=True, tag=True):
     on: bool
 
 
-Command = Submit | Cancel | AddRows | DropRows | Resize | Announce | Profile
+Holding = AddRows | AddLora | FillLora | AddGrammar | Drop
+Command = Submit | Cancel | Holding | Resize | Announce | Profile
 
 
 class Measured(msgspec.Struct, frozen=True, tag=True):
@@ -191,6 +229,8 @@ class Report(msgspec.Struct, frozen=True, tag=True):
     pages_touched: int = 0
     preemptions: int = 0
     begun: Begun | None = None
+    compiled: dict[int, str] = {}
+    """The grammars that are done since the last report, each with its error if it has one."""
 
 
 def encode(message: object) -> bytes:

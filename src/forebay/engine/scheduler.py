@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from forebay.backends.protocol import Chunk, Outcome
+from forebay.engine.guides import Guide
 from forebay.engine.messages import Submit, Update
 from forebay.engine.pace import Pace
 from forebay.engine.pages import PagePool
@@ -59,8 +60,8 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._sequences
 
-    def add(self, request: Submit, rows: Rows | None) -> None:
-        sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals), rows)
+    def add(self, request: Submit, rows: Rows | None, guide: Guide | None = None) -> None:
+        sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals), rows, guide)
         self.waiting.add(sequence)
         if request.draft:
             self._drafted[request.id] = sequence
@@ -142,7 +143,7 @@ class Scheduler:
         for index in self.pool.span(chunk.start, chunk.end):
             filled = min(size, max(0, sequence.computed - index * size))
             self.pool.fill(sequence.pages[index], filled)
-            if filled == size:
+            if filled == size and not sequence.request.pooled:
                 self.pool.publish(sequence.pages[index], sequence.key(index, size))
         if len(sequence.pages) > (needed := -(-len(sequence.tokens) // size)):  # They were taken for guesses.
             self.pool.release(sequence.pages[needed:])
@@ -209,8 +210,9 @@ class Scheduler:
         writing: set[int] = set()
         for sequence in self._in_turn(prompts):
             affordable = self._pace.tokens_within(allowance - plan.work, sequence.computed, sequence.scoring)
-            tokens = min(sequence.gap, self._step_tokens - plan.tokens, affordable if writing else max(affordable, 1))
-            if tokens <= 0:
+            least = sequence.gap if sequence.request.pooled else 1
+            tokens = min(sequence.gap, self._step_tokens - plan.tokens, max(affordable, 0 if writing else least))
+            if tokens < least:
                 break
             span = self.pool.span(sequence.computed, sequence.computed + tokens)
             for index in span:  # Stop short of a shared page that another sequence is writing or has begun.

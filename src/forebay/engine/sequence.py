@@ -6,6 +6,7 @@ from bisect import bisect_left
 from itertools import zip_longest
 
 from forebay.backends.protocol import Chunk, Draw, Outcome
+from forebay.engine.guides import Guide, allows
 from forebay.engine.messages import Finish, Ids, Submit, Update
 from forebay.engine.odds import Odds
 from forebay.engine.rows import Rows
@@ -13,8 +14,9 @@ from forebay.engine.words import WordList
 
 
 class Sequence:
-    def __init__(self, request: Submit, arrival: int, rows: Rows | None) -> None:
-        self.request, self.arrival, self._rows = request, arrival, rows
+    def __init__(self, request: Submit, arrival: int, rows: Rows | None, guide: Guide | None) -> None:
+        self.request, self.arrival, self._rows, self._guide = request, arrival, rows, guide
+        self._stuck = False
         self.tokens = Ids(request.prompt)
         """From a step's planning until it is recorded, guesses may follow the known ones."""
         self.awaited: int | None = None
@@ -33,6 +35,7 @@ class Sequence:
         self._unscored = range(request.scored_from, 0 if request.prompt_logprobs is None else len(request.prompt) - 1)
         given = request.embeddings
         self._given, digest = (given.places or range(given.length), given.digest) if given else (range(0), b"")
+        digest += request.adapter.digest if request.adapter else b""
         self._root = hashlib.sha256(b"salt:" + digest.hex().encode() + b":" + request.cache_salt.encode()).digest()
         self._keys: list[bytes] = []
 
@@ -60,11 +63,13 @@ class Sequence:
     @property
     def foreseeable(self) -> bool:
         """Whether its next chunk can be planned without knowing the token before it."""
-        return not self._bad_words
+        return not (self._bad_words or self._guide)
 
     @property
     def skippable(self) -> int:
         """How many tokens may come from the cache: those before the first whose logits it needs."""
+        if self.request.pooled:
+            return 0
         return self._unscored.start if self._unscored else len(self.tokens) - 1
 
     def key(self, index: int, page_tokens: int) -> bytes:
@@ -76,28 +81,47 @@ class Sequence:
 
     def chunk(self, count: int) -> Chunk:
         request, start, end = self.request, self.computed, self.computed + count
-        draws = [self.draw()] if end == len(self.tokens) and request.max_tokens else []
+        draws = [self._draw()] if end == len(self.tokens) and request.max_tokens else []
+        self._stuck = bool(self._guide and draws and not draws[0].allowed)
         scored = range(max(start, self._unscored.start), min(end, self._unscored.stop))
         first, last = bisect_left(self._given, start), bisect_left(self._given, end)
         rows = self._rows.read(first, last) if self._rows and first < last else b""
         top, embedded = request.prompt_logprobs or 0, self._given[first:last]
-        return Chunk(self.tokens, start, end, self.pages, draws, scored, top, embedded, rows, self.awaited)
+        lora = request.adapter.id if request.adapter else None
+        return Chunk(self.tokens, start, end, self.pages, draws, scored, top, embedded, rows, self.awaited, lora)
 
-    def draw(self) -> Draw:
+    def guess(self, token: int, before: Draw) -> Draw | None:
+        """Append a guess at what `before` draws, and return the next draw. None if there could be no next."""
+        if self.remaining < 2 or token in self.request.stop_ids:
+            return None
+        if self._guide and (self._stuck or self._guide.last is not None or not allows(before.allowed, token)):
+            return None
+        self.tokens.append(token)
+        draw = self._draw()
+        if self._guide and not draw.allowed:
+            self.tokens.pop()
+            return None
+        return draw
+
+    def _draw(self) -> Draw:
         """How to choose the token after `tokens`, as they are now."""
         request, favour = self.request, 0.0
         if request.length_penalty and (past := self.generated - request.length_penalty[0]) > 0:
             favour = math.expm1(min(past * math.log(request.length_penalty[1]), 100))
         banned = request.stop_ids if self.generated < request.min_tokens else ()
+        banned, allowed = (*banned, *self._bad_words.endings(self.tokens)) if self._bad_words else banned, b""
+        if self._guide:
+            banned, allowed = (), self._guide.allowed(self.tokens, len(request.prompt), request.stop_ids, banned)
         return Draw(
             request.sampler,
             len(request.prompt),
-            banned=(*banned, *self._bad_words.endings(self.tokens)) if self._bad_words else banned,
+            banned=banned,
             top=request.logprobs,
             final=request.final_scores,
             favoured=request.stop_ids if favour else (),
             favour=favour,
             unseen=self._given,
+            allowed=allowed,
         )
 
     def foresee(self, chunk: Chunk, place: int) -> None:
@@ -128,6 +152,8 @@ class Sequence:
         finish: Finish | None = None
         if not outcome.finite or outcome.drawn[:1] == [None]:
             finish = "error"
+        elif self._stuck:
+            finish = "stuck"
         elif chunk.end == known and not self.remaining:
             finish = "length"
         for drawn, guess in zip_longest(outcome.drawn, guesses):
@@ -138,17 +164,28 @@ class Sequence:
                 break
         tokens = self.tokens[known:].tolist()
         self.computed = min(chunk.end, len(self.tokens) - bool(tokens))
+        if self._guide:
+            self._guide.keep(self.generated - bool(tokens))
         if not (tokens or outcome.scores or finish):
             return None
         return Update(
-            self.request.id, tokens, scores, bytes(outcome.scores), finish, self.cached, self.admitted_at, len(guesses)
+            self.request.id,
+            tokens,
+            scores,
+            bytes(outcome.scores),
+            finish,
+            self.cached,
+            self.admitted_at,
+            len(guesses),
+            outcome.vector,
         )
 
     def _append(self, token: int) -> Finish | None:
         request, words = self.request, self._stop_words
         ends_word = words and token in words.endings(self.tokens, len(request.prompt))
+        complete = self._guide and self._guide.last == self.generated
         self.tokens.append(token)
-        if token in request.stop_ids:
+        if complete or token in request.stop_ids:
             return "stop"
         if ends_word and self.generated > request.min_tokens:
             return "words"

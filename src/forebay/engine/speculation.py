@@ -173,16 +173,14 @@ class Speculator:
 
     def _add(self, plan: Plan, draft: Draft, token: int, allowance: float) -> bool:
         sequence, work = draft.sequence, self._work(draft)
-        if sequence.remaining < 2 or token in sequence.request.stop_ids:  # Nothing would be drawn after it.
-            return False
         if self._room < 1 or plan.work + work > allowance:
             return False
-        if len(sequence.tokens) == len(sequence.pages) * self._pool.page_tokens:
-            if not self._pool.available:
-                return False
+        full = len(sequence.tokens) == len(sequence.pages) * self._pool.page_tokens
+        if (full and not self._pool.available) or not (draw := sequence.guess(token, draft.draws[-1])):
+            return False
+        if full:
             sequence.pages.append(self._pool.claim())
-        sequence.tokens.append(token)
-        draft.draws.append(sequence.draw())
+        draft.draws.append(draw)
         self._room -= 1
         plan.work += work
         return True

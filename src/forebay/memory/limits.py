@@ -17,6 +17,8 @@ REPLY_COPIES = 4
 TEXT_PER_TOKEN = 8
 """However small the budget, a prompt may fill the context at this many bytes a token."""
 CONCURRENT_MESSAGES = 16
+VETTER, QUICK_VETTING = 20 * MIB, 6 * MIB
+"""A process that tries grammars, and what the quick one of the two may take for each."""
 SLOWEST = 64 * KIB
 """Bytes a second. A large transfer holds its charge only until it is the client timeout behind this rate."""
 
@@ -49,6 +51,8 @@ HTTP_ACCOUNTS = {
 ACCOUNTS = {
     "tokenizing": Share(3, 16, 512, TEXT_PER_TOKEN * TOKENIZING),
     "queue": Share(3, 16, 512, 256),
+    "vetting": Share(1.5, (2 * VETTER + 2 * QUICK_VETTING) // MIB, 256),
+    "grammars": Share(1, 8, 256),
     "output": Share(4, 40, 1024, 1536),  # Also enough for 128 requests that set no max_tokens.
 }
 GRPC_ACCOUNTS = {

@@ -242,7 +242,7 @@ def _shortfall(plan: MemoryPlan, longest: int) -> str:
     length = plan.max_model_len
     enough = MemoryPlan(plan.budget, demand, length).least_budget(1) // MIB
     accounts, adapters = plan.limits.accounts, sum(demand.adapters(length).values())
-    needs = plan.fixed | {"requests": sum(accounts.values()) - adapters, "soft prompts": adapters}
+    needs = plan.fixed | {"requests": sum(accounts.values()) - adapters, "adapters": adapters}
     needs[f"KV for {length} tokens"] = plan.request_pages * plan.page_bytes
     figures = ", ".join(f"{name} {format_size(size)}" for name, size in needs.items() if size)
     if not plan.starts:

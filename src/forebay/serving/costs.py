@@ -1,7 +1,7 @@
 """The most memory that a request's sequences can take in both processes, KV apart."""
 
 from forebay.backends.scores import record_size
-from forebay.serving.request import Prompt, Sampling
+from forebay.serving.request import POOLED, Prompt, Sampling
 
 SEQUENCE = 6 << 10
 """Its records, readers and the frames of its answer."""
@@ -9,6 +9,8 @@ PROMPT_TOKEN, OUTPUT_TOKEN = 24, 14
 """An id is 4 bytes in each process and on its way between them, and has a share of a page's key and number."""
 SETTING = 256
 """An entry of logit_bias or stop_token_ids, or an id in a word or a draft."""
+MATCHED_TOKEN = 128
+"""What a matcher usually grows by for a token. This is the one figure here that is not a worst case."""
 
 
 def queued(prompts: list[Prompt], lengths: list[int], sampling: Sampling) -> int:
@@ -16,11 +18,24 @@ def queued(prompts: list[Prompt], lengths: list[int], sampling: Sampling) -> int
     tables = 3 * sum(prompt.table.rows.nbytes for prompt in prompts if prompt.table)
     ids = sum(len(word) for words in sampling.words.values() for word in words) + max(len(p.draft) for p in prompts)
     stops = [4 * len(stop) + 128 for stop in sampling.stop]
-    each = SEQUENCE + SETTING * (len(sampling.logit_bias) + len(sampling.stop_token_ids) + ids)
+    each = SEQUENCE // (1 + (sampling is POOLED)) + SETTING * (
+        len(sampling.logit_bias) + len(sampling.stop_token_ids) + ids
+    )
     each += 12 * len(sampling.cache_salt) + 3 * (max(stops, default=0) + 8 * len(stops))
     return tables + sum(stops) + sampling.n * (each * len(lengths) + PROMPT_TOKEN * sum(lengths))
 
 
-def output(lengths: list[int], most_tokens: list[int], sampling: Sampling) -> int:
+def grammar(length: int) -> int:
+    """Its text is held as it was given, as one grammar, and as llguidance's definition, with escapes."""
+    return 16 * length
+
+
+def matchers(size: int, most_tokens: list[int]) -> int:
+    return sum(size + MATCHED_TOKEN * tokens for tokens in most_tokens)
+
+
+def output(lengths: list[int], most_tokens: list[int], sampling: Sampling, width: int) -> int:
+    if sampling is POOLED:
+        return 2 * 4 * width * len(lengths)
     scores = sum(most_tokens) * record_size(sampling.logprobs) + sum(lengths) * record_size(sampling.prompt_logprobs)
     return sampling.n * (OUTPUT_TOKEN * sum(most_tokens) + scores * 9 // 8)  # A bytearray grows by an eighth.

@@ -45,8 +45,8 @@ class EngineProcess:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
         return await self._answer(Measured)
 
-    async def load(self) -> Ready:
-        self._write(Load())
+    async def load(self, vocabulary: list[bytes]) -> Ready:
+        self._write(Load(vocabulary))
         return await self._answer(Ready)
 
     def send(self, commands: Sequence[Command]) -> None:

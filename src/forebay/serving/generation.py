@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import copy
+from pathlib import Path
 from typing import Self
 
 from forebay.errors import ForebayError
 from forebay.serving.choice import Choice, Event, Reader
 from forebay.serving.request import Table
 from forebay.serving.soft_prompts import SoftPrompt
+from forebay.text.grammars import Grammar
 
 
 class Generation:
@@ -26,6 +28,8 @@ class Generation:
         self.choices, self.soft_prompt, self.output_bytes, self._close = choices, soft_prompt, output_bytes, close
         self.tables = tables
         """One for each prompt."""
+        self.grammar: Grammar | None = None
+        self.lora: Path | None = None
         self.unfinished = len(choices)
         self.while_running = ExitStack()
         """What it holds until the engine has been told that it is over."""

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from numpy.typing import NDArray
@@ -25,6 +26,8 @@ class Link:
     def __init__(self, engine: EngineProcess, plan: MemoryPlan, step_seconds: float) -> None:
         self.on_report: list[Callable[[Report], None]] = []
         self.on_fault: list[Callable[[str], None]] = []
+        self.ids = count()
+        """For whatever the engine holds until a `Drop`."""
         self._engine, self._plan = engine, plan
         self._watchdog = Watchdog(step_seconds, self._on_stall)
         self._lost: str | None = None
@@ -65,6 +68,12 @@ class Link:
             callback()
         else:
             self._owed.append((self._sent, callback))
+
+    async def applied(self) -> None:
+        done = asyncio.Event()
+        self.after_commands(done.set)
+        await done.wait()
+        self.check()
 
     def lend(self, size: int, done: Callable[[], None]) -> None:
         self.send([Resize(self._plan.pages_with(size), self._plan.pages)])

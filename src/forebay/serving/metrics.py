@@ -1,9 +1,12 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and routers read them unchanged."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import GaugeMetricFamily
 
 from forebay.engine.messages import Report
 from forebay.memory.ledger import Ledger
@@ -43,6 +46,22 @@ def watch_memory(registry: CollectorRegistry, model: str, plan: Plan, ledger: Le
     return planned, used
 
 
+@dataclass(eq=False)
+class _LoraInfo:
+    """What routers read to send a request where its adapter is in use."""
+
+    most: int
+    unfinished: Callable[[], list[Choice]]
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        used = {(not choice.tokens, choice.sampling.lora) for choice in self.unfinished() if choice.sampling.lora}
+        names = [",".join(sorted(name for waits, name in used if waits == waiting)) for waiting in (False, True)]
+        family = GaugeMetricFamily("vllm:lora_requests_info", "The adapters of unfinished requests.", labels=labels)
+        family.add_metric([str(self.most), *names], time.time())
+        yield family
+
+
 class Metrics:
     def __init__(
         self, model: str, plan: MemoryPlan, ledger: Ledger, soft: SoftPrompts | None, outside: Callable[[], int]
@@ -79,7 +98,9 @@ class Metrics:
             used("gpu_kv").set_function(lambda: self._report.pages_touched * gpu.page)
             gauge("forebay:memory_gpu_budget_bytes", "The GPU's whole budget.").set(gpu.budget)
         if soft:
-            gauge("forebay:soft_prompt_pinned_bytes", "Soft prompts in use.").set_function(lambda: soft.pinned_bytes)
+            gauge("forebay:soft_prompt_pinned_bytes", "Soft prompts in use.").set_function(
+                lambda: soft.shelf.pinned_bytes
+            )
             loads = Counter("forebay:soft_prompt_loads", "Soft prompts read.", labels, registry=registry).labels(
                 **labels
             )
@@ -104,6 +125,9 @@ class Metrics:
         self._inference = histogram("request_inference_time_seconds", "From admission to the last token.")
         self._prompt_sizes = histogram("request_prompt_tokens", "Tokens in a prompt.")
         self._output_sizes = histogram("request_generation_tokens", "Tokens in an answer.")
+
+    def watch_loras(self, most: int, unfinished: Callable[[], list[Choice]]) -> None:
+        self.registry.register(_LoraInfo(most, unfinished))
 
     def running(self) -> int:
         return self._report.running

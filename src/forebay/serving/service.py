@@ -3,22 +3,27 @@
 import asyncio
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from forebay.engine.messages import Cancel, DropRows, Embeddings, Report
-from forebay.errors import EngineFailure, ForebayError, Overloaded, TooLarge
+from forebay.engine.messages import Cancel, Drop, Embeddings, Guidance, Report
+from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.plan import MemoryPlan
 from forebay.serving import costs
+from forebay.serving.adapters import Adapters
 from forebay.serving.choice import Choice
 from forebay.serving.generation import Generation
+from forebay.serving.grammars import Grammars
 from forebay.serving.link import Link
+from forebay.serving.loras import lora_is_off
 from forebay.serving.metrics import Metrics
 from forebay.serving.prompts import Prompts
 from forebay.serving.request import Prompt, Sampling, Table
-from forebay.serving.soft_prompts import SoftPrompt, SoftPrompts, store_is_off
+from forebay.serving.soft_prompts import SoftPrompt, store_is_off
 from forebay.sizes import format_size
+from forebay.text.grammars import LONGEST
 
 
 class Service:
@@ -30,13 +35,17 @@ class Service:
         link: Link,
         ledger: Ledger,
         prompts: Prompts,
-        soft_prompts: SoftPrompts | None,
+        adapters: Adapters,
+        grammars: Grammars,
         capacity: int,
     ) -> None:
         self.name, self.source, self.prompts, self.rules = name, source, prompts, prompts.rules
         self.plan, self.capacity, self.created = plan, capacity, int(time.time())
-        self.limits, self.link, self.ledger, self.soft_prompts = plan.limits, link, ledger, soft_prompts
-        self.metrics = Metrics(name, plan, ledger, soft_prompts, lambda: self._sequences - len(self._live))
+        self.limits, self.link, self.ledger, self._grammars = plan.limits, link, ledger, grammars
+        self.soft_prompts, self.loras = adapters.soft_prompts, adapters.loras
+        self.metrics = Metrics(name, plan, ledger, self.soft_prompts, lambda: self._sequences - len(self._live))
+        if self.loras:
+            self.metrics.watch_loras(capacity, self._unfinished)
         self._sequences = self._next_id = 0
         self._room = asyncio.Event()
         self._live: dict[int, tuple[Choice, Generation]] = {}
@@ -77,8 +86,22 @@ class Service:
         """Refuse what could never run. Returns each prompt's max_tokens, and the bytes for `queue` and for `output`."""
         most_tokens = self.rules.check(prompts, sampling, prefix, usual_tokens)
         lengths = [prefix + len(prompt.ids) for prompt in prompts]
-        self._check_size("output", output := costs.output(lengths, most_tokens, sampling), "answers")
-        self._check_size("queue", queued := costs.queued(prompts, lengths, sampling), "prompts and settings")
+        output, queued = (
+            costs.output(lengths, most_tokens, sampling, self.rules.width),
+            costs.queued(prompts, lengths, sampling),
+        )
+        if grammar := prompts[0].grammar(sampling):
+            if grammar.length > LONGEST:
+                field = grammar.field
+                raise TooLarge(
+                    f"{field} has {grammar.length} characters, and the limit is {LONGEST}. Shorten it.", field
+                )
+            queued += costs.grammar(grammar.length)
+        queued += sum(prompt.style.size for prompt in prompts if prompt.style)
+        if self._find_lora(sampling) and prefix:
+            raise InvalidRequest("A request cannot have both a soft prompt and a LoRA adapter. Leave one out.", "lora")
+        self._check_size("output", output, "answers")
+        self._check_size("queue", queued, "prompts and settings")
         return most_tokens, queued, output
 
     async def enqueue(
@@ -100,6 +123,7 @@ class Service:
         now = time.monotonic()
         try:
             self.check_room(count)
+            lora, grammar = self._find_lora(sampling), prompts[0].grammar(sampling)
             requests = self.rules.submissions(self._next_id, prompts, most_tokens, sampling, prefix)
             choices = [
                 Choice(i, request, prefix, sampling, self.prompts.tokenizer, now, prompts[i // sampling.n].style)
@@ -111,6 +135,7 @@ class Service:
         self._next_id += count
         self._sequences += count
         generation = Generation(choices, soft_prompt, [prompt.table for prompt in prompts], output, self._close)
+        generation.lora, generation.grammar = lora, grammar
         generation.while_kept.callback(self._room.set)
         generation.while_kept.enter_context(charge)
         return generation
@@ -132,7 +157,7 @@ class Service:
                 await self._room.wait()
 
     async def start(self, generation: Generation, deadline: float | None = None) -> None:
-        """Wait for its soft prompt and for room for its whole output, then hand it to the engine.
+        """Wait for its grammar, its adapter and room for its whole output, then hand it to the engine.
 
         At the `deadline`, on the monotonic clock, whatever is unfinished ends as it stands.
         """
@@ -149,25 +174,43 @@ class Service:
             generation.while_running.callback(timer.cancel)
 
     async def _submit(self, generation: Generation) -> None:
-        choices, soft = generation.choices, None
+        choices, held, size = generation.choices, generation.while_running, generation.output_bytes
+        soft = adapter = guidance = None
+        if generation.grammar:
+            id, matcher = await self._grammars.pin(generation.grammar, held)
+            guidance = Guidance(id, tuple(self.rules.eos_ids) or (self.rules.pad_id,))
+            size += costs.matchers(matcher, [choice.request.max_tokens for choice in choices])
+            self._check_size("output", size, "answers")
         if generation.soft_prompt and self.soft_prompts:
-            soft = await self.soft_prompts.pin(generation.soft_prompt, generation.while_running)
-        charge = await self.ledger["output"].reserve(generation.output_bytes, choices[0].request.priority)
+            soft = await self.soft_prompts.pin(generation.soft_prompt, held)
+        if generation.lora and self.loras:
+            adapter = await self.loras.pin(generation.lora, held)
+        charge = await self.ledger["output"].reserve(size, choices[0].request.priority)
         generation.while_kept.enter_context(charge)
         each = len(choices) // len(generation.tables)
-        given = [
-            await self._send_table(table, choices[place * each], generation) if table else soft
-            for place, table in enumerate(generation.tables)
-        ]
+        given = [await self._send_table(table, generation) if table else soft for table in generation.tables]
         self.link.check()
         self._live |= {choice.request.id: (choice, generation) for choice in choices}
-        self.link.send([replace(choice.request, embeddings=given[choice.index // each]) for choice in choices])
+        self.link.send(
+            [replace(c.request, embeddings=given[c.index // each], adapter=adapter, guidance=guidance) for c in choices]
+        )
 
-    async def _send_table(self, table: Table, choice: Choice, generation: Generation) -> Embeddings:
-        id = -1 - choice.request.id  # Soft prompts count upward.
-        generation.while_running.callback(self.link.send, [DropRows(id)])
+    async def _send_table(self, table: Table, generation: Generation) -> Embeddings:
+        id = next(self.link.ids)
+        generation.while_running.callback(self.link.send, [Drop(id)])
         await self.link.send_rows(id, table.rows)
         return Embeddings(id, len(table.rows), table.digest, table.places)
+
+    def _find_lora(self, sampling: Sampling) -> Path | None:
+        if sampling.lora is None:
+            return None
+        if not self.loras:
+            raise lora_is_off()
+        return self.loras.find(sampling.lora)
+
+    def _unfinished(self) -> list[Choice]:
+        starting = [choice for generation in self._starting for choice in generation.choices]
+        return [*starting, *(choice for choice, _ in self._live.values())]
 
     def _check_size(self, account: str, size: int, what: str) -> None:
         if size > (most := self.ledger[account].largest):

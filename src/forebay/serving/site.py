@@ -51,6 +51,8 @@ class Site:
         """With no name, the main model or the only one."""
         if not name and (self.main or len(self._listed) == 1):
             return self.services[0]
+        if name not in self._listed and self.main and self.main.loras and name in self.main.loras.named:
+            return self.main
         if name not in self._listed:
             problem = f"The model {name[:200]!r} does not exist." if name else "The request names no model."
             remedy = f"Use {' or '.join(map(repr, self._listed))}." if self._listed else "No language model is loaded."

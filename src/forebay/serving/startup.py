@@ -19,8 +19,9 @@ from forebay.models.hub import locate
 from forebay.models.ops import Shape
 from forebay.models.registry import read_model
 from forebay.options import Options
-from forebay.serving import soft_prompts
+from forebay.serving.adapters import AdapterPlan, load_given
 from forebay.serving.engine_process import EngineProcess
+from forebay.serving.grammars import Grammars
 from forebay.serving.link import Link
 from forebay.serving.prompts import Prompts
 from forebay.serving.request import Rules
@@ -32,11 +33,25 @@ from forebay.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 LINKING = 32 * MIB
 """More than the engine grows by as it links kernels and starts threads, after which it is measured again."""
+INDEXED_WORD = 300
+"""And by this for each entry of the vocabulary, as it indexes them for grammars."""
+INPUTS_PER_PLACE = 8
+"""An encoder's inputs are short, and clients send up to 2,048 at once."""
 
 
 def brief_of(options: Options, memory: int, usual_gpu_memory: str | None = None) -> Brief:
     threads = options.threads or usable_cores()
-    return Brief(options.placement, threads, options.max_num_seqs, memory, options.max_model_len, usual_gpu_memory)
+    lora = (options.max_lora_rank, options.prompt_cache_size_mb * MIB) if options.uses_lora else (0, 0)
+    return Brief(
+        options.placement,
+        threads,
+        options.max_num_seqs,
+        memory,
+        options.max_model_len,
+        usual_gpu_memory,
+        lora_rank=lora[0],
+        lora_bytes=lora[1],
+    )
 
 
 @dataclass(frozen=True)
@@ -47,14 +62,12 @@ class Planner:
     shape: Shape
     options: Options
     grpc: bool
-    store: soft_prompts.Settings | None
+    adapters: AdapterPlan
     http: bool = True
     repository: RepositorySizes | None = None
 
     def plan(self, footprint: Footprint, runtime: int) -> MemoryPlan:
-        demand = Demand(footprint, runtime, self.grpc, http=self.http, repository=self.repository)
-        if self.store:
-            demand = replace(demand, adapters=self.store.accounts)
+        demand = Demand(footprint, runtime, self.grpc, self.adapters.accounts, self.http, self.repository)
         return plan_memory(self.budget, demand, self.shape.context, self.options.max_model_len)
 
 
@@ -86,11 +99,9 @@ class Startup:
             )
         self._engine = stack.enter_context(closing(EngineProcess()))
         folder = locate(model, options.revision)
-        shape = read_model(folder, options.max_model_len).shape
+        shape = (described := read_model(folder, options.max_model_len)).shape
         draft = locate(options.draft_model, None) if options.draft_model else None
-        self._planner = Planner(
-            budget, shape, options, grpc, soft_prompts.Settings.of(options, shape.hidden), not guest, repository
-        )
+        self._planner = Planner(budget, shape, options, grpc, AdapterPlan(options, described), not guest, repository)
         self._engine.start(
             Start(
                 folder=str(folder),
@@ -115,6 +126,7 @@ class Startup:
         (heap.trim if guest else heap.tidy)()
         self._added = max(0, heap.resident() - before)
         self._measured: Measured | None = None
+        self._vocabulary = [] if shape.pooling else _vocabulary(self._tokenizer, self._defaults, shape)
 
     async def narrow(self, requests: int, size: int | None = None) -> int:
         """Lower the budget to `size`, or else to what so many full-length requests need at once. Returns it.
@@ -130,7 +142,8 @@ class Startup:
         """The stack must from here on be closed in this event loop."""
         engine, options, planner, stack = self._engine, self._options, self._planner, self._stack
         await self._first_plan()
-        ready = await engine.load()
+        ready = await engine.load(self._vocabulary)
+        self._vocabulary = []
         plan, shape = planner.plan(ready.footprint, self._front() + ready.runtime), planner.shape
         log.info("%s Threads: %d.", plan, self._threads)
         if not options.max_model_len and plan.max_model_len < shape.context:
@@ -145,12 +158,13 @@ class Startup:
         trust = options.trust_request_chat_template
         prompts = Prompts(self._tokenizer, self._templates, rules, ledger["tokenizing"], trust)
         stack.callback(prompts.close)
-        cache = soft_prompts.SoftPrompts(planner.store, plan.max_model_len, ledger, link) if planner.store else None
-        if cache:
-            stack.callback(cache.close)
-        capacity = options.max_num_seqs + options.max_queued
-        service = Service(name or self._model, self._model, plan, link, ledger, prompts, cache, capacity)
+        adapters = planner.adapters.open(plan.max_model_len, ledger, link, stack)
+        grammars = stack.enter_context(closing(Grammars(ledger, link, shape.vocab)))
+        capacity = options.max_num_seqs + options.max_queued * (INPUTS_PER_PLACE if shape.pooling else 1)
+        service = Service(name or self._model, self._model, plan, link, ledger, prompts, adapters, grammars, capacity)
         stack.callback(asyncio.create_task(link.listen()).cancel)
+        if service.loras:
+            await load_given(service.loras, options, service.name)
         return service
 
     def _front(self) -> int:
@@ -159,13 +173,19 @@ class Startup:
     async def _first_plan(self) -> MemoryPlan:
         """It refuses before loading."""
         self._measured = self._measured or await self._engine.measured()
-        return self._planner.plan(self._measured.footprint, self._front() + self._measured.runtime + LINKING)
+        growth = LINKING + INDEXED_WORD * len(self._vocabulary)
+        return self._planner.plan(self._measured.footprint, self._front() + self._measured.runtime + growth)
 
 
 @asynccontextmanager
 async def open_service(model: str, options: Options) -> AsyncIterator[Service]:
     with ExitStack() as stack:
         yield await Startup(model, options, stack).finish()
+
+
+def _vocabulary(tokenizer: Tokenizer, defaults: GenerationConfig, shape: Shape) -> list[bytes]:
+    special = tokenizer.special_ids | _rules(defaults, tokenizer, shape, 0).eos_ids
+    return [b"" if token in special else tokenizer.token_bytes(token) for token in range(shape.vocab)]
 
 
 def _rules(defaults: GenerationConfig, tokenizer: Tokenizer, shape: Shape, max_model_len: int) -> Rules:

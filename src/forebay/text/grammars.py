@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+
+LONGEST = 512 << 10
+"""Characters in a grammar and its parts."""
 Kind = Literal["json_schema", "regex", "choice", "grammar"]
 
 
@@ -28,5 +32,23 @@ class Grammar:
         return Grammar("start: @g0", (constraint,)) if constraint else None
 
     @property
+    def field(self) -> str:
+        """What an error calls it."""
+        return self.parts[0].field if len(self.parts) == 1 else "tools"
+
+    @property
     def length(self) -> int:
         return len(self.lark) + sum(len(part.source) for part in self.parts)
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """What trying a grammar has shown."""
+
+    definition: str = ""
+    """For llguidance."""
+    compiling: int = 0
+    """The bytes that compiling it takes."""
+    copy: int = 0
+    """The bytes of each sequence's own matcher, at first."""
+    error: str = ""
+    field: str = ""

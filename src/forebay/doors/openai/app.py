@@ -5,7 +5,8 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
@@ -15,10 +16,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from forebay.doors.http.answers import KEEP_ALIVE_SECONDS, json_response, send_events, send_json
+from forebay.doors.http.answers import KEEP_ALIVE_SECONDS, json_response, send_events, send_json, send_parts
 from forebay.doors.http.bodies import BodyReader
+from forebay.doors.openai import loras
 from forebay.doors.openai.answers import Answer, Json
 from forebay.doors.openai.door import POSTS, Door
+from forebay.doors.openai.embeddings import Embed, Vectors, embed
 from forebay.doors.openai.errors import error_response
 from forebay.doors.openai.requests import Body
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest
@@ -26,6 +29,7 @@ from forebay.serving.service import Service
 from forebay.serving.site import Site
 
 B = TypeVar("B", bound=Body)
+Reply = Answer | Vectors | Json | str
 
 
 @dataclass
@@ -39,10 +43,11 @@ class Overview:
         return json_response({**prompts.tokenizer.special_tokens, "chat_template": prompts.templates.default})
 
     async def models(self, _: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(_card, self.site.services))})
+        return json_response({"object": "list", "data": list(self._cards().values())})
 
     async def model(self, request: Request) -> Response:
-        return json_response(_card(self.site.find(request.path_params["name"])))
+        service = self.site.find(name := request.path_params["name"])
+        return json_response(self._cards()[name or service.name])
 
     async def health(self, _: Request) -> Response:
         if fault := self.site.fault():
@@ -51,6 +56,13 @@ class Overview:
 
     async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(self.site), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def _cards(self) -> dict[str, Json]:
+        cards = {service.name: _card(service) for service in self.site.services}
+        if (main := self.site.main) and main.loras:
+            for name, named in main.loras.named.items():
+                cards.setdefault(name, _card(main) | {"id": name, "root": named.source, "parent": main.name})
+        return cards
 
 
 def _card(service: Service) -> Json:
@@ -72,7 +84,7 @@ class Post(Generic[B]):
     site: Site
     reader: BodyReader
     kind: type[B]
-    handle: Callable[[Door, B, ExitStack], Awaitable[Answer | Json]]
+    handle: Callable[[Service, B, ExitStack], Awaitable[Reply]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -86,20 +98,22 @@ class Post(Generic[B]):
             traceback.clear_frames(error.__traceback__)
         await response(scope, receive, send)
 
-    async def _take(self, request: Request, held: ExitStack) -> tuple[Service, Answer | Json]:
+    async def _take(self, request: Request, held: ExitStack) -> tuple[Service, Reply]:
         with ExitStack() as parsed:
             try:
                 body = await self.reader.read(request, self.kind, parsed)
                 service = self.site.use(body.model, held)
                 body.refuse_unimplemented()
-                return service, await self.handle(Door(service), body, held)
+                return service, await self.handle(service, body, held)
             except RecursionError:
                 raise InvalidRequest("The request body is nested too deeply. Flatten it.") from None
 
-    async def _answer(self, service: Service, answer: Answer | Json, held: ExitStack, send: Send) -> None:
-        if not isinstance(answer, Answer):
+    async def _answer(self, service: Service, answer: Reply, held: ExitStack, send: Send) -> None:
+        if isinstance(answer, str):
+            await send_parts(send, [answer.encode()], {b"content-type": b"text/plain; charset=utf-8"})
+        elif isinstance(answer, dict):
             await send_json(send, answer)
-        elif answer.stream:
+        elif not isinstance(answer, Vectors) and answer.stream:
             # An early failure still gets its status, and a long wait for memory gets the stream's comments.
             started = asyncio.create_task(service.start(answer.generation))
             held.callback(started.cancel)
@@ -111,11 +125,19 @@ class Post(Generic[B]):
             await send_json(send, await answer.whole())
 
 
+def _through_door(handle: Callable[..., Awaitable[Reply]], service: Service, *rest: Any) -> Awaitable[Reply]:
+    return handle(Door(service), *rest)
+
+
 def create_app(site: Site, client_timeout: float, monitoring_only: bool = False) -> Starlette:
     overview = Overview(site)
     reader = BodyReader(site.ledger["bodies"], site.ledger["parsing"], site.limits.body, client_timeout)
+    posts: dict[str, Any] = {path: (kind, partial(_through_door, handle)) for path, (kind, handle) in POSTS.items()}
+    posts["/v1/embeddings"] = Embed, embed
+    posts["/v1/load_lora_adapter"] = loras.Load, loras.load
+    posts["/v1/unload_lora_adapter"] = loras.Unload, loras.unload
     api = [
-        *(Route(path, Post(site, reader, *post), methods=["POST"]) for path, post in POSTS.items()),
+        *(Route(path, Post(site, reader, *post), methods=["POST"]) for path, post in posts.items()),
         Route("/tokenizer_info", overview.tokenizer_info),
         Route("/v1/models", overview.models),
         Route("/v1/models/{name:path}", overview.model),

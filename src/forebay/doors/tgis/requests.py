@@ -8,7 +8,7 @@ from forebay.errors import InvalidRequest
 from forebay.options import GrpcOptions
 from forebay.serving.request import Sampling
 
-SAMPLE = 1
+SAMPLE = JSON = 1
 USUAL_NEW_TOKENS = 20
 MOST_STOPS, LONGEST_STOP = 6, 240
 TIES = 4
@@ -40,10 +40,6 @@ def read_style(params: Any) -> Style:
 def read_sampling(request: Any, style: Style, options: GrpcOptions, most_new_tokens: int) -> Sampling:
     params = request.params
     stopping, decoding = params.stopping, params.decoding
-    if request.adapter_id:
-        raise InvalidRequest("Forebay does not implement adapter_id. For a soft prompt, use prefix_id.")
-    if (guide := decoding.WhichOneof("guided")) and (guide != "format" or decoding.format):
-        raise InvalidRequest(f"Forebay does not implement guided decoding. Leave {guide} out.")
     _require(params.method in (0, SAMPLE), "method", "GREEDY or SAMPLE")
 
     new_tokens, stops = stopping.max_new_tokens or min(USUAL_NEW_TOKENS, most_new_tokens), stopping.stop_sequences
@@ -62,6 +58,8 @@ def read_sampling(request: Any, style: Style, options: GrpcOptions, most_new_tok
     top = TIES * style.top if style.logprobs or style.ranks or style.top else None
     return Sampling(
         **_draws(params.sampling) if style.seed else {"temperature": 0},
+        **_constraint(decoding),
+        lora=request.adapter_id or None,
         min_p=0,
         max_tokens=new_tokens,
         lower_max_tokens=True,
@@ -77,6 +75,19 @@ def read_sampling(request: Any, style: Style, options: GrpcOptions, most_new_tok
         prompt_logprobs=top if style.input_tokens else None,
         score_soft_prompt=True,
     )
+
+
+def _constraint(decoding: Any) -> dict[str, Any]:
+    match decoding.WhichOneof("guided"):
+        case None:
+            return {}
+        case "format":
+            _require(decoding.format in (0, JSON), "format", "TEXT or JSON")
+            return {"json_schema": {"type": "object"}} if decoding.format else {}
+        case "choice":
+            return {"choice": list(decoding.choice.choices)}
+        case name:
+            return {name: getattr(decoding, name)}
 
 
 def _draws(sampling: Any) -> dict[str, Any]:

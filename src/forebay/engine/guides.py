@@ -1,0 +1,86 @@
+"""Grammars, as the tokens that they allow next."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+"""A state takes about 400 bytes. The library's other limits hold the work for one mask to some 15 ms."""
+SPECIAL = b"\xff"
+"""No text has this byte, so a token that starts with it is matched only by its id."""
+
+
+@dataclass
+class _Vocabulary:
+    """What llguidance reads of a tokenizer. It needs no encoder, since no grammar forces tokens."""
+
+    tokens: list[bytes]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []
+
+
+def index_vocabulary(pieces: Sequence[bytes]) -> LLTokenizer:
+    """Its end token is one past the model's last, since each request has end tokens of its own."""
+    tokens = [piece or b"%b[%d]" % (SPECIAL, token) for token, piece in enumerate((*pieces, b""))]
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, len(pieces))), slices=LLTokenizer.json_slices())
+
+
+def compile_grammar(vocabulary: LLTokenizer, definition: str) -> LLMatcher:
+    """Other threads run meanwhile. A fault is left in the result."""
+    return LLMatcher(vocabulary, definition, log_level=0, limits=LIMITS)
+
+
+class Guide:
+    """One sequence's place in a grammar."""
+
+    def __init__(self, compiled: LLMatcher, end: int, ends: Sequence[int]) -> None:
+        """`end` is the vocabulary's own end token. One of `ends` is drawn when nothing else can be."""
+        self._compiled, self._end, self._ends = compiled, end, ends
+        self._matcher: LLMatcher | None = None
+        self._count = 0
+        self.last: int | None = None
+        """The length of the output at which only an end token could follow."""
+
+    def allowed(self, tokens: Sequence[int], start: int, stops: Sequence[int], banned: Sequence[int]) -> bytes:
+        """The bits of what may follow the output, which begins at `start`. Empty if the grammar cannot go on.
+
+        `stops` are allowed wherever the output is whole. Bans give way if the grammar leaves nothing else.
+        """
+        matcher = self._matcher = self._matcher or self._compiled.deep_copy()
+        matcher.consume_tokens(list(tokens[start + self._count :]))
+        self._count = len(tokens) - start
+        mask = bytearray(matcher.compute_bitmask())
+        whole, nothing = allows(mask, self._end), bytes(len(mask))
+        _set(mask, [self._end], False)
+        if matcher.is_error() or (mask == nothing and not whole):
+            return b""
+        if mask == nothing:
+            self.last = self._count
+            _set(mask, self._ends, True)
+        if whole:
+            _set(mask, stops, True)
+        unbanned = bytes(mask)
+        _set(mask, banned, False)
+        return bytes(mask) if banned and mask != nothing else unbanned
+
+    def keep(self, count: int) -> None:
+        """Forget all but the output's first tokens. If guesses have broken the matcher, a new one catches up."""
+        if self._matcher and count < self._count:
+            if self._matcher.rollback(self._count - count):
+                self._count = count
+            else:
+                self._matcher, self._count = None, 0
+            self.last = None
+
+
+def allows(mask: bytes | bytearray, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)
+
+
+def _set(mask: bytearray, tokens: Iterable[int], on: bool) -> None:
+    for token in tokens:
+        mask[token >> 3] = mask[token >> 3] & ~(1 << (token & 7)) | on << (token & 7)

@@ -1,0 +1,90 @@
+"""A process that tries grammars out, so that none can exhaust the engine's memory, time or stack.
+
+`python -m forebay.serving.vetter VOCAB BYTES SECONDS` answers each grammar on its input with a verdict, and is
+ended by the system if one takes more than that.
+"""
+
+import json
+import resource
+import signal
+import sys
+import threading
+from typing import Any
+
+import msgspec
+import psutil
+from llguidance import LLTokenizer, grammar_from
+
+from forebay.engine.guides import compile_grammar
+from forebay.memory import heap
+from forebay.text.grammars import Constraint, Grammar, Verdict
+
+LENGTH_BYTES = 4
+WHITESPACE = r"[ ]|\n[ \t]{0,32}"
+"""All that may stand between two tokens of JSON. Small models would otherwise write it for ever."""
+NAMES = {"json_schema": "JSON schema", "regex": "regular expression", "choice": "list of choices", "grammar": "grammar"}
+STACK = 1 << 20
+"""Much less than the engine's threads have."""
+LONGEST_ERROR = 400
+
+
+def define(grammar: Grammar) -> str:
+    """With no forcing, a model may spell fixed text in whatever tokens it likes best."""
+    top = {"lark_grammar": '%llguidance {"no_forcing": true}\n' + grammar.lark}
+    return json.dumps({"grammars": [top, *(_part(part) | {"name": f"g{i}"} for i, part in enumerate(grammar.parts))]})
+
+
+def _part(part: Constraint) -> Any:
+    source = part.source.removeprefix("\ufeff")
+    if part.kind != "json_schema":
+        source = source.replace("\r\n", "\n") if part.kind == "grammar" else source
+        return json.loads(grammar_from(part.kind, source))["grammars"][0]
+    schema = {} if (schema := json.loads(source)) is True else schema
+    if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
+        raise ValueError("it must be an object")
+    return {"json_schema": schema | {"x-guidance": options | {"whitespace_pattern": WHITESPACE}}}
+
+
+def judge(vocabulary: LLTokenizer, grammar: Grammar) -> Verdict:
+    heap.trim()
+    before = heap.resident()
+    try:
+        matcher = compile_grammar(vocabulary, definition := define(grammar))
+        matcher.compute_bitmask()
+        error = matcher.get_error()
+    except (ValueError, RecursionError) as fault:
+        error = str(fault)
+    if error:
+        return _blame(vocabulary, grammar, error)
+    compiling = heap.resident() - before
+    heap.trim()
+    before, copies = heap.resident(), [matcher.deep_copy() for _ in range(2)]
+    return Verdict(definition, max(0, compiling), max(0, heap.resident() - before) // len(copies))
+
+
+def _blame(vocabulary: LLTokenizer, grammar: Grammar, error: str) -> Verdict:
+    for part in grammar.parts if len(grammar.parts) > 1 else ():
+        if (verdict := judge(vocabulary, Grammar("start: @g0", (part,)))).error:
+            return verdict
+    kind, field = (grammar.parts[0].kind, grammar.parts[0].field) if grammar.parts else ("grammar", "tools")
+    cause = " ".join(error[:LONGEST_ERROR].encode(errors="replace").decode().split()).rstrip(".")
+    return Verdict(error=f"{field} has a {NAMES[kind]} that cannot be enforced: {cause}. Mend it.", field=field)
+
+
+def serve(vocab: int, size: int, seconds: float) -> None:
+    vocabulary = LLTokenizer("byte", n_vocab=max(vocab + 1, 1024))
+    judge(vocabulary, Grammar("start: @g0", (Constraint("json_schema", "{}", ""),)))  # It pages the library in.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + size,) * 2)
+    source, sink = sys.stdin.buffer, sys.stdout.buffer
+    while length := int.from_bytes(source.read(LENGTH_BYTES)):
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        answer = msgspec.msgpack.encode(judge(vocabulary, msgspec.msgpack.decode(source.read(length), type=Grammar)))
+        sink.write(len(answer).to_bytes(LENGTH_BYTES) + answer)
+        sink.flush()
+
+
+if __name__ == "__main__":
+    heap.keep_compact()
+    threading.stack_size(STACK)
+    threading.Thread(target=serve, args=(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))).start()

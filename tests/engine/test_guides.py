@@ -1,0 +1,74 @@
+import random
+import re
+
+import pytest
+
+from forebay.backends.protocol import Sampler
+from forebay.engine.guides import Guide, allows, compile_grammar, index_vocabulary
+from forebay.engine.messages import AddGrammar, Guidance, Ids, Submit
+from forebay.serving.vetter import define
+from forebay.text.grammars import Constraint, Grammar
+from tests.engine.simulation import FakeBackend, following, simulate
+from tests.support.engines import answer, complete
+
+A, B, END = range(3)
+VOCABULARY = index_vocabulary([b"a", b"b", b""])
+
+
+def regex(source):
+    return define(Grammar.of(Constraint("regex", source, "regex")))
+
+
+@pytest.fixture(autouse=True)
+def masked_draws(monkeypatch):
+    def draw(self, tokens, draw):
+        free = (following(tokens[-2:], draw.sampler.seed) + bool(self.mistakes and len(tokens) % 5 == 0)) % 3
+        return next(t % 3 for t in range(free, free + 3) if not draw.allowed or allows(draw.allowed, t % 3))
+
+    monkeypatch.setattr(FakeBackend, "_draw", draw)
+
+
+def run(definition, requests, **settings):
+    engine, _ = simulate(vocabulary=VOCABULARY, **settings)
+    engine.apply(AddGrammar(0, definition))
+    updates = complete(engine, requests)
+    return [answer(updates[request.id]) for request in requests], sum(u.drafted for us in updates.values() for u in us)
+
+
+@pytest.mark.parametrize("source", ["(aab){2,9}b?", "(a|bb){30}", "a*b(ab)*"])
+def test_guesses_preemption_and_overlap_change_nothing(source):
+    chance = random.Random(source)
+    requests = [
+        Submit(
+            id,
+            Ids(chance.choices((A, B), k=12)),
+            max_tokens=70,
+            sampler=Sampler(seed=id),
+            stop_ids=(END,) * (id % 2),
+            guidance=Guidance(0, (END,)),
+            draft=tuple(chance.choices(range(3), k=id % 4)),
+        )
+        for id in range(12)
+    ]
+    plain, _ = run(regex(source), requests)
+    for settings in (
+        {"lookup": True, "most_running": 2},
+        {"draft": FakeBackend(4, 512, mistakes=20), "most_running": 2},
+        {"lookup": True, "pages": 30, "overlaps": True},
+    ):
+        other, drafted = run(regex(source), requests, **settings)
+        assert other == plain and drafted
+    ended = ["".join("ab"[t] for t in each["tokens"][:-1]) for each in plain if each["finish"] == "stop"]
+    assert ended and all(re.fullmatch(source, text) for text in ended)
+
+
+def test_a_grammar_that_no_token_fits_fails_only_its_sequence():
+    requests = [Submit(0, Ids([A] * 9), 9, guidance=Guidance(0, (END,))), Submit(1, Ids([A]), 9)]
+    [stuck, free], _ = run(regex("aaac"), requests, lookup=True)
+    assert (stuck["tokens"], stuck["finish"], free["finish"]) == ([A] * 3, "stuck", "length")
+
+
+def test_bans_give_way_only_when_nothing_else_is_allowed():
+    guide = Guide(compile_grammar(VOCABULARY, regex("[ab]b")), 3, [END])
+    masks = [guide.allowed(tokens, 0, [END], [B, END])[0] for tokens in ([], [A], [A, B])]
+    assert masks == [1 << A, 1 << B, 1 << END]

@@ -1,0 +1,77 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from sentence_transformers import SentenceTransformer
+
+from tests.support.checkpoints import MINILM, TEXT, hub_folder
+from tests.support.server import HELLO, refusal, serving
+
+TEXTS = ["A cat sat.", "", "  Déjà vu, 日本語 🙂\n", TEXT, TEXT * 2, "a"]
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    with serving(hub_folder(MINILM), "--served-model-name", "mini", "--memory", "700MiB") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def library():
+    return SentenceTransformer(str(hub_folder(MINILM)), device="cpu")
+
+
+def vectors(server, texts, **fields):
+    answer = server.client.embeddings.create(model="mini", input=texts, **fields)
+    assert [each.index for each in answer.data] == list(range(len(answer.data)))
+    return np.array([each.embedding for each in answer.data], np.float32)
+
+
+def test_vectors_match_the_library_in_both_formats(encoder, library):
+    packed = vectors(encoder, TEXTS)
+    assert (packed * library.encode(TEXTS)).sum(1).min() > 0.9999
+    assert np.allclose(np.linalg.norm(packed, axis=1), 1, atol=1e-6)
+    assert np.array_equal(packed, vectors(encoder, TEXTS, encoding_format="float"))
+    ids = library.tokenizer(TEXTS[0]).input_ids
+    assert np.array_equal(vectors(encoder, ids), packed[:1])
+    assert encoder.post("/v1/embeddings", input=[ids, ids])["usage"]["total_tokens"] == 2 * len(ids)
+
+
+def test_a_vector_has_the_same_bits_alone_and_among_other_requests(encoder):
+    alone = [vectors(encoder, text)[0] for text in TEXTS]
+    with ThreadPoolExecutor(8) as clients:
+        crowded = list(clients.map(lambda shift: vectors(encoder, TEXTS[shift:] * 3)[0], range(len(TEXTS))))
+    assert np.array_equal(alone, crowded)
+
+
+def test_the_most_inputs_that_openai_takes_fit_a_small_budget(encoder):
+    assert len(encoder.post("/v1/embeddings", input=["a"] * 2048, encoding_format="base64")["data"]) == 2048
+    encoder.wait_until_idle()
+
+
+def test_truncation_and_dimensions_are_as_in_the_library(encoder, library):
+    cut = vectors(encoder, TEXT * 9, dimensions=100, extra_body={"truncate_prompt_tokens": -1})
+    assert cut[0] @ library.encode(TEXT * 9, truncate_dim=100, normalize_embeddings=True) > 0.9999
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"input": TEXT * 9}, "maximum context length is 256"),
+        ({"input": []}, "input"),
+        ({"input": [[]]}, "empty"),
+        ({"input": ["a", 1]}, "input[1]"),
+        ({"input": [2**40]}, "token id"),
+        ({"input": "a", "dimensions": 385}, "384"),
+        ({"input": "a", "truncate_prompt_tokens": 257}, "256"),
+        ({"input": "a", "encoding_format": "hex"}, "encoding_format"),
+    ],
+)
+def test_refusals(encoder, fields, cause):
+    assert cause in refusal(encoder.http.post("/v1/embeddings", json=fields))["message"]
+
+
+def test_each_kind_of_model_refuses_the_other_kind_of_work(encoder, server):
+    assert "no embeddings" in refusal(server.http.post("/v1/embeddings", json={"input": "a"}))["message"]
+    for path, body in (("completions", {"prompt": "a"}), ("chat/completions", {"messages": HELLO})):
+        assert "/v1/embeddings" in refusal(encoder.http.post(f"/v1/{path}", json=body))["message"]

@@ -1,0 +1,132 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from benchmarks.schemas import schema
+from tests.support.server import EOS, refusal, until
+
+PAIR = {"properties": {"a": {"enum": [1, 22]}, "b": {"type": "boolean"}}, "required": ["a", "b"]}
+PAIR |= {"type": "object", "additionalProperties": False}
+LARK = 'start: "<" WORD ("," WORD)? ">"\nWORD: /[a-c]{1,3}/'
+GBNF = '\ufeffroot ::= "<" word ("," word)? ">"\r\nword ::= [a-c]{1,3}\r\n'
+
+
+def choice(server, **fields):
+    return server.complete(**{"max_tokens": 200} | fields).choices[0]
+
+
+def refused(server, **fields):
+    return refusal(server.http.post("/v1/completions", json={"prompt": "a", **fields}))
+
+
+def test_random_schemas_are_obeyed_by_a_random_model(server):
+    def answer(seed):
+        return choice(server, guided_json=schema(seed), temperature=1, seed=seed, max_tokens=600)
+
+    with ThreadPoolExecutor(8) as clients:
+        answers = list(clients.map(answer, range(40)))
+    whole = [(seed, each) for seed, each in enumerate(answers) if each.finish_reason == "stop"]
+    assert len(whole) >= 36
+    for seed, each in whole:
+        jsonschema.validate(json.loads(each.text), schema(seed), format_checker=jsonschema.FormatChecker())
+    assert answer(whole[0][0]).token_ids == whole[0][1].token_ids
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_regex": r"\d{3}-[é🙂]{2}"}, "[0-9]{3}-[é🙂]{2}"),
+        ({"structured_outputs": {"regex": "a/b"}}, "a/b"),
+        ({"guided_choice": ["red", 'a "b"\n', "日本🙂"]}, 'red|a "b"\n|日本🙂'),
+        ({"guided_grammar": LARK}, "<[a-c]{1,3}(,[a-c]{1,3})?>"),
+        ({"structured_outputs": {"grammar": GBNF}}, "<[a-c]{1,3}(,[a-c]{1,3})?>"),
+        ({"guided_regex": r"<\|im_end\|>"}, r"<\|im_end\|>"),
+    ],
+)
+def test_each_kind_of_constraint(server, fields, pattern):
+    for each in server.complete(n=6, temperature=2, seed=1, max_tokens=60, **fields).choices:
+        assert each.finish_reason == "stop" and re.fullmatch(pattern, each.text)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ignore_eos": True},
+        {"min_tokens": 150},
+        {"logit_bias": {EOS: 100}},
+        {"stop_token_ids": [5000]},
+        {"temperature": 1, "top_k": 1, "top_p": 0.01, "min_p": 0.9, "typical_p": 0.1},
+        {"repetition_penalty": 50, "frequency_penalty": 2, "logprobs": 3},
+    ],
+)
+def test_constraints_outrank_every_sampling_option(server, fields):
+    answer = choice(server, guided_json=PAIR, **fields)
+    assert answer.finish_reason == "stop" and answer.token_ids[-1] == EOS
+    jsonschema.validate(json.loads(answer.text), PAIR)
+
+
+def test_stopping_options_apply_where_the_grammar_leaves_room(server):
+    eager = {"guided_regex": "[a-z]+", "logit_bias": {EOS: 100}, "max_tokens": 9}
+    assert len(choice(server, **eager).token_ids) == 2
+    assert len(choice(server, **eager, min_tokens=5).token_ids) == 6
+    assert choice(server, guided_regex="abc-def", stop="-").text == "abc"
+    assert choice(server, guided_regex="[a-z]+", ignore_eos=True, max_tokens=9).finish_reason == "length"
+
+
+def test_logprobs_describe_the_model_and_not_the_constraint(server):
+    free, bound = (choice(server, max_tokens=1, logprobs=1, **more).logprobs for more in ({}, {"guided_regex": "7"}))
+    assert bound.tokens == ["7"] and free.top_logprobs[0].items() <= bound.top_logprobs[0].items()
+
+
+def test_whitespace_ends_however_much_the_model_wants_it(server, tokenizer):
+    bias = {token: 100 for text in (" ", "  ", "\n", "\t") for token in tokenizer.encode(text)}
+    greedy = PAIR | {"x-guidance": {"whitespace_pattern": r"\s+"}}
+    answer = choice(server, guided_json=greedy, logit_bias=bias, max_tokens=400)
+    assert answer.finish_reason == "stop" and re.search(r"\s", answer.text)
+
+
+def test_tgis_has_every_kind(tgis):
+    def text(**guide):
+        return tgis.generate(new=100, decoding=guide).text
+
+    jsonschema.validate(json.loads(text(json_schema=json.dumps(PAIR))), PAIR)
+    assert text(format="JSON").startswith("{") and text(format="TEXT") == text()
+    assert (text(regex="x{3}"), text(choice={"choices": ["one"]}), text(grammar='root ::= "g"')) == ("xxx", "one", "g")
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("guided_json", {"type": "animal"}, "animal"),
+        ("guided_json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("guided_json", {"$ref": "other.json"}, "other.json"),
+        ("guided_json", {"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ("guided_json", "{", "JSON schema"),
+        ("guided_json", "[]", "object"),
+        ("guided_json", '{"items":' * 5000 + "{}" + "}" * 5000, "recursion"),
+        ("guided_json", {"description": "a" * 600_000}, "the limit is"),
+        ("guided_regex", "(a", "regular expression"),
+        ("guided_regex", r"(a)\1", "backreferences"),
+        ("guided_grammar", "start: missing", "missing"),
+        ("guided_grammar", "start: " + "(" * 50_000 + '"a"' + ")" * 50_000, "nest"),
+        ("guided_choice", [], "no choices"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_constraint_is_refused_by_name(server, field, value, cause):
+    error = refused(server, **{field: value})
+    assert error["param"] == field and cause in error["message"] and len(error["message"]) < 600
+
+
+def test_a_grammar_that_explodes_is_refused_while_others_are_served(server):
+    layers = {f"d{i}": {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]}]} for i in range(40)}
+    with ThreadPoolExecutor(1) as other:
+        error = other.submit(refused, server, guided_json={"type": "object", "allOf": list(layers.values())})
+        assert choice(server, guided_regex="new one").text == "new one"
+    assert error.result()["param"] == "guided_json"
+    until(lambda: not server.metric("forebay:memory_used_bytes", account="vetting"))
+    assert server.front.children() == [server.engine]
