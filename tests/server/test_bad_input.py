@@ -9,10 +9,11 @@ import pytest
 from forebay.doors.http.bodies import MOST_CONTAINERS
 from tests.support.server import CONTEXT, HELLO, VOCAB, events, refusal
 
-COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETE, CHAT, RESPOND = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 VALID = {
     COMPLETE: {"prompt": "Hi", "max_tokens": 2},
     CHAT: {"messages": HELLO, "max_tokens": 2},
+    RESPOND: {"input": "Hi", "max_output_tokens": 2},
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [5]},
 }
@@ -38,15 +39,28 @@ OUT_OF_RANGE = {
     "stream": ["yes"],
     "best_of": [2],
 }
-NOT_YET = {
-    "tools": [{"type": "function", "function": {"name": "f"}}],
+REFUSED = {
     "tool_choice": "required",
     "functions": [{"name": "f"}],
-    "response_format": {"type": "json_object"},
-    "structured_outputs": {"regex": "a"},
-    "guided_json": {},
+    "response_format": {"type": "structural_tag"},
+    "structural_tag": "{}",
+    "guided_whitespace_pattern": " ",
     "use_beam_search": True,
 }
+CONSTRAINTS = [
+    ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
+    ({"structured_outputs": {"json": {}, "regex": "a"}}, "structured_outputs.regex"),
+    ({"structured_outputs": {"choice": "a"}}, "structured_outputs.choice"),
+    ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "structured_outputs.whitespace_pattern"),
+    ({"guided_choice": []}, "guided_choice"),
+]
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "null"}}}}}
+BAD_FUNCTIONS = [{}, {"name": "a b"}, {"name": "f", "strict": 1}, {"name": "f", "parameters": {"type": "string"}}]
+BAD_TOOLS = [{"type": "custom"}, {"name": "f"}, *({"function": function} for function in BAD_FUNCTIONS)]
+BAD_CHOICES = ["any", {"type": "allowed_tools"}, {"type": "function", "function": {"name": "g"}}]
+STATEFUL = {"previous_response_id": "a", "conversation": "a", "store": True, "background": True, "prompt": {"id": "a"}}
+STATEFUL |= {"truncation": "auto", "include": ["message.output_text.logprobs"], "top_logprobs": 1, "n": 2}
 MISTAKES = [
     *(
         (path, {name: value}, name)
@@ -54,7 +68,25 @@ MISTAKES = [
         for name in OUT_OF_RANGE
         for value in OUT_OF_RANGE[name]
     ),
-    *((path, {name: value}, name) for path in (COMPLETE, CHAT) for name, value in NOT_YET.items()),
+    *((path, {name: value}, name) for path in (COMPLETE, CHAT) for name, value in REFUSED.items()),
+    *((path, fields, name) for path in (COMPLETE, CHAT, RESPOND) for fields, name in CONSTRAINTS),
+    *((CHAT, {"tools": [tool]}, "tools[0]") for tool in BAD_TOOLS),
+    *((CHAT, {"tools": [TOOL], "tool_choice": choice}, "tool_choice") for choice in BAD_CHOICES),
+    (CHAT, {"tools": [TOOL, TOOL]}, "tools[1]"),
+    (CHAT, {"tools": [TOOL], "messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0]"),
+    (COMPLETE, {"tools": [TOOL]}, "tools"),
+    *((RESPOND, {name: value}, name) for name, value in STATEFUL.items()),
+    (RESPOND, {"tools": [{"type": "web_search"}]}, "tools[0]"),
+    (RESPOND, {"tool_choice": {"type": "file_search"}}, "tool_choice"),
+    (RESPOND, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+    (RESPOND, {"text": {"verbosity": "low"}}, "text.verbosity"),
+    (RESPOND, {"reasoning": {"summary": "detailed"}}, "reasoning.summary"),
+    *((RESPOND, {"max_output_tokens": count}, "max_output_tokens") for count in (0, CONTEXT)),
+    (RESPOND, {"input": []}, "input"),
+    (RESPOND, {"input": [{"content": "a"}]}, "input[0].role"),
+    (RESPOND, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
+    (RESPOND, {"input": [{"type": "function_call_output", "output": "a"}]}, "input[0].call_id"),
+    (RESPOND, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
     *((COMPLETE, {"prompt": prompt}, "prompt") for prompt in (None, 5, {}, "\udfff")),
     (COMPLETE, {"prompt": ["a", 5]}, "prompt[1]"),
     (COMPLETE, {"prompt": [[5], [1.5]]}, "prompt[1][0]"),
@@ -166,7 +198,17 @@ def test_no_mutation_of_a_valid_body_gets_a_5xx(server):
         "add_generation_prompt": False,
         "continue_final_message": True,
     }
+    offer = {"tools": [TOOL], "tool_choice": "auto", "parallel_tool_calls": False}
+    items = [
+        {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}]},
+        {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "c"},
+    ]
+    response = {"input": items, "instructions": "d", "text": {"format": {"type": "text"}}, "max_tokens": 2}
     bodies = [
+        (CHAT, chat | offer | {"max_tokens": 2, "stream": True, "structured_outputs": {"json": None}}),
+        (RESPOND, response | offer | {"tools": [{"type": "function", **TOOL["function"]}]}),
         (COMPLETE, shared | {"prompt": [[5, 6], [7]], "logprobs": 1, "echo": True}),
         (COMPLETE, shared | {"prompt": ["a", "b"], "logprobs": 1, "echo": True, "stream": True}),
         (CHAT, shared | chat | {"logprobs": True, "top_logprobs": 1}),

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forebay.embed.host import refusing
@@ -13,6 +13,7 @@ from forebay.serving.prompts import Chat
 from forebay.serving.request import Prompt, Sampling
 from forebay.serving.service import Service
 from forebay.text.messages import Turn, as_messages
+from forebay.text.tools import Choice, read_tools
 from forebay.values import check_text, typed
 
 Text = str | Sequence[int]
@@ -33,21 +34,32 @@ def read_texts(given: object) -> tuple[list[Source], bool]:
 
 
 def read_chats(
-    given: object, generation_prompt: bool | None, continuing: bool, variables: object
+    given: object,
+    generation_prompt: bool | None = None,
+    continuing: bool = False,
+    variables: object = None,
+    tools: object = None,
+    tool_choice: object = None,
+    parallel: object = None,
 ) -> tuple[list[Source], bool]:
     with refusing():
         value = typed("messages", given, list[Any])
         many = not value or isinstance(value[0], list)
         chats = [as_messages(typed("messages", chat, list[Turn])) for chat in (value if many else [value])]
         known = typed("chat_template_kwargs", variables or {}, dict[str, Any])
+        offer = read_tools(
+            typed("tools", tools, list[dict[str, Any]] | None),
+            typed("tool_choice", tool_choice, Choice | None),
+            typed("parallel_tool_calls", parallel, bool | None),
+        )
     opening = not continuing if generation_prompt is None else generation_prompt
-    return [Chat(chat, opening, continuing, None, known) for chat in chats], many
+    return [Chat(chat, opening, continuing, None, known, tools=offer) for chat in chats], many
 
 
 def read_one(given: object) -> Source:
     """A text, its ids, or a chat."""
     chat = isinstance(given, Sequence) and len(given) > 0 and isinstance(given[0], Mapping)
-    sources, many = read_chats(given, None, False, None) if chat else read_texts(given)
+    sources, many = read_chats(given) if chat else read_texts(given)
     if many:
         raise InvalidRequest("This takes one text, one list of token ids, or one list of messages.", "prompt")
     return sources[0]
@@ -81,7 +93,7 @@ class Inputs:
                 if len(self.sources) > 1:
                     error.args = (f"Input {place}: {error}",)
                 raise
-            orders.append(Order(Prompt(Ids(prompt.ids), prompt.field), sampling, soft_prompt))
+            orders.append(Order(replace(prompt, ids=Ids(prompt.ids)), sampling, soft_prompt))
             await asyncio.sleep(0)  # Other requests' pieces flow meanwhile.
         return orders
 

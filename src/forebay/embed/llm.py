@@ -95,6 +95,9 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
     ) -> Output: ...
 
     @overload
@@ -108,6 +111,9 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         progress: bool | None = None,
     ) -> list[Output]: ...
 
@@ -121,10 +127,14 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         progress: bool | None = None,
     ) -> Output | list[Output]:
         """Answer a list of messages, or each in a list of such lists. Otherwise it is like `generate`."""
-        chats = inputs.read_chats(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        offer = tools, tool_choice, parallel_tool_calls
+        chats = inputs.read_chats(messages, add_generation_prompt, continue_final_message, chat_template_kwargs, *offer)
         return self._complete(*chats, sampling, streamer, prefix_id, progress)
 
     def start_chat(self, system: str | None = None) -> "Conversation":

@@ -11,6 +11,7 @@ from forebay.embed.host import Host
 from forebay.embed.job import Job, Order
 from forebay.embed.outputs import Output, Piece, Reason, RequestStatus
 from forebay.serving.choice import Event
+from forebay.text.parser import ALL_CONTENT, Delta, Parser
 
 
 class Mailbox(Job):
@@ -124,8 +125,16 @@ class Mailbox(Job):
         pieces, sampling = [piece for piece in self._pieces if piece.choice == index], self._order.sampling
         choice = self.choices[index] if pieces else None
         finish = pieces[-1].finish_reason if self.status is RequestStatus.FINISHED else None
+        text, style = "".join(piece.text for piece in pieces), self._order.prompt.style
+        sections = Parser(style).push(text, last=True) if style else [Delta(ALL_CONTENT, text)]
+        calls = [
+            choice.tool_call(said.section, said.text) for said in sections if choice and said.section.kind == "call"
+        ]
         return Output(
-            text="".join(piece.text for piece in pieces),
+            text=text,
+            content="".join(said.text for said in sections if said.section.kind == "content"),
+            reasoning=next((said.text for said in sections if said.section.kind == "reasoning"), None),
+            tool_calls=calls,
             token_ids=[piece.token_id for piece in pieces if piece.token_id is not None],
             finish_reason=finish or cast(Reason, self.status.value),
             stop_reason=choice.stop_reason if choice and finish else None,

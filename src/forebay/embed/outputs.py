@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 from forebay.backends.scores import Score
 
@@ -46,3 +46,8 @@ class Output:
     accepted_tokens: int = field(compare=False)
     others: tuple["Output", ...] = ()
     """With `n` above 1, the choices after this one."""
+    content: str = field(default="", repr=False)
+    """The text without its reasoning and tool calls."""
+    reasoning: str | None = field(default=None, repr=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False, repr=False)
+    """As a message holds them, with random ids."""

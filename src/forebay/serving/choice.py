@@ -6,13 +6,14 @@ So its size is known before it starts, and neither the engine nor the ledger eve
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from forebay.backends.scores import Score, Scores
 from forebay.engine.messages import Ids, Submit, Update
 from forebay.errors import EngineFailure, InvalidRequest
 from forebay.serving.request import Sampling
 from forebay.text.detokenizer import Detokenizer
+from forebay.text.parser import ALL_CONTENT, Delta, Parser, Section
 from forebay.text.replies import Style
 from forebay.text.stops import StopStrings
 from forebay.text.tokenizer import Tokenizer
@@ -35,6 +36,12 @@ class Event:
     token: int | None = None
     text: str = ""
     finish: Finish | None = None
+    parsed: list[Delta] | None = None
+
+    @property
+    def deltas(self) -> list[Delta]:
+        """What it makes certain of a chat's reply."""
+        return self.parsed if self.parsed is not None else [Delta(ALL_CONTENT, self.text)] if self.text else []
 
     @property
     def score(self) -> Score:
@@ -64,7 +71,7 @@ class Choice:
         self.arrived_at = self.admitted_at = self.first_at = self.last_at = arrived
         self.prefix = prefix
         """Places at the start of the request's prompt that a soft prompt takes."""
-        self._watcher = Reader(self) if sampling.stop else None
+        self._watcher = Reader(self, parsing=False) if sampling.stop else None
 
     @property
     def prompt(self) -> memoryview:
@@ -116,19 +123,30 @@ class Choice:
                 self._watcher = None
 
     def texts(self) -> Iterator[str]:
-        for event in Reader(self):
+        for event in Reader(self, parsing=False):
             yield event.text
+
+    def call_id(self, section: Section) -> str:
+        assert self.style, "Only a styled reply has calls."
+        return self.style.call_id(self.index, section.call)
+
+    def tool_call(self, section: Section, arguments: object) -> dict[str, Any]:
+        """As a chat's message holds it."""
+        function = {"name": section.name, "arguments": arguments}
+        return {"id": self.call_id(section), "type": "function", "function": function}
 
 
 class Reader:
     """A place in a choice's output. As an iterator, it stops where the output does so far."""
 
-    def __init__(self, choice: Choice) -> None:
-        sampling = choice.sampling
+    def __init__(self, choice: Choice, parsing: bool = True) -> None:
+        sampling, style = choice.sampling, choice.style
         self.count, self.done = 0, False
         self.stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
         self._choice, self._length = choice, 0
-        self._detokenizer = Detokenizer(choice.tokenizer, choice.prompt, sampling.skip_special_tokens)
+        markers = tuple(style.tokens.values()) if style else ()
+        self._detokenizer = Detokenizer(choice.tokenizer, choice.prompt, sampling.skip_special_tokens, markers)
+        self._parser = Parser(style) if style and parsing else None
 
     @property
     def ready(self) -> bool:
@@ -153,6 +171,8 @@ class Reader:
             self._add(event, self._detokenizer.flush(), cut)
             event.text += self.stops.flush()
         self.done = event.finish is not None
+        if self._parser:
+            event.parsed = self._parser.push(event.text, self.done)
         return event
 
     def _add(self, event: Event, text: str, cut: Cut | None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from forebay.engine.messages import Ids
@@ -12,8 +12,10 @@ from forebay.memory.limits import TOKENIZING
 from forebay.serving.request import Prompt, Rules
 from forebay.serving.threads import in_thread
 from forebay.text.detokenizer import spell
+from forebay.text.replies import Style
 from forebay.text.templates import ChatTemplates
 from forebay.text.tokenizer import Tokenizer
+from forebay.text.tools import Tools
 
 T = TypeVar("T")
 SMALL = 4096
@@ -33,11 +35,12 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)
     add_special_tokens: bool = False
     """Off, because templates write their own."""
+    tools: Tools | None = None
 
     def size(self, enough: int) -> int:
         """The characters in it, counted only until they pass `enough`."""
         size = 0 if self.template is None else SMALL + 1  # A request's own template may take any time.
-        pending: list[object] = [self.messages, self.variables]
+        pending: list[object] = [self.messages, self.variables, self.tools and self.tools.given]
         while pending and size <= enough:
             value = pending.pop()
             if isinstance(value, str):
@@ -93,21 +96,25 @@ class Prompts:
                 "chat_template",
             )
 
-        def render() -> str:
-            return self.templates.render(
+        def render() -> tuple[str, Style | None]:
+            text = self.templates.render(
                 chat.messages,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 template=chat.template,
                 variables=chat.variables,
+                tools=chat.tools,
             )
+            continued = chat.messages[-1] if chat.continue_final_message else None
+            thinking, calling = self.templates.expect(text, continued, chat.template, chat.tools)
+            return text, Style.of(thinking, calling, self.tokenizer.added_ids)
 
         most = self._account.largest // RENDERING
         if (size := chat.size(most)) > most:
             raise self._too_much_text("messages")
-        text = await self._run(size, RENDERING * size, render)
+        text, style = await self._run(size, RENDERING * size, render)
         [prompt] = await self.from_texts([text], chat.add_special_tokens, "messages")
-        return prompt
+        return replace(prompt, style=style)
 
     async def spelt_lengths(self, prompts: list[Prompt]) -> list[int]:
         """The characters in each when it is decoded."""

@@ -6,7 +6,7 @@ a byte-fallback decoder replaces its whole run of byte tokens, whereas here the 
 """
 
 import codecs
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import islice
 
 from forebay.text.tokenizer import Tokenizer
@@ -15,8 +15,11 @@ _LONGEST_UNFINISHED = 3  # Bytes of a UTF-8 character, and so tokens too.
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool, kept: Container[int] = ()
+    ) -> None:
+        """The `kept` tokens are spelt even if they are special."""
+        self._tokenizer, self._kept = tokenizer, kept
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -42,7 +45,7 @@ class Detokenizer:
         return self._without_remnant(self._utf8.decode(b"", final=True))
 
     def _bytes(self, token: int) -> bytes:
-        return b"" if token in self._skipped else self._tokenizer.token_bytes(token)
+        return b"" if token in self._skipped and token not in self._kept else self._tokenizer.token_bytes(token)
 
     def _without_remnant(self, text: str) -> str:
         if text:

@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from forebay.text.content import is_string, reads_parts
+from forebay.text.dialects import END_THINK, HERMES, THINK, Dialect, dialect_of
 
 CACHED_TEMPLATES = 64
 
@@ -32,6 +33,12 @@ class CompiledTemplate:
     jinja: jinja2.Template
     reads_parts: bool
     knows_developer_role: bool
+    knows_tool_role: bool
+    reads_tool_calls: bool
+    tools_variable: str | None
+    """The name under which it takes a list of tools, if it does."""
+    dialect: Dialect
+    thinks: bool
 
 
 class _GenerationBlock(Extension):
@@ -112,9 +119,17 @@ def _compile(source: str) -> CompiledTemplate:
     try:
         tree = _environment.parse(source)
         # The tree is read before it is compiled, which rewrites it.
+        words = {constant.value for constant in tree.find_all(nodes.Const)}
+        names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+        tools_variable = next((name for name in ("tools", "xml_tools") if name in names), None)
         return CompiledTemplate(
             reads_parts=reads_parts(tree),
-            knows_developer_role=any(constant.value == "developer" for constant in tree.find_all(nodes.Const)),
+            knows_developer_role="developer" in words,
+            knows_tool_role="tool" in words,
+            reads_tool_calls="tool_calls" in words | {field.attr for field in tree.find_all(nodes.Getattr)},
+            tools_variable=tools_variable,
+            dialect=dialect_of(source) if tools_variable else HERMES,
+            thinks=THINK in source or END_THINK in source,
             jinja=_environment.from_string(tree),
         )
     except jinja2.TemplateSyntaxError as error:

@@ -7,7 +7,7 @@ import msgspec
 from forebay.errors import StartupError
 from forebay.text.files import RESTORE, read_settings, read_text
 
-DEFAULT = "default"
+DEFAULT, TOOL_USE = "default", "tool_use"
 # transformers reads the last two only for processors, so they must not outrank the tokenizer's own.
 _JSON_FILES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 

@@ -4,16 +4,19 @@ Whatever goes wrong while rendering is an InvalidRequest that names the field at
 """
 
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from forebay.errors import InvalidRequest, StartupError
 from forebay.text.content import TwoWayContent, as_parts, as_string
+from forebay.text.dialects import END_THINK, THINK
 from forebay.text.files import read_text
 from forebay.text.messages import Message, normalize
+from forebay.text.replies import Calling, Thinking
 from forebay.text.sandbox import GLOBAL_NAMES, BadTemplate, CompiledTemplate, Refusal, compilations, compile_template
-from forebay.text.template_files import DEFAULT, stored_templates
+from forebay.text.template_files import DEFAULT, TOOL_USE, stored_templates
+from forebay.text.tool_prompts import adapt
+from forebay.text.tools import Tools
 
 __all__ = ["ChatTemplates", "ContentFormat", "compilations"]
 
@@ -35,10 +38,13 @@ class ChatTemplates:
         self._sources = stored_templates(folder)
         self._special_tokens = special_tokens
         self._content_format = content_format
+        self._compiled: dict[str, CompiledTemplate] = {}
+        """Kept here, so that requests' own templates can neither evict these nor make them wait for the compiler."""
+        self._for_tools = TOOL_USE if TOOL_USE in self._sources and override is None else DEFAULT
         if override is not None:
             self._sources[DEFAULT] = read_text(override, "Give --chat-template the path of a Jinja file.")
             try:
-                self._compiled_default = compile_template(self._sources[DEFAULT])
+                self._compiled[DEFAULT] = compile_template(self._sources[DEFAULT])
             except BadTemplate as error:
                 raise StartupError(f"{override}, {error}. Correct the template or drop --chat-template.") from error
 
@@ -55,14 +61,18 @@ class ChatTemplates:
         continue_final_message: bool = False,
         template: str | None = None,
         variables: dict[str, Any] | None = None,
+        tools: Tools | None = None,
     ) -> str:
         """`template` is the name of a stored template, or else Jinja source."""
         variables = variables or {}
         _check_request(messages, add_generation_prompt, continue_final_message, variables)
-        compiled = self._compiled_default if template is None else self._compile_requested(template)
-        chat = normalize(messages, compiled.knows_developer_role)
+        compiled = self._choose(template, tools)
+        chat = adapt(normalize(messages, compiled.knows_developer_role), tools, compiled)
         final_text = _mark_end(chat[-1]) if continue_final_message else None
-        context = dict(self._special_tokens, tools=None, documents=None, add_generation_prompt=add_generation_prompt)
+        context: dict[str, Any] = dict(self._special_tokens, tools=None, documents=None)
+        context["add_generation_prompt"] = add_generation_prompt
+        if tools and compiled.tools_variable:
+            context[compiled.tools_variable] = tools.given
         try:
             prompt = self._run(compiled, chat, context | variables)
         except Exception as error:  # A template can make Python raise anything.
@@ -77,14 +87,27 @@ class ChatTemplates:
             raise InvalidRequest(f"The chat template {cause.rstrip('.')}. Check {field}.", field) from error
         return prompt if final_text is None else _cut_at_end_mark(prompt, final_text)
 
-    @cached_property
-    def _compiled_default(self) -> CompiledTemplate:
-        """Kept here, so that requests' own templates can neither evict it nor make it wait for the compiler."""
+    def expect(
+        self, prompt: str, continued: Message | None, template: str | None, tools: Tools | None
+    ) -> tuple[Thinking, Calling | None]:
+        """What may follow a prompt that `render` made, perhaps by leaving its last message to be continued."""
+        compiled, thinking = self._choose(template, tools), _thinking(prompt, continued)
+        calling = Calling.of(tools, compiled.dialect) if tools and tools.callable else None
+        return thinking if compiled.thinks else "no", calling
+
+    def _choose(self, template: str | None, tools: Tools | None) -> CompiledTemplate:
+        if template is not None:
+            return self._compile_requested(template)
+        if (name := self._for_tools if tools else DEFAULT) not in self._compiled:
+            self._compiled[name] = self._compile_stored(name)
+        return self._compiled[name]
+
+    def _compile_stored(self, name: str) -> CompiledTemplate:
         remedy = "Start Forebay with --chat-template FILE, or send a plain prompt, as to /v1/completions."
-        if self.default is None:
+        if name not in self._sources:
             raise InvalidRequest(f"This model has no default chat template. {remedy}", "messages")
         try:
-            return compile_template(self.default)
+            return compile_template(self._sources[name])
         except BadTemplate as error:
             raise InvalidRequest(f"This model's chat template is broken ({error}). {remedy}", "messages") from error
 
@@ -137,6 +160,14 @@ def _check_request(
         )
     if continue_final_message and messages[-1].get("content") in (None, []):
         raise InvalidRequest("The final message has no content to continue. Give it some.", "continue_final_message")
+
+
+def _thinking(prompt: str, continued: Message | None) -> Thinking:
+    if continued:
+        said = as_string(continued["content"])
+        return "begun" if said.rfind(THINK) > said.rfind(END_THINK) else "no"
+    end = prompt.rstrip()
+    return "begun" if end.endswith(THINK) else "no" if end.endswith(END_THINK) else "possible"
 
 
 def _fill(compiled: CompiledTemplate, chat: list[Message], contents: list[Any], context: dict[str, Any]) -> str:

@@ -34,9 +34,9 @@ class Tokenizer:
         bos = vocabulary.get(self.special_tokens.get("bos_token", ""))
         self.added_bos_id = bos if self.encode("a", True)[:1] == [bos] else None
         """The token that `add_special_tokens` puts first, if that is BOS."""
-        self.special_ids = frozenset(
-            token for token, added in self._backend.get_added_tokens_decoder().items() if added.special
-        )
+        added = self._backend.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {entry.content: token for token, entry in added.items()}
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
         # The most characters that one token stands for, not counting any that the tokenizer discards. A normalizer
         # may compose several characters into one, but never more than two for each byte of the result.
         self.longest_token = max(map(len, vocabulary), default=0) * (1 if self._backend.normalizer is None else 2)

@@ -37,6 +37,17 @@ class Encoded:
     parts: Iterable[bytes]
 
 
+@dataclass(frozen=True, slots=True)
+class Named:
+    """The parts of a server-sent event that has a name."""
+
+    name: str
+    parts: Iterable[bytes]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.parts)
+
+
 encode = msgspec.json.Encoder().encode
 
 
@@ -122,7 +133,8 @@ async def send_events(send: Send, events: AsyncIterator[Iterable[bytes]]) -> Non
     try:
         async for parts in events:
             spoken = writing = True
-            for piece, more in _pieces(chain([b"data: "], parts, [b"\n\n"])):
+            name = f"event: {parts.name}\n".encode() if isinstance(parts, Named) else b""
+            for piece, more in _pieces(chain([name, b"data: "], parts, [b"\n\n"])):
                 await _write(send, piece)
                 if (unbroken := unbroken + len(piece)) >= PIECE or more:
                     unbroken = 0

@@ -1,4 +1,4 @@
-"""A generation as an answer, whole or in chunks. The two APIs differ only in how a choice is written.
+"""A generation as an answer, whole or in chunks. Completions and chats differ only in how a choice is written.
 
 An answer keeps nothing of its request's body but settings, since the body's memory is given back before it runs.
 """
@@ -14,28 +14,47 @@ from forebay.doors.http.answers import Items, Text, encode, json_parts
 from forebay.doors.openai import logprobs
 from forebay.doors.openai.errors import error_body
 from forebay.doors.openai.logprobs import Echo
+from forebay.doors.openai.replies import Outline, array_of, text_of
 from forebay.doors.openai.requests import ChatCompletion, Completion, Generate, StreamOptions
 from forebay.errors import ForebayError
 from forebay.serving.choice import Choice, Event, Reader
 from forebay.serving.generation import Generation
+from forebay.text.parser import Section
 
 Json = dict[str, Any]
 Events = Callable[[], Iterable[Event]]
+REASONING = "reasoning", "reasoning_content"
+"""vLLM renamed the field, and clients read either."""
 
 
 class Answer(ABC):
+    generation: Generation
+    stream: bool
+
+    @abstractmethod
+    async def whole(self) -> Json: ...
+
+    @abstractmethod
+    def chunks(self, started: Awaitable[None]) -> AsyncIterator[Iterable[bytes]]: ...
+
+
+class ChoicesAnswer(Answer):
     prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, model: str, body: Generate, generation: Generation) -> None:
-        self.generation, self.stream, self._options = generation, body.stream, body.stream_options or StreamOptions()
+        self.generation, self.stream = generation, bool(body.stream)
+        self._options = body.stream_options or StreamOptions()
         self._n, self._prompt_top, self._with_ids = body.n or 1, body.prompt_logprobs, body.return_token_ids
         self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     @abstractmethod
     def content(self, choice: Choice, events: Events, text: Text | str, first: bool) -> Json:
         """The fields of a choice that hold its text and logprobs."""
+
+    def finish_reason(self, choice: Choice, finish: str) -> str:
+        return finish
 
     def opening(self, choice: Choice) -> list[Json]:
         """Chunks that go before a choice's first."""
@@ -86,9 +105,9 @@ class Answer(ABC):
     def _choice(
         self, choice: Choice, events: Events, text: Text | str, ids: Iterable[int], first: bool, finish: str | None
     ) -> Json:
-        fields = {"index": choice.index, **self.content(choice, events, text, first), "finish_reason": finish}
+        fields = {"index": choice.index, **self.content(choice, events, text, first), "finish_reason": None}
         if finish:
-            fields["stop_reason"] = choice.stop_reason
+            fields |= {"finish_reason": self.finish_reason(choice, finish), "stop_reason": choice.stop_reason}
         if self._prompt_top is not None:
             fields["prompt_logprobs"] = logprobs.for_prompt(choice, self._prompt_top)
         if self._with_ids:
@@ -110,7 +129,7 @@ class Answer(ABC):
         }
 
 
-class CompletionAnswer(Answer):
+class CompletionAnswer(ChoicesAnswer):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, model: str, body: Completion, generation: Generation, echoes: list[Echo]) -> None:
@@ -128,18 +147,30 @@ class CompletionAnswer(Answer):
         return {"text": text, "logprobs": scores}
 
 
-class ChatAnswer(Answer):
+class ChatAnswer(ChoicesAnswer):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: str, body: ChatCompletion, generation: Generation) -> None:
         super().__init__(model, body, generation)
         self._scored = body.logprobs
+        self._outlines = {choice: Outline() for choice in generation.choices if choice.style}
+
+    async def whole(self) -> Json:
+        await self.generation.finished()
+        self._outlines = {choice: await Outline.of(choice) for choice in self._outlines}
+        return await super().whole()
 
     def content(self, choice: Choice, events: Events, text: Text | str, first: bool) -> Json:
         scores = logprobs.for_chat(choice.tokenizer, events) if self._scored else None
         if self.stream:
-            return {"delta": {"content": text}, "logprobs": scores}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}, "logprobs": scores}
+            return {"delta": self._delta(*events()) if choice.style else {"content": text}, "logprobs": scores}
+        message = self._message(choice) if choice.style else {"content": text}
+        return {"message": {"role": "assistant", **message, "refusal": None}, "logprobs": scores}
+
+    def finish_reason(self, choice: Choice, finish: str) -> str:
+        calling = choice.style and choice.style.calling
+        called = calling and not calling.named and "call" in self._outlines[choice].kinds
+        return "tool_calls" if called and finish == "stop" else finish
 
     def opening(self, choice: Choice) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
@@ -148,3 +179,28 @@ class ChatAnswer(Answer):
     def lift(self, choices: list[Json]) -> Json:
         names = [name for name in ("prompt_logprobs", "prompt_token_ids") if name in choices[0]]
         return {name: choice.pop(name) for choice in choices for name in names}
+
+    def _message(self, choice: Choice) -> Json:
+        def call(section: Section, arguments: Text) -> Json | None:
+            return choice.tool_call(section, arguments) if section.kind == "call" else None
+
+        kinds = self._outlines[choice].kinds
+        message: Json = {"content": text_of(choice, "content") if "content" in kinds else None if kinds else ""}
+        if "reasoning" in kinds:
+            message |= {name: text_of(choice, "reasoning") for name in REASONING}
+        if "call" in kinds:
+            message["tool_calls"] = array_of(choice, call)
+        return message
+
+    def _delta(self, event: Event) -> Json:
+        outline, fields = self._outlines[event.choice], dict[str, Any]()
+        for delta in event.deltas:
+            if (section := delta.section).kind == "call":
+                more = {"function": {"arguments": delta.text}}
+                call = more if section == outline.last else event.choice.tool_call(section, delta.text)
+                fields.setdefault("tool_calls", []).append({"index": section.call, **call})
+            else:
+                for name in REASONING if section.kind == "reasoning" else ["content"]:
+                    fields[name] = fields.get(name, "") + delta.text
+        outline.add(event)
+        return fields

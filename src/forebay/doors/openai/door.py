@@ -6,14 +6,21 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from forebay.doors.http.answers import Items, Text
+from forebay.doors.http.answers import Items, Text, encode
 from forebay.doors.openai.answers import Answer, ChatAnswer, CompletionAnswer, Json
 from forebay.doors.openai.logprobs import Echo, label
-from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Tokenize
+from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Generate, Tokenize
+from forebay.doors.openai.response_answers import ResponseAnswer
+from forebay.doors.openai.response_requests import CreateResponse
 from forebay.engine.messages import Ids
+from forebay.errors import InvalidRequest
+from forebay.serving.generation import Generation
+from forebay.serving.prompts import Chat
 from forebay.serving.request import Prompt, Sampling
 from forebay.serving.service import Service
 from forebay.text.detokenizer import spell
+
+_IN_RESPONSES = {"messages": "input", "max_tokens": "max_output_tokens"}
 
 
 class Door:
@@ -39,14 +46,18 @@ class Door:
         return CompletionAnswer(body.model or service.name, body, held.enter_context(generation), echoes)
 
     async def chat(self, body: ChatCompletion, held: ExitStack) -> Answer:
-        service, sampling = self._service, self.adapted(body, body.sampling())
-        service.rules.check_task(embedding=False)
-        service.check_room(sampling.n)
-        soft_prompt = await service.find_soft_prompt(body.prefix_id)
-        prompt = await self._prompts.from_chat(body.chat(body.messages))
-        return ChatAnswer(
-            body.model or service.name, body, held.enter_context(await service.enqueue([prompt], sampling, soft_prompt))
-        )
+        generation = await self._reply(body, lambda: body.chat(body.messages))
+        return ChatAnswer(body.model or self._service.name, body, held.enter_context(generation))
+
+    async def respond(self, body: CreateResponse, held: ExitStack) -> Answer:
+        repeated = {name: encode(value) for name, value in body.repeated().items()}
+        try:
+            generation = await self._reply(body, body.as_chat, sum(map(sys.getsizeof, repeated.values())))
+        except InvalidRequest as error:
+            error.field = _IN_RESPONSES.get(str(error.field).partition("[")[0], error.field)
+            raise
+        model = body.model or self._service.name
+        return ResponseAnswer(model, bool(body.stream), held.enter_context(generation), repeated)
 
     async def tokenize(self, body: Tokenize, held: ExitStack) -> Json:
         if isinstance(source := body.source(), str):
@@ -63,6 +74,13 @@ class Door:
         self._service.rules.check_ids(body.tokens, "tokens")
         return {"prompt": Text(spell(self._prompts.tokenizer, await self._keep(body.tokens, held)))}
 
+    async def _reply(self, body: Generate, chat: Callable[[], Chat], kept: int = 0) -> Generation:
+        service, sampling = self._service, self.adapted(body, body.sampling())
+        service.rules.check_task(embedding=False)
+        service.check_room(sampling.n)
+        soft_prompt = await service.find_soft_prompt(body.prefix_id)
+        return await service.enqueue([await self._prompts.from_chat(chat())], sampling, soft_prompt, door_bytes=kept)
+
     async def _keep(self, ids: Sequence[int], held: ExitStack) -> Ids:
         """For as long as the client takes to read them."""
         held.enter_context(await self._service.take_room(4 * len(ids), "tokens"))
@@ -72,6 +90,7 @@ class Door:
 POSTS: dict[str, tuple[type[Body], Callable[[Door, Any, ExitStack], Awaitable[Answer | Json]]]] = {
     "/v1/chat/completions": (ChatCompletion, Door.chat),
     "/v1/completions": (Completion, Door.complete),
+    "/v1/responses": (CreateResponse, Door.respond),
     "/tokenize": (Tokenize, Door.tokenize),
     "/detokenize": (Detokenize, Door.detokenize),
 }

@@ -11,22 +11,19 @@ from forebay.errors import InvalidRequest
 from forebay.serving.prompts import Chat
 from forebay.serving.request import Sampling
 from forebay.text.messages import Turn, as_messages
+from forebay.text.tools import Choice, read_tools
 
 TopCount = Annotated[int, Meta(ge=0, le=20)]
+Schema = dict[str, Any] | bool | str
+Constraints = dict[str, tuple[str, object]]
+"""For each field that asks for one, its name in Sampling and its value."""
 
 # Fields that would change the answer and are not implemented, with the values that ask for nothing.
 UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
     "structural_tag": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
+    "guided_whitespace_pattern": (),
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "suffix": ("",),
@@ -46,13 +43,32 @@ else:
     _Unimplemented = msgspec.defstruct("_Unimplemented", [(name, Any, None) for name in UNIMPLEMENTED], kw_only=True)
 
 
+def refuse(name: str, value: object, *harmless: object) -> None:
+    if value not in (None, *harmless):
+        raise InvalidRequest(f"Forebay does not implement {name}. Leave it out.", name)
+
+
+def schema_format(name: str, kind: str, schema: Schema | None) -> Constraints:
+    match kind:
+        case "text":
+            return {}
+        case "json_object":
+            return {name: ("json_schema", {"type": "object"})}
+        case "json_schema" if schema is not None:
+            return {name: ("json_schema", schema)}
+        case "json_schema":
+            raise InvalidRequest(f"{name} has type json_schema, but no schema. Add one.", name)
+    raise InvalidRequest(
+        f"Forebay does not implement a {name} of type {kind[:64]}. Use text, json_object or json_schema.", name
+    )
+
+
 class Body(_Unimplemented, kw_only=True):
     model: str | None = None
 
     def refuse_unimplemented(self) -> None:
         for name, harmless in UNIMPLEMENTED.items():
-            if getattr(self, name) not in (None, *harmless):
-                raise InvalidRequest(f"Forebay does not implement {name}. Leave it out.", name)
+            refuse(name, getattr(self, name), *harmless)
 
 
 class Prompted(Body, kw_only=True):
@@ -65,10 +81,20 @@ class Prompted(Body, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Any = None
     reasoning_effort: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Choice | None = None
+    parallel_tool_calls: bool | None = None
+
+    def effort(self) -> str | None:
+        return self.reasoning_effort
+
+    def offer(self) -> tuple[list[dict[str, Any]] | None, Choice | None]:
+        """tools and tool_choice, as a chat spells them."""
+        return self.tools, self.tool_choice
 
     def chat(self, messages: list[Turn]) -> Chat:
-        variables: dict[str, Any] = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
-        if self.reasoning_effort == "none":
+        variables: dict[str, Any] = {"documents": self.documents, "reasoning_effort": self.effort()}
+        if self.effort() == "none":
             variables["enable_thinking"] = False
         return Chat(
             as_messages(messages),
@@ -77,12 +103,30 @@ class Prompted(Body, kw_only=True):
             template=self.chat_template,
             variables={k: v for k, v in variables.items() if v is not None} | (self.chat_template_kwargs or {}),
             add_special_tokens=bool(self.add_special_tokens),
+            tools=read_tools(*self.offer(), self.parallel_tool_calls),
         )
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Struct):
+    schema: Schema | None = None
+
+
+class ResponseFormat(Struct):
+    type: str
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Struct):
+    json: Schema | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
 
 
 class Generate(Prompted, kw_only=True):
@@ -114,6 +158,12 @@ class Generate(Prompted, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
 
     def sampling(self) -> Sampling:
         if self.best_of not in (None, self.n or 1):
@@ -121,7 +171,7 @@ class Generate(Prompted, kw_only=True):
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequest("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
         settings: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Sampling)}
-        settings |= self.scoring() | {"include_stop_token_in_output": self.include_stop_str_in_output}
+        settings |= self.settings() | {"include_stop_token_in_output": self.include_stop_str_in_output}
         if self.max_completion_tokens is not None:
             settings["max_tokens"] = self.max_completion_tokens
         if settings["max_tokens"] == 0 and not self.echo:
@@ -129,18 +179,47 @@ class Generate(Prompted, kw_only=True):
             raise InvalidRequest(f"{name} must be at least 1, unless a completion has echo set.", name)
         if isinstance(self.stop, str):
             settings["stop"] = [self.stop] if self.stop else []
+        if len(constraints := self.constraints()) > 1:
+            first, second, *_ = constraints
+            raise InvalidRequest(f"{first} and {second} both constrain the output. Leave one out.", second)
+        for name, (kind, value) in constraints.items():
+            settings |= {kind: value, "constraint_field": name}
         return Sampling(**{name: value for name, value in settings.items() if value is not None})
 
-    def scoring(self) -> dict[str, int | None]:
-        """Sampling's logprobs and prompt_logprobs, which the two APIs spell differently."""
+    def settings(self) -> dict[str, Any]:
+        """Those of Sampling's fields that each API spells in its own way."""
         raise NotImplementedError
+
+    def constraints(self) -> Constraints:
+        for name, value in (self.structured_outputs or {}).items():
+            if name not in StructuredOutputs.__struct_fields__:
+                refuse(f"structured_outputs.{name[:64]}", value, False)
+        try:
+            options = msgspec.convert(self.structured_outputs or {}, StructuredOutputs)
+        except msgspec.ValidationError as error:
+            raise invalid_field(error, within="structured_outputs") from None
+        asked: Constraints = {}
+        if format := self.response_format:
+            asked |= schema_format("response_format", format.type, (format.json_schema or NamedSchema()).schema)
+        if options.json_object:
+            asked |= schema_format("structured_outputs.json_object", "json_object", None)
+        for name, kind in {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}.items():
+            asked[f"structured_outputs.{name}"] = kind, getattr(options, name)
+            asked[f"guided_{name}"] = kind, getattr(self, f"guided_{name}")
+        return {name: (kind, value) for name, (kind, value) in asked.items() if value is not None}
 
 
 class Completion(Generate, kw_only=True):
     prompt: str | list[Any]
     logprobs: TopCount | None = None
 
-    def scoring(self) -> dict[str, int | None]:
+    def refuse_unimplemented(self) -> None:
+        super().refuse_unimplemented()
+        if self.tools or self.tool_choice not in (None, "none", "auto"):
+            name = "tools" if self.tools else "tool_choice"
+            raise InvalidRequest(f"A completion takes no {name}. Use /v1/chat/completions.", name)
+
+    def settings(self) -> dict[str, Any]:
         wanted = [top for top in (self.prompt_logprobs, self.logprobs if self.echo else None) if top is not None]
         return {"logprobs": self.logprobs, "prompt_logprobs": max(wanted, default=None)}
 
@@ -162,7 +241,7 @@ class ChatCompletion(Generate, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
 
-    def scoring(self) -> dict[str, int | None]:
+    def settings(self) -> dict[str, Any]:
         if self.echo:
             raise InvalidRequest("Forebay does not implement echo for chats. Use /v1/completions.", "echo")
         if self.top_logprobs and not self.logprobs:

@@ -1,0 +1,75 @@
+"""How families of models write their thoughts and tool calls, and which way a chat template asks for."""
+
+import base64
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+THINK, END_THINK = "<think>", "</think>"
+CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
+ID_PATTERN = "[A-Za-z0-9]{9}"
+"""Mistral's templates refuse any other id."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    form: Literal["tagged", "listed", "bare", "named"]
+    """An object between two markers for each call; a marker and a list of objects; an object alone, for which the
+    marker is optional; or a marker, a name, `ARGS` and the arguments."""
+    opener: str
+    closer: str = ""
+    key: str = "arguments"
+    xml: bool = False
+    """Arguments may come as elements with bare values, which only the schema can give a type."""
+    writes_id: bool = False
+    short_ids: bool = False
+
+    @property
+    def markers(self) -> list[str]:
+        return [*filter(None, (self.opener, self.closer)), *((CALL_ID, ARGS) if self.form == "named" else ())]
+
+    def write(self, calls: list[tuple[str, Any]]) -> str:
+        """Names and arguments, as the model would have written them."""
+        objects = [json.dumps({"name": name, self.key: arguments}, ensure_ascii=False) for name, arguments in calls]
+        match self.form:
+            case "tagged":
+                return "\n".join(f"{self.opener}\n{call}\n{self.closer}" for call in objects)
+            case "listed":
+                return f"{self.opener}[{', '.join(objects)}]"
+            case "bare":
+                return "; ".join(objects)
+            case "named":
+                return "".join(self.opener + name + ARGS + json.dumps(args, ensure_ascii=False) for name, args in calls)
+
+
+HERMES = Dialect("tagged", "<tool_call>", "</tool_call>")
+QWEN_CODER = replace(HERMES, xml=True)
+LLAMA = Dialect("bare", "<|python_tag|>", key="parameters")
+MISTRAL_LIST = Dialect("listed", "[TOOL_CALLS]", short_ids=True)
+MISTRAL = replace(MISTRAL_LIST, form="named")
+MISTRAL_WITH_ID = replace(MISTRAL, writes_id=True)
+GRANITE = Dialect("listed", "<|tool_call|>")
+_SIGNS = {
+    CALL_ID: MISTRAL_WITH_ID,
+    ARGS: MISTRAL,
+    MISTRAL.opener: MISTRAL_LIST,
+    "<parameter=": QWEN_CODER,
+    HERMES.opener: HERMES,
+    GRANITE.opener: GRANITE,
+    LLAMA.opener: LLAMA,
+    '"parameters":': LLAMA,
+}
+
+
+def dialect_of(source: str) -> Dialect:
+    source = source.replace('\\"', '"')
+    return next((dialect for sign, dialect in _SIGNS.items() if sign in source), HERMES)
+
+
+def short_id(id: str) -> str:
+    """One that fits `ID_PATTERN`, and is the same for the same id."""
+    if re.fullmatch(ID_PATTERN, id):
+        return id
+    return base64.b32encode(hashlib.sha256(id.encode()).digest())[:9].decode()
