@@ -96,7 +96,7 @@ def test_seeds(tgis):
         *(({"prefix_id": id}, "PREFIX_STORE_PATH") for id in ("tuned", "")),
         ({"adapter_id": "lora"}, "--lora-modules"),
         ({"decoding": {"regex": "a("}}, "regex"),
-        ({"decoding": {"format": "JSON"}}, "format"),
+        ({"decoding": {"format": 2}}, "format"),
         ({"text": ""}, "empty"),
         ({"text": " a" * CONTEXT}, f"{CONTEXT} prompt tokens"),
         ({"text": " a" * (CONTEXT - 5), "stopping": {"min_new_tokens": 6}}, "6 more"),
