@@ -17,24 +17,29 @@ from forebay.options import Precision
 
 @contextmanager
 def open_backend(
-    name: object, threads: int | None = None, cache_bytes: int = 0, max_model_len: int | None = None, **precision: str
+    name: object,
+    threads: int | None = None,
+    cache_bytes: int = 0,
+    max_model_len: int | None = None,
+    lora_rank: int = 0,
+    **precision: str,
 ) -> Iterator[CpuBackend]:
     model = read_model(folder := locate(str(name), None), max_model_len)
-    sizes = {"threads": threads or usable_cores(), "sequences": 64, "most_kv_bytes": 1 << 30}
+    sizes = {"threads": threads or usable_cores(), "sequences": 64, "most_kv_bytes": 1 << 30, "lora_rank": lora_rank}
     backend = CpuBackend(model, open_weights(folder, tensors(model)), precision=Precision(**precision), **sizes)
     backend.load(cache_bytes=cache_bytes)
     with closing(backend):
         yield backend
 
 
-def all_logits(backend: CpuBackend, ids: list[int], first: int = 0) -> np.ndarray:
+def all_logits(backend: CpuBackend, ids: list[int], first: int = 0, lora: int | None = None) -> np.ndarray:
     """At every position from `first`, taken from the buffer that scoring leaves them in."""
     tokens, pages, rows = [*ids, 0], range(len(ids)), []
     if first:
-        backend.run([Chunk(tokens, 0, first, pages)])
+        backend.run([Chunk(tokens, 0, first, pages, lora=lora)])
     for start in range(first, len(ids), LOGIT_ROWS):
         end = min(len(ids), start + LOGIT_ROWS)
-        backend.run([Chunk(tokens, start, end, pages, scored=range(start, end))])
+        backend.run([Chunk(tokens, start, end, pages, scored=range(start, end), lora=lora)])
         rows.append(backend._picker._logits[: end - start, : backend.shape.vocab].copy())
     return np.vstack(rows)
 

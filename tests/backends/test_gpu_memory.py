@@ -43,10 +43,11 @@ def answers(backend):
 @pytest.mark.parametrize("drafted", [False, True])
 def test_the_pool_takes_what_was_measured_to_be_left(folder, drafted):
     with Metered(1024 * MIB) as device:
-        loaded = loader_for(folder, device, drafted and folder, gpu_memory="25%").load()
+        loaded = loader_for(folder, device, drafted and folder, gpu_memory="25%", lora_rank=8 * drafted).load()
         plan, graphs = loaded.footprint.gpu, len(loaded.backend._graphs) * (1 + drafted)
         answers(loaded.backend)
     assert plan.budget == 256 * MIB and plan.graphs == graphs * Metered.GRAPH
+    assert plan.fixed.get("adapters") == (MIB if drafted else None) and not (drafted and loaded.draft.fixed.loras)
     assert len(loaded.backend.fixed.kv.pages) == plan.pages + 1
     assert 0 <= plan.budget - plan.fixed["margin"] - device.taken() <= 2 * plan.page
 

@@ -37,17 +37,20 @@ def triton_device():
     return device
 
 
-def loader_for(folder, device, draft=None, sequences=8, max_model_len=None, threads=2, **options):
+def loader_for(
+    folder, device, draft=None, sequences=8, max_model_len=None, threads=2, lora_rank=0, lora_bytes=1 << 20, **options
+):
     # Several back ends may be open at once, and each counts memory from when its device was opened.
     device, usual = (Cuda(0), "3GiB") if isinstance(device, Cuda) else (device, None)
-    brief = Brief(Placement(**options), threads, sequences, 1 << 28, max_model_len, usual)
+    brief = Brief(Placement(**options), threads, sequences, 1 << 28, max_model_len, usual, lora_rank, lora_bytes)
     return TorchLoader([open_model(each) for each in (folder, draft) if each], brief, device)
 
 
 def open_torch(folder, device, **options):
     backend = loader_for(folder, device, **options).load().backend
     if isinstance(device, Stream):
-        backend.submit, backend.keep_pages = device.enqueuing(backend.submit), device.enqueuing(backend.keep_pages)
+        for name in ("submit", "keep_pages", "add_lora", "fill_lora", "drop_lora"):
+            setattr(backend, name, device.enqueuing(getattr(backend, name)))
     return backend
 
 

@@ -46,10 +46,13 @@ class GpuPlan(msgspec.Struct, frozen=True):
     graphs: int
     page: int
     page_tokens: int
+    adapters: int = 0
+    """The pool of LoRA adapters."""
 
     @property
     def fixed(self) -> dict[str, int]:
         parts = {"runtime": self.runtime, "weights": self.weights, "workspace": self.workspace, "graphs": self.graphs}
+        parts |= {"adapters": self.adapters} if self.adapters else {}
         return parts | {"margin": min(max(self.budget // 64, 128 * MIB), 1024 * MIB)}
 
     @property

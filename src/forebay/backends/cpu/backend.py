@@ -8,6 +8,7 @@ from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.batch import Batch
 from forebay.backends.cpu.formats import Formats
 from forebay.backends.cpu.kv import KvStore
+from forebay.backends.cpu.loras import Loras
 from forebay.backends.cpu.picker import Picker
 from forebay.backends.cpu.program import Team
 from forebay.backends.cpu.recorder import Recorder
@@ -15,7 +16,7 @@ from forebay.backends.cpu.target import PAGE, host
 from forebay.backends.cpu.weight_cache import fill_or_map
 from forebay.backends.cpu.weights import Weights
 from forebay.backends.protocol import Chunk, Collect, Costs, Outcome, Span
-from forebay.backends.rows import pool, rows_of
+from forebay.backends.rows import loras_of, pool, rows_of
 from forebay.backends.scores import MOST_ALTERNATIVES, record_size
 from forebay.memory.plan import Footprint
 from forebay.models.checkpoint import Source
@@ -42,6 +43,7 @@ class CpuBackend:
         sequences: int,
         most_kv_bytes: int,
         draft: bool = False,
+        lora_rank: int = 0,
     ) -> None:
         shape = self.shape = model.shape
         workspace = self._workspace = Arena()
@@ -51,8 +53,9 @@ class CpuBackend:
         self._weights, self._files = Weights(checkpoint, formats.of), checkpoint.files
         context = min(shape.context, len(self.kv.pages) * PAGE)
         self._batch = Batch(workspace, shape, self.step_tokens, sequences, context)
+        self._loras = Loras(model, workspace, self.step_tokens, lora_rank)
         body, head = (
-            Recorder(shape, self._weights, self.kv, self._batch, workspace, rows)
+            Recorder(shape, self._weights, self.kv, self._batch, workspace, rows, self._loras)
             for rows in (self.step_tokens, LOGIT_ROWS)
         )
         self._hidden = model.hidden(body)
@@ -95,7 +98,8 @@ class CpuBackend:
         return lambda: outcomes
 
     def run(self, chunks: Sequence[Chunk], spans: list[Span] | None = None) -> list[Outcome]:
-        self._team.run(self._body, *self._batch.fill(chunks), spans=spans)
+        runs = self._loras.arrange(loras_of(chunks)) if self._loras.numbers else 0
+        self._team.run(self._body, *self._batch.fill(chunks), runs, spans=spans)
         rows, outcomes = rows_of(chunks)
         if self.shape.pooling:
             pool(self.shape.pooling, self._hidden[0].buffer[:, : self.shape.hidden], chunks, outcomes)
@@ -104,7 +108,8 @@ class CpuBackend:
             places = [row.place for row in some]
             for chosen, value in zip(self._chosen, self._hidden, strict=True):
                 chosen.buffer[: len(some)] = value.buffer[places]
-            self._team.run(self._head, len(some), spans=spans)
+            head_runs = runs and self._loras.arrange([row.chunk.lora for row in some])
+            self._team.run(self._head, len(some), 0, head_runs, spans=spans)
             self._picker.pick(self._team, some, spans)
         return outcomes
 
@@ -112,13 +117,13 @@ class CpuBackend:
         self.kv.keep(count, moves)
 
     def add_lora(self, id: int, ranks: Sequence[int]) -> None:
-        raise NotImplementedError
+        self._loras.add(id, ranks)
 
     def fill_lora(self, id: int, offset: int, data: bytes) -> None:
-        raise NotImplementedError
+        self._loras.fill(id, offset, data)
 
     def drop_lora(self, id: int) -> None:
-        raise NotImplementedError
+        self._loras.drop(id)
 
     def close(self) -> None:
         self._team.close()

@@ -24,7 +24,7 @@ from llvmlite import binding as llvm
 from forebay.backends import scores
 from forebay.backends.cpu import operands, target
 from forebay.errors import StartupError
-from forebay.models import formats, ops
+from forebay.models import formats, lora, ops
 from forebay.models.cache import cache_folder, make_writable, replacing
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def _linker() -> Any:
 @cache
 def key() -> str:
     kernels = sorted(Path(__file__).with_name("kernels").glob("*.py"))
-    modules = target, operands, scores, formats, ops
+    modules = target, operands, scores, formats, lora, ops
     sources = [*kernels, Path(__file__), *(Path(str(module.__file__)) for module in modules)]
     facts = (llvm.get_process_triple(), target.host(), version("numba"), version("llvmlite"))
     return hashlib.sha256(repr(facts).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()[:32]

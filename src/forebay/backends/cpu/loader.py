@@ -17,6 +17,7 @@ class CpuLoader:
                 sequences=brief.sequences,
                 most_kv_bytes=brief.memory,
                 draft=stored is draft,
+                lora_rank=0 if stored is draft else brief.lora_rank,
             )
 
         self._brief, self._draft, self._backend = brief, record(draft) if draft else None, record(model)

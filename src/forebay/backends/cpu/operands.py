@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from forebay.backends.cpu.target import host
-from forebay.models.formats import BFLOAT16, BLOCK, FLOAT32, FLOATS, INT8, INT16, QUANTIZED, Format
+from forebay.models.formats import BFLOAT16, BLOCK, FLOAT16, FLOAT32, FLOATS, INT8, INT16, QUANTIZED, Format
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,9 @@ class Operand:
                 [("words", "u4", (kept.bits, panel)), ("factors", "f2", (kept.scales + kept.offset, panel))]
             )
         return np.dtype([("words", f"u{kept.bits * self.together // 8}", (BLOCK // self.together, panel))])
+
+
+ADAPTER = Operand(FLOAT16)
 
 
 def operand(kept: Format, rounding: bool = True) -> Operand:

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.batch import BLOCKS, Batch
 from forebay.backends.cpu.kv import KvStore
-from forebay.backends.cpu.operands import Operand
-from forebay.backends.cpu.program import Grid, Program
+from forebay.backends.cpu.loras import RUNS, Loras
+from forebay.backends.cpu.operands import ADAPTER, Operand
+from forebay.backends.cpu.program import Argument, Grid, Program
 from forebay.backends.cpu.target import ADD, MULTIPLY, QUERY_ROWS, SEGMENT, STRIDE, host
-from forebay.backends.cpu.weights import Weights
+from forebay.backends.cpu.weights import Packed, Weights
 from forebay.models.formats import BLOCK
+from forebay.models.lora import padded
 from forebay.models.ops import Activation, Attention, Linear, Norm, Rotary, Shape, name_of
 
 LEFT_OPERAND_BYTES = 384 << 10
@@ -34,14 +36,23 @@ class Value:
 
 
 class Recorder:
-    def __init__(self, shape: Shape, weights: Weights, kv: KvStore, batch: Batch, workspace: Arena, rows: int) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        weights: Weights,
+        kv: KvStore,
+        batch: Batch,
+        workspace: Arena,
+        rows: int,
+        loras: Loras | None = None,
+    ) -> None:
         self.program = Program()
         self.products = 0
         """Multiply-adds per row, over every linear layer recorded."""
         self.read: Counter[Operand] = Counter()
         """The bytes of weights that those take."""
         self._shape, self._weights, self._kv, self._batch = shape, weights, kv, batch
-        self._workspace, self._rows = workspace, rows
+        self._workspace, self._rows, self._loras = workspace, rows, loras
         self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
         self._turns: dict[Rotary, Value] = {}
 
@@ -76,6 +87,7 @@ class Recorder:
             gates = layer.gated and packed.weights[0] is not layer.weights[0]
             row_bytes = 4 * layer.inputs * operand.staged_words // BLOCK
             rows = min(max(LEFT_OPERAND_BYTES // row_bytes, 48), 192) // operand.rows * operand.rows
+            deltas = self._adapt(x, packed, gated)
             self.program.add(
                 name_of(*packed.weights),
                 f"linear_{operand.name}",
@@ -94,6 +106,7 @@ class Recorder:
                 combine=MULTIPLY if gates else ADD * (residual is not None),
                 out=out.buffer[:, column:],
                 out_stride=out.stride,
+                **deltas,
             )
             column += 0 if layer.gated else sum(weight.shape[0] for weight in packed.weights)
         return out
@@ -138,6 +151,35 @@ class Recorder:
             **shared,
         )
         return out
+
+    def _adapt(self, x: Value, packed: Packed, gated: bool) -> dict[str, Argument]:
+        """Returns where the product finds what adapters add to it."""
+        target, loras = host(), self._loras
+        if not loras or packed.weights[0] not in loras.numbers:
+            return {"deltas": 0, "delta_stride": 0, "adapted": 0}
+        deltas: dict[str, Argument] = {
+            "deltas": loras.deltas,
+            "delta_stride": loras.deltas.shape[1],
+            "adapted": loras.adapted,
+        }
+        counts = [-(-weight.shape[0] // target.panel) for weight in packed.weights]
+        places = [(part, 2, count) if gated else (sum(counts[:part]), 1, count) for part, count in enumerate(counts)]
+        self.program.add(
+            f"{name_of(*packed.weights)}: adapters",
+            f"adapt_{ADAPTER.name}",
+            Grid(rows=1, groups=len(counts), count=RUNS),
+            scratch_floats=target.rows * (padded(x.width) + target.panel + loras.most_rank),
+            like=0,
+            runs=loras.runs,
+            x=x.buffer,
+            x_stride=x.stride,
+            inputs=x.width,
+            first=loras.numbers[packed.weights[0]],
+            weights=len(counts),
+            places=np.array(places, np.int64),
+            **deltas,
+        )
+        return deltas
 
     def _embed(self, ids: NDArray[np.int64], table: Linear, residual: Value | None, given_scale: float = 1.0) -> Value:
         [packed], out = self._weights.packed(table), self.value(table.inputs)

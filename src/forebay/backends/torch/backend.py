@@ -14,11 +14,12 @@ from itertools import accumulate, pairwise
 import torch
 
 from forebay.backends.protocol import Chunk, Collect, Outcome, Span
-from forebay.backends.rows import Row, pool, rows_of
+from forebay.backends.rows import Row, loras_of, pool, rows_of
 from forebay.backends.torch.batch import Batch, Step, length, padding
 from forebay.backends.torch.devices import Device, Graphed, Mark, Work, out_of_memory
 from forebay.backends.torch.forward import Fixtures, Forward, Value
 from forebay.backends.torch.kv import KvStore
+from forebay.backends.torch.loras import Loras
 from forebay.backends.torch.picker import Picker
 from forebay.backends.torch.sizes import BUCKETS, PAGE, Layout, Sizes, bucket
 from forebay.backends.torch.staging import Staging
@@ -50,6 +51,7 @@ class TorchBackend:
             embeddings=zeros(tokens, sizes.shape.hidden),
             previous=zeros(tokens, dtype=torch.int64),
             logits=zeros(sizes.logit_rows, sizes.shape.vocab),
+            loras=Loras(model, sizes, device) if sizes.lora_bytes else None,
         )
         self._flat = zeros(length(sizes.layout(tokens, tokens)), dtype=torch.int64)
         self._hidden = [zeros(tokens, width) for width in sizes.hidden]
@@ -109,13 +111,19 @@ class TorchBackend:
         self.fixed.kv.keep(count, moves)
 
     def add_lora(self, id: int, ranks: Sequence[int]) -> None:
-        raise NotImplementedError
+        self._loras.add(id, ranks)
 
     def fill_lora(self, id: int, offset: int, data: bytes) -> None:
-        raise NotImplementedError
+        self._loras.fill(id, offset, data)
 
     def drop_lora(self, id: int) -> None:
-        raise NotImplementedError
+        self._loras.drop(id)
+
+    @property
+    def _loras(self) -> Loras:
+        if not self.fixed.loras:
+            raise ValueError("It was opened with no room for adapters")
+        return self.fixed.loras
 
     def _in_pieces(self, step: Step, rows: list[Row]) -> list[Callable[[], None]]:
         """There is one piece unless memory has run out. A piece that fails has changed only what its retry will."""
@@ -140,6 +148,8 @@ class TorchBackend:
         fixed, most = self.fixed, self._sizes.logit_rows
         layout, flat = step.piece(first, stop, self._sizes, fixed.kv.spare_slot)
         self._staging.send(flat, self._flat)
+        if fixed.loras:
+            fixed.loras.arrange(self._staging, loras_of(step.chunks)[first:stop], layout.tokens)
         self._replay(layout, partial(self._body, layout))
         if self.shape.pooling:  # An encoder is given no embeddings, so their buffer can gather the pieces' states.
             fixed.embeddings[first:stop] = self._hidden[0][: stop - first]
@@ -148,7 +158,10 @@ class TorchBackend:
         for start in range(begin, end, most):
             some = rows[start : min(end, start + most)]
             described = self._picker.describe(some, first, step.table_of)
-            self._replay(count := bucket(len(some)), partial(self._head, count))
+            count = bucket(len(some))
+            if fixed.loras:
+                fixed.loras.arrange(self._staging, [row.chunk.lora for row in some], count)
+            self._replay(count, partial(self._head, count))
             deliveries.append(self._picker.pick(some, described, fixed.page_tables, fixed.kv.tokens))
             self._drawn[start : start + len(some)] = self._picker.tokens[: len(some)]
             self._ended("sampling")

@@ -57,7 +57,7 @@ def padding(layout: Layout, spare_slot: int) -> NDArray[np.int64]:
 class Step:
     def __init__(self, chunks: Sequence[Chunk], drawing_rows: Sequence[int], causal: bool = True) -> None:
         """`drawing_rows` has, for each chunk of the previous step, the row of its last draw."""
-        self._causal = causal
+        self.chunks, self._causal = chunks, causal
         starts, ends = np.array([(chunk.start, chunk.end) for chunk in chunks]).T
         counts, pages = ends - starts, -(-ends // PAGE)
         self._stops = np.cumsum(counts)

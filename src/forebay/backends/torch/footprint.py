@@ -16,7 +16,9 @@ WIDENED = 128 * MIB
 
 def sizes_of(models: list[Stored], brief: Brief, gpu: bool) -> list[Sizes]:
     context, tokens = brief.max_model_len or 2**31, GPU_STEP_TOKENS if gpu else CPU_STEP_TOKENS
-    return [Sizes(each.model, brief.sequences, context, tokens, brief.options.batch_invariant) for each in models]
+    (model, *drafts), shared = models, (brief.sequences, context, tokens, brief.options.batch_invariant)
+    own = Sizes(model.model, *shared, brief.lora_rank, brief.lora_bytes)
+    return [own, *(Sizes(draft.model, *shared) for draft in drafts)]
 
 
 def estimate(sizes: list[Sizes], brief: Brief, card: Card | None) -> Footprint:
@@ -24,7 +26,17 @@ def estimate(sizes: list[Sizes], brief: Brief, card: Card | None) -> Footprint:
     staging = 2 * all_of.staging
     if card:
         budget = card.budget(brief.options.gpu_memory or brief.usual_gpu_memory)
-        gpu = GpuPlan(card.name, budget, card.context, all_of.weights, all_of.workspace, GRAPHS, all_of.page, PAGE)
+        gpu = GpuPlan(
+            card.name,
+            budget,
+            card.context,
+            all_of.weights,
+            all_of.workspace,
+            GRAPHS,
+            all_of.page,
+            PAGE,
+            sizes[0].lora_bytes,
+        )
         pinned = 2 * staging  # PyTorch rounds pinned blocks up to a power of two.
         return Footprint(0, pinned + LIBRARIES, all_of.loading + LIBRARIES, 0, PAGE, gpu)
     attending = max(each.context * 8 * (5 * each.shape.head_size + 3 * PAGE) * each.shape.kv_heads for each in sizes)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from forebay.backends.torch.batch import Batch
 from forebay.backends.torch.kv import KvStore
+from forebay.backends.torch.loras import Loras
 from forebay.backends.torch.operands import Kernels
 from forebay.backends.torch.sizes import Sizes
 from forebay.backends.torch.weights import Weights
@@ -41,6 +42,7 @@ class Fixtures:
     previous: Tensor
     """The token drawn from each row of the previous step's logits."""
     logits: Tensor
+    loras: Loras | None
 
 
 @dataclass
@@ -81,7 +83,9 @@ class Forward:
     def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
         fixed, (weight, bias) = self.fixed, self.fixed.weights.linears[layer.stored]
         out = fixed.logits[: len(x.rows)] if layer is fixed.sizes.head else self._new(x.rows, len(weight))
-        fixed.kernels.linear(out, x.rows.to(fixed.dtype), weight, bias, fixed.sizes.invariant)
+        fixed.kernels.linear(out, rows := x.rows.to(fixed.dtype), weight, bias, fixed.sizes.invariant)
+        if adaptation := fixed.loras and fixed.loras.of(layer, len(rows)):
+            fixed.kernels.adapt(out, rows, adaptation)
         if layer.gated or layer.activation != Activation.NONE:
             product, out = out, self._new(out, layer.outputs)
             fixed.kernels.activate(out, product, layer.activation)

@@ -84,7 +84,9 @@ class TorchLoader:
         before = self._device.taken()
         for backend in backends:
             backend.capture()
-        return replace(plan, workspace=max(0, peak - plan.weights), graphs=max(0, self._device.taken() - before))
+        return replace(
+            plan, workspace=max(0, peak - plan.weights - plan.adapters), graphs=max(0, self._device.taken() - before)
+        )
 
     def _rehearse(self, backends: list[TorchBackend]) -> None:
         """The largest step, with every kernel. Its chunks write over one another, in the first page."""

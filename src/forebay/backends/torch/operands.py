@@ -56,12 +56,28 @@ class Rows(NamedTuple):
     real: Tensor
 
 
+class Adaptation(NamedTuple):
+    """What adapters there are for a layer, whose weights are so many adaptable ones from `first` on."""
+
+    pool: Tensor
+    runs: Tensor
+    """Each is its first row, its rows, and its blob's offset in the pool. One with no rows is padding."""
+    columns: Tensor
+    """The first output of every adaptable weight in its layer's product, and its count."""
+    first: int
+    weights: int
+    most_rank: int
+
+
 class Kernels(Protocol):
     """The first argument is where a result goes. Sums are in float32 or wider, and a layer's `kv` is
     [pages, 2, kv_heads, PAGE, head_size]."""
 
     def linear(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, invariant: bool) -> None:
         """If `invariant`, a row's bits do not depend on the other rows or their number."""
+
+    def adapt(self, out: Tensor, x: Tensor, layer: Adaptation) -> None:
+        """Add to the product of x. A row's bits do not depend on the others, and one in no run is left alone."""
 
     def norm(self, out: Tensor, total: Tensor | None, x: Tensor, added: Tensor | None, layer: Gain) -> None:
         """Of x + added, a sum that goes to `total`."""

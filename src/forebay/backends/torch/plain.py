@@ -13,8 +13,9 @@ from torch.nn import functional
 
 from forebay.backends.scores import LOWEST, MASKED
 from forebay.backends.torch.batch import Batch
-from forebay.backends.torch.operands import LEAST_GAP, Gain, Real, Rows, Whole
+from forebay.backends.torch.operands import LEAST_GAP, Adaptation, Gain, Real, Rows, Whole
 from forebay.backends.torch.sizes import PAGE
+from forebay.models import lora
 from forebay.models.ops import Activation, Attention
 
 STRIP = 1 << 18
@@ -27,6 +28,19 @@ def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, invarian
         strip = slice(first, first + step)
         wide = _scratch(x.dtype, max(STRIP, x.shape[1]))[: weight[strip].numel()].view_as(weight[strip])
         out[:, strip] = x @ wide.copy_(weight[strip]).T + (0 if bias is None else bias[strip])
+
+
+def adapt(out: Tensor, x: Tensor, layer: Adaptation) -> None:
+    for first, count, offset in filter(lambda run: run[1], layer.runs.tolist()):
+        rows, blob, width = slice(first, first + count), layer.pool[offset:], lora.padded(x.shape[1])
+        for weight in range(layer.first, layer.first + layer.weights):
+            place, rank = blob[16 * weight :][:16].view(torch.int64).tolist()
+            if rank:
+                (start, outputs), part = layer.columns[weight].tolist(), blob[place:]
+                halves = part[lora.LINE :].view(torch.float16)[: rank * (width + lora.padded(outputs))].double()
+                a, b = halves[: rank * width].view(rank, width), halves[rank * width :].view(-1, rank, lora.STRIP)
+                narrow = x[rows].double() @ a[:, : x.shape[1]].T * part[:4].view(torch.float32)
+                out[rows, start : start + outputs] += narrow @ b.transpose(0, 1).flatten(1)[:, :outputs]
 
 
 def norm(out: Tensor, total: Tensor | None, x: Tensor, added: Tensor | None, layer: Gain) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from forebay.backends.protocol import Costs
 from forebay.backends.scores import MOST_ALTERNATIVES, record_size
+from forebay.models.lora import LINE, adaptable
 from forebay.models.ops import Attention, Linear, Model, Norm, Shape, tensors
 
 PAGE = 64
@@ -16,6 +17,10 @@ SPLITS, LEAST_SPLIT = 64, 256
 """Long contexts are cut into about so many parts in all, of at least so many tokens, to occupy every multiprocessor."""
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, 513, 32))
 """The sizes of graphs. Padding is cheap while weights bound a step, and a step past the last hides its own launches."""
+RUN = 16
+"""The most rows that share one pass over an adapter."""
+BOUNCE = 8 << 20
+"""Adapters are moved so many bytes at a time."""
 LIGHT = 128
 """Tokens. The arithmetic that a GPU does while it reads a weight is at least this."""
 
@@ -82,7 +87,16 @@ class Bytes(NamedTuple):
 
 
 class Sizes:
-    def __init__(self, model: Model, sequences: int, context: int, step_tokens: int, invariant: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        sequences: int,
+        context: int,
+        step_tokens: int,
+        invariant: bool,
+        lora_rank: int = 0,
+        lora_bytes: int = 0,
+    ) -> None:
         shape = self.shape = model.shape
         self.sequences, self.context, self.invariant = sequences, min(context, shape.context), invariant
         self.step_tokens, self.group = (
@@ -90,6 +104,8 @@ class Sizes:
             shape.heads // shape.kv_heads,
         )
         self.logit_rows = 0 if shape.pooling else bucket(min(max(sequences, 64), 256))
+        self.lora_rank, self.lora_bytes = lora_rank, lora_bytes // LINE * LINE * bool(lora_rank and adaptable(model))
+        self.bounce = min(BOUNCE, self.lora_bytes)
         self.table_entries = sequences * -(-self.context // PAGE)
         body, head = Survey(shape), Survey(shape)
         self.hidden = model.hidden(body)
@@ -107,7 +123,7 @@ class Sizes:
         self.bytes = Bytes(
             weights=sum(count * (2 if dimensions == 2 else 4) for count, dimensions in counts),
             page=PAGE * (4 * shape.layers * shape.kv_heads * shape.head_size + 4),
-            workspace=inputs + passing + parts + masks + 3 * 4 * self.logit_rows * shape.vocab,
+            workspace=inputs + passing + parts + masks + self.bounce + 3 * 4 * self.logit_rows * shape.vocab,
             staging=inputs + 2 * masks + self.step_tokens * record_size(MOST_ALTERNATIVES),
             loading=8 * max(prod(tensor.whole_shape) for tensor in tensors(model)),
         )
@@ -118,6 +134,10 @@ class Sizes:
         tiles = min(tokens, self.sequences) + (0 if short else tokens * self.group // TALL_TILE)
         splits = 0 if self.invariant else SPLITS
         return Layout(tokens, SHORT_TILE if short else TALL_TILE, tiles + splits, min(tiles, splits))
+
+    def runs(self, rows: int) -> int:
+        """The most that so many rows make, when each is up to RUN neighbours with one adapter."""
+        return min(rows, self.sequences + rows // RUN)
 
     def graphs(self) -> list[Layout]:
         """Largest first, so that each finds its memory among what the others have freed."""

@@ -46,7 +46,7 @@ def main(folder: Path, names: list[str]) -> None:
 
     from forebay.backends.cpu.kernels.native import ENTRIES, OPTIONS
 
-    for module in ("attention", "linear", "norm", "probes", "quantize", "runner", "sampling"):
+    for module in ("attention", "linear", "lora", "norm", "probes", "quantize", "runner", "sampling"):
         importlib.import_module(f"{__package__}.{module}")
     for name in tqdm(names, "Compiling", unit="kernel"):
         entry = ENTRIES[name]

@@ -85,8 +85,14 @@ def linear(
     combine: int,
     out: Floats,
     out_stride: int,
+    deltas: Floats,
+    delta_stride: int,
+    adapted: Ints,
 ) -> None:
-    """One panel of outputs. When gated, it comes from two neighbouring panels of weights. A cap of 0 is none."""
+    """One panel of outputs. When gated, it comes from two neighbouring panels of weights. A cap of 0 is none.
+
+    Unless their stride is 0, `adapt` has left `deltas` for the `adapted` rows.
+    """
     rows = job.last - job.first
     sums, left = job.scratch, job.scratch + 2 * ROWS * PANEL
     if job.fresh:
@@ -114,6 +120,11 @@ def linear(
             )
             with_tile(_multiply, weights, high - low, arguments)
         for row in range(high - low):
+            if delta_stride and adapted[job.first + low + row]:
+                for part in range(parts):
+                    own = sums + (part * ROWS + row) * PANEL
+                    delta = deltas + (job.group * parts + part) * delta_stride + (job.first + low + row) * PANEL
+                    store(own, load(own) + load(delta))
             offsets = bias + job.group * parts * PANEL
             y = _activate(load(sums + row * PANEL) + load(offsets), activation)
             if gated:

@@ -8,6 +8,7 @@ import os
 
 from forebay.backends.torch.kernels.attention import attend
 from forebay.backends.torch.kernels.linear import linear
+from forebay.backends.torch.kernels.lora import adapt
 from forebay.backends.torch.kernels.masks import restrict
 from forebay.backends.torch.kernels.penalties import penalize
 from forebay.backends.torch.kernels.rowwise import activate, norm, write_kv
@@ -15,4 +16,4 @@ from forebay.backends.torch.kernels.sampling import sample, score
 
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns that its default will change.
 
-__all__ = ["activate", "attend", "linear", "norm", "penalize", "restrict", "sample", "score", "write_kv"]
+__all__ = ["activate", "adapt", "attend", "linear", "norm", "penalize", "restrict", "sample", "score", "write_kv"]

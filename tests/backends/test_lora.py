@@ -1,0 +1,173 @@
+"""LoRA adapters on both back ends: against peft, and bit for bit against themselves."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+
+from benchmarks.backend import all_logits, divergence
+from forebay.backends.protocol import Chunk, Draw, Sampler
+from forebay.backends.torch import sizes
+from forebay.backends.torch.devices import Device
+from forebay.models.lora import adaptable, layout
+from forebay.models.registry import read_model
+from tests.support.checkpoints import GEMMA, GRANITE, save_random
+from tests.support.devices import ON_GPU, TRITON, Stream, open_torch, triton_device
+from tests.support.engines import open_backend
+from tests.support.loras import add_lora, peft_logits, save_lora
+
+IDS = np.random.default_rng(0).integers(0, 211, 200).tolist()
+PATTERNS = {
+    "rank_pattern": {r"layers\.1\..*_proj": 19, "v_proj": 1, "^model.layers.0.mlp.up_proj": 7, "proj": 9},
+    "alpha_pattern": {"[qk]_proj": 11, "k_proj": 1, r"0\.mlp\.down_proj": -2.5},
+}
+CASES = [
+    ("llama", {"attention_bias": True, "mlp_bias": True}, PATTERNS | {"use_rslora": True}),
+    ("llama", {"head_dim": 32}, {"target_modules": ["q_proj", "v_proj", "up_proj"], "dtype": "bfloat16"}),
+    ("granite", GRANITE, {"target_modules": ["o_proj", "down_proj"], "layers_to_transform": 1, "dtype": "float16"}),
+    ("gemma2", GEMMA | {"final_logit_softcapping": 4.0}, {"r": 32, "lora_alpha": 16}),
+    ("phi3", {}, {"rank_pattern": {"gate_up_proj": 5}}),
+    ("gpt2", {}, {"fan_in_fan_out": True}),
+]
+
+
+def torch_logits(backend, ids, lora):
+    backend.submit([Chunk([*ids, 0], 0, len(ids), [0], scored=range(len(ids)), lora=lora)])()
+    return backend.fixed.logits[: len(ids)].cpu().numpy().copy()
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: case[0])
+def case(request, tmp_path_factory):
+    (family, config, options), base = request.param, tmp_path_factory.mktemp("base")
+    save_random(base, family, "float16", **config)
+    return base, save_lora(base, base / "lora", **options), peft_logits(base, base / "lora", IDS[:60])
+
+
+def test_the_cpu_matches_peft(case):
+    base, lora, expected = case
+    with open_backend(base, lora_rank=32, dtype="float32") as backend:
+        add_lora(backend, 0, base, lora)
+        # An adapter's float16 moves its share of each product by 3e-4 of itself.
+        np.testing.assert_allclose(all_logits(backend, IDS[:60], lora=0), expected, atol=0.02)
+        assert divergence(expected, all_logits(backend, IDS[:60], lora=0)) < 1e-3 * divergence(
+            expected, all_logits(backend, IDS[:60])
+        )
+
+
+@pytest.mark.parametrize("kernels", ["plain", TRITON])
+def test_torch_matches_peft(case, kernels):
+    (base, lora, expected), interpreted = case, kernels == "triton" and not ON_GPU
+    backend, ids = open_torch(base, Device() if kernels == "plain" else triton_device(), lora_rank=32), IDS[:60]
+    add_lora(backend, 0, base, lora)
+    ids = ids[:3] if interpreted else ids
+    found, without = torch_logits(backend, ids, 0), torch_logits(backend, ids, None)
+    assert divergence(expected[: len(ids)], found) < 1e-3 * divergence(expected[: len(ids)], without)
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    """Keys fill whole panels and the MLP does not, and quantizing gives queries another format than keys."""
+    save_random(base := tmp_path_factory.mktemp("base"), head_dim=16)
+    options = [
+        PATTERNS,
+        {"target_modules": ["k_proj", "gate_proj"]},
+        {"layers_to_transform": 1, "target_modules": ["o_proj"]},
+    ]
+    return base, [save_lora(base, base / str(id), id, **each) for id, each in enumerate(options)]
+
+
+def test_quantized_weights_take_adapters(three):
+    base, (lora, *_) = three
+    with open_backend(base, lora_rank=19, quantize="int4") as backend:
+        add_lora(backend, 0, base, lora)
+        found, without = (all_logits(backend, IDS[:60], lora=id) for id in (0, None))
+    expected = peft_logits(base, lora, IDS[:60])
+    assert divergence(expected, found) < 0.2 * divergence(expected, without)
+
+
+GPU = pytest.param("GPU", marks=[pytest.mark.gpu, pytest.mark.skipif(not ON_GPU, reason="too slow to interpret")])
+
+
+@pytest.fixture(params=["16 bits", "4 bits", "stream", GPU])
+def opened(request, three, monkeypatch):
+    if "bits" in request.param:
+        return partial(open_backend, three[0], **{"quantize": "int4"} if request.param == "4 bits" else {})
+    monkeypatch.setattr(sizes, "BOUNCE", 5000)
+    kind = Stream if request.param == "stream" else triton_device
+    return lambda **options: nullcontext(open_torch(three[0], kind(), batch_invariant=True, **options))
+
+
+def whole(index, lora):
+    length = (70, 1, 13, 33, 2, 17)[index]
+    draws, pages = [Draw(Sampler(seed=index), 0, top=2)], range(3 * index, 3 * index + 3)
+    return Chunk(IDS[index:], 0, length, pages, draws, range(length - 1), lora=lora)
+
+
+def in_random_steps(backend, chunks, rng):
+    done, results = [0] * len(chunks), [(b"", [])] * len(chunks)
+    while left := [index for index in rng.permutation(len(chunks)) if done[index] < chunks[index].end]:
+        step = []
+        for index in left:
+            chunk, start = chunks[index], done[index]
+            end = done[index] = min(chunk.end, start + int(rng.choice([1, 5, 60])))
+            scored = range(start, min(end, chunk.end - 1))
+            step.append(replace(chunk, start=start, end=end, scored=scored, draws=chunk.draws * (end == chunk.end)))
+        for index, outcome in zip(left, backend.submit(step)(), strict=True):
+            results[index] = results[index][0] + outcome.scores, outcome.drawn
+    return results
+
+
+def alone(backend, chunk):
+    [outcome] = backend.submit([chunk])()
+    assert outcome.finite and None not in outcome.drawn
+    return outcome.scores, outcome.drawn
+
+
+def test_a_rows_bits_depend_on_its_own_adapter_alone(opened, three):
+    (base, loras), rng = three, np.random.default_rng(0)
+    chunks = [whole(index, lora) for index, lora in enumerate([0, 1, None, 2, 0, 1])]
+    with opened() as off:
+        bare = [alone(off, replace(chunk, lora=None)) for chunk in chunks]
+    for threads in (1, 2):
+        with opened(lora_rank=19, threads=threads) as backend:
+            for id, lora in enumerate(loras):
+                add_lora(backend, id, base, lora)
+            if threads == 1:
+                expected = [alone(backend, chunk) for chunk in chunks]
+            assert in_random_steps(backend, chunks, rng) == expected
+    assert [own == other for own, other in zip(expected, bare, strict=True)] == [c.lora is None for c in chunks]
+
+
+def test_adapters_come_and_go_beside_a_step_in_flight(opened, three):
+    (base, loras), rng = three, np.random.default_rng(1)
+    with opened(lora_rank=19) as backend:
+        live = {id: add_lora(backend, id, base, lora) and id for id, lora in enumerate(loras)}
+        expected = [alone(backend, whole(2, id)) for id in live]
+        for id in range(3, 30):  # Far more bytes pass through than a pool holds.
+            kinds, collect = (
+                list(live.values()),
+                backend.submit([replace(whole(2, each), pages=[i]) for i, each in enumerate(live)]),
+            )
+            backend.drop_lora(dropped := list(live)[rng.integers(3)])
+            live[id] = int(rng.integers(3))
+            add_lora(backend, id, base, loras[live[id]])
+            del live[dropped]
+            assert [(outcome.scores, outcome.drawn) for outcome in collect()] == [expected[kind] for kind in kinds]
+
+
+@pytest.mark.parametrize("device", [None, Device])
+def test_dropping_hands_memory_back(three, device):
+    base, weights = three[0], adaptable(read_model(three[0]))
+    size = layout(weights, ranks := [8000] * len(weights)).size
+    options = {"lora_rank": 8000, "lora_bytes": size}
+    with (
+        nullcontext(open_torch(base, device(), **options)) if device else open_backend(base, lora_rank=8000) as backend
+    ):
+        backend.add_lora(0, ranks)
+        backend.fill_lora(0, 0, bytes(size))
+        before = psutil.Process().memory_info().rss
+        backend.drop_lora(0)
+        assert before - psutil.Process().memory_info().rss > 0.8 * size > 20 << 20
