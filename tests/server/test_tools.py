@@ -158,12 +158,12 @@ def test_a_schema_that_cannot_be_enforced_names_its_tool(server):
 
 
 def test_a_constraint_waits_for_the_end_of_reasoning(thinker):
-    [choice] = both_ways(thinker, chat_template_kwargs={"eager": True}, guided_choice=["yes"], **BRIEF_THOUGHT)
+    [choice] = both_ways(thinker, chat_template_kwargs={"eager": True}, guided_regex="yes", **BRIEF_THOUGHT)
     assert re.fullmatch("( the)+", choice.message.reasoning) and choice.message.content == "yes"
 
 
 def test_trap_with_thinking_off_nothing_is_reasoning(thinker):
-    [choice] = both_ways(thinker, reasoning_effort="none", guided_choice=["<think>a"])
+    [choice] = both_ways(thinker, reasoning_effort="none", guided_regex="<think>a")
     assert choice.message.content == "<think>a" and not hasattr(choice.message, "reasoning")
 
 
@@ -206,8 +206,7 @@ def test_an_agents_tool_loop(thinker, api, streamed):
 
     result = asyncio.run(run())
     assert len(asked) == 1 and isinstance(result.final_output, Weather)
-    first, second = (response.usage.input_tokens for response in result.raw_responses)
-    assert second > first
+    assert [item.output for item in result.new_items if item.type == "tool_call_output_item"] == ["Sleet"]
 
 
 def test_the_python_api_gives_the_servers_message(thinker, marked):

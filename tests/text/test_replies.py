@@ -125,7 +125,13 @@ def test_what_models_get_nearly_right(family, text, wanted):
 def test_nothing_waits_longer_than_it_must():
     parser = Parser(style_of(TEMPLATES["hermes"]))
     pieces = ["Hi <", "b", "<tool_call>", '{"name": "note", "arguments": {"te', 'xt"']
-    assert [[delta.text for delta in parser.push(piece)] for piece in pieces] == [["Hi"], [" <b"], [], ['{"te'], ['xt"']]
+    assert [[delta.text for delta in parser.push(piece)] for piece in pieces] == [
+        ["Hi"],
+        [" <b"],
+        [],
+        ['{"te'],
+        ['xt"'],
+    ]
 
 
 def test_the_end_of_the_prompt_says_whether_thinking_has_begun():
@@ -144,7 +150,9 @@ def test_a_template_that_knows_nothing_of_tools_gets_them_as_text():
     results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"R{n}"} for n in range(2)]
     chat = [*ASKED, as_message(CALLS, "So."), *results, *ASKED]
     offer = read_tools(TOOLS, None, None)
-    question, turn, after = BARE.render(chat, template=plain, tools=offer).replace("[assistant]", "[user]").split("[user]")[1:]
+    question, turn, after = (
+        BARE.render(chat, template=plain, tools=offer).replace("[assistant]", "[user]").split("[user]")[1:]
+    )
     assert all(json.dumps(tool["function"]) in question for tool in TOOLS) and question.endswith("\n\nHi")
     assert turn == "So.\n\n" + written(TEMPLATES["hermes"], CALLS)
     assert after == "<tool_response>\nR0\n</tool_response>\n\n<tool_response>\nR1\n</tool_response>\n\nHi"
@@ -172,8 +180,10 @@ def test_a_template_named_tool_use_serves_requests_with_tools(tmp_path):
 PIECES = [*map(chr, range(128)), *MARKERS]
 AS_TOKENS = {marker: PIECES.index(marker) for marker in MARKERS}
 VOCABULARY = index_vocabulary([SPECIAL * (piece in MARKERS) + piece.encode() for piece in PIECES])
-SMALL = [function("pick", True, n={"enum": [1, 22]}), function("pick_two", True, on={"type": "boolean"})]
-ANSWER = Constraint("json_schema", json.dumps(function("", name={"const": "Ada"})["function"]["parameters"]), "answer")
+SMALL = [function("pick", True, n={"enum": [1, 22]}), function("pick_two", True, on={"$ref": "#/$defs/on"})]
+SMALL[1]["function"]["parameters"] |= {"$defs": {"on": {"type": "boolean"}}}
+PERSON = {"type": "object", "properties": {"name": {"type": "string"}}, "additionalProperties": False}
+ANSWER = Constraint("json_schema", json.dumps(PERSON), "answer")
 PICKS = [("pick", {"n": 22}), ("pick_two", {"on": True})]
 
 
@@ -221,7 +231,9 @@ def test_auto_leaves_a_choice_between_calls_and_an_answer(family, tokens):
         assert accepts(style, thought + good) and accepts(style, thought + good, ANSWER)
         assert not accepts(style, thought + bad) and not accepts(style, thought + bad, ANSWER)
         assert accepts(style, thought + "Hi [<") and not accepts(style, thought + "Hi", ANSWER)
-        assert accepts(style, thought + '{"name": "Ada"}', ANSWER) and accepts(style, thought + '{"name":"Ada"}', ANSWER)
+        assert accepts(style, thought + '{"name": "Ada"}', ANSWER) and accepts(
+            style, thought + '{"name":"Ada"}', ANSWER
+        )
     assert family == "llama" or accepts(style, "So: " + good)
     assert style_of(template, tokens=tokens).grammar(None) is None
 

@@ -7,11 +7,10 @@ from typing import Literal
 
 from forebay.text.dialects import ARGS, CALL_ID, END_THINK, ID_PATTERN, THINK, Dialect, short_id
 from forebay.text.grammars import Constraint, Grammar
-from forebay.text.tools import Function, Tools
+from forebay.text.tools import Function, Schema, Tools
 from forebay.text.xml_values import Types, types_of
 
 Thinking = Literal["no", "possible", "begun"]
-_ANY_OBJECT = '{"type": "object"}'
 _ANYTHING = "/(?s:.*)/"
 _ENTRY_BYTES = 512
 """For a function or a parameter, apart from its text."""
@@ -37,7 +36,7 @@ class Calling:
             return {name: types_of(schema) for name, schema in properties.items()}
 
         schemas = {
-            function.name: Constraint("json_schema", json.dumps(function.closed()), function.field)
+            function.name: _schema(function.name, function.closed(), dialect, function.field)
             for function in tools.callable
             if tools.forced or function.strict
         }
@@ -137,13 +136,14 @@ class _Rules:
 
     def _call(self, name: str, calling: Calling) -> str:
         dialect = calling.dialect
-        arguments = self.part(calling.schemas.get(name) or Constraint("json_schema", _ANY_OBJECT, "tools"))
+        part = self.part(calling.schemas.get(name) or _schema(name, {"type": "object"}, dialect, "tools"))
+        if dialect.form == "bare":
+            return part
         if dialect.form == "named":
             id = f"{self._marker(CALL_ID)} /{ID_PATTERN}/ " if dialect.writes_id else ""
-            return f"{_literal(name)} {id}{self._marker(ARGS)} {arguments}"
-        # Cut as JSON is, or the lexer would take an answer that begins like a call for one.
-        head = ["{", '"name"', ":", " ", f'"{name}"', ",", " ", f'"{dialect.key}"', ":", " "]
-        return f'{" ".join(map(_literal, head))} {arguments} "}}"'
+            return f"{_literal(name)} {id}{self._marker(ARGS)} {part}"
+        head = f'{{"name": "{name}", "{dialect.key}": '
+        return f'{_literal(head)} {part} "}}"'
 
     def _marker(self, marker: str) -> str:
         return f"<[{self._tokens[marker]}]>" if marker in self._tokens else _literal(marker)
@@ -164,6 +164,15 @@ class _Rules:
         name = f"lazy_{len(self.lines)}"
         self.lines.append(f"{name}[lazy]: {lexeme}")
         return name
+
+
+def _schema(name: str, arguments: Schema, dialect: Dialect, field: str) -> Constraint:
+    """A bare call's is of the whole call: an answer may begin alike, and only JSON can be matched alongside JSON."""
+    if dialect.form == "bare":
+        # The id keeps references within the arguments pointing where they did.
+        fields = {"name": {"const": name}, dialect.key: {"$id": "urn:arguments"} | arguments}
+        arguments = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return Constraint("json_schema", json.dumps(arguments), field)
 
 
 def _literal(text: str) -> str:
