@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 import psutil
-from llguidance import LLTokenizer, grammar_from
+from llguidance import LLTokenizer, grammar_from, regex_to_lark
 
 from forebay.engine.guides import compile_grammar
 from forebay.memory import heap
@@ -36,9 +36,13 @@ def define(grammar: Grammar) -> str:
 
 def _part(part: Constraint) -> Any:
     source = part.source.removeprefix("\ufeff")
-    if part.kind != "json_schema":
-        source = source.replace("\r\n", "\n") if part.kind == "grammar" else source
-        return json.loads(grammar_from(part.kind, source))["grammars"][0]
+    match part.kind:
+        case "regex":
+            return {"lark_grammar": f"start: /{regex_to_lark(source)}/"}  # It makes \d mean ASCII digits.
+        case "choice":
+            return {"lark_grammar": "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in json.loads(source))}
+        case "grammar":
+            return {"lark_grammar": grammar_from("grammar", source.replace("\r\n", "\n"))}
     schema = {} if (schema := json.loads(source)) is True else schema
     if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
         raise ValueError("it must be an object")
