@@ -102,14 +102,14 @@ def save_random(folder, family="llama", dtype="bfloat16", shard_size="1GB", **co
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
-def save_encoder(folder, family="bert", dtype="float32", kind="AutoModel", **config):
-    """As `save_random`. `kind` may add a head, which the result lacks."""
+def save_encoder(folder, family="bert", dtype="float32", saver="AutoModel", **config):
+    """As `save_random`. The `saver` may add a head, which the result lacks."""
     import torch
     import transformers
 
     torch.manual_seed(0)
     settings = {name: value for name, value in SMALL.items() if name != "num_key_value_heads"} | config
-    model = getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(family, **settings))
+    model = getattr(transformers, saver).from_config(transformers.AutoConfig.for_model(family, **settings))
     _scatter(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return model.base_model.float().eval()
