@@ -78,6 +78,8 @@ class Gemma3(Gemma2, kw_only=True):
         local = {"rope_theta": self.rope_local_base_freq, "rope_parameters": by_kind.get("sliding_attention")}
         self.local = msgspec.convert(local, RotaryFields)
         self.rope_parameters = msgspec.convert(by_kind.get("full_attention"), dict[str, Any] | None)
+        if self.rope_scaling:  # In this family alone, it adds to the parameters and does not replace them.
+            self.rope_scaling = (self.rope_parameters or {}) | self.rope_scaling
 
     def period(self) -> int:
         return self.sliding_window_pattern

@@ -161,7 +161,7 @@ def read_rotary(config: RotaryFields, head_size: int) -> tuple[Rotary, int]:
         "partial_rotary_factor": config.partial_rotary_factor or 1,
         "original_max_position_embeddings": context,
     }
-    written = (config.rope_parameters or {}) | (config.rope_scaling or {})
+    written = config.rope_scaling or config.rope_parameters or {}
     settings |= {k: v for k, v in written.items() if v is not None or k == "truncate"}  # There, null means false.
     if original := config.original_max_position_embeddings:
         settings["original_max_position_embeddings"] = original
