@@ -17,6 +17,7 @@ from forebay.doors.batch.lines import LONGEST_LINE
 from forebay.doors.batch.output import Output
 from forebay.errors import StartupError
 from tests.server.conftest import EXACT
+from tests.support.checkpoints import MINILM, hub_folder
 from tests.support.server import ENDLESS, FOREBAY, HELLO, PATIENCE, ended, environment, forebay, until
 
 FLAGS = "--threads", 1, *EXACT
@@ -29,6 +30,10 @@ def line(custom_id, url="/v1/completions", method="POST", **body):
 
 def results(path):
     return [json.loads(each) for each in path.read_bytes().splitlines()]
+
+
+def said(body):
+    return body.get("choices") or body["output"][0]["content"]
 
 
 @pytest.fixture
@@ -65,6 +70,7 @@ def last_words(process):
 def test_lines_are_answered_as_over_http_and_bad_ones_are_reported_by_number(server, tiny, source, target):
     good = [line(f"n{i}", n=3, seed=i, temperature=1, model=server.name) for i in range(12)]  # They meet 429s.
     good += [line('é"\n\u2028', "/v1/chat/completions", messages=HELLO), line("large", max_tokens=200, logprobs=20)]
+    good += [line("response", "/v1/responses", prompt=None, input="Hello", max_output_tokens=4)]
     bad = {
         b'{"custom_id": "cut", ': "not a JSON object",
         b"[" * 100_000: "not a JSON object",
@@ -84,7 +90,7 @@ def test_lines_are_answered_as_over_http_and_bad_ones_are_reported_by_number(ser
     flags = "--model", tiny, "--served-model-name", server.name, "--max-num-seqs", 4, "--max-queued", 2
     status, _, errors = forebay("batch", source, "-o", target, *flags, *FLAGS)
 
-    assert status == 3 and "Traceback" not in errors and "100%" in errors and "14 succeeded and 13 failed" in errors
+    assert status == 3 and "Traceback" not in errors and "100%" in errors and "15 succeeded and 13 failed" in errors
     found = results(target)
     assert len({each["id"] for each in found}) == len(found) == len(good) + len(bad)
     failed = {each["error"]["line"]: each for each in found if each["error"]}
@@ -95,7 +101,7 @@ def test_lines_are_answered_as_over_http_and_bad_ones_are_reported_by_number(ser
     for request in map(json.loads, good):
         response = by_id[request["custom_id"]]
         assert response["status_code"] == 200 and response["request_id"]
-        assert response["body"]["choices"] == server.post(request["url"], **request["body"])["choices"]
+        assert said(response["body"]) == said(server.post(request["url"], **request["body"]))
 
 
 def test_it_resumes_after_a_kill_a_full_disk_ctrl_c_and_a_lost_engine(tiny, source, target):
@@ -144,10 +150,22 @@ def test_it_resumes_after_a_kill_a_full_disk_ctrl_c_and_a_lost_engine(tiny, sour
     assert sorted(each["custom_id"] for each in results(target)) == sorted(f"n{i}" for i in range(330))
 
 
-def test_the_model_must_be_clear(source, target):
-    for lines, cause in ([line("a")], "No line"), ([line("a", model="x"), line("b", model="y")], "both x and y"):
-        source.write_bytes(b"\n".join(lines))
-        status, _, errors = forebay("batch", source, "-o", target)
+def test_embeddings(source, target):
+    folder = str(hub_folder(MINILM))
+    texts = {"cat": "A cat sat.", "both": ["Tax law", "A cat sat."]}
+    source.write_bytes(
+        b"\n".join(line(name, "/v1/embeddings", model=folder, input=text) for name, text in texts.items())
+    )
+    status, _, errors = forebay("batch", source, "-o", target, *FLAGS)
+    assert status == 0, errors
+    found = {each["custom_id"]: [d["embedding"] for d in each["response"]["body"]["data"]] for each in results(target)}
+    assert found["cat"][0] == found["both"][1] != found["both"][0]
+
+
+def test_the_model_must_be_clear_and_an_adapter_is_not_one(source, target):
+    for names, cause in ("x", "No line"), ("xyz", "both y and z"):
+        source.write_bytes(b"\n".join(line(name, model=name) for name in names))
+        status, _, errors = forebay("batch", source, "-o", target, "--lora-modules", "x=folder")
         assert status == 1 and cause in errors and "--model" in errors and not target.exists()
 
 

@@ -18,7 +18,7 @@ from forebay.doors.batch.output import Output
 from forebay.doors.batch.runner import Runner
 from forebay.doors.openai.app import create_app
 from forebay.errors import EngineFailure, ForebayError, StartupError
-from forebay.options import Options, changed
+from forebay.options import Options, changed, flag
 from forebay.serving.site import open_site
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ class Progress:
 
 
 def run(source: Path, target: Path, model: str | None, name: str | None, options: Options) -> None:
-    if "client_timeout" in changed(options):
-        raise StartupError("--client-timeout is for a server, and a batch has no clients. Leave it out.")
+    if idle := {"client_timeout", "allow_lora_loading"}.intersection(changed(options)):
+        raise StartupError(f"{flag(min(idle))} is for a server, and a batch has no clients. Leave it out.")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:
@@ -91,7 +91,7 @@ async def _answer(
 
 
 def _choose_model(index: Index, model: str | None, name: str | None, options: Options) -> str:
-    named = index.models((), most=2)
+    named = index.models(options.loras, most=2)
     if model is not None:
         if len(named) == 1 and named[0] != (name or model):
             log.warning(
@@ -103,7 +103,7 @@ def _choose_model(index: Index, model: str | None, name: str | None, options: Op
     if len(named) > 1:
         raise StartupError(f"{index.path} names both {' and '.join(named)}, and a batch runs one model. Give --model.")
     if not named and index.runnable:
-        raise StartupError(f"No line of {index.path} names a model. Give --model.")
+        raise StartupError(f"No line of {index.path} names a base model. Give --model.")
     return named[0] if named else ""
 
 
