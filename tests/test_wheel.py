@@ -1,4 +1,5 @@
 import subprocess
+import sys
 import venv
 from pathlib import Path
 
@@ -9,8 +10,10 @@ def test_a_base_install_serves_from_outside_the_checkout_without_writing_to_itse
     """In an environment of its own, since the test tools hold back versions that a user would get."""
     home = tmp_path / "environment"
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    venv.create(home, with_pip=True)
-    subprocess.run([home / "bin/pip", "install", "--quiet", Path(__file__).parents[1]], check=True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Compiling every installed module would take longest of all.
+    venv.create(home)
+    pip = [sys.executable, "-m", "pip", "--python", home / "bin/python"]
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", Path(__file__).parents[1]], check=True)
     installed = {path: path.stat().st_mtime_ns for path in home.rglob("*")}
     save_tiny(tmp_path / "model")
     monkeypatch.chdir(tmp_path)
