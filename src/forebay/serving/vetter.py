@@ -38,9 +38,12 @@ def _part(part: Constraint) -> Any:
     source = part.source.removeprefix("\ufeff")
     match part.kind:
         case "regex":
-            return {"lark_grammar": f"start: /{regex_to_lark(source)}/"}  # It makes \d mean ASCII digits.
+            return {"lark_grammar": f"start: /{regex_to_lark(source, use_ascii='d')}/"}
         case "choice":
-            return {"lark_grammar": "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in json.loads(source))}
+            return {
+                "lark_grammar": "start: "
+                + " | ".join(json.dumps(each, ensure_ascii=False) for each in json.loads(source))
+            }
         case "grammar":
             return {"lark_grammar": grammar_from("grammar", source.replace("\r\n", "\n"))}
     schema = {} if (schema := json.loads(source)) is True else schema
