@@ -95,3 +95,12 @@ def test_a_named_function(server):
     response = Response.model_validate(server.post("/v1/responses", input="Hello", tools=tools, tool_choice=named))
     assert [(item.name, item.status) for item in response.output] == [("pick", "completed")]
     assert [tool.name for tool in response.tools] == ["other", "pick"] and response.tool_choice.name == "pick"
+
+
+def test_a_failure_midway_is_the_last_event(server):
+    *_, last = streamed(server, input="Hello", guided_regex=r"a\x04")  # No token has that byte.
+    assert (last.type, last.response.status, last.response.error.code) == (
+        "response.failed",
+        "failed",
+        "invalid_prompt",
+    )

@@ -92,6 +92,14 @@ def test_a_named_call_needs_nothing_of_the_template(server):
         assert (json.loads(call.function.arguments), choice.finish_reason) == (PICKED, "stop")
 
 
+def test_a_small_model_that_must_call_does_so_and_stops(smol):
+    asked = [{"role": "user", "content": "What's the weather in Oslo?"}]
+    tools = [function("weather", city={"type": "string"})]
+    [choice] = smol.chat(asked, tools=tools, tool_choice="required", max_tokens=60).choices
+    assert [json.loads(call.function.arguments) for call in choice.message.tool_calls] == [{"city": "Oslo"}]
+    assert choice.finish_reason == "tool_calls"
+
+
 def test_trap_parallel_calls_count_up_and_a_cut_one_reports_length(server):
     [choice] = both_ways(server, tools=[PICK], tool_choice="required", logit_bias={END: -100})
     *whole, _ = choice.message.tool_calls

@@ -20,6 +20,8 @@ class Dialect:
     marker is optional; or a marker, a name, `ARGS` and the arguments."""
     opener: str
     closer: str = ""
+    between: str = "\n"
+    """What separates tagged calls."""
     key: str = "arguments"
     xml: bool = False
     """Arguments may come as elements with bare values, which only the schema can give a type."""
@@ -35,7 +37,7 @@ class Dialect:
         objects = [json.dumps({"name": name, self.key: arguments}, ensure_ascii=False) for name, arguments in calls]
         match self.form:
             case "tagged":
-                return "\n".join(f"{self.opener}\n{call}\n{self.closer}" for call in objects)
+                return self.between.join(f"{self.opener}\n{call}\n{self.closer}" for call in objects)
             case "listed":
                 return f"{self.opener}[{', '.join(objects)}]"
             case "bare":
@@ -45,6 +47,9 @@ class Dialect:
 
 
 HERMES = Dialect("tagged", "<tool_call>", "</tool_call>")
+TAUGHT = replace(HERMES, between="")
+"""For a model that was not trained on it. Allowed a newline after a required call, SmolLM2-135M took it and called
+again until its tokens ran out in 6 chats of 12, against none without."""
 QWEN_CODER = replace(HERMES, xml=True)
 LLAMA = Dialect("bare", "<|python_tag|>", key="parameters")
 MISTRAL_LIST = Dialect("listed", "[TOOL_CALLS]", short_ids=True)
@@ -65,7 +70,7 @@ _SIGNS = {
 
 def dialect_of(source: str) -> Dialect:
     source = source.replace('\\"', '"')
-    return next((dialect for sign, dialect in _SIGNS.items() if sign in source), HERMES)
+    return next((dialect for sign, dialect in _SIGNS.items() if sign in source), TAUGHT)
 
 
 def short_id(id: str) -> str:

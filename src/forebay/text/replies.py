@@ -126,8 +126,9 @@ class _Rules:
         self.lines.append("call: " + " | ".join(self._call(name, calling) for name in calling.types))
         match dialect.form:
             case "tagged":
+                between = dialect.between and _literal(dialect.between)
                 first = rf'"\n" call "\n" {self._marker(dialect.closer)}'
-                return rf'{first} ("\n" {opener} {first})*' if calling.parallel else first
+                return f"{first} ({between} {opener} {first})*" if calling.parallel else first
             case "listed":
                 return '" "? "[" call ' + ('(", " call)* "]"' if calling.parallel else '"]"')
             case "named" if calling.parallel:

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from forebay.text.content import is_string, reads_parts
-from forebay.text.dialects import END_THINK, HERMES, THINK, Dialect, dialect_of
+from forebay.text.dialects import END_THINK, TAUGHT, THINK, Dialect, dialect_of
 
 CACHED_TEMPLATES = 64
 
@@ -128,7 +128,7 @@ def _compile(source: str) -> CompiledTemplate:
             knows_tool_role="tool" in words,
             reads_tool_calls="tool_calls" in words | {field.attr for field in tree.find_all(nodes.Getattr)},
             tools_variable=tools_variable,
-            dialect=dialect_of(source) if tools_variable else HERMES,
+            dialect=dialect_of(source) if tools_variable else TAUGHT,
             thinks=THINK in source or END_THINK in source,
             jinja=_environment.from_string(tree),
         )

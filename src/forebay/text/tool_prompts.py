@@ -5,7 +5,7 @@ from typing import Any
 
 from forebay.errors import InvalidRequest
 from forebay.text.content import as_string
-from forebay.text.dialects import HERMES, Dialect, short_id
+from forebay.text.dialects import TAUGHT, Dialect, short_id
 from forebay.text.messages import Message
 from forebay.text.sandbox import CompiledTemplate
 from forebay.text.tools import Tools
@@ -15,7 +15,7 @@ You can call these functions:
 <tools>
 {functions}
 </tools>
-To call one, write its name and arguments like this. Its result will come in the next message.
+To call one, write its name and arguments like this, and end your message. The result will come in the next one.
 {example}"""
 
 
@@ -44,7 +44,7 @@ def _instruct(chat: list[Message], tools: Tools) -> None:
     """No system message is added, since some templates refuse one."""
     instructions = _INSTRUCTIONS.format(
         functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.given),
-        example=HERMES.write([("function_name", {"parameter": "value"})]),
+        example=TAUGHT.write([("function_name", {"parameter": "value"})]),
     )
     first = chat[0]
     texts = first["content"], instructions
