@@ -44,6 +44,7 @@ def test_random_schemas_are_obeyed_by_a_random_model(server):
         ({"guided_choice": ["red", 'a "b"\n', "日本🙂"]}, 'red|a "b"\n|日本🙂'),
         ({"guided_grammar": LARK}, "<[a-c]{1,3}(,[a-c]{1,3})?>"),
         ({"structured_outputs": {"grammar": GBNF}}, "<[a-c]{1,3}(,[a-c]{1,3})?>"),
+        ({"guided_grammar": "start: <[40000-40001]> <[1]>"}, r" ?\w+"),
         ({"guided_regex": r"<\|im_end\|>"}, r"<\|im_end\|>"),
     ],
 )
@@ -113,6 +114,7 @@ def test_tgis_has_every_kind(tgis):
         ("guided_regex", r"(a)\1", "backreferences"),
         ("guided_grammar", "start: missing", "missing"),
         ("guided_grammar", "start: " + "(" * 50_000 + '"a"' + ")" * 50_000, "nest"),
+        ("guided_grammar", "start: <[99999]>", "this model's tokens"),
         ("guided_choice", [], "no choices"),
     ],
     ids=lambda value: str(value)[:20],

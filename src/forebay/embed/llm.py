@@ -17,6 +17,7 @@ from forebay.embed.mailbox import Mailbox
 from forebay.embed.outputs import Output, Piece
 from forebay.embed.streaming import Streamer, check_streamer
 from forebay.errors import InvalidRequest
+from forebay.serving.loras import Loras
 from forebay.serving.request import Sampling
 from forebay.values import check_text, typed
 
@@ -175,6 +176,18 @@ class LLM:
             await self._host.call_async(start)
             return await handle
 
+    def load_lora(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        """Make an adapter's folder or hub id available to `Sampling(lora=name)`."""
+        with refusing():
+            name, source = typed("name", name, str), typed("path", path, str)
+        self._host.call(partial(self._loras().load, name, source, replace))
+
+    def unload_lora(self, name: str) -> None:
+        async def unload() -> None:
+            self._loras().unload(name)
+
+        self._host.call(unload)
+
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         with refusing():
             text = typed("text", text, str)
@@ -186,6 +199,11 @@ class LLM:
             token_ids = typed("token_ids", token_ids, list[int])
         self._host.service.rules.check_ids(token_ids, "token_ids")
         return self._host.service.prompts.tokenizer.decode(token_ids, skip_special_tokens)
+
+    def _loras(self) -> Loras:
+        if not (loras := self._host.service.loras):
+            raise InvalidRequest("This model takes no adapters. Open it with allow_lora_loading=True.", "lora")
+        return loras
 
     def _handle(
         self, prompt: object, sampling: object, prefix_id: str | None, patient: bool

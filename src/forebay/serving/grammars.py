@@ -18,10 +18,10 @@ MATCHER = 128 * KIB
 
 
 class Grammars:
-    def __init__(self, ledger: Ledger, link: Link, vocab: int) -> None:
+    def __init__(self, ledger: Ledger, link: Link) -> None:
         self._shelf, self._vetting, self._link = (
             Shelf(ledger["grammars"], link),
-            Vetting(ledger["vetting"], vocab),
+            Vetting(ledger["vetting"]),
             link,
         )
         self._compiling: dict[int, asyncio.Future[str]] = {}

@@ -159,7 +159,7 @@ class Startup:
         prompts = Prompts(self._tokenizer, self._templates, rules, ledger["tokenizing"], trust)
         stack.callback(prompts.close)
         adapters = planner.adapters.open(plan.max_model_len, ledger, link, stack)
-        grammars = stack.enter_context(closing(Grammars(ledger, link, shape.vocab)))
+        grammars = stack.enter_context(closing(Grammars(ledger, link)))
         capacity = options.max_num_seqs + options.max_queued * (INPUTS_PER_PLACE if shape.pooling else 1)
         service = Service(name or self._model, self._model, plan, link, ledger, prompts, adapters, grammars, capacity)
         stack.callback(asyncio.create_task(link.listen()).cancel)

@@ -1,10 +1,11 @@
 """A process that tries grammars out, so that none can exhaust the engine's memory, time or stack.
 
-`python -m forebay.serving.vetter VOCAB BYTES SECONDS` answers each grammar on its input with a verdict, and is
+`python -m forebay.serving.vetter BYTES SECONDS` answers each grammar on its input with a verdict, and is
 ended by the system if one takes more than that.
 """
 
 import json
+import re
 import resource
 import signal
 import sys
@@ -23,6 +24,8 @@ LENGTH_BYTES = 4
 WHITESPACE = r"[ ]|\n[ \t]{0,32}"
 """All that may stand between two tokens of JSON. Small models would otherwise write it for ever."""
 NAMES = {"json_schema": "JSON schema", "regex": "regular expression", "choice": "list of choices", "grammar": "grammar"}
+TOKEN_IDS = re.compile(r"<\[[-,^\d]+\]>")
+"""A vocabulary of single bytes stands in for the model's here, and its first special token for these."""
 STACK = 1 << 20
 """Much less than the engine's threads have."""
 LONGEST_ERROR = 400
@@ -56,7 +59,7 @@ def judge(vocabulary: LLTokenizer, grammar: Grammar) -> Verdict:
     heap.trim()
     before = heap.resident()
     try:
-        matcher = compile_grammar(vocabulary, definition := define(grammar))
+        matcher = compile_grammar(vocabulary, TOKEN_IDS.sub("<[256]>", definition := define(grammar)))
         matcher.compute_bitmask()
         error = matcher.get_error()
     except (ValueError, RecursionError) as fault:
@@ -78,8 +81,8 @@ def _blame(vocabulary: LLTokenizer, grammar: Grammar, error: str) -> Verdict:
     return Verdict(error=f"{field} has a {NAMES[kind]} that cannot be enforced: {cause}. Mend it.", field=field)
 
 
-def serve(vocab: int, size: int, seconds: float) -> None:
-    vocabulary = LLTokenizer("byte", n_vocab=max(vocab + 1, 1024))
+def serve(size: int, seconds: float) -> None:
+    vocabulary = LLTokenizer("byte")
     judge(vocabulary, Grammar("start: @g0", (Constraint("json_schema", "{}", ""),)))  # It pages the library in.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + size,) * 2)
@@ -94,4 +97,4 @@ def serve(vocab: int, size: int, seconds: float) -> None:
 if __name__ == "__main__":
     heap.keep_compact()
     threading.stack_size(STACK)
-    threading.Thread(target=serve, args=(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))).start()
+    threading.Thread(target=serve, args=(int(sys.argv[1]), float(sys.argv[2]))).start()

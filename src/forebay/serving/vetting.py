@@ -21,10 +21,10 @@ IDLE_SECONDS = 2
 
 
 class Vetting:
-    def __init__(self, account: Account, vocab: int) -> None:
+    def __init__(self, account: Account) -> None:
         account.largest = account.limit
-        self._quick = _Lane(account, vocab, QUICK_VETTING, QUICK_SECONDS)
-        self._patient = _Lane(account, vocab, account.limit - 2 * VETTER - QUICK_VETTING, PATIENT_SECONDS)
+        self._quick = _Lane(account, QUICK_VETTING, QUICK_SECONDS)
+        self._patient = _Lane(account, account.limit - 2 * VETTER - QUICK_VETTING, PATIENT_SECONDS)
 
     async def vet(self, grammar: Grammar) -> Verdict:
         verdict = await self._quick.judge(grammar) if grammar.length <= QUICK_LENGTH else None
@@ -46,8 +46,8 @@ class Vetting:
 class _Lane:
     """Its process starts when it is needed, and ends when it has been idle for a while."""
 
-    def __init__(self, account: Account, vocab: int, size: int, seconds: float) -> None:
-        self._account, self.size, self._arguments = account, size, [str(vocab), str(size), str(seconds)]
+    def __init__(self, account: Account, size: int, seconds: float) -> None:
+        self._account, self.size, self._arguments = account, size, [str(size), str(seconds)]
         self._turn, self._running = asyncio.Lock(), ExitStack()
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._timer: asyncio.TimerHandle | None = None

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -18,18 +17,28 @@ from starlette.types import Receive, Scope, Send
 
 from forebay.doors.http.answers import KEEP_ALIVE_SECONDS, json_response, send_events, send_json, send_parts
 from forebay.doors.http.bodies import BodyReader
-from forebay.doors.openai import loras
+from forebay.doors.openai import loras, prompted
 from forebay.doors.openai.answers import Answer, Json
-from forebay.doors.openai.door import POSTS, Door
 from forebay.doors.openai.embeddings import Embed, Vectors, embed
 from forebay.doors.openai.errors import error_response
-from forebay.doors.openai.requests import Body
+from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Tokenize
+from forebay.doors.openai.response_requests import CreateResponse
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest
 from forebay.serving.service import Service
 from forebay.serving.site import Site
 
 B = TypeVar("B", bound=Body)
 Reply = Answer | Vectors | Json | str
+POSTS: dict[str, tuple[type[Body], Callable[[Service, Any, ExitStack], Awaitable[Reply]]]] = {
+    "/v1/chat/completions": (ChatCompletion, prompted.chat),
+    "/v1/completions": (Completion, prompted.complete),
+    "/v1/responses": (CreateResponse, prompted.respond),
+    "/v1/embeddings": (Embed, embed),
+    "/v1/load_lora_adapter": (loras.Load, loras.load),
+    "/v1/unload_lora_adapter": (loras.Unload, loras.unload),
+    "/tokenize": (Tokenize, prompted.tokenize),
+    "/detokenize": (Detokenize, prompted.detokenize),
+}
 
 
 @dataclass
@@ -125,19 +134,11 @@ class Post(Generic[B]):
             await send_json(send, await answer.whole())
 
 
-def _through_door(handle: Callable[..., Awaitable[Reply]], service: Service, *rest: Any) -> Awaitable[Reply]:
-    return handle(Door(service), *rest)
-
-
 def create_app(site: Site, client_timeout: float, monitoring_only: bool = False) -> Starlette:
     overview = Overview(site)
     reader = BodyReader(site.ledger["bodies"], site.ledger["parsing"], site.limits.body, client_timeout)
-    posts: dict[str, Any] = {path: (kind, partial(_through_door, handle)) for path, (kind, handle) in POSTS.items()}
-    posts["/v1/embeddings"] = Embed, embed
-    posts["/v1/load_lora_adapter"] = loras.Load, loras.load
-    posts["/v1/unload_lora_adapter"] = loras.Unload, loras.unload
     api = [
-        *(Route(path, Post(site, reader, *post), methods=["POST"]) for path, post in posts.items()),
+        *(Route(path, Post(site, reader, *post), methods=["POST"]) for path, post in POSTS.items()),
         Route("/tokenizer_info", overview.tokenizer_info),
         Route("/v1/models", overview.models),
         Route("/v1/models/{name:path}", overview.model),
