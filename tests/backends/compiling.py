@@ -28,14 +28,22 @@ from forebay.models.registry import build_model
 from forebay.options import Placement
 
 GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 2, "vocab_size": 50_257, "n_positions": 1024}
-WIDE = SHAPES["Llama-3.1-8B"] | {"model_type": "mistral", "head_dim": 256, "hidden_act": "relu", "sliding_window": 99}
-MODELS = [
-    (SHAPES["Llama-3.1-8B"], {"dtype": "bfloat16"}),
-    (SHAPES["Qwen3-0.6B"], {"dtype": "bfloat16", "batch_invariant": True}),
-    (GPT2, {"dtype": "float16"}),
-    (GPT2, {"dtype": "float16", "batch_invariant": True}),
-    (WIDE, {"dtype": "bfloat16"}),
-]
+LLAMA = SHAPES["Llama-3.1-8B"]
+WIDE = LLAMA | {"model_type": "gemma2", "head_dim": 256, "hidden_activation": "relu", "sliding_window": 99}
+PARTLY_TURNED = LLAMA | {"model_type": "phi3", "partial_rotary_factor": 0.75, "hidden_act": "gelu"}
+BERT = {
+    "model_type": "bert",
+    "vocab_size": 30_522,
+    "hidden_size": 384,
+    "num_attention_heads": 12,
+    "intermediate_size": 1536,
+}
+MODELS = {
+    80: [(PARTLY_TURNED, "bfloat16", False, 0), (GPT2, "float16", True, 512), (WIDE, "bfloat16", True, 0)],
+    90: [(SHAPES["Qwen3-0.6B"], "bfloat16", False, 64), (BERT, "float16", True, 0)],
+}
+"""A config, its dtype, --batch-invariant and a LoRA rank. Each target gets every kernel, and each option one target:
+the largest tiles go where shared memory is scarcest."""
 
 
 class Unread(Random):
@@ -58,7 +66,11 @@ class Hollow(Device):
 def traffic(backend):
     rng = np.random.default_rng(0)
     for counts in ([1], [3] * 5, [513], [16, 1, 1000], [1024] * 4, [4] * 129, [1] * 256):
-        draws = [Draw(rng.choice([Sampler(), EVERYTHING]), 1, top=rng.choice([None, 0, 1, 7])) for _ in counts]
+        if backend.shape.pooling:
+            backend.submit([Chunk([0] * 512, 0, min(n, 512), range(8)) for n in counts])()
+            continue
+        settings = [(rng.choice([Sampler(), EVERYTHING]), rng.choice([None, 0, 1, 7]), rng.integers(3)) for _ in counts]
+        draws = [Draw(sampler, 1, top=top, allowed=b"mask" * words) for sampler, top, words in settings]
         chunks = [Chunk([0] * 1024, 0, n, range(16), [d], range(n // 9)) for n, d in zip(counts, draws, strict=True)]
         backend.submit(chunks)()
 
@@ -95,10 +107,11 @@ def main(capability):
 
     triton.JITFunction.run = compile_only
     Staging.fetch = lambda _, tensor: torch.ones(tensor.shape, dtype=tensor.dtype).numpy()
-    for config, options in MODELS:
+    for config, dtype, invariant, rank in MODELS[capability]:
         model = Stored(build_model(config | {"num_hidden_layers": 2}), Unread())
         late = False
-        backend = TorchLoader([model], Brief(Placement(**options), 1, 256, 0), Hollow("meta")).load().backend
+        brief = Brief(Placement(dtype=dtype, batch_invariant=invariant), 1, 256, 0, lora_rank=rank, lora_bytes=1 << 20)
+        backend = TorchLoader([model], brief, Hollow("meta")).load().backend
         late = True
         traffic(backend)
 

@@ -10,6 +10,7 @@ import pytest
 
 KERNELS = {
     "_product",
+    "_adapt",
     "_norm",
     "_activate",
     "_write_kv",
@@ -36,6 +37,6 @@ def test_kernels_compile_while_loading_and_never_later(capability):
     for kernel in kernels:
         assert kernel["target"] == str(capability) and not kernel["late"], kernel
         assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
-        if kernel["name"] in ("_attend", "_product"):
+        if kernel["name"] in ("_adapt", "_attend", "_product"):
             assert kernel["matrix_units"], kernel
             assert kernel["stages"] == 1 or (kernel["prefetches"] and not kernel["spilt"]), kernel

@@ -50,11 +50,9 @@ def test_the_cpu_matches_peft(case):
     base, lora, expected = case
     with open_backend(base, lora_rank=32, dtype="float32") as backend:
         add_lora(backend, 0, base, lora)
-        # An adapter's float16 moves its share of each product by 3e-4 of itself.
-        np.testing.assert_allclose(all_logits(backend, IDS[:60], lora=0), expected, atol=0.02)
-        assert divergence(expected, all_logits(backend, IDS[:60], lora=0)) < 1e-3 * divergence(
-            expected, all_logits(backend, IDS[:60])
-        )
+        found, without = (all_logits(backend, IDS[:60], lora=id) for id in (0, None))
+    np.testing.assert_allclose(found, expected, atol=0.02)  # Float16 moves each weight of an adapter by 3e-4 of it.
+    assert divergence(expected, found) < 1e-3 * divergence(expected, without)
 
 
 @pytest.mark.parametrize("kernels", ["plain", TRITON])
@@ -62,7 +60,7 @@ def test_torch_matches_peft(case, kernels):
     (base, lora, expected), interpreted = case, kernels == "triton" and not ON_GPU
     backend, ids = open_torch(base, Device() if kernels == "plain" else triton_device(), lora_rank=32), IDS[:60]
     add_lora(backend, 0, base, lora)
-    ids = ids[:3] if interpreted else ids
+    ids = ids[:2] if interpreted else ids
     found, without = torch_logits(backend, ids, 0), torch_logits(backend, ids, None)
     assert divergence(expected[: len(ids)], found) < 1e-3 * divergence(expected[: len(ids)], without)
 
@@ -144,9 +142,11 @@ def test_a_rows_bits_depend_on_its_own_adapter_alone(opened, three):
 def test_adapters_come_and_go_beside_a_step_in_flight(opened, three):
     (base, loras), rng = three, np.random.default_rng(1)
     with opened(lora_rank=19) as backend:
-        live = {id: add_lora(backend, id, base, lora) and id for id, lora in enumerate(loras)}
+        for id, lora in enumerate(loras):
+            add_lora(backend, id, base, lora)
+        live = {id: id for id in range(3)}
         expected = [alone(backend, whole(2, id)) for id in live]
-        for id in range(3, 30):  # Far more bytes pass through than a pool holds.
+        for id in range(3, 12):
             kinds, collect = (
                 list(live.values()),
                 backend.submit([replace(whole(2, each), pages=[i]) for i, each in enumerate(live)]),

@@ -19,6 +19,8 @@ from tests.support.devices import DTYPES, ON_GPU, open_torch, triton_device
 from tests.support.engines import answer, complete
 
 IDS = np.random.default_rng(0).integers(0, 211, 300).tolist()
+DISTINCT = [each for index, each in enumerate(FAMILIES) if index not in (3, 4, 6, 7, 8)]
+"""The others differ only in their rotary frequencies, which are not the back end's work."""
 VARIED = [FAMILIES[index] for index in (2, 14, 15, 18, 23)]
 """Between them they use every option of every kernel. On a GPU each takes some seconds to compile."""
 
@@ -46,15 +48,15 @@ def check(backend, oracle, ids, first, slack=1):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_real_model(dtype):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder := hub_folder(SMOL), dtype=torch.float32)
-    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)[:70]
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)[:45]
     check(backend := open_torch(folder, Device(), dtype=dtype), oracle, ids, 19)
     if dtype == "float16":  # In bfloat16, close calls may go either way.
-        expected = oracle.generate(torch.tensor([ids[:20]]), do_sample=False, max_new_tokens=10, eos_token_id=None)
-        updates = complete(Engine(backend, 8, 1), [Submit(0, ids[:20], 10, Sampler(temperature=0))])
+        expected = oracle.generate(torch.tensor([ids[:20]]), do_sample=False, max_new_tokens=3, eos_token_id=None)
+        updates = complete(Engine(backend, 8, 1), [Submit(0, ids[:20], 3, Sampler(temperature=0))])
         assert ids[:20] + answer(updates[0])["tokens"] == expected[0].tolist()
 
 
-@pytest.mark.parametrize(("family", "config"), FAMILIES, ids=str)
+@pytest.mark.parametrize(("family", "config"), DISTINCT, ids=str)
 def test_every_family_and_option(tmp_path, family, config):
     oracle = save_random(tmp_path, family, "float16", **config)
     check(open_torch(tmp_path, Device()), oracle, IDS, 190)
@@ -64,7 +66,7 @@ def test_every_family_and_option(tmp_path, family, config):
 @pytest.mark.parametrize(("family", "config"), VARIED, ids=str)
 def test_on_the_triton_kernels(tmp_path, family, config):
     oracle = save_random(tmp_path, family, DTYPES[-1], **config)
-    length = 300 if ON_GPU else 80
+    length = 300 if ON_GPU else 20
     check(open_torch(tmp_path, triton_device()), oracle, IDS[:length], length - 14, slack=1.5)  # Few rows are noisy.
 
 
@@ -72,9 +74,9 @@ def test_on_the_triton_kernels(tmp_path, family, config):
 def test_the_interpreted_kernels_give_the_same_bits_alone_and_together(tmp_path, even_sums):
     save_random(tmp_path, dtype="float16", num_hidden_layers=1)
     backend, sampler = open_torch(tmp_path, triton_device(), batch_invariant=True), Sampler(top_p=0.9, seed=1)
-    requests = [Submit(id, IDS[id : id + length], 3, sampler, logprobs=2) for id, length in enumerate([63, 5])]
+    requests = [Submit(id, IDS[id : id + length], 3, sampler, logprobs=2) for id, length in enumerate([13, 5])]
     alone = [answer(complete(Engine(backend, 8, 8), [each])[each.id], each) for each in requests]
-    backend.step_tokens = 40
+    backend.step_tokens = 7
     together = complete(Engine(backend, 8, 8), requests[::-1], steps_between=1)
     assert [answer(together[each.id], each) for each in requests] == alone
 

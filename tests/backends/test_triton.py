@@ -11,12 +11,13 @@ from benchmarks.gpu.shapes import SHAPES
 from forebay.backends.protocol import Chunk
 from forebay.backends.torch import plain
 from forebay.backends.torch.batch import Batch, Step
-from forebay.backends.torch.operands import Gain
+from forebay.backends.torch.operands import Adaptation, Gain
 from forebay.backends.torch.sizes import PAGE, Sizes
 from forebay.models.ops import Activation, Attention
 from forebay.models.registry import build_model
 from tests.kernels import reference
-from tests.support.devices import DTYPES, triton_device
+from tests.kernels.rig import random_lora
+from tests.support.devices import DTYPES, ON_GPU, triton_device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("even_sums")]
 
@@ -32,7 +33,7 @@ def nans(*shape, dtype=torch.float32):
 
 
 def moved(item, place):
-    if isinstance(item, Gain | Batch):
+    if isinstance(item, Adaptation | Gain | Batch):
         return type(item)(*moved(list(item), place))
     if isinstance(item, list):
         return [moved(each, place) for each in item]
@@ -67,6 +68,25 @@ def test_product(dtype, rows, outputs, inputs, biased):
     assert torch.equal(alone, run("linear", nans(rows, outputs), x, weight, bias, True)[0][-1:])
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "most_rank"), [(60, [45, 3, 130], 17), (200, [4200, 9], 17), (9, [33, 1], 100)]
+)
+def test_adapters(dtype, inputs, outputs, most_rank):
+    rng, shapes = np.random.default_rng(0), [(count, inputs) for count in [5, *outputs]]
+    first, second = (
+        random_lora(rng, shapes, ranks[: len(shapes)])[0] for ranks in ([2, most_rank, 1, 4], [0, 0, 16, 0])
+    )
+    columns = torch.tensor([(0, 5), *zip(accumulate([0, *outputs]), outputs, strict=False)])
+    runs = torch.tensor([[0, 16, 0], [18, 3, len(first)], [0, 0, 0]])
+    layer = Adaptation(torch.tensor(list(first + second), dtype=torch.uint8), runs, columns, 1, len(outputs), most_rank)
+    out, x = torch.randn(22, sum(outputs)).to(dtype), torch.randn(22, inputs).to(dtype)
+    x[16] = torch.nan
+    together = run("adapt", out, x, layer)[0]
+    alone = run("adapt", out[7:8], x[7:8], layer._replace(runs=torch.tensor([[0, 1, 0]])))[0]
+    assert torch.equal(alone[0], together[7]) and torch.equal(together[16:18], out[16:18])
+    compare("adapt", out, x, layer, ulps=8 if ON_GPU else 1)  # TF32 cuts the product with A to 11 bits.
+
+
 @pytest.mark.parametrize("width", [1, 57, 4096, 5120])
 @pytest.mark.parametrize(("adds", "centres"), [(False, False), (True, False), (True, True)])
 def test_norm(dtype, width, adds, centres):
@@ -85,12 +105,12 @@ def test_activation(dtype, activation, halves):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "turned", "normed"),
-    [(6, 2, 10, True, True), (3, 3, 19, False, False), (32, 8, 128, True, False), (1, 1, 2, True, True)],
+    [(6, 2, 10, 10, True), (3, 3, 19, 0, False), (32, 8, 128, 128, False), (1, 1, 2, 2, True), (4, 2, 11, 6, True)],
 )
 def test_rotary_and_kv_write(dtype, heads, kv_heads, size, turned, normed):
     qkv, slots = torch.randn(5, (heads + 2 * kv_heads) * size).to(dtype), torch.tensor([191, 0, 63, 64, 130])
     norms = [Gain(torch.randn(size), None, 1e-6) for _ in range(2 * normed)]
-    kv, turns = nans(3, 2, kv_heads, PAGE, size, dtype=dtype), torch.randn(5, size) if turned else None
+    kv, turns = nans(3, 2, kv_heads, PAGE, size, dtype=dtype), torch.randn(5, turned) if turned else None
     compare("write_kv", nans(5, heads * size, dtype=dtype), kv, qkv, slots, turns, norms)
 
 
@@ -108,10 +128,10 @@ class Contexts:
             at = torch.arange(len(stored))
             self.kv[pages[at // PAGE], :, :, at % PAGE] = stored
 
-    def arguments(self, spans, layer, invariant=False):
+    def arguments(self, spans, layer, invariant=False, causal=True):
         """Each span is a sequence, and the start and end of its chunk."""
         chunks = [Chunk([0] * end, start, end, self.pages[index].tolist()) for index, start, end in spans]
-        step = Step(chunks, [])
+        step = Step(chunks, [], causal)
         layout, flat = step.piece(0, step.tokens, Sizes(self.model, 8, 8192, 512, invariant), 0)
         queries = nans(layout.tokens, self.queries[0].shape[1], dtype=self.kv.dtype)
         out, batch = queries.clone(), Batch.within(torch.from_numpy(flat), layout)
@@ -128,22 +148,38 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "window"), [(6, 2, 10, None), (4, 1, 128, 300), (2, 2, 64, 7), (18, 1, 256, None)]
-)
-def test_attention(dtype, step, heads, kv_heads, size, window):
+HEADS = [(6, 2, 10, None, None), (4, 1, 128, 300, 2.0), (2, 2, 64, 7, None), (18, 1, 256, None, None)]
+CASES = [(step, *each) for i, step in enumerate(STEPS) for j, each in enumerate(HEADS) if ON_GPU or (i + j) % 2]
+"""The interpreter is slow, so it takes every other pair."""
+
+
+@pytest.mark.parametrize(("step", "heads", "kv_heads", "size", "window", "cap"), CASES)
+def test_attention(dtype, step, heads, kv_heads, size, window, cap):
     contexts, layer = Contexts(dtype, heads, kv_heads, size, [end for _, end in STEPS[step]]), Attention(0, size**-0.5)
-    arguments = contexts.arguments([(i, *span) for i, span in enumerate(STEPS[step])], replace(layer, window=window))
+    arguments = contexts.arguments(
+        [(i, *span) for i, span in enumerate(STEPS[step])], replace(layer, window=window, cap=cap)
+    )
     assert bool(arguments[3].merges.any()) == ("long" in step)
     compare("attend", *arguments, ulps=2)  # The weights are rounded too, for the matrix units.
 
     (start, end), (keys, values) = STEPS[step][0], contexts.stored[0].double().numpy().swapaxes(0, 1)
     queries = contexts.queries[0].double().numpy().reshape(end, heads, size)
     if end * heads < 5000:  # The plain kernel reads the same batch, so it has a reference of its own.
-        expected = reference.attention(queries, keys, values, layer.scale, window)[start:]
+        expected = reference.attention(queries, keys, values, layer.scale, window, cap)[start:]
         error = torch.finfo(dtype).eps
         np.testing.assert_allclose(arguments[0][: end - start].double(), expected, rtol=error, atol=error)
+
+
+def test_an_encoders_attention(dtype):
+    contexts = Contexts(dtype, 2, 2, 10, [70, 3])
+    arguments = contexts.arguments([(0, 0, 70), (1, 0, 3)], Attention(0, 0.3), causal=False)
+    compare("attend", *arguments, ulps=2)
+    queries, (keys, values) = contexts.queries[0].view(70, 2, 10), contexts.stored[0].double().numpy().swapaxes(0, 1)
+    expected, error = (
+        reference.attention(queries.double().numpy(), keys, values, 0.3, None, causal=False),
+        torch.finfo(dtype).eps,
+    )
+    np.testing.assert_allclose(arguments[0][:70].double(), expected, rtol=error, atol=error)
 
 
 @pytest.mark.parametrize("window", [None, 70])

@@ -1,5 +1,7 @@
 """What each kernel computes, in plain NumPy and float64."""
 
+import math
+
 import numpy as np
 
 from forebay.models.ops import Activation
@@ -9,6 +11,7 @@ ACTIVATIONS = {
     Activation.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
     Activation.GELU_TANH: lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
     Activation.RELU: lambda x: np.maximum(x, 0),
+    Activation.GELU: lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
 }
 
 
@@ -38,10 +41,9 @@ def norm(x, gain, eps, bias=None):
 def rotate(x, frequencies, magnitude):
     """x is [tokens, heads, size], at positions from 0."""
     angles = (np.arange(len(x), dtype=np.float32)[:, None, None] * np.float32(frequencies)).astype(float)
-    a, b = np.split(x.astype(float), 2, axis=-1)
-    return magnitude * np.concatenate(
-        [a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)], -1
-    )
+    a, b, rest = np.split(x.astype(float), [len(frequencies), 2 * len(frequencies)], axis=-1)
+    cos, sin = magnitude * np.cos(angles), magnitude * np.sin(angles)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
 def stored(x, format):
@@ -53,12 +55,13 @@ def stored(x, format):
     return np.rint(x / scale) * scale.astype(float)
 
 
-def attention(q, k, v, scale, window):
+def attention(q, k, v, scale, window, cap=None, causal=True):
     group = q.shape[1] // k.shape[1]
     k, v = (np.repeat(part.astype(float), group, axis=1).transpose(1, 0, 2) for part in (k, v))
     behind = np.arange(len(q))[:, None] - np.arange(len(q))
     scores = q.transpose(1, 0, 2) @ k.transpose(0, 2, 1) * scale
-    scores = np.where((behind >= 0) & (behind < (window or len(q))), scores, -np.inf)
+    scores = cap * np.tanh(scores / cap) if cap else scores
+    scores = np.where(((behind >= 0) | (not causal)) & (behind < (window or len(q))), scores, -np.inf)
     return (np.exp(log_softmax(scores)) @ v).transpose(1, 0, 2).reshape(len(q), -1)
 
 

@@ -11,6 +11,7 @@ from forebay.backends.cpu.program import Team
 from forebay.backends.cpu.recorder import Recorder
 from forebay.backends.cpu.weights import Weights
 from forebay.models.formats import FLOATS, INT16, Blocks
+from forebay.models.lora import layout, pack
 from forebay.models.ops import Shape, Tensor
 
 ROWS = 640
@@ -47,6 +48,17 @@ class Arrays(dict):
         return self[tensor]
 
 
+def random_lora(rng, shapes, ranks):
+    """A blob for weights of those shapes, and what it adds to each."""
+    blob, changes = layout([Tensor("", shape) for shape in shapes], ranks).header, []
+    for (outputs, inputs), rank in zip(shapes, ranks, strict=True):
+        a, b = (rng.normal(size=size).astype(np.float16) for size in ((rank, inputs), (outputs, rank)))
+        factor = np.float32((inputs * (1 + rank)) ** -0.5)
+        blob += b"".join(pack(a, b, factor)) if rank else b""
+        changes.append(factor * (b.astype(float) @ a))
+    return blob, changes
+
+
 class Poisoned(Arena):
     def zeros(self, shape, dtype=np.float32):
         array = super().zeros(shape, dtype)
@@ -60,8 +72,8 @@ def team_for(*programs, extra=(), threads=2):
 
 
 class Rig:
-    def __init__(self, heads=1, kv_heads=1, head_size=2, kv=INT16, rounding=False, quantize=None):
-        shape = Shape(vocab=1, layers=2, heads=heads, kv_heads=kv_heads, head_size=head_size, context=ROWS, hidden=1)
+    def __init__(self, heads=1, kv_heads=1, head_size=2, kv=INT16, rounding=False, quantize=None, pooling=None):
+        shape = Shape(1, 2, heads, kv_heads, head_size, context=ROWS, hidden=1, pooling=pooling)
         self.arrays = Arrays()
         self.kv = KvStore(shape, operand(kv, rounding), 64 << 20)
         self.batch = Batch(Arena(), shape, ROWS, 8, ROWS)

@@ -6,6 +6,7 @@ from forebay.backends.cpu.target import PAGE
 from forebay.backends.protocol import Chunk
 from forebay.models.formats import FLOAT32, INT8, INT16
 from forebay.models.ops import Attention, Rotary
+from forebay.models.pooling import Pooling
 from tests.kernels import reference
 from tests.kernels.rig import Rig
 
@@ -16,15 +17,11 @@ every_way = pytest.mark.parametrize(("format", "rounding"), WAYS.values(), ids=W
 class Layer:
     """One attention layer, whose sequences have their pages scattered through a pool that is full of NaN."""
 
-    def __init__(self, heads, kv_heads, size, format, window=None, rotary=None, rounding=False):
-        self.rig, self.heads, self.kv_heads, self.size = (
-            Rig(heads, kv_heads, size, format, rounding),
-            heads,
-            kv_heads,
-            size,
-        )
+    def __init__(self, heads, kv_heads, size, format, window=None, rotary=None, rounding=False, cap=None, pooling=None):
+        self.rig = Rig(heads, kv_heads, size, format, rounding, pooling=pooling)
+        self.heads, self.kv_heads, self.size = heads, kv_heads, size
         self.qkv = self.rig.ops.value((heads + 2 * kv_heads) * size)
-        self.out = self.rig.ops.attention(self.qkv, Attention(1, size**-0.5, rotary, window))
+        self.out = self.rig.ops.attention(self.qkv, Attention(1, size**-0.5, rotary, window, cap=cap))
 
     def random(self, tokens):
         return np.random.default_rng(tokens).normal(size=(tokens, self.qkv.width)).astype(np.float32)
@@ -84,9 +81,28 @@ def test_no_sum_overflows_when_everything_points_one_way(size, format, rounding)
     np.testing.assert_allclose(layer.run([qkv])[0], expected, rtol=0, atol=4e-3)  # Equal weights all round one way.
 
 
-@pytest.mark.parametrize("size", [2, 10, 64, 80, 136])
-def test_rotary_matches_the_reference(size):
-    frequencies = tuple(10_000 ** (-np.arange(0, size, 2) / size))
+@pytest.mark.parametrize(("cap", "window"), [(0.7, None), (50.0, 40)])
+def test_capped_scores_match_the_reference(cap, window):
+    layer = Layer(4, 2, 24, INT16, window, rounding=True, cap=cap)
+    q, k, v = layer.parts(qkv := layer.random(300))
+    q *= 3
+    expected = reference.attention(q, reference.stored(k, INT16), reference.stored(v, INT16), 24**-0.5, window, cap)
+    np.testing.assert_allclose(layer.run([qkv])[0], expected, rtol=0, atol=1e-3)
+
+
+def test_an_encoders_tokens_see_all_of_their_own_sequence():
+    layer = Layer(3, 3, 20, INT16, rounding=True, pooling=Pooling())
+    sequences = [layer.random(tokens) for tokens in (1, 290, 33)]
+    for qkv, found in zip(sequences, layer.run(sequences), strict=True):
+        q, *kv = layer.parts(qkv)
+        expected = reference.attention(q, *(reference.stored(each, INT16) for each in kv), 20**-0.5, None, causal=False)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3)
+        assert np.array_equal(found, layer.run([qkv])[0])
+
+
+@pytest.mark.parametrize(("size", "turned"), [(2, 2), (10, 10), (64, 64), (80, 80), (136, 136), (11, 6), (128, 96)])
+def test_rotary_matches_the_reference(size, turned):
+    frequencies = tuple(10_000 ** (-np.arange(0, turned, 2) / turned))
     layer = Layer(4, 2, size, FLOAT32, rotary=Rotary(frequencies, 1.1))
     qkv = layer.random(300)
     q, k, v = layer.parts(qkv)

@@ -54,7 +54,8 @@ def test_the_kernels_pass_their_tests_with_lesser_instruction_sets(isa):
     bytes_only = "q8 or q4_by or q6_halves_by"
     chosen = {
         "avx512-vnni": "linear and bfloat16",
-        "avx2": "not (int8 and attention or q5 or offset or q6_by or plain or triton or warpers)",
+        "avx2": f"linear and ({bytes_only}) and not embeddings or bfloat16 or activations or caps or adapters or norm"
+        " or attention and (int16_by or capped or encoder) or sampling and cpu and not (warpers or 4200 or follow)",
     }
     command = [sys.executable, "-m", "pytest", Path(__file__).parent, "--ignore", __file__, "-p", "no:cacheprovider"]
     command += [Path(__file__).parents[1] / "backends" / "test_sampling.py"] * (isa == "avx2")

@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
 
+from forebay.backends.cpu.arena import Arena
+from forebay.backends.cpu.loras import Loras
 from forebay.backends.cpu.operands import operand
 from forebay.backends.protocol import Chunk
+from forebay.models.decoder import Block, Decoder
 from forebay.models.formats import BFLOAT16, FLOAT16, FLOATS, Q4, Q4_OFFSET, Q6_HALVES, Q8, QUANTIZED
 from forebay.models.ops import Activation, Linear
 from tests.kernels import reference
-from tests.kernels.rig import Coded, Rig
+from tests.kernels.rig import ROWS, Coded, Rig, random_lora
 
 WAYS = {
     operand(format, rounding).name: (format, rounding)
@@ -94,7 +97,39 @@ def test_a_fault_in_a_row_shows_there_and_nowhere_else(format, rounding, fault):
 def test_activations_match_the_reference_however_large_their_input(activation, gated, spread):
     run, expected = product(BFLOAT16, 1, [50, 50] if gated else [50], activation, gated)
     x, residual = normal(40, 1) * spread, np.zeros((40, 50))
-    np.testing.assert_allclose(run(x, residual), expected(x, residual), rtol=2e-5, atol=2e-6)
+    magnified = spread if gated and activation is Activation.GELU else 1  # Its tail's error is absolute.
+    np.testing.assert_allclose(run(x, residual), expected(x, residual), rtol=2e-5, atol=2e-6 * magnified)
+
+
+@pytest.mark.parametrize("cap", [None, 0.5, 30.0])
+def test_scales_and_caps_keep_their_relative_error_near_zero_and_far_from_it(cap):
+    rig, x = Rig(), np.outer(np.geomspace(1e-6, 1e6, 300), [1, -1]).reshape(-1, 1).astype(np.float32)
+    left, one = rig.ops.value(1), rig.arrays.add(np.ones((1, 1), BFLOAT16.dtype))
+    found = rig.run({left: x}, rig.ops.linear(left, Linear((one,), scale=0.3, cap=cap)), len(x))
+    np.testing.assert_allclose(found, cap * np.tanh(0.3 * x.astype(float) / cap) if cap else 0.3 * x, rtol=2e-6)
+
+
+@pytest.mark.parametrize(("outputs", "gated"), [([64, 32, 19], False), ([45, 3, 70], False), ([83, 83], True)])
+def test_adapters_add_to_their_own_rows_before_the_activation(outputs, gated):
+    rng, rig, inputs = np.random.default_rng(0), Rig(), 77
+    weights, biases = [matrix(BFLOAT16, rng, n, inputs)[0] for n in outputs], [normal(n) for n in outputs]
+    layer = Linear(*(tuple(map(rig.arrays.add, each)) for each in (weights, biases)), Activation.SILU, gated)
+    model = Decoder(None, None, (Block(None, layer, None, layer, None, layer, layer),), None, None)
+    loras = rig.ops._loras = Loras(model, Arena(), ROWS, 17)
+    loras.deltas[:] = np.nan
+    adapted = {None: weights}
+    for id, ranks in enumerate([[17, 1, 4], [0, 16, 0]]):
+        blob, changes = random_lora(rng, [w.shape for w in weights] * 4, ranks := ranks[: len(outputs)] * 4)
+        loras.add(id, ranks)
+        loras.fill(id, 0, blob)
+        adapted[id] = list(map(np.add, weights, changes[-len(weights) :]))
+    owners = [id for count in range(1, 15) for id in [[0, 1, None][count % 3]] * count]
+    left, x = rig.ops.value(inputs), normal(len(owners), inputs)
+    found = rig.run({left: x}, out := rig.ops.linear(left, layer), len(x), 0, loras.arrange(owners))
+    for row, id in enumerate(owners):
+        expected = reference.linear(x[row : row + 1], adapted[id], biases, Activation.SILU, gated)
+        np.testing.assert_allclose(found[row : row + 1], expected, rtol=1e-5, atol=1e-5)
+        assert np.array_equal(found[row], rig.run({left: x[row : row + 1]}, out, 1, 0, loras.arrange([id]))[0])
 
 
 @every_way

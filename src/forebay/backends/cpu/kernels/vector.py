@@ -158,9 +158,9 @@ def emit_offset(builder: Any, pointer: Any, size: Any) -> Any:
     )
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any, level: int = 1) -> None:
     """Any address is safe. Fetching into the first-level cache decodes 5% faster than into the second."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
 
 
 @primitive(types.int64)

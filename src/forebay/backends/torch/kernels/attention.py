@@ -73,7 +73,7 @@ def _attend(
         v = tl.load(page + kv_heads * (PAGE * SIZE), written, 0.0)
         behind = position[:, None] - at[None, :]
         scores = tl.dot(q, tl.trans(k)) * scale
-        if CAP:
+        if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
