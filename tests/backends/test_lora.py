@@ -12,11 +12,13 @@ from benchmarks.backend import all_logits, divergence
 from forebay.backends.protocol import Chunk, Draw, Sampler
 from forebay.backends.torch import sizes
 from forebay.backends.torch.devices import Device
+from forebay.models.hub import locate
 from forebay.models.lora import adaptable, layout
 from forebay.models.registry import read_model
 from tests.support.checkpoints import GEMMA, GRANITE, save_random
 from tests.support.devices import ON_GPU, TRITON, Stream, open_torch, triton_device
 from tests.support.engines import open_backend
+from tests.support.gguf_files import write_gguf
 from tests.support.loras import add_lora, peft_logits, save_lora
 
 IDS = np.random.default_rng(0).integers(0, 211, 200).tolist()
@@ -84,6 +86,18 @@ def test_quantized_weights_take_adapters(three):
         found, without = (all_logits(backend, IDS[:60], lora=id) for id in (0, None))
     expected = peft_logits(base, lora, IDS[:60])
     assert divergence(expected, found) < 0.2 * divergence(expected, without)
+
+
+def test_gguf_weights_take_adapters(tmp_path, monkeypatch):
+    """The file has the rows of queries and keys in another order than the adapter."""
+    monkeypatch.setattr("forebay.models.gguf.folder.cache_folder", lambda: tmp_path / "cache")
+    write_gguf(path := tmp_path / "model.gguf", save_random(tmp_path, dtype="float32"))
+    lora = save_lora(tmp_path, tmp_path / "lora")
+    with open_backend(path, lora_rank=4) as backend:
+        add_lora(backend, 0, locate(str(path), None), lora)
+        np.testing.assert_allclose(
+            all_logits(backend, IDS[:60], lora=0), peft_logits(tmp_path, lora, IDS[:60]), atol=0.02
+        )
 
 
 GPU = pytest.param("GPU", marks=[pytest.mark.gpu, pytest.mark.skipif(not ON_GPU, reason="too slow to interpret")])

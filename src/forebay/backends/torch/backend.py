@@ -153,6 +153,7 @@ class TorchBackend:
         self._replay(layout, partial(self._body, layout))
         if self.shape.pooling:  # An encoder is given no embeddings, so their buffer can gather the pieces' states.
             fixed.embeddings[first:stop] = self._hidden[0][: stop - first]
+            return []
         deliveries = []
         begin, end = (bisect_left(rows, place, key=lambda row: row.place) for place in (first, stop))
         for start in range(begin, end, most):
