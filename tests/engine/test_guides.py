@@ -1,5 +1,6 @@
 import random
 import re
+from itertools import count
 
 import pytest
 
@@ -66,6 +67,14 @@ def test_a_grammar_that_no_token_fits_fails_only_its_sequence():
     requests = [Submit(0, Ids([A] * 9), 9, guidance=Guidance(0, (END,))), Submit(1, Ids([A]), 9)]
     [stuck, free], _ = run(regex("aaac"), requests, lookup=True)
     assert (stuck["tokens"], stuck["finish"], free["finish"]) == ([A] * 3, "stuck", "length")
+
+
+@pytest.mark.parametrize(("seconds", "finish"), [(0.01, "length"), (0.05, "stuck")])
+def test_slow_masks_get_no_guesses_and_slower_ones_fail(monkeypatch, seconds, finish):
+    monkeypatch.setattr("forebay.engine.guides.thread_time", count(0, seconds).__next__)
+    request = Submit(0, Ids([A] * 9), 40, guidance=Guidance(0, (END,)), draft=(A,) * 9)
+    [slow], drafted = run(regex("a+"), [request], lookup=True)
+    assert (slow["finish"], drafted) == (finish, 0) and len(slow["tokens"]) >= 5
 
 
 def test_bans_give_way_only_when_nothing_else_is_allowed():

@@ -1,11 +1,18 @@
+import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from benchmarks.schemas import schema
+from forebay.serving import vetting
+from forebay.text.grammars import Constraint, Grammar, Verdict
 from tests.support.server import EOS, refusal, until
 
 PAIR = {"properties": {"a": {"enum": [1, 22]}, "b": {"type": "boolean"}}, "required": ["a", "b"]}
@@ -42,6 +49,8 @@ def test_random_schemas_are_obeyed_by_a_random_model(server):
         ({"guided_regex": r"\d{3}-[é🙂]{2}"}, "[0-9]{3}-[é🙂]{2}"),
         ({"structured_outputs": {"regex": "a/b"}}, "a/b"),
         ({"guided_choice": ["red", 'a "b"\n', "日本🙂"]}, 'red|a "b"\n|日本🙂'),
+        ({"guided_choice": ["", "\x7f"]}, "\x7f?"),
+        ({"guided_choice": [f"{n}!" for n in range(3000)]}, r"\d+!"),
         ({"guided_grammar": LARK}, "<[a-c]{1,3}(,[a-c]{1,3})?>"),
         ({"structured_outputs": {"grammar": GBNF}}, "<[a-c]{1,3}(,[a-c]{1,3})?>"),
         ({"guided_grammar": "start: <[40000-40001]> <[1]>"}, r" ?\w+"),
@@ -68,6 +77,43 @@ def test_constraints_outrank_every_sampling_option(server, fields):
     answer = choice(server, guided_json=PAIR, **fields)
     assert answer.finish_reason == "stop" and answer.token_ids[-1] == EOS
     jsonschema.validate(json.loads(answer.text), PAIR)
+
+
+def test_what_pydantic_writes_is_enforced(server):
+    def model(name, **fields):
+        return pydantic.create_model(name, __config__={"extra": "forbid"}, **fields)
+
+    cat, dog = (model(name, kind=(Literal[name], name)) for name in ("cat", "dog"))
+    form = model(
+        "form",
+        pet=Annotated[cat | dog, pydantic.Field(discriminator="kind")],
+        id=pydantic.UUID4,
+        format=Annotated[bytes, pydantic.Field(max_length=2)],
+        file=Annotated[Path, pydantic.Field(json_schema_extra={"maxLength": 2})],
+        count=Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)],
+    )
+    answer = json.loads(choice(server, guided_json=form.model_json_schema(), max_tokens=600).text)
+    jsonschema.validate(answer, form.model_json_schema())
+    assert form.model_validate(answer | {"format": ""}).id.version == 4
+
+
+def test_requests_that_bring_one_new_grammar_share_its_trial(monkeypatch):
+    trials = []
+
+    async def judge(lane, grammar):
+        trials.append(grammar)
+        await asyncio.sleep(0)
+        return Verdict("compiled")
+
+    async def ask():
+        vetter = vetting.Vetting(SimpleNamespace(limit=0))
+        first, *rest = (asyncio.create_task(vetter.vet(Grammar.of(Constraint("regex", "a", "")))) for _ in range(9))
+        await asyncio.sleep(0)
+        first.cancel()
+        return await asyncio.gather(*rest)
+
+    monkeypatch.setattr(vetting._Lane, "judge", judge)
+    assert asyncio.run(ask()) == [Verdict("compiled")] * 8 and len(trials) == 2
 
 
 def test_stopping_options_apply_where_the_grammar_leaves_room(server):
@@ -115,6 +161,8 @@ def test_tgis_has_every_kind(tgis):
         ("guided_grammar", "start: missing", "missing"),
         ("guided_grammar", "start: " + "(" * 50_000 + '"a"' + ")" * 50_000, "nest"),
         ("guided_grammar", "start: <[99999]>", "this model's tokens"),
+        ("guided_grammar", "start: a\na: a", "no text matches"),
+        ("guided_grammar", "start: <|im_end|>", "by its id"),
         ("guided_choice", [], "no choices"),
     ],
     ids=lambda value: str(value)[:20],

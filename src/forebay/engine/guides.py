@@ -2,11 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from time import thread_time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
-"""A state takes about 400 bytes. The library's other limits hold the work for one mask to some 15 ms."""
+"""A state takes about 400 bytes."""
+QUICK, AFFORDABLE, MOST_OVERRUN = 0.002, 0.015, 0.25
+"""CPU seconds, since the library's own limits let an ambiguous grammar take 0.2 s a mask while every stream waits.
+
+Only a quick mask is followed by a guess. What masks take beyond the affordable adds up, and cheaper ones pay it back.
+"""
 SPECIAL = b"\xff"
 """No text has this byte, so a token that starts with it is matched only by its id."""
 
@@ -41,7 +47,8 @@ class Guide:
         """`end` is the vocabulary's own end token. One of `ends` is drawn when nothing else can be."""
         self._compiled, self._end, self._ends = compiled, end, ends
         self._matcher: LLMatcher | None = None
-        self._count = 0
+        self._count, self._overrun = 0, 0.0
+        self.quick = True
         self.last: int | None = None
         """The length of the output at which only an end token could follow."""
 
@@ -51,12 +58,15 @@ class Guide:
         `stops` are allowed wherever the output is whole. Bans give way if the grammar leaves nothing else.
         """
         matcher = self._matcher = self._matcher or self._compiled.deep_copy()
+        began = thread_time()
         matcher.consume_tokens(list(tokens[start + self._count :]))
         self._count = len(tokens) - start
         mask = bytearray(matcher.compute_bitmask())
+        spent = thread_time() - began
+        self.quick, self._overrun = spent < QUICK, max(0, self._overrun + spent - AFFORDABLE)
         whole, nothing = allows(mask, self._end), bytes(len(mask))
         _set(mask, [self._end], False)
-        if matcher.is_error() or (mask == nothing and not whole):
+        if matcher.is_error() or self._overrun > MOST_OVERRUN or (mask == nothing and not whole):
             return b""
         if mask == nothing:
             self.last = self._count

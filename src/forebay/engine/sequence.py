@@ -94,11 +94,12 @@ class Sequence:
         """Append a guess at what `before` draws, and return the next draw. None if there could be no next."""
         if self.remaining < 2 or token in self.request.stop_ids:
             return None
-        if self._guide and (self._stuck or self._guide.last is not None or not allows(before.allowed, token)):
+        guide = self._guide
+        if guide and (self._stuck or guide.last is not None or not (guide.quick and allows(before.allowed, token))):
             return None
         self.tokens.append(token)
         draw = self._draw()
-        if self._guide and not draw.allowed:
+        if guide and not draw.allowed:
             self.tokens.pop()
             return None
         return draw

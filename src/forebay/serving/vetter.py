@@ -19,6 +19,7 @@ from llguidance import LLTokenizer, grammar_from, regex_to_lark
 from forebay.engine.guides import compile_grammar
 from forebay.memory import heap
 from forebay.text.grammars import Constraint, Grammar, Verdict
+from forebay.text.schemas import respell
 
 LENGTH_BYTES = 4
 WHITESPACE = r"[ ]|\n[ \t]{0,32}"
@@ -29,6 +30,11 @@ TOKEN_IDS = re.compile(r"<\[[-,^\d]+\]>")
 STACK = 1 << 20
 """Much less than the engine's threads have."""
 LONGEST_ERROR = 400
+PLAINER = {
+    "NoExtensionBias": "no text matches it",
+    "unknown special token": "a token must be named by its id, as <[2]>",
+}
+"""For errors that would mean nothing, or would list the stand-in's tokens."""
 
 
 def define(grammar: Grammar) -> str:
@@ -43,15 +49,15 @@ def _part(part: Constraint) -> Any:
         case "regex":
             return {"lark_grammar": f"start: /{regex_to_lark(source, use_ascii='d')}/"}
         case "choice":
-            return {
-                "lark_grammar": "start: "
-                + " | ".join(json.dumps(each, ensure_ascii=False) for each in json.loads(source))
-            }
+            # As one lexeme, since a lexeme for each of thousands is too much work for a mask.
+            choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in json.loads(source))
+            return {"lark_grammar": "start: CHOICE\nCHOICE: " + choices.replace("\x7f", r"\u007f")}
         case "grammar":
             return {"lark_grammar": grammar_from("grammar", source.replace("\r\n", "\n"))}
     schema = {} if (schema := json.loads(source)) is True else schema
     if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
         raise ValueError("it must be an object")
+    respell(schema)
     return {"json_schema": schema | {"x-guidance": options | {"whitespace_pattern": WHITESPACE}}}
 
 
@@ -77,6 +83,7 @@ def _blame(vocabulary: LLTokenizer, grammar: Grammar, error: str) -> Verdict:
         if (verdict := judge(vocabulary, Grammar("start: @g0", (part,)))).error:
             return verdict
     kind, field = (grammar.parts[0].kind, grammar.parts[0].field) if grammar.parts else ("grammar", "tools")
+    error = next((plain for sign, plain in PLAINER.items() if sign in error), error)
     cause = " ".join(error[:LONGEST_ERROR].encode(errors="replace").decode().split()).rstrip(".")
     return Verdict(error=f"{field} has a {NAMES[kind]} that cannot be enforced: {cause}. Mend it.", field=field)
 

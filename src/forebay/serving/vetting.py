@@ -5,6 +5,8 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -20,20 +22,25 @@ QUICK_LENGTH, QUICK_SECONDS, PATIENT_SECONDS = 32 * KIB, 0.1, 3
 IDLE_SECONDS = 2
 
 
+@dataclass
+class _Trial:
+    """Shared by the requests that bring one grammar at the same time. If the first leaves, the next takes over."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    verdict: Verdict | None = None
+
+
 class Vetting:
     def __init__(self, account: Account) -> None:
         account.largest = account.limit
         self._quick = _Lane(account, QUICK_VETTING, QUICK_SECONDS)
         self._patient = _Lane(account, account.limit - 2 * VETTER - QUICK_VETTING, PATIENT_SECONDS)
+        self._trials: WeakValueDictionary[Grammar, _Trial] = WeakValueDictionary()
 
     async def vet(self, grammar: Grammar) -> Verdict:
-        verdict = await self._quick.judge(grammar) if grammar.length <= QUICK_LENGTH else None
-        if not (verdict := verdict or await self._patient.judge(grammar)):
-            raise InvalidRequest(
-                f"{grammar.field} is nested too deeply, or takes over {PATIENT_SECONDS} s or "
-                f"{format_size(self._patient.size)} to compile. Simplify it.",
-                grammar.field,
-            )
+        trial = self._trials.setdefault(grammar, _Trial())
+        async with trial.turn:
+            verdict = trial.verdict = trial.verdict or await self._judge(grammar)
         if verdict.error:
             raise InvalidRequest(verdict.error, verdict.field)
         return verdict
@@ -41,6 +48,14 @@ class Vetting:
     def close(self) -> None:
         self._quick.close()
         self._patient.close()
+
+    async def _judge(self, grammar: Grammar) -> Verdict:
+        verdict = await self._quick.judge(grammar) if grammar.length <= QUICK_LENGTH else None
+        too_much = (
+            f"{grammar.field} is nested too deeply, has too many properties, or takes over {PATIENT_SECONDS} s or "
+            f"{format_size(self._patient.size)} to compile. Simplify it."
+        )
+        return verdict or await self._patient.judge(grammar) or Verdict(error=too_much, field=grammar.field)
 
 
 class _Lane:
