@@ -2,6 +2,7 @@ import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal, localcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Literal
@@ -11,7 +12,8 @@ import pydantic
 import pytest
 
 from benchmarks.schemas import schema
-from forebay.serving import vetting
+from forebay.engine.guides import compile_grammar, index_vocabulary
+from forebay.serving import vetter, vetting
 from forebay.text.grammars import Constraint, Grammar, Verdict
 from tests.support.server import EOS, refusal, until
 
@@ -97,6 +99,18 @@ def test_what_pydantic_writes_is_enforced(server):
     assert form.model_validate(answer | {"format": ""}).id.version == 4
 
 
+@pytest.mark.parametrize(("low", "high"), [(-93, -49), (-2, -1.5), (0.1, 5), (1e10, 2e10)])
+def test_a_number_stays_inside_exclusive_bounds_once_parsed(low, high):
+    source = json.dumps({"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high})
+    definition = vetter.define(Grammar.of(Constraint("json_schema", source, "")))
+    compiled = compile_grammar(index_vocabulary([bytes([byte]) for byte in range(255)]), definition)
+    with localcontext(prec=60):
+        texts = [f"{Decimal(str(b)) + Decimal(d):f}" for b in (low, high) for d in ("0", "1e-30", "-1e-30")]
+    for text in [*texts, str((low + high) / 2), f"{high - 0.01:.2f}"]:
+        matcher = compiled.deep_copy()
+        assert (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()) == (low < float(text) < high)
+
+
 def test_requests_that_bring_one_new_grammar_share_its_trial(monkeypatch):
     trials = []
 
@@ -106,8 +120,8 @@ def test_requests_that_bring_one_new_grammar_share_its_trial(monkeypatch):
         return Verdict("compiled")
 
     async def ask():
-        vetter = vetting.Vetting(SimpleNamespace(limit=0))
-        first, *rest = (asyncio.create_task(vetter.vet(Grammar.of(Constraint("regex", "a", "")))) for _ in range(9))
+        trial = vetting.Vetting(SimpleNamespace(limit=0))
+        first, *rest = (asyncio.create_task(trial.vet(Grammar.of(Constraint("regex", "a", "")))) for _ in range(9))
         await asyncio.sleep(0)
         first.cancel()
         return await asyncio.gather(*rest)

@@ -1,5 +1,6 @@
-"""Respells what pydantic and zod commonly write and llguidance refuses. What is valid afterwards was valid before."""
+"""Respells what llguidance refuses, or reads otherwise than clients do. What is valid afterwards was valid before."""
 
+import math
 from typing import Any
 
 _ONE = "items", "additionalItems", "additionalProperties"
@@ -23,6 +24,8 @@ def respell(schema: Any) -> None:
     inner += (each for key in _NAMED if isinstance(schema.get(key), dict) for each in schema[key].values())
     for each in inner:
         respell(each)
+    if schema.get("type") != "integer":
+        _limit_decimals(schema)
     match schema:
         case {"format": str(name)} if name in _ANY_TEXT:
             del schema["format"]
@@ -37,3 +40,11 @@ def respell(schema: Any) -> None:
             for key, sign in {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}.items():
                 if isinstance(bound := schema.get(key), int | float) and sign * bound > _LARGEST:
                     schema[key] = sign * _LARGEST
+
+
+def _limit_decimals(schema: dict[str, Any]) -> None:
+    """4.99999999999999999 is less than 5 to llguidance, and equal to it once parsed. Floats are dense enough near 0."""
+    bounds = (schema.get(key) for key in ("exclusiveMinimum", "exclusiveMaximum"))
+    largest = max((abs(bound) for bound in bounds if isinstance(bound, int | float)), default=0)
+    if 1e-6 <= largest < _LARGEST:
+        schema.setdefault("multipleOf", 1 / 10 ** min(max(14 - math.ceil(math.log10(largest)), 0), 10))
