@@ -47,6 +47,7 @@ def test_trap_a_stuck_engine_shows_in_health_and_waiting_streams_get_comments(ti
         assert "stopped making steps" in refusal(whole.result(), 503)["message"]
         # It is no better for having no requests left.
         refusal(server.http.get("/health"), 503)
+        assert server.http.get("/live").status_code == 200
         refusal(server.http.post("/v1/completions", json={"prompt": "a"}), 503)
         server.engine.resume()
         until(lambda: server.http.get("/health").status_code == 200)

@@ -63,6 +63,9 @@ class Overview:
             raise EngineFailure(fault)
         return Response()
 
+    async def live(self, _: Request) -> Response:
+        return Response()
+
     async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(self.site), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -143,6 +146,6 @@ def create_app(site: Site, client_timeout: float, monitoring_only: bool = False)
         Route("/v1/models", overview.models),
         Route("/v1/models/{name:path}", overview.model),
     ]
-    monitoring = [Route("/health", overview.health), Route("/metrics", overview.metrics)]
+    monitoring = [Route("/live", overview.live), Route("/health", overview.health), Route("/metrics", overview.metrics)]
     handlers = dict.fromkeys((ForebayError, HTTPException, Exception), error_response)
     return Starlette(routes=monitoring if monitoring_only else api + monitoring, exception_handlers=handlers)
