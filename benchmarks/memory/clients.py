@@ -54,7 +54,7 @@ class Clients:
 
     async def _post(self, link: socket.socket, request: Request) -> str:
         loop, answer = asyncio.get_running_loop(), _Answer()
-        head = b"POST %b HTTP/1.1\r\nHost: benchmark\r\nContent-Length: %d\r\n\r\n"
+        head = b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
         try:
             await loop.sock_connect(link, ("127.0.0.1", self._port))
             await loop.sock_sendall(link, head % (request.path.encode(), len(request.body)))

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,7 +46,7 @@ class _Bounded:
 
 def changed(options: Any) -> list[str]:
     """The names of those that are not at their defaults."""
-    return [field.name for field in fields(options) if getattr(options, field.name) != field.default]
+    return [each.name for each in fields(options) if getattr(options, each.name) != each.default]
 
 
 def flag(name: str) -> str:
@@ -113,7 +113,7 @@ class Placement(Precision):
 
     @property
     def placement(self) -> "Placement":
-        return Placement(**{field.name: getattr(self, field.name) for field in fields(Placement)})
+        return Placement(**{each.name: getattr(self, each.name) for each in fields(Placement)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,15 +218,68 @@ class BenchOptions(_Bounded):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AccessOptions(_Bounded):
+    api_key: str | None = field(default=None, repr=False)
+    """The bearer token that every call but a probe must bring. Prefer the variable, which ps does not show."""
+    admin_key: str | None = field(default=None, repr=False)
+    """Another, which calls that change the server then need."""
+    allow_remote_admin: bool = False
+    """Let anyone change a server that has no key and is not on loopback."""
+    allow_origin: tuple[str, ...] = ()
+    """A site whose pages may call the server, such as https://example.com, or *. It may be given more than once."""
+    allow_host: tuple[str, ...] = ()
+    """A name to answer to, besides localhost and addresses. It may be given more than once."""
+    tls_cert: Path | None = None
+    """A PEM certificate chain, which makes both ports use TLS."""
+    tls_key: Path | None = None
+    """That certificate's PEM private key."""
+    tls_client_ca: Path | None = None
+    """PEM certificates, one of which must have signed each client's."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("api_key", "admin_key"):
+            if (key := getattr(self, name)) is not None:
+                object.__setattr__(self, name, key := key.strip())  # A secret's file often ends in a newline.
+                if not (key and key.isascii() and key.isprintable()):
+                    raise StartupError(f"{flag(name)} is empty, or is not one line of ASCII. Give one that is.")
+        if self.api_key and self.api_key == self.admin_key:
+            raise StartupError("--api-key and --admin-key are the same. Change one, or leave --admin-key out.")
+        if (self.tls_cert or self.tls_key or self.tls_client_ca) and not (self.tls_cert and self.tls_key):
+            raise StartupError("TLS needs both a certificate and its key. Give --tls-cert and --tls-key.")
+        object.__setattr__(self, "allow_origin", tuple(map(_read_origin, self.allow_origin)))
+        object.__setattr__(self, "allow_host", tuple(map(_read_host, self.allow_host)))
+
+
+def _read_origin(text: str) -> str:
+    """As a browser spells it."""
+    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", origin := text.lower(), re.ASCII):
+        raise StartupError(f"--allow-origin is {text!r}. Give one site, as https://example.com with no path, or *.")
+    return origin.removesuffix("/").removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
+
+
+def _read_host(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
+        raise StartupError(f"--allow-host is {text!r}. Give one name, such as llm.example.com, with no port.")
+    return text.lower().removesuffix(".")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessOptions(_Bounded):
+    log_format: Literal["text", "json"] = "text"
+    """With json, each line of the log is an object."""
+    log_requests: bool = False
+    """Log a line for each request, with its id, route, status and time."""
+    log_exception_messages: bool = False
+    """Keep exceptions' messages in tracebacks, though they may quote prompts."""
+    exit_timeout_secs: float = 30
+    """Seconds that requests get to finish when the server is told to stop."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class GrpcOptions(_Bounded):
     grpc_port: int | None = None
     """Also serve gRPC on this port: TGIS's API for MODEL, and Triton's for a repository. 0 picks a free one."""
-    grpc_tls_cert: Path | None = None
-    """A PEM certificate chain, which makes the gRPC port use TLS."""
-    grpc_tls_key: Path | None = None
-    """That certificate's PEM private key."""
-    grpc_tls_client_ca: Path | None = None
-    """PEM certificates, one of which must have signed each client's."""
     tgis_max_new_tokens: int = 1024
     """The most that a TGIS request may ask for."""
     tgis_exclude_stop_sequences: bool = False
@@ -239,8 +292,6 @@ class GrpcOptions(_Bounded):
         given = changed(self)
         if given and self.grpc_port is None:
             raise StartupError(f"{flag(given[0])} is for the gRPC port. Add --grpc-port, or leave it out.")
-        if any(name.startswith("grpc_tls") for name in given) and not (self.grpc_tls_cert and self.grpc_tls_key):
-            raise StartupError("TLS needs both a certificate and its key. Give --grpc-tls-cert and --grpc-tls-key.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,15 +309,13 @@ class RepositoryOptions(_Bounded):
     keep_going: bool = False
     """Start even if some models fail to load."""
     allow_model_upload: bool = False
-    """In explicit mode, let a load call bring the model's files. Whoever can reach a port can then run code here."""
+    """In explicit mode, let a load call bring the model's files. Whoever may load can then run code here."""
     rate_limit_resource: tuple[str, ...] = ()
     """The size of a resource pool, as NAME:COUNT. It may be given more than once."""
     repository_memory: str | None = None
     """Beside MODEL, the part of --memory that the repository gets. The default is half of what its weights leave."""
     max_request_size: str | None = None
     """The largest inference request, such as 256MiB. The default is 64MiB, or less over gRPC in a small budget."""
-    exit_timeout_secs: float = 30
-    """Seconds that requests get to finish when the server is told to stop."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -42,9 +42,6 @@ SETTINGS = {
 }
 GRPC = {
     "grpc_port": 10,
-    "grpc_tls_cert": Path("cert.pem"),
-    "grpc_tls_key": Path("key.pem"),
-    "grpc_tls_client_ca": Path("ca.pem"),
     "tgis_max_new_tokens": 12,
     "tgis_exclude_stop_sequences": True,
     "tgis_output_special_tokens": True,
@@ -123,7 +120,7 @@ def failure(*arguments, **variables):
         ("--prefix-store-path", "/absent", "no folder"),
         ("--prompt-cache-size-mb", 0, "must be from 1"),
         ("--grpc-port", 65536, "must be from 0"),
-        ("--grpc-tls-key", "key.pem", "Add --grpc-port"),
+        ("--tgis-max-new-tokens", 5, "Add --grpc-port"),
     ],
 )
 def test_a_bad_flag_is_one_message(tiny, flag, value, remedy):

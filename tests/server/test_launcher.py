@@ -35,8 +35,9 @@ def launched(tiny, tmp_path_factory):
 
 
 def test_what_it_says_and_serves(launched):
-    assert launched.log.count("MAX_BATCH_WEIGHT has no meaning") == launched.log.count("JSON_OUTPUT has no") == 1
-    assert launched.log.count("no meaning") == 2 and "adapters" not in launched.log
+    assert launched.log.count("MAX_BATCH_WEIGHT has no meaning") == 1
+    assert launched.log.count("no meaning") == 1 and "adapters" not in launched.log
+    assert {json.loads(line)["level"] for line in launched.log.splitlines()} == {"info", "warning"}
     assert launched.grpc_address.startswith("127.0.0.1:")
     assert launched.tgis.info() == pb.ModelInfoResponse(max_sequence_length=64, max_new_tokens=63)
     refusal(launched.http.post("/v1/completions", json={"prompt": "TLS would not guard this"}), 404)
@@ -113,6 +114,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny, monkeypatch, variables
     for name, value in ({"MODEL_NAME": str(tiny), "PORT": "0", "GRPC_PORT": "0"} | variables).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("sys.argv", ["launcher"])
+    monkeypatch.setattr("forebay.logs.choose", lambda *_: None)  # The log of this process is pytest's.
     with pytest.raises(StartupError, match=named):
         launcher.launch()
 
@@ -135,7 +137,7 @@ def test_tls(tiny, tmp_path, mutual):
     files = {"TLS_CERT_PATH": certificate.cert_chain_pems[0], "TLS_KEY_PATH": certificate.private_key_pem}
     for name, pem in (files | ({"TLS_CLIENT_CA_CERT_PATH": authority.cert_pem} if mutual else {})).items():
         paths[name] = tmp_path / name
-        paths[name].write_bytes(pem.bytes().replace(b"\n", b"\r\n"))
+        paths[name].write_bytes(b"\xef\xbb\xbf" + pem.bytes().replace(b"\n", b"\r\n"))
     with serving("--model-name", tiny, "-p", 0, "-g", 0, command=LAUNCHER, **paths) as server:
         with connect(server, credentials(authority.issue_cert("client") if mutual else None)) as client:
             assert client.generate().generated_token_count == 20

@@ -107,8 +107,8 @@ def test_ctrl_c_lets_a_short_request_finish(tiny):
 
 
 def test_sigterm_ends_long_requests_with_an_error_and_waits_for_no_client(tiny):
-    with serving(tiny) as server, socket.create_connection(server.address) as slow:
-        slow.sendall(b"POST /tokenize HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n\r\n{")
+    with serving(tiny, "--exit-timeout-secs", 0.2) as server, socket.create_connection(server.address) as slow:
+        slow.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
         with streaming(server) as response:
             server.process.terminate()
             assert "server is stopping" in events(response.iter_lines())[-1]["error"]["message"]

@@ -108,19 +108,20 @@ class Server:
         """After a traceback that was meant."""
         self._log.truncate(0)
 
-    def ready(self):
+    def ready(self, key=None, verify=True):
         def announced():
             assert self.process.poll() is None, self.log
-            return re.search(r"Serving (.+) at (http://(.+):(\d+))/", self.log)
+            return re.search(r"Serving (.+) at (https?://(.+):(\d+))/", self.log)
 
         self.name, self.url, host, port = until(announced).groups()
         self.address = host, int(port)
-        self.grpc_address = (grpc := re.search(r"Serving gRPC on (\S+)", self.log)) and grpc[1]
+        self.grpc_address = (grpc := re.search(r"Serving gRPC on (\S+:\d+)", self.log)) and grpc[1]
         self.engine = next(iter(self.front.children()), None)
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
-        transport = openai.DefaultHttpxClient(trust_env=False)
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, verify=verify, timeout=PATIENCE, trust_env=False)
+        transport = openai.DefaultHttpxClient(verify=verify, trust_env=False)
         self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE, http_client=transport
+            base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=PATIENCE, http_client=transport
         )
         assert self.http.get("/health").status_code == 200
         return self
@@ -169,7 +170,9 @@ class Server:
         """Posts a completion on a socket of its own, and reads nothing. Closing the socket is a client leaving."""
         data = json.dumps(body).encode()
         link = socket.create_connection(self.address, PATIENCE)
-        link.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+        link.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+        )
         return link
 
 

@@ -7,7 +7,16 @@ from cyclopts import App, Parameter, config, validators
 
 from forebay import __version__
 from forebay.cli import process
-from forebay.options import BenchedOptions, BenchOptions, GrpcOptions, ModelOptions, Options, RepositoryOptions
+from forebay.options import (
+    AccessOptions,
+    BenchedOptions,
+    BenchOptions,
+    GrpcOptions,
+    ModelOptions,
+    Options,
+    ProcessOptions,
+    RepositoryOptions,
+)
 
 app = App(
     name="forebay",
@@ -29,6 +38,8 @@ def serve(
     options: Annotated[Options | None, FLAT] = None,
     grpc: Annotated[GrpcOptions | None, FLAT] = None,
     repository: Annotated[RepositoryOptions | None, FLAT] = None,
+    access: Annotated[AccessOptions | None, FLAT] = None,
+    running: Annotated[ProcessOptions | None, FLAT] = None,
 ) -> None:
     """Serve a language model over OpenAI's and TGIS's APIs, a model repository over Triton's, or both.
 
@@ -43,9 +54,11 @@ def serve(
     served_model_name
         The name that requests use for the model. The default is MODEL.
     """
+    process.prepare_to_serve(running := running or ProcessOptions())
     from forebay.cli.server import Doors, run
 
-    run(model, options or Options(), Doors(host, port, grpc or GrpcOptions()), served_model_name, repository)
+    doors = Doors(host, port, grpc or GrpcOptions(), access or AccessOptions(), running)
+    run(model, options or Options(), doors, served_model_name, repository)
 
 
 @app.command

@@ -37,7 +37,7 @@ def run(target: str, given: BenchOptions, options: BenchedOptions) -> None:
                 raise BenchError(f"{flag(unused[0])} sets up a model, and {target} is a server already. Leave it out.")
             endpoint = Endpoint(target, api_key=given.api_key)
         else:
-            if given.api_key or given.served_model_name:
+            if given.api_key not in (None, os.environ.get("FOREBAY_API_KEY")) or given.served_model_name:
                 raise BenchError("--api-key and --served-model-name are for a URL. Leave them out.")
             model, draft, brief = declare(target, options)
             loader, vocab = choose(model, draft, brief), model.model.shape.vocab

@@ -9,7 +9,7 @@ from typing import Any
 
 from forebay.cli import process
 from forebay.errors import StartupError
-from forebay.options import GrpcOptions, Options, flag
+from forebay.options import AccessOptions, GrpcOptions, Options, ProcessOptions, flag
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ SETTINGS: dict[str, tuple[Callable[[str], Any], Any, str]] = {
     "tls_cert_path": (Path, None, "a PEM certificate chain, for gRPC"),
     "tls_key_path": (Path, None, "its PEM private key"),
     "tls_client_ca_cert_path": (Path, None, "PEM certificates, one of which must have signed each client's"),
+    "json_output": (switch, False, "whether each line of the log is a JSON object"),
     "prefix_store_path": (str, "", "a folder of soft prompts"),
     "prompt_cache_size_mb": (int, Options.prompt_cache_size_mb, "MiB of soft prompts kept in memory"),
     "max_prompt_prefix_length": (int, None, "by default half the sequence length"),
@@ -56,6 +57,11 @@ OWN_SETTINGS: dict[str, tuple[Callable[[str], Any], Any, str]] = {
     "batch_invariant": (switch, False, "whether a GPU gives the same bits under any load"),
     "scheduler_policy": (str, Options.scheduler_policy, "max-utilization or guaranteed-no-evict"),
     "client_timeout": (float, Options.client_timeout, "seconds that a client may go without reading"),
+    "api_key": (str, None, "the bearer token that every call but a probe must bring"),
+    "allow_host": (str, "", "names to answer to on loopback, with spaces between"),
+    "log_requests": (switch, False, "whether each request gets a line in the log"),
+    "log_exception_messages": (switch, False, "whether tracebacks keep messages, which may quote prompts"),
+    "exit_timeout_secs": (float, ProcessOptions.exit_timeout_secs, "seconds that requests get after SIGTERM"),
 }
 MEANINGLESS = {
     "memory is planned from --memory and --gpu-memory": [
@@ -67,15 +73,15 @@ MEANINGLESS = {
         *("deployment_framework", "flash_attention", "paged_attention", "pt2_compile"),
         *("master_addr", "master_port", "shard_uds_path", "speculator_name"),
     ],
-    "logs are plain text, and there is no tracing": ["json_output", "otlp_endpoint", "otlp_service_name"],
+    "there is no tracing": ["otlp_endpoint", "otlp_service_name"],
 }
 # Messages from below name our flags, and a user of this command needs TGIS's.
 SPELLINGS = {
     "--max-model-len": "--max-sequence-length",
     "--max-num-seqs": "--max-batch-size",
     "--tgis-max-new-tokens": "--max-new-tokens",
-    "--grpc-tls-cert": "--tls-cert-path",
-    "--grpc-tls-key": "--tls-key-path",
+    "--tls-cert": "--tls-cert-path",
+    "--tls-key": "--tls-key-path",
 }
 
 
@@ -131,9 +137,6 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
     )
     return options, GrpcOptions(
         grpc_port=given.grpc_port,
-        grpc_tls_cert=given.tls_cert_path,
-        grpc_tls_key=given.tls_key_path,
-        grpc_tls_client_ca=given.tls_client_ca_cert_path,
         tgis_max_new_tokens=given.max_new_tokens,
         tgis_exclude_stop_sequences=not given.default_include_stop_seqs,
         tgis_output_special_tokens=given.output_special_tokens,
@@ -143,7 +146,16 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
 def launch() -> None:
     given = parse()
     try:
+        same = {name: getattr(given, name) for name in ("log_requests", "log_exception_messages", "exit_timeout_secs")}
+        process.prepare_to_serve(running := ProcessOptions(log_format="json" if given.json_output else "text", **same))
         options, grpc = translate(given)
+        access = AccessOptions(
+            api_key=given.api_key,
+            allow_host=tuple(given.allow_host.split()),
+            tls_cert=given.tls_cert_path,
+            tls_key=given.tls_key_path,
+            tls_client_ca=given.tls_client_ca_cert_path,
+        )
         if given.host is None:
             log.warning("Unlike TGIS, this listens on loopback only. In a container, set FOREBAY_HOST=0.0.0.0.")
         # TGIS's images name their model folder this way. The hub's client reads its variable when first imported.
@@ -152,7 +164,7 @@ def launch() -> None:
         from forebay.cli.server import Doors, run
 
         host = "127.0.0.1" if given.host is None else given.host
-        run(given.model_name, options, Doors(host, given.port, grpc, monitoring_only=True))
+        run(given.model_name, options, Doors(host, given.port, grpc, access, running, monitoring_only=True))
     except StartupError as error:
         message = str(error)
         for ours, theirs in SPELLINGS.items():

@@ -1,13 +1,14 @@
 """What each of our commands does to its process before anything else."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable
 
+from forebay import logs
 from forebay.cli.signals import exit_at_once_on_signals
 from forebay.errors import ForebayError
 from forebay.memory import heap
+from forebay.options import ProcessOptions
 
 TGIS_SPELLINGS = ("PREFIX_STORE_PATH", "PROMPT_CACHE_SIZE_MB", "MAX_PROMPT_PREFIX_LENGTH")
 
@@ -20,10 +21,16 @@ def run(command: Callable[[], object]) -> None:
         del os.environ[name]
     for name in filter(os.environ.get, TGIS_SPELLINGS):
         os.environ.setdefault(f"FOREBAY_{name}", os.environ[name])
-    log = logging.getLogger("forebay")  # A handler on the root would repeat the hub client's warnings.
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
+    logs.set_up()
     try:
         command()
     except ForebayError as error:
-        sys.exit(f"forebay: {error}")
+        logs.log.error("forebay: %s", error)
+        sys.exit(1)
+
+
+def prepare_to_serve(options: ProcessOptions) -> None:
+    """Before the server's imports, since libraries read their variables and take the standard streams then."""
+    logs.choose(options.log_format, options.log_exception_messages)
+    for name in ("FOREBAY_API_KEY", "FOREBAY_ADMIN_KEY"):  # Models have no business with them.
+        os.environ.pop(name, None)

@@ -2,33 +2,41 @@
 
 import asyncio
 import gc
+import ipaddress
 import logging
 import resource
 import socket
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 import uvloop
 
+from forebay import logs
 from forebay.cli.signals import exit_at_once_on_signals
+from forebay.doors.access import Access
 from forebay.doors.http.answers import encode
 from forebay.doors.http.connections import BUFFER, Acceptor
+from forebay.doors.http.guard import guard
 from forebay.doors.openai.app import create_app
 from forebay.doors.openai.errors import explain
+from forebay.doors.tls import read_context
+from forebay.doors.traffic import STOPPING, Traffic
 from forebay.errors import StartupError
-from forebay.options import GrpcOptions, Options, RepositoryOptions, changed, flag
+from forebay.memory.limits import TLS_CONNECTION
+from forebay.options import AccessOptions, GrpcOptions, Options, ProcessOptions, RepositoryOptions, changed, flag
 from forebay.serving.site import Site, open_site
 
 if TYPE_CHECKING:
     from forebay.cli.wing import Wing
 
 log = logging.getLogger(__name__)
-DRAIN_SECONDS = 5
-STOPPING = "The server is stopping. Send the request again once it is back."
+LAST_WORDS_SECONDS = 1
+"""For errors to reach their clients after the deadline, and for gRPC's goodbyes."""
 IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and load balancers keep theirs, so that we never close one that they are about to use."""
 BACKLOG = 4096
@@ -40,15 +48,17 @@ class Doors:
     host: str
     port: int
     grpc: GrpcOptions = field(default_factory=GrpcOptions)
+    access: AccessOptions = field(default_factory=AccessOptions)
+    process: ProcessOptions = field(default_factory=ProcessOptions)
     monitoring_only: bool = False
-    """Whether the HTTP port has only /health and /metrics."""
+    """Whether the HTTP port is TGIS's: only probes and /metrics, and never TLS."""
 
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
 
 class Server(uvicorn.Server):
-    """On a signal, requests get a while to finish and then an error. A second signal does not wait."""
+    """On a signal, new work is refused, and the rest gets a while and then an error. A second signal does not wait."""
 
     def __init__(
         self,
@@ -56,12 +66,15 @@ class Server(uvicorn.Server):
         wing: "Wing | None",
         doors: Doors,
         listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        access: Access,
+        traffic: Traffic,
         timeout: float,
         stop_grpc: Stop | None,
     ) -> None:
         app = create_app(site, timeout, doors.monitoring_only)
         settings = uvicorn.Config(
-            wing.beside(app) if wing else app,
+            guard(wing.beside(app) if wing else app, access, traffic, self._explain),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -71,27 +84,28 @@ class Server(uvicorn.Server):
         )
         super().__init__(settings)
         self._site, self._wing, self._stop_grpc = site, wing, stop_grpc
-        self._drain = wing.repository.options.exit_timeout_secs if wing else DRAIN_SECONDS
+        self._traffic, self._drain = traffic, doors.process.exit_timeout_secs
         try:
             listener.listen(BACKLOG)
         except OSError as error:
             raise StartupError(f"The port was taken while the model loaded: {error.strerror}. Change --port.") from None
-        self._acceptor = Acceptor(
-            listener, site.ledger["connections"], settings, self.server_state, timeout, self._explain
-        )
+        account, size = site.ledger["connections"], site.limits.connection
+        self._acceptor = Acceptor(listener, account, size, settings, self.server_state, timeout, self._explain, tls)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.should_exit = True
+        self.should_exit = self._site.stopping = True
         exit_at_once_on_signals()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._acceptor.close()
         self._site.stopping = True
-        queued = any(service.ledger["queue"].used for service in self._site.services)
-        if self.server_state.tasks or queued or (self._wing and self._wing.repository.room.inputs.used):
+        if self._traffic.work:
             log.info("Stopping. Requests have %g s to finish; Ctrl-C again stops at once.", self._drain)
         deadline = asyncio.create_task(self._end_requests())
-        await asyncio.gather(super().shutdown(sockets), *[self._stop_grpc(self._drain + 1)] if self._stop_grpc else [])
+        await self._traffic.drain(self._drain + LAST_WORDS_SECONDS)
+        self._acceptor.close()
+        await asyncio.gather(
+            super().shutdown(sockets), *[self._stop_grpc(LAST_WORDS_SECONDS)] if self._stop_grpc else []
+        )
         deadline.cancel()
 
     async def _end_requests(self) -> None:
@@ -100,12 +114,13 @@ class Server(uvicorn.Server):
             service.link.end(STOPPING)
         if self._wing:
             self._wing.repository.refuse_waiting(STOPPING)
-        await asyncio.sleep(1)
-        for connection in list(self.server_state.connections):  # Its client has stopped sending or reading.
-            connection.transport.abort()
+        while True:
+            await asyncio.sleep(LAST_WORDS_SECONDS)
+            for connection in list(self.server_state.connections):  # Its client has stopped sending or reading.
+                connection.transport.abort()
 
-    def _explain(self, url: bytes, status: int, message: str) -> bytes:
-        return encode({"error": message}) if self._wing and url.startswith(b"/v2") else explain(status, message)
+    def _explain(self, path: str, status: int, message: str) -> bytes:
+        return encode({"error": message}) if self._wing and path.startswith("/v2") else explain(status, message)
 
 
 def run(
@@ -116,13 +131,20 @@ def run(
     repository: RepositoryOptions | None = None,
 ) -> None:
     async def serve() -> None:
+        asyncio.get_running_loop().set_exception_handler(_log_stray_error)
         async with AsyncExitStack() as held:
             site = await open_site(model, name, options, bool(open_grpc), sizes, held.enter_context(ExitStack()))
+            if tls:
+                site.limits = replace(site.limits, connection=TLS_CONNECTION)
+                log.info("With TLS there is room for %d HTTP connections.", site.limits.connections)
+            traffic = Traffic(lambda: site.stopping, doors.process.log_requests)
+            logs.handler.addFilter(traffic.stamp)
             wing = await held.enter_async_context(Wing(site, repository, options)) if repository else None
-            stop_grpc = await open_grpc(site, wing, options.client_timeout) if open_grpc else None
-            server = Server(site, wing, doors, listener, options.client_timeout, stop_grpc)
+            logs.expect_requests()
+            stop_grpc = await open_grpc(site, wing, access, traffic, options.client_timeout) if open_grpc else None
+            server = Server(site, wing, doors, listener, tls, access, traffic, options.client_timeout, stop_grpc)
             gc.freeze()  # Later collections then look only at what requests made.
-            url = f"http://{doors.address(listener.getsockname()[1])}"
+            url = f"http{'s' * bool(tls)}://{doors.address(listener.getsockname()[1])}"
             if wing:
                 log.info("Serving the repository at %s/v2", url)
             if site.main:
@@ -131,6 +153,8 @@ def run(
 
     repository, sizes = repository if repository and repository.model_repository else None, None
     _check_purpose(model, name, options, doors.grpc, repository)
+    tls = read_context(doors.access)
+    tls = None if doors.monitoring_only else tls
     if repository:  # Imported only if wanted, and before the runtime is measured.
         from forebay.cli.wing import Wing, read_sizes
 
@@ -139,6 +163,7 @@ def run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with ExitStack() as stack:
         listener, open_grpc = stack.enter_context(_bind(doors.host, doors.port, "--port")), None
+        access = _read_access(doors, listener)
         if doors.grpc.grpc_port is not None:
             if doors.grpc.grpc_port == listener.getsockname()[1]:
                 raise StartupError(f"--port and --grpc-port are both {doors.port}. Change one.")
@@ -146,6 +171,19 @@ def run(
                 doors, stack.enter_context(_bind(doors.host, doors.grpc.grpc_port, "--grpc-port"))
             )
         uvloop.run(serve())
+
+
+def _log_stray_error(_: object, context: dict[str, Any]) -> None:
+    """The usual handler would print the failed task, with its exception's message."""
+    log.error("%s", context["message"], exc_info=context.get("exception"))
+
+
+def _read_access(doors: Doors, listener: socket.socket) -> Access:
+    loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    access = Access(doors.access, doors.host, loopback)
+    if not (loopback or doors.access.api_key or doors.access.tls_client_ca):
+        log.warning("There is no --api-key, so whoever can reach %s can use this server.", doors.host)
+    return access
 
 
 def _check_purpose(
@@ -165,18 +203,21 @@ def _check_purpose(
         raise StartupError("With no MODEL, the repository has all the memory. Give --memory for --repository-memory.")
 
 
-def _prepare_grpc(doors: Doors, placeholder: socket.socket) -> Callable[[Site, "Wing | None", float], Awaitable[Stop]]:
+def _prepare_grpc(
+    doors: Doors, placeholder: socket.socket
+) -> Callable[[Site, "Wing | None", Access, Traffic, float], Awaitable[Stop]]:
     """Imported only if wanted, and before the runtime is measured."""
+    from forebay.doors.rpc.guard import Guard
     from forebay.doors.rpc.port import open_port, read_credentials
     from forebay.doors.tgis.door import Door
     from forebay.doors.tgis.schema import SERVICE
 
-    credentials, address = read_credentials(doors.grpc), doors.address(placeholder.getsockname()[1])
+    credentials, address = read_credentials(doors.access), doors.address(placeholder.getsockname()[1])
 
-    async def open_grpc(site: Site, wing: "Wing | None", timeout: float) -> Stop:
+    async def open_grpc(site: Site, wing: "Wing | None", access: Access, traffic: Traffic, timeout: float) -> Stop:
         placeholder.close()
         services = ({SERVICE: Door(site.main, doors.grpc).methods} if site.main else {}) | (wing.grpc() if wing else {})
-        server = await open_port(site, services, address, credentials, timeout)
+        server = await open_port(site, services, address, credentials, Guard(access, traffic), timeout)
         log.info("Serving gRPC on %s%s", address, " with TLS" if credentials else "")
         stop: Stop = server.stop
         return stop

@@ -4,7 +4,6 @@ It lives exactly as long as that socket is open, so it cannot outlast its parent
 """
 
 import gc
-import logging
 import math
 import os
 import signal
@@ -20,6 +19,7 @@ from typing import Any
 
 import msgspec
 
+from forebay import logs
 from forebay.backends.choice import choose, open_model
 from forebay.engine import policies
 from forebay.engine.guides import index_vocabulary
@@ -54,6 +54,7 @@ def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     engine.profiler = Profiler(settings.trace)
     send(Ready(footprint, heap.resident() - resident, step_seconds))
     gc.freeze()  # With PyTorch imported, a full collection would pause every stream for a tenth of a second.
+    logs.expect_requests()
     engine.serve(inbox, send, math.inf if footprint.gpu else brief.options.release_after)
 
 
@@ -64,7 +65,7 @@ def listen(link: socket.socket, inbox: SimpleQueue[Any]) -> None:
         while size := int.from_bytes(stream.read(LENGTH_BYTES)):
             inbox.put(messages.decode(stream.read(size)))
     except msgspec.DecodeError:
-        logging.exception("The engine cannot read a command.")
+        logs.log.exception("The engine cannot read a command.")
     finally:
         os.killpg(0, signal.SIGKILL)  # This process leads its own group, which includes a compiler if one is running.
 
@@ -73,7 +74,7 @@ def main() -> None:
     if os.getpgrp() != os.getpid():
         sys.exit("The engine must be started in a session of its own.")
     heap.keep_compact()
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    logs.follow_parent()
     link = socket.socket(fileno=int(sys.argv[1]))
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=listen, args=(link, inbox), daemon=True).start()

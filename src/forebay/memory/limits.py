@@ -5,6 +5,8 @@ from dataclasses import dataclass
 KIB, MIB = 1 << 10, 1 << 20
 CONNECTION, STREAM = 128 * KIB, 64 * KIB
 """An HTTP connection with its socket's buffers, and a gRPC call with its flow-control window."""
+TLS_CONNECTION = 2 * CONNECTION
+"""With OpenSSL's state and records, or the longest greeting that a client may announce."""
 QUEUED_CALL = 32 * KIB
 """A gRPC call that has been read, and waits in a repository's queue."""
 GRPC_CONNECTION, GRPC_BACKLOG_CALL = 32 * KIB, 16 * KIB
@@ -83,6 +85,7 @@ class Limits:
     tensor_body: int = 0
     tensor_message: int = 0
     """The largest inference request to a repository, over HTTP and over gRPC."""
+    connection: int = CONNECTION
 
     @property
     def body(self) -> int:
@@ -95,7 +98,7 @@ class Limits:
 
     @property
     def connections(self) -> int:
-        return self.accounts["connections"] // CONNECTION
+        return self.accounts["connections"] // self.connection
 
     @property
     def streams(self) -> int:

@@ -16,6 +16,7 @@ from typing import Any
 from forebay.pipelines import wire
 from forebay.pipelines.room import Room, Tally, Ticket
 from forebay.pipelines.tensors import Blob
+from forebay.tether import tether
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front to handle.
             )
+        self._tether = tether(self._process.pid)
         self._receive, self._lost, self._loop = receive, lost, asyncio.get_running_loop()
         self._unpacker = wire.Unpacker(wire.ToFront)
         self._unsent: deque[tuple[memoryview, list[Blob]]] = deque()
@@ -108,6 +110,7 @@ class WorkerProcess:
         self._loop.remove_writer(self._link)
         os.close(self._exit)
         self._link.close()
+        self._tether.close()
         self._unsent.clear()
         self._unpacker.clear()
         self.charge.set(0)

@@ -15,6 +15,7 @@ from forebay.errors import InvalidRequest
 from forebay.memory.ledger import Account
 from forebay.memory.limits import KIB, QUICK_VETTING, VETTER
 from forebay.sizes import format_size
+from forebay.tether import tether
 from forebay.text.grammars import Grammar, Verdict
 
 QUICK_LENGTH, QUICK_SECONDS, PATIENT_SECONDS = 32 * KIB, 0.1, 3
@@ -104,6 +105,7 @@ class _Lane:
             )
         self._running.callback(process.wait)
         self._running.callback(process.kill)
+        self._running.enter_context(tether(process.pid))
         reader, writer = await asyncio.open_connection(sock=ours.dup())
         self._running.enter_context(closing(writer))
         return reader, writer

@@ -2,21 +2,23 @@
 
 import asyncio
 import socket
+import ssl
 import struct
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 import httptools
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from forebay.doors.http.encrypted import Encrypted
+from forebay.doors.http.guard import Explain
+from forebay.doors.traffic import ID, new_id
 from forebay.errors import EngineFailure
 from forebay.memory.ledger import Account, Charge
-from forebay.memory.limits import CONNECTION
 
 BUFFER = 16 << 10
 """Of a socket, each way. Linux doubles it, and left alone would let it grow to megabytes."""
@@ -30,22 +32,25 @@ FULL = "The server has no room for another connection. Retry shortly."
 
 
 class Acceptor:
-    """`explain` makes the body of an error from its URL, if that is known, its status and its message."""
+    """Each connection is charged `size` bytes of the account."""
 
     def __init__(
         self,
         listener: socket.socket,
         account: Account,
+        size: int,
         config: Config,
         state: ServerState,
         timeout: float,
-        explain: Callable[[bytes, int, str], bytes],
+        explain: Explain,
+        tls: ssl.SSLContext | None,
     ) -> None:
         self.config, self.state, self.timeout, self.explain = config, state, timeout, explain
         self.idle: dict[Connection, float] = {}
         """Since when, longest first."""
         self._listener, self._account, self._loop = listener, account, asyncio.get_running_loop()
-        self._room = {False: account.limit // CONNECTION - VISITORS, True: VISITORS}
+        self._size, self._tls = size, tls
+        self._room = {False: account.limit // size - VISITORS, True: VISITORS}
         self._opening: set[asyncio.Task[None]] = set()
         self._pause: asyncio.TimerHandle | None = None
         listener.setblocking(False)
@@ -57,6 +62,8 @@ class Acceptor:
             self._pause = None
         self._loop.remove_reader(self._listener)
         self._listener.close()
+        for task in self._opening:
+            task.cancel()
 
     def vacate(self, visitor: bool) -> None:
         self._room[visitor] += 1
@@ -95,8 +102,8 @@ class Acceptor:
     async def _open(self, link: socket.socket, visitor: bool) -> None:
         charge = None
         with suppress(EngineFailure):  # A stuck engine gives no pages back, and /health has to be able to say so.
-            charge = await self._account.reserve(CONNECTION)
-        connection = Connection(self, charge, visitor)
+            charge = await self._account.reserve(self._size)
+        connection = TlsConnection(self, charge, visitor, self._tls) if self._tls else Connection(self, charge, visitor)
         try:
             await self._loop.connect_accepted_socket(lambda: connection, link)
         except OSError:
@@ -123,9 +130,11 @@ class Connection(HttpToolsProtocol):
             self._timers["visit"] = self.loop.call_later(VISIT_SECONDS, self.evict)
         else:
             self._acceptor.idle[self] = time.monotonic()
+            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._unset_keepalive_if_required()
         self.app = self.config.loaded_app  # Or only a collection could free this object.
         if self._request:
             self._request.cancel()
@@ -150,7 +159,6 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._deaf:
             return
-        self._unset_keepalive_if_required()
         self._since_body += len(data)
         try:
             try:
@@ -163,6 +171,7 @@ class Connection(HttpToolsProtocol):
             self._refuse_head()
 
     def on_message_begin(self) -> None:
+        self._unset_keepalive_if_required()  # Not on any byte: the body of a refused request could trickle for ever.
         if self.cycle and not self.cycle.response_complete:
             # uvicorn would queue pipelined requests without limit. Closing tells their client to send them again.
             self._deaf, self.cycle.keep_alive = True, False
@@ -260,8 +269,28 @@ class Connection(HttpToolsProtocol):
         if self.cycle and not self.cycle.response_complete:  # The fault is in its body, and it has its own answer.
             self.transport.abort()
             return
-        body = self._acceptor.explain(self.url, status, message)
+        body = self._acceptor.explain(self.url.decode("latin-1"), status, message)
         head = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", "content-type: application/json", "connection: close"]
-        head += [f"content-length: {len(body)}", *["retry-after: 1"] * (status == 429)]
+        head += [f"content-length: {len(body)}", f"{ID}: {new_id()}", *["retry-after: 1"] * (status == 429)]
         self.transport.write("\r\n".join([*head, "", ""]).encode() + body)
         self._timers["linger"] = self.loop.call_later(VISIT_SECONDS, self.transport.abort)
+
+
+class TlsConnection(Connection):
+    """It has its place, and can lose it, from before its handshake."""
+
+    def __init__(self, acceptor: Acceptor, charge: Charge | None, visitor: bool, context: ssl.SSLContext) -> None:
+        super().__init__(acceptor, charge, visitor)
+        self._context = context
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._tls = Encrypted(transport, self._context)
+        super().connection_made(cast(asyncio.Transport, self._tls))
+        self._timers["handshake"] = self.loop.call_later(self._acceptor.timeout, transport.abort)
+
+    def data_received(self, data: bytes) -> None:
+        clear = self._tls.decrypt(data)
+        if self._tls.established and (timer := self._timers.pop("handshake", None)):
+            timer.cancel()
+        if clear:
+            super().data_received(clear)

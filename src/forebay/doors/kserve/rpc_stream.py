@@ -13,7 +13,8 @@ from forebay.doors.kserve.control import Control
 from forebay.doors.kserve.inference import Inference
 from forebay.doors.kserve.messages import Received, write_response, write_stream_error
 from forebay.doors.rpc.calls import Call
-from forebay.pipelines.failure import Failure
+from forebay.doors.traffic import STOPPING
+from forebay.pipelines.failure import Code, Failure
 from forebay.pipelines.model import Model
 from forebay.pipelines.queue import Queue
 from forebay.pipelines.request import Request, Response
@@ -79,6 +80,8 @@ class Stream:
         try:
             received = Received(data, self._ticket)
             id = received.message.id[:1024]
+            if self._call.traffic.stopping():
+                raise Failure(Code.UNAVAILABLE, STOPPING)
             with received.begin(self._control) as inference:
                 received.fill(inference)
                 empty_final = bool(inference.parameters.pop(EMPTY_FINAL, False))
@@ -89,6 +92,7 @@ class Stream:
         self._backlog.add(request, inference.model.queue)
         own = self._unanswered[inference.model.name]
         own[request] = task = tasks.create_task(self._answer(inference, request, empty_final))
+        self._call.traffic.track(task)
         task.add_done_callback(lambda _: request.cancel())
         task.add_done_callback(lambda _: own.pop(request))
         return True

@@ -10,7 +10,14 @@ from forebay.doors.http.answers import encode, json_response
 from forebay.errors import EngineFailure, InvalidRequest, Overloaded, TooLarge, UnknownModel
 
 STATUSES = {UnknownModel: 404, InvalidRequest: 400, TooLarge: 400, Overloaded: 429, EngineFailure: 503}
-TYPES = {404: "not_found_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 
 
 def error_body(error: Exception) -> dict[str, Any]:

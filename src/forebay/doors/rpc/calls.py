@@ -13,7 +13,9 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from forebay.doors.rpc.guard import Respond
 from forebay.doors.rpc.hang_up import hang_up
+from forebay.doors.traffic import Traffic
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.limits import PROTOBUF_PARSING, REPLY_COPIES, SLOWEST, STREAM, Limits
@@ -51,7 +53,10 @@ class Call:
     """Its place among the open calls. A door that charges it elsewhere may release that."""
     result = b""
 
-    def __init__(self, context: Any, ledger: Ledger, limits: Limits, port: int, timeout: float) -> None:
+    def __init__(
+        self, context: Any, ledger: Ledger, limits: Limits, traffic: Traffic, port: int, timeout: float
+    ) -> None:
+        self.traffic = traffic
         self.context, self.parsed = context, ExitStack()
         """Holds the charge for the last message received. Close it once nothing refers to that."""
         self._ledger, self._limits, self._port, self._timeout = ledger, limits, port, timeout
@@ -152,7 +157,9 @@ class Unary:
         return self.method(call)
 
 
-def handler(method: Callable[[Call], Awaitable[None]], site: Site, port: int, timeout: float) -> Any:
+def handler(
+    method: Callable[[Call], Awaitable[None]], site: Site, traffic: Traffic, port: int, timeout: float
+) -> Respond:
     ledger, limits, streams = site.ledger, site.limits, site.ledger["streams"]
 
     async def serve(call: Call) -> None:
@@ -174,8 +181,7 @@ def handler(method: Callable[[Call], Awaitable[None]], site: Site, port: int, ti
         return None
 
     async def respond(_: object, context: Any) -> bytes | None:
-        await serve(call := Call(context, ledger, limits, port, timeout))
-        return call.result if unary else None
+        await serve(call := Call(context, ledger, limits, traffic, port, timeout))
+        return call.result if isinstance(method, Unary) else None
 
-    unary = isinstance(method, Unary)
-    return (grpc.stream_unary_rpc_method_handler if unary else grpc.stream_stream_rpc_method_handler)(respond)
+    return respond

@@ -1,15 +1,16 @@
 """The gRPC server: its TLS, and its bounds on what arrives before a call reaches us."""
 
-import ssl
+import codecs
 from typing import Any
 
 import grpc
 
-from forebay.doors.rpc.calls import handler
+from forebay.doors.rpc.calls import Unary, handler
+from forebay.doors.rpc.guard import Guard
 from forebay.doors.rpc.standard import Methods, standard_services
 from forebay.errors import StartupError
 from forebay.memory.limits import QUEUED_CALL
-from forebay.options import GrpcOptions
+from forebay.options import AccessOptions
 from forebay.serving.site import Site
 
 WINDOW = 8 << 10
@@ -18,25 +19,15 @@ MOST_METADATA = 8 << 10
 IDLE_CONNECTION_MS = 300_000
 
 
-def read_credentials(options: GrpcOptions) -> Any:
-    """None without TLS. Python's ssl reads the files first, since gRPC would say only that it could not listen."""
-    cert, key, authority = options.grpc_tls_cert, options.grpc_tls_key, options.grpc_tls_client_ca
-    if not (cert and key):
-        return None
-    context, suspect = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), f"the certificate {cert} with the key {key}"
-    try:
-        context.load_cert_chain(cert, key, password="")
-        if authority:
-            suspect = f"the client CA {authority}"
-            context.load_verify_locations(authority)
-    except OSError as error:
-        raise StartupError(f"Cannot use {suspect}: {error.strerror}. Give matching, unencrypted PEM files.") from None
-    pair = key.read_bytes(), cert.read_bytes()
-    return grpc.ssl_server_credentials([pair], authority and authority.read_bytes(), bool(authority))
+def read_credentials(options: AccessOptions) -> Any:
+    """None without TLS. Unlike OpenSSL, gRPC cannot read past a byte order mark."""
+    files = options.tls_key, options.tls_cert, options.tls_client_ca
+    key, cert, authority = (path and path.read_bytes().removeprefix(codecs.BOM_UTF8) for path in files)
+    return grpc.ssl_server_credentials([(key, cert)], authority, bool(authority)) if cert else None
 
 
 async def open_port(
-    site: Site, doors: dict[Any, Methods], address: str, credentials: Any, timeout: float
+    site: Site, doors: dict[Any, Methods], address: str, credentials: Any, guard: Guard, timeout: float
 ) -> grpc.aio.Server:
     """`doors` maps each service's descriptor to its methods."""
     limits = site.limits
@@ -66,7 +57,16 @@ async def open_port(
         raise StartupError(f"Cannot listen on {address}. Change --grpc-port.") from None
     services = {door.full_name: methods for door, methods in doors.items()}
     for name, methods in (services | standard_services(site, list(doors))).items():
-        handlers = {method: handler(serve, site, port, timeout) for method, serve in methods.items()}
+        handlers = {}
+        for method, serve in methods.items():
+            wrap = (
+                grpc.stream_unary_rpc_method_handler
+                if isinstance(serve, Unary)
+                else grpc.stream_stream_rpc_method_handler
+            )
+            handlers[method] = wrap(
+                guard.around(f"/{name}/{method}", handler(serve, site, guard.traffic, port, timeout))
+            )
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
     await server.start()
     return server

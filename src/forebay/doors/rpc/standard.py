@@ -45,7 +45,7 @@ def standard_services(site: Site, others: list[Any]) -> dict[str, Methods]:
         while True:
             if (now := health() if known else Health(status=Health.SERVICE_UNKNOWN)) != told:
                 await call.reply(told := now)
-            if site.stopping:
+            if site.stopping and told != Health(status=Health.SERVING):
                 return
             await asyncio.sleep(WATCH_SECONDS)
 

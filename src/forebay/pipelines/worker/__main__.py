@@ -1,17 +1,14 @@
-"""`python -m forebay.pipelines.worker FD`, where FD is its end of a socket pair. It ends when that closes."""
+"""`python -m forebay.pipelines.worker FD`, where FD is its end of a socket pair. It ends with its parent."""
 
 import os
-import select
-import signal
 import socket
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
+from forebay import logs
 from forebay.pipelines import wire
 from forebay.pipelines.failure import Code, Failure
 from forebay.pipelines.worker.line import Line
@@ -61,7 +58,7 @@ def execute(runtime: Runtime, line: Line, batch: list[wire.Work]) -> None:
 def explain(error: BaseException) -> str:
     if isinstance(error, Failure):
         return str(error)
-    traceback.print_exception(error)
+    logs.log.error("A model failed.", exc_info=error)
     return f"{type(error).__name__}: {error}".encode(errors="replace").decode()
 
 
@@ -72,6 +69,7 @@ def obey(runtime: Runtime, line: Line) -> bool:
                 execute(runtime, line, batch)
         case wire.Initialize(arguments):
             runtime.initialize(arguments)
+            logs.expect_requests()
             line.send(wire.Health(True))
         case wire.Probe():
             line.send(wire.Health(runtime.healthy()))
@@ -81,20 +79,12 @@ def obey(runtime: Runtime, line: Line) -> bool:
     return True
 
 
-def end_with(link: socket.socket) -> None:
-    """Even in the middle of an execution, and with any processes that the model has started."""
-    hang_up = select.poll()
-    hang_up.register(link, select.POLLRDHUP)
-    hang_up.poll()
-    os.killpg(0, signal.SIGKILL)
-
-
 def main() -> None:
     if os.getpgrp() != os.getpid():
         sys.exit("A worker must be started in a session of its own.")
     link = socket.socket(fileno=int(sys.argv.pop()))  # A model may parse the arguments.
     link.set_inheritable(False)
-    threading.Thread(target=end_with, args=(link,), daemon=True).start()
+    logs.follow_parent()
     line = Line(link)
     try:
         order = line.next_order()

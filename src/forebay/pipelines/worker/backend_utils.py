@@ -3,9 +3,8 @@
 import asyncio
 import io
 import json
-import sys
+import logging
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from forebay import logs
 from forebay.pipelines import tensors, wire
 from forebay.pipelines.failure import Code
 from forebay.pipelines.worker.auto_complete import ModelConfig as ModelConfig
@@ -189,7 +189,7 @@ class InferenceResponseSender:
 
 def _fail_unanswered(senders: list[InferenceResponseSender], error: BaseException | None) -> None:
     if error:
-        traceback.print_exception(error)
+        logs.log.error("A model failed.", exc_info=error)
         failure = InferenceResponse(error=TritonError(f"{type(error).__name__}: {error}"))
         for sender in senders:
             if not sender._closed:
@@ -297,7 +297,8 @@ class Logger:
     @staticmethod
     def log(message: str, level: str = INFO) -> None:
         if level != Logger.VERBOSE:
-            print(f"{context.folder.parent.name} ({level}): {message}", file=sys.stderr, flush=True)
+            number = logging.getLevelNamesMapping().get(level.upper(), logging.INFO)
+            logs.log.getChild("model").log(number, "%s (%s): %s", context.folder.parent.name, level, message)
 
     @staticmethod
     def log_info(message: str) -> None:
