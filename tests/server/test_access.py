@@ -147,7 +147,7 @@ def test_a_refusal_waits_for_no_body(keyed):
 def test_changes_are_off_beyond_loopback(tmp_path):
     (folder := Folder(tmp_path)).python("echo")
     with Server("--model-repository", tmp_path, "--grpc-port", 0, "--host", "0.0.0.0") as server:
-        server.ready().grpc_address = server.grpc_address.replace("0.0.0.0", "127.0.0.1")
+        server.grpc_address = server.ready().grpc_address.replace("0.0.0.0", "127.0.0.1")
         triton = Triton(server, folder)
         with triton.grpc, triton.http:
             assert triton.infer("echo", ints(1)).tolist() == [1] and "no --api-key" in server.log

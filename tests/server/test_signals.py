@@ -37,13 +37,14 @@ def test_sigterm_turns_readiness_off_and_waits_only_for_work(tiny, tmp_path):
         with folder.shut("echo"):
             triton.send("echo", ints(1))
             until(lambda: folder.notes("echo"))
+            next(generating := client.stream(new=500, stopping={"min_new_tokens": 500}))
+            streaming = server.complete(stream=True, max_tokens=500, ignore_eos=True)
             server.engine.suspend()
-            next(generating := client.stream())
-            streaming = server.complete(stream=True)
             server.process.terminate()
             until(lambda: "Stopping" in server.log)
             server.engine.resume()
-            assert len(list(streaming)) == 16 and list(generating)[-1].generated_token_count == 20
+            assert list(streaming)[-1].choices[0].finish_reason == "length"
+            assert list(generating)[-1].generated_token_count == 500
 
             assert [server.http.get(path).status_code for path in ("/health", "/v2/health/ready")] == [503] * 2
             assert [server.http.get(path).status_code for path in ("/live", "/v2/health/live", "/metrics")] == [200] * 3

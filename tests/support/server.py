@@ -111,9 +111,9 @@ class Server:
     def ready(self, key=None, verify=True):
         def announced():
             assert self.process.poll() is None, self.log
-            return re.search(r"Serving (.+) at (https?://(.+):(\d+))/", self.log)
+            return re.search(r"Serving .+ at (https?://(.+):(\d+))/", self.log)
 
-        self.name, self.url, host, port = until(announced).groups()
+        self.url, host, port = until(announced).groups()
         self.address = host, int(port)
         self.grpc_address = (grpc := re.search(r"Serving gRPC on (\S+:\d+)", self.log)) and grpc[1]
         self.engine = next(iter(self.front.children()), None)
@@ -124,6 +124,7 @@ class Server:
             base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=PATIENCE, http_client=transport
         )
         assert self.http.get("/health").status_code == 200
+        self.name = re.findall(r"Serving (.+) at http", self.log)[-1]  # A repository is announced before MODEL.
         return self
 
     def complete(self, prompt="Once upon a time", stream=False, **fields):

@@ -13,7 +13,7 @@ from forebay.options import Options, read_size
 from forebay.serving.adapters import AdapterPlan
 from forebay.serving.startup import Planner, brief_of
 
-RUNTIME, GRPC_RUNTIME, TORCH_RUNTIME, PER_WORD = 120 * MIB, 24 * MIB, 200 * MIB, 900
+RUNTIME, GRPC_RUNTIME, TORCH_RUNTIME, PER_WORD = 128 * MIB, 24 * MIB, 200 * MIB, 900
 """Fitted to what servers measure, in bytes: the two processes, two libraries, and each entry of the vocabulary."""
 
 
