@@ -76,6 +76,7 @@ def test_a_wrong_input(triton, change, cause):
         ({"outputs": [{"name": "Z"}]}, 400, "no output 'Z'"),
         ({"outputs": [{"name": "Y", "parameters": {"classification": -1}}]}, 400, "classification"),
         ({"outputs": [{"name": "Y", "parameters": {"shared_memory_region": "a"}}]}, 501, "shared_memory_region"),
+        ({"outputs": [{"name": "Y", "parameters": {"colour": "a"}}]}, 400, "no parameter 'colour'"),
         ({"parameters": {"priority": -1}}, 400, "priority"),
         ({"parameters": {"a": 2**64}}, 400, "parameters"),
         ({"parameters": {"sequence_id": 4}}, 501, "sequence"),

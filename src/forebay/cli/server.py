@@ -72,7 +72,7 @@ class Server(uvicorn.Server):
         timeout: float,
         stop_grpc: Stop | None,
     ) -> None:
-        app = create_app(site, timeout, doors.monitoring_only)
+        app = create_app(site, timeout, doors.monitoring_only, wing)
         settings = uvicorn.Config(
             guard(wing.beside(app) if wing else app, access, traffic, self._explain),
             lifespan="off",

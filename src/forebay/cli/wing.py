@@ -6,8 +6,10 @@ from typing import Any, Self
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forebay.doors.kserve.routes import create_app
+from forebay.doors.kserve.routes import create_app, create_routes
 from forebay.doors.kserve.rpc import SERVICE, Door
+from forebay.doors.page.status import Stock
+from forebay.doors.page.stock import read_stock
 from forebay.doors.rpc.standard import Methods
 from forebay.errors import StartupError
 from forebay.memory.limits import KIB, RepositorySizes
@@ -37,8 +39,9 @@ def read_sizes(options: RepositoryOptions) -> RepositorySizes:
 
 class Wing:
     def __init__(self, site: Site, given: RepositoryOptions, options: Options) -> None:
-        self._site, self._timeout = site, options.client_timeout
+        self._site = site
         self.repository = Repository(given, site, options.threads or usable_cores())
+        self.routes = create_routes(site, self.repository, options.client_timeout)
         site.collectors.append(partial(collect, self.repository))
 
     async def __aenter__(self) -> Self:
@@ -53,12 +56,15 @@ class Wing:
         await self.repository.close()
 
     def beside(self, other: ASGIApp) -> ASGIApp:
-        own = create_app(self._site, self.repository, self._timeout)
+        own = create_app(self.routes)
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             await (own if scope["path"].startswith("/v2") else other)(scope, receive, send)
 
         return app
+
+    def stock(self) -> Stock:
+        return read_stock(self.repository)
 
     def grpc(self) -> dict[Any, Methods]:
         return {SERVICE: Door(self._site, self.repository).methods}

@@ -6,6 +6,7 @@ which may be a stream that is waiting for it.
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from forebay.pipelines.admission import Admitting
@@ -64,6 +65,11 @@ class Ensemble(Admitting):
     @property
     def streams(self) -> int:
         return self.graph.streams
+
+    @property
+    def held(self) -> Counter[Step]:
+        """The requests that wait for their turn at each step."""
+        return Counter(turn.step for turn in self._turns.values())
 
     def load_figures(self) -> dict[str, int]:
         return super().load_figures() | {"admits": self.admits, "admits_bytes": self.most_bytes}

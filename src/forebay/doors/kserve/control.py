@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
 
+from forebay.doors.openapi import VERSION
 from forebay.pipelines.failure import Code, Failure, invalid, quoted
 from forebay.pipelines.model import Model
 from forebay.pipelines.repository import Repository
@@ -16,7 +16,7 @@ EXTENSIONS = (
     "binary_tensor_data classification model_configuration model_repository model_repository(unload_dependents) "
     "parameters schedule_policy statistics"
 )
-FILE, VERSION = "file:", metadata.version("forebay")
+FILE = "file:"
 
 
 def unimplemented(extension: str) -> Failure:

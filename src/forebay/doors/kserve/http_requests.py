@@ -29,7 +29,7 @@ class Input(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     datatype: str
     shape: tuple[int, ...]
-    data: Raw = Raw()
+    data: Raw = msgspec.field(default_factory=Raw)  # A plain default would have to be JSON, for the schema.
     parameters: dict[str, Scalar] | None = None
 
 

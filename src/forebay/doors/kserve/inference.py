@@ -115,4 +115,6 @@ class Inference:
 
 def _refuse(parameters: Iterable[str], side: str) -> None:
     for name in parameters:
-        raise Failure(Code.UNSUPPORTED, f"The {side} parameter {quoted(name)} is not implemented. Leave it out.")
+        if name.startswith("shared_memory_"):
+            raise Failure(Code.UNSUPPORTED, f"The {side} parameter {quoted(name)} is not implemented. Leave it out.")
+        raise invalid(f"An {side} has no parameter {quoted(name)}. Leave it out.")

@@ -5,22 +5,25 @@ import logging
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.routing import Route, Router
+from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forebay.doors.http.answers import json_response, send_json, send_parts
+from forebay.doors.kserve import shapes
 from forebay.doors.kserve.control import FILE, Control, Json, unimplemented
 from forebay.doors.kserve.http_inference import Inferences
-from forebay.doors.kserve.http_requests import read_settings, receive
+from forebay.doors.kserve.http_requests import Infer, read_settings, receive
+from forebay.doors.openapi import EVENTS, Described, Operation
 from forebay.errors import InvalidRequest
 from forebay.pipelines.config import as_dict
 from forebay.pipelines.failure import Code, Failure, invalid, quoted
-from forebay.pipelines.limits import Count, PoolName
+from forebay.pipelines.limits import Count, Limits, PoolName
 from forebay.pipelines.repository import Repository
 from forebay.pipelines.room import Tally, Ticket
 from forebay.serving.site import Site
@@ -132,39 +135,66 @@ class Endpoint:
         await self.handle(Request(scope, receive), send)
 
 
-def create_app(site: Site, repository: Repository, timeout: float) -> ASGIApp:
+def create_routes(site: Site, repository: Repository, timeout: float) -> list[Described]:
     def call(method: Callable[[Request], Awaitable[object]]) -> Handler:
         async def handle(request: Request, send: Send) -> None:
             await (send_parts(send, (), {}) if (answer := await method(request)) is None else send_json(send, answer))
 
         return handle
 
-    def of_model(suffix: str, handle: Handler, methods: str) -> list[tuple[str, Handler, str]]:
-        return [(f"/v2/models/{{name}}{version}{suffix}", handle, methods) for version in ("", "/versions/{version}")]
+    def route(path: str, handle: Handler, *operations: Operation) -> Described:
+        return Described(path, Endpoint(handle), shapes.KSERVE, *operations)
 
+    def of_model(suffix: str, handle: Handler, operation: Operation) -> list[Described]:
+        return [route(f"/v2/models/{{name}}{v}{suffix}", handle, operation) for v in ("", "/versions/{version}")]
+
+    get, put, delete = (partial(Operation, method) for method in ("GET", "PUT", "DELETE"))
+    post, order = partial(Operation, "POST"), partial(Operation, "POST", optional=True)
     control = Control(site, repository)
     calls, inferences = Calls(control, timeout), Inferences(control, timeout)
-    routes = [
-        *of_model("/infer", inferences.infer, "POST"),
-        *of_model("/generate", inferences.generate, "POST"),
-        *of_model("/generate_stream", inferences.generate_stream, "POST"),
-        ("/v2", call(calls.server), "GET"),
-        ("/v2/health/live", call(calls.live), "GET"),
-        ("/v2/health/ready", call(calls.ready), "GET"),
-        ("/v2/models/stats", call(calls.statistics), "GET"),
-        *of_model("", call(calls.metadata), "GET"),
-        *of_model("/ready", call(calls.model_ready), "GET"),
-        *of_model("/config", call(calls.config), "GET"),
-        *of_model("/stats", call(calls.statistics), "GET"),
-        ("/v2/models/{name}/limits", call(calls.limits), "GET PUT DELETE"),
-        ("/v2/resources", call(calls.pools), "GET"),
-        ("/v2/resources/{pool}", call(calls.pool), "GET PUT DELETE"),
-        ("/v2/repository/index", call(calls.index), "POST"),
-        ("/v2/repository/models/{name}/load", call(calls.load), "POST"),
-        ("/v2/repository/models/{name}/unload", call(calls.unload), "POST"),
+    return [
+        *of_model(
+            "/infer", inferences.infer, post("Run a model", shapes.Inferred, Infer, ("application/octet-stream",))
+        ),
+        *of_model(
+            "/generate", inferences.generate, post("Run a model on plain JSON", shapes.Generated, shapes.Generate)
+        ),
+        *of_model(
+            "/generate_stream",
+            inferences.generate_stream,
+            post("Stream a model's responses", None, shapes.Generate, (EVENTS,)),
+        ),
+        route("/v2", call(calls.server), get("Describe the server", shapes.ServerMetadata)),
+        route("/v2/health/live", call(calls.live), get("Whether the server is live")),
+        route("/v2/health/ready", call(calls.ready), get("Whether every model is ready")),
+        route("/v2/models/stats", call(calls.statistics), get("Every model's statistics", shapes.Statistics)),
+        *of_model("", call(calls.metadata), get("Describe a model", shapes.ModelMetadata)),
+        *of_model("/ready", call(calls.model_ready), get("Whether a model is ready")),
+        *of_model("/config", call(calls.config), get("A model's config", shapes.ModelConfig)),
+        *of_model("/stats", call(calls.statistics), get("A model's statistics", shapes.Statistics)),
+        route(
+            "/v2/models/{name}/limits",
+            call(calls.limits),
+            get("A model's limits and load", shapes.LimitsAndLoad),
+            put("Change some of a model's limits", shapes.LimitsAndLoad, Limits, optional=True),
+            delete("Return to the config's limits", shapes.LimitsAndLoad),
+        ),
+        route("/v2/resources", call(calls.pools), get("List resource pools", dict[str, shapes.PoolUse])),
+        route(
+            "/v2/resources/{pool}",
+            call(calls.pool),
+            get("A pool's size and use", shapes.PoolUse),
+            put("Set a pool's size", shapes.PoolUse, Pool),
+            delete("Forget the size that was set"),
+        ),
+        route("/v2/repository/index", call(calls.index), order("List the repository", list[shapes.IndexEntry], Index)),
+        route("/v2/repository/models/{name}/load", call(calls.load), order("Load or reload a model", None, Parameters)),
+        route("/v2/repository/models/{name}/unload", call(calls.unload), order("Unload a model", None, Parameters)),
     ]
-    table = [Route(path, Endpoint(handle), methods=methods.split()) for path, handle, methods in routes]
-    router = Router(table, redirect_slashes=False, default=_no_route)
+
+
+def create_app(routes: list[Described]) -> ASGIApp:
+    router = Router(routes, redirect_slashes=False, default=_no_route)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = router  # So that it raises for a wrong method, and leaves the answer to us.

@@ -5,40 +5,74 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import cache, partial
+from typing import Any, Generic, Protocol, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from forebay.doors.http.answers import KEEP_ALIVE_SECONDS, json_response, send_events, send_json, send_parts
 from forebay.doors.http.bodies import BodyReader
-from forebay.doors.openai import loras, prompted
+from forebay.doors.openai import loras, prompted, shapes
 from forebay.doors.openai.answers import Answer, Json
 from forebay.doors.openai.embeddings import Embed, Vectors, embed
 from forebay.doors.openai.errors import error_response
 from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Tokenize
 from forebay.doors.openai.response_requests import CreateResponse
+from forebay.doors.openapi import EVENTS, Described, Operation, document
+from forebay.doors.page.routes import page_routes
+from forebay.doors.page.status import Status, Stock, read_status
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest
 from forebay.serving.service import Service
 from forebay.serving.site import Site
 
 B = TypeVar("B", bound=Body)
 Reply = Answer | Vectors | Json | str
-POSTS: dict[str, tuple[type[Body], Callable[[Service, Any, ExitStack], Awaitable[Reply]]]] = {
-    "/v1/chat/completions": (ChatCompletion, prompted.chat),
-    "/v1/completions": (Completion, prompted.complete),
-    "/v1/responses": (CreateResponse, prompted.respond),
-    "/v1/embeddings": (Embed, embed),
-    "/v1/load_lora_adapter": (loras.Load, loras.load),
-    "/v1/unload_lora_adapter": (loras.Unload, loras.unload),
-    "/tokenize": (Tokenize, prompted.tokenize),
-    "/detokenize": (Detokenize, prompted.detokenize),
+_HELLO, _EVENTS, _TEXT = [{"role": "user", "content": "Hello"}], (EVENTS,), ("text/plain",)
+_post, _get = partial(Operation, "POST"), partial(Operation, "GET")
+POSTS: dict[str, tuple[Callable[[Service, Any, ExitStack], Awaitable[Reply]], Operation]] = {
+    "/v1/chat/completions": (
+        prompted.chat,
+        _post("Reply to a chat", shapes.ChatResult, ChatCompletion, _EVENTS, {"messages": _HELLO, "max_tokens": 8}),
+    ),
+    "/v1/completions": (
+        prompted.complete,
+        _post("Continue a text", shapes.CompletionResult, Completion, _EVENTS, {"prompt": "Once upon a time"}),
+    ),
+    "/v1/responses": (
+        prompted.respond,
+        _post(
+            "Respond, and store nothing",
+            shapes.ResponseResult,
+            CreateResponse,
+            _EVENTS,
+            {"input": "Hello", "max_output_tokens": 8},
+        ),
+    ),
+    "/v1/embeddings": (embed, _post("Embed texts", shapes.EmbeddingList, Embed, example={"input": "Hello"})),
+    "/v1/load_lora_adapter": (loras.load, _post("Load a LoRA adapter", None, loras.Load, _TEXT)),
+    "/v1/unload_lora_adapter": (loras.unload, _post("Unload a LoRA adapter", None, loras.Unload, _TEXT)),
+    "/tokenize": (
+        prompted.tokenize,
+        _post("Tokenize a text or a chat", shapes.Tokens, Tokenize, example={"prompt": "Hello"}),
+    ),
+    "/detokenize": (
+        prompted.detokenize,
+        _post("Spell tokens", shapes.Detokenized, Detokenize, example={"tokens": [72, 105]}),
+    ),
 }
+
+
+class Annex(Protocol):
+    """A model repository, whose routes are served beside these."""
+
+    routes: list[Described]
+
+    def stock(self) -> Stock: ...
 
 
 @dataclass
@@ -46,6 +80,7 @@ class Overview:
     """The routes that have no body."""
 
     site: Site
+    annex: Annex | None
 
     async def tokenizer_info(self, request: Request) -> Response:
         prompts = self.site.find(request.query_params.get("model")).prompts
@@ -68,6 +103,9 @@ class Overview:
 
     async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(self.site), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def status(self, _: Request) -> Response:
+        return json_response(read_status(self.site, self.annex.stock() if self.annex else None))
 
     def _cards(self) -> dict[str, Json]:
         cards = {service.name: _card(service) for service in self.site.services}
@@ -137,15 +175,33 @@ class Post(Generic[B]):
             await send_json(send, await answer.whole())
 
 
-def create_app(site: Site, client_timeout: float, monitoring_only: bool = False) -> Starlette:
-    overview = Overview(site)
+def create_app(
+    site: Site, client_timeout: float, monitoring_only: bool = False, annex: Annex | None = None
+) -> Starlette:
+    def route(path: str, endpoint: Callable[..., Any], operation: Operation) -> Described:
+        return Described(path, endpoint, shapes.OPENAI, operation)
+
+    async def openapi(_: Request) -> Response:
+        return Response(described(), media_type="application/json")
+
+    overview = Overview(site, annex)
     reader = BodyReader(site.ledger["bodies"], site.ledger["parsing"], site.limits.body, client_timeout)
     api = [
-        *(Route(path, Post(site, reader, *post), methods=["POST"]) for path, post in POSTS.items()),
-        Route("/tokenizer_info", overview.tokenizer_info),
-        Route("/v1/models", overview.models),
-        Route("/v1/models/{name:path}", overview.model),
+        *(route(path, Post(site, reader, told.body, handle), told) for path, (handle, told) in POSTS.items()),
+        route(
+            "/tokenizer_info", overview.tokenizer_info, _get("Special tokens and chat template", Json, query=("model",))
+        ),
+        route("/v1/models", overview.models, _get("List models and adapters", shapes.ModelList)),
+        route("/v1/models/{name:path}", overview.model, _get("Describe a model or an adapter", shapes.ModelCard)),
+        route("/status", overview.status, _get("What the page shows", Status)),
+        route("/openapi.json", openapi, _get("This document", Json)),
     ]
-    monitoring = [Route("/live", overview.live), Route("/health", overview.health), Route("/metrics", overview.metrics)]
+    monitoring = [
+        route("/live", overview.live, _get("Whether the server's process runs")),
+        route("/health", overview.health, _get("Whether the server can take requests")),
+        route("/metrics", overview.metrics, _get("Prometheus metrics", also=_TEXT)),
+    ]
+    described = cache(lambda: document([*api, *monitoring, *(annex.routes if annex else ())]))
+    routes = monitoring if monitoring_only else [*api, *monitoring, *page_routes()]
     handlers = dict.fromkeys((ForebayError, HTTPException, Exception), error_response)
-    return Starlette(routes=monitoring if monitoring_only else api + monitoring, exception_handlers=handlers)
+    return Starlette(routes=routes, exception_handlers=handlers)

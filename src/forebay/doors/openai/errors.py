@@ -39,7 +39,8 @@ def explain(status: int, message: str) -> bytes:
 async def error_response(request: Request, error: Exception) -> Response:
     body = error_body(error)
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
-        routes = (f"{'POST' if 'POST' in route.methods else 'GET'} {route.path_format}" for route in request.app.routes)
+        listed = (route for route in request.app.routes if route.include_in_schema)
+        routes = (f"{'POST' if 'POST' in route.methods else 'GET'} {route.path_format}" for route in listed)
         asked = f"{request.method} {request.scope['path'][:200]}"
         body["error"]["message"] = f"There is no route {asked}. Use one of: {', '.join(routes)}."
     headers = {"Retry-After": "1"} if isinstance(error, Overloaded) else getattr(error, "headers", None)

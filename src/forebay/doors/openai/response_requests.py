@@ -11,7 +11,7 @@ from forebay.text.messages import Part, Turn
 from forebay.text.tools import Choice
 
 _TEXT_PARTS = "input_text", "output_text", "reasoning_text", "summary_text", "text"
-_REFUSED: dict[str, tuple[object, ...]] = {
+REFUSED: dict[str, tuple[object, ...]] = {
     "previous_response_id": (),
     "conversation": (),
     "store": (False,),
@@ -80,7 +80,7 @@ class CreateResponse(Generate, kw_only=True):
 
     def refuse_unimplemented(self) -> None:
         super().refuse_unimplemented()
-        for name, harmless in _REFUSED.items():
+        for name, harmless in REFUSED.items():
             refuse(name, getattr(self, name), *harmless)
         refuse("text.verbosity", self.text and self.text.verbosity, "medium")
         refuse("reasoning.summary", self.reasoning and self.reasoning.summary, "auto")

@@ -1,0 +1,1 @@
+"""The page at /, and the status that it shows."""

@@ -1,0 +1,108 @@
+// The playground: a streamed chat, or for a model with no chat template, a completion of each message.
+
+import { call, events } from "./api.js";
+import { byId, duration, html, number, offer } from "./dom.js";
+
+const [turns, message, speaker] = ["turns", "message", "speaker"].map(byId);
+let tasks = new Map();
+let conversation = [];
+let underWay = null;
+
+export function showPlayground({ languages }) {
+  const able = languages.filter((model) => model.task !== "embedding");
+  tasks = new Map(able.flatMap(({ name, adapters, task }) => [name, ...adapters].map((each) => [each, task])));
+  byId("playground").hidden = !tasks.size;
+  offer(speaker, [...tasks].map(([name, task]) => [name, task === "chat" ? name : `${name} (completes text)`]));
+}
+
+function request(question) {
+  const [temperature, max_tokens] = ["temperature", "most"].map((id) => (byId(id).value ? byId(id).valueAsNumber : null));
+  const body = { model: speaker.value, temperature, max_tokens, stream: true, stream_options: { include_usage: true } };
+  if (tasks.get(speaker.value) !== "chat") return ["v1/completions", { ...body, prompt: question.content }];
+  const system = byId("system").value.trim() ? [{ role: "system", content: byId("system").value }] : [];
+  return ["v1/chat/completions", { ...body, messages: [...system, ...conversation, question] }];
+}
+
+let following = false;
+
+/** Keeps the end in view, unless the reader has scrolled away. It measures once a frame, since tokens can come faster. */
+function follow() {
+  if (following) return;
+  following = true;
+  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  requestAnimationFrame(() => {
+    if (atEnd) turns.scrollTop = turns.scrollHeight;
+    following = false;
+  });
+}
+
+async function stream([path, body], signal, { thought, answer }) {
+  const began = performance.now();
+  let first, last, finish, usage;
+  for await (const event of events(await call(path, signal, body))) {
+    const [choice] = event.choices;
+    usage = event.usage;
+    if (!choice) continue;
+    last = performance.now();
+    first ??= last;
+    finish = choice.finish_reason;
+    follow();
+    thought.appendData(choice.delta?.reasoning ?? "");
+    answer.appendData(choice.text ?? choice.delta.content ?? "");
+  }
+  const count = usage.completion_tokens;
+  return [
+    `${number(count)} token${count === 1 ? "" : "s"}`,
+    last > first && `${number((1000 * (count - 1)) / (last - first))}/s`,
+    `first in ${duration((first - began) / 1000)}`,
+    finish === "length" && "cut off at the limit",
+  ].filter(Boolean).join(" · ");
+}
+
+async function ask(content) {
+  const [question, reply] = [{ role: "user", content }, { thought: new Text(), answer: new Text() }];
+  const [note, own] = [html("small", {}), conversation];
+  const turn = html("div", { class: "turn assistant", "aria-busy": true }, html("p", { class: "thought" }, reply.thought), html("p", { class: "answer" }, reply.answer), note);
+  turns.append(html("p", { class: "turn user" }, content), turn);
+  turns.scrollTop = turns.scrollHeight;
+  underWay = new AbortController();
+  byId("send").textContent = "Stop";
+  let outcome = "Stopped";
+  try {
+    outcome = await stream(request(question), underWay.signal, reply);
+  } catch (error) {
+    if (!underWay.signal.aborted) {
+      outcome = error.status ? error.message : "The connection to the server was lost.";
+      note.className = "error";
+      if (!reply.answer.data) message.value ||= content;
+    }
+  }
+  if (reply.answer.data) own.push(question, { role: "assistant", content: reply.answer.data });
+  follow();
+  note.append(outcome);
+  turn.removeAttribute("aria-busy");
+  byId("send").textContent = "Send";
+  underWay = null;
+}
+
+byId("compose").onsubmit = (event) => {
+  event.preventDefault();
+  if (underWay) return underWay.abort();
+  const content = message.value;
+  if (!content.trim()) return;
+  message.value = "";
+  ask(content);
+};
+byId("compose").addEventListener("invalid", () => (byId("settings").open = true), true);
+message.onkeydown = (event) => {
+  if (event.key === "Escape") underWay?.abort();
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!underWay) byId("compose").requestSubmit();
+};
+byId("clear").onclick = () => {
+  underWay?.abort();
+  conversation = [];
+  turns.replaceChildren();
+  message.focus();
+};

@@ -1,0 +1,64 @@
+// Rates and quantiles of the last two minutes, from differences between statuses. The server keeps no history.
+
+export const SPAN = 120;
+/** After a silence of this many seconds, lines break, and differences start afresh. */
+export const SILENCE = 8;
+/** The statuses that a rate spans, and those that a mean or a quantile does. */
+const RATE = 4;
+const MEAN = 10;
+
+/** By key, each model's `label`, `kind`, last `readings`, and `points`. */
+export const subjects = new Map();
+export const keyOf = (name, version) => JSON.stringify([name, version]);
+
+/** Of what was counted between two readings of a histogram, interpolated within its bucket. */
+export function quantile(share, before, after) {
+  const counts = after.map(([, count], place) => count - before[place][1]);
+  const rank = share * counts.at(-1);
+  if (!(rank > 0)) return NaN;
+  const place = counts.findIndex((count) => count >= rank);
+  const [low, below] = place ? [after[place - 1][0], counts[place - 1]] : [0, 0];
+  return low + (((after[place][0] ?? low) - low) * (rank - below)) / (counts[place] - below);
+}
+
+function derive(kind, readings) {
+  const [now, lately, first] = [readings.at(-1), readings.at(-RATE) ?? readings[0], readings[0]];
+  const rate = (name) => (now[name] - lately[name]) / (now.clock - lately.clock);
+  const mean = (sum, count) => (now[sum] - first[sum]) / (now[count] - first[count]);
+  const within = (share, name) => quantile(share, first[name], now[name]);
+  const queue = { running: now.running, waiting: now.waiting };
+  if (kind === "served") {
+    const times = { whole: mean("seconds", "answered"), queued: mean("queue_seconds", "answered") };
+    return { ...queue, ...times, answered: rate("answered"), failed: rate("failed"), batch: mean("rows", "executions") };
+  }
+  return {
+    ...queue,
+    generated: rate("generated_tokens"),
+    prompt: rate("prompt_tokens"),
+    median: within(0.5, "first_token"),
+    slow: within(0.95, "first_token"),
+    gap: within(0.5, "between_tokens"),
+    hits: mean("cached_tokens", "prompt_tokens"),
+    kv: now.kv_usage,
+  };
+}
+
+export function record({ clock, languages, repository }) {
+  const time = performance.now() / 1000;
+  const present = [
+    ...languages.map((model) => [model, model.task === "embedding" ? "encoder" : "language", model.name]),
+    ...(repository?.models ?? []).map((model) => [model, "served", `${model.name} v${model.version}`]),
+  ];
+  const known = new Map(subjects);
+  subjects.clear();
+  for (const [model, kind, label] of present) {
+    const key = keyOf(model.name, model.version);
+    const { readings = [], points = [] } = known.get(key) ?? {};
+    const last = readings.at(-1);
+    const restarted = ["prompt_tokens", "generated_tokens", "answered", "failed"].some((name) => model[name] < last?.[name]);
+    const unbroken = last && !restarted && clock > last.clock && clock - last.clock < SILENCE;
+    const kept = [...(unbroken ? readings.slice(1 - MEAN) : []), { ...model, clock }];
+    const recent = points.filter((point) => time - point.time <= SPAN);
+    subjects.set(key, { label, kind, readings: kept, points: [...recent, { time, ...derive(kind, kept) }] });
+  }
+}

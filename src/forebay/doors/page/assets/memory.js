@@ -1,0 +1,50 @@
+// Each budget as a stacked bar, and the ledger's accounts.
+
+import { byId, bytes, html, patch, percent } from "./dom.js";
+
+/** In the bar's order: what never changes comes first. */
+const PARTS = {
+  margin: ["Margin", "mist"],
+  runtime: ["Runtime", "slate"],
+  grpc: ["gRPC", "sand"],
+  weights: ["Weights", "blue"],
+  workspace: ["Workspace", "sky"],
+  models: ["Repository models", "violet"],
+  tensors: ["Tensors", "rose"],
+  requests: ["Requests", "amber"],
+  kv: ["KV in use", "teal"],
+  cache: ["KV cached", "green"],
+};
+
+function budget({ name, budget, parts }) {
+  const others = Object.keys(parts).filter((part) => !(part in PARTS));
+  const shown = [...others, ...Object.keys(PARTS).filter((part) => part in parts)].map((part) => {
+    const [label, colour] = PARTS[part] ?? [part[0].toUpperCase() + part.slice(1), "sand"];
+    return { label, colour, size: parts[part] };
+  });
+  const used = shown.reduce((sum, { size }) => sum + size, 0);
+  const segment = ({ label, colour, size }) =>
+    html("i", { class: colour, title: `${label}: ${bytes(size)}`, style: { width: `${(100 * size) / budget}%` } });
+  const entry = ({ label, colour, size }) => html("li", {}, html("i", { class: `dot ${colour}` }), label, " ", html("b", {}, bytes(size)));
+  return html(
+    "div",
+    { class: "budget" },
+    html("header", {}, html("h2", {}, name), html("span", { class: "total" }, html("b", {}, bytes(used)), ` of ${bytes(budget)}`)),
+    html("div", { class: "bar", role: "img", "aria-label": `${percent(used / budget)} of the budget is taken` }, shown.map(segment)),
+    html("ul", { class: "legend" }, [...shown, { label: "Free", colour: "free", size: Math.max(0, budget - used) }].map(entry)),
+  );
+}
+
+function account({ name, used, limit, waiting }) {
+  return html(
+    "div",
+    {},
+    html("p", {}, html("code", {}, name), waiting > 0 && html("b", { class: "waits" }, `${waiting} waiting`), `${bytes(used)} of ${bytes(limit)}`),
+    html("div", { class: "bar" }, html("i", { class: "amber", style: { width: `${(100 * used) / limit}%` } })),
+  );
+}
+
+export function showMemory({ memory, accounts }) {
+  patch(byId("memory"), memory.map(budget));
+  patch(byId("accounts"), accounts.map(account));
+}

@@ -1,0 +1,106 @@
+// A repository: each ensemble as a graph, with where its requests wait, and a table of all the models.
+
+import { chartModel } from "./activity.js";
+import { byId, duration, html, number, patch, svg } from "./dom.js";
+import { keyOf, subjects } from "./history.js";
+import { layOut } from "./layout.js";
+
+const KINDS = { onnxruntime: "ONNX", python: "Python", vllm: "language", ensemble: "ensemble" };
+const pixels = (sizes) => Object.fromEntries(Object.entries(sizes).map(([name, size]) => [name, `${size}px`]));
+
+function recent({ name, version }) {
+  const subject = subjects.get(keyOf(name, version));
+  return { ...subject?.readings.at(-1), ...subject?.points.at(-1) };
+}
+
+/** The door comes first and the response last. A member's figures count its other callers too. */
+function stations(ensemble) {
+  const door = { ...recent(ensemble), title: "Door", place: "at the door", kind: "", held: 0, sources: [] };
+  const steps = ensemble.steps.map(({ model, version, sources, held }) => {
+    const own = { sources: sources.map((source) => source + 1), held };
+    if (model === null) return { ...own, title: "Response", running: door.running, note: `${number(door.answered)}/s, in ${duration(door.whole)}` };
+    const member = recent({ name: model, version });
+    const inside = member.steps?.length ? stations(member).slice(1).reduce((sum, each) => sum + waits(each), 0) : 0;
+    return { ...member, ...own, inside, title: model, place: `for ${model}`, note: `${number(member.running)} running` };
+  });
+  return [{ ...door, note: `${door.running} of ${ensemble.admits} admitted` }, ...steps];
+}
+
+const waits = ({ waiting = 0, held, inside = 0 }) => waiting + held + inside;
+
+function node(station, [left, top, width, height], worst) {
+  const { name, version, title, kind, note, waiting, held, inside, queued, place } = station;
+  const style = pixels({ left, top, width, height });
+  const head = html("span", { class: "title" }, html("b", {}, title), html("small", {}, KINDS[kind] ?? ""));
+  if (!place) return html("div", { class: "node end", style }, head, html("span", {}, note));
+  const lines = [waiting > 0 && `${waiting} queued`, held > 0 && `${held} held`, inside > 0 && `${inside} inside`].filter(Boolean);
+  return html(
+    "button",
+    {
+      class: `node ${station === worst ? "worst" : ""}`,
+      style,
+      "data-key": keyOf(name, version),
+      title: `${title}: requests have lately been queued for ${duration(queued)}. Held ones wait in the pipeline for their turn.`,
+    },
+    head,
+    html("span", {}, note),
+    html("span", { class: lines.length ? "waits" : "quiet" }, lines.join(", ") || "none waiting"),
+  );
+}
+
+function pipeline(ensemble, room) {
+  const all = stations(ensemble);
+  const worst = all.filter(waits).sort((a, b) => waits(b) - waits(a))[0];
+  const { size: [width, height], boxes, edges } = layOut(all.map((station) => station.sources), room);
+  const edge = ({ to, path, head }) =>
+    svg("g", { class: all[to].running ? "flowing" : "" }, svg("path", { class: "edge", d: path }), svg("path", { class: "head", d: head }));
+  const verdict = worst ? `Most requests wait ${worst.place}` : all[0].running ? "Nothing waits" : "Idle";
+  return html(
+    "figure",
+    { class: "pipeline" },
+    html("figcaption", {}, html("b", {}, ensemble.name), ` v${ensemble.version}`, html("span", { class: worst ? "waits" : "" }, verdict)),
+    html(
+      "div",
+      { class: "scrolls" },
+      html(
+        "div",
+        { class: "graph", style: pixels({ width, height }) },
+        svg("svg", { width, height, "aria-hidden": true }, edges.map(edge)),
+        all.map((station, place) => node(station, boxes[place], worst)),
+      ),
+    ),
+  );
+}
+
+function table({ models, unavailable }) {
+  const cells = (tag, ...texts) => texts.map((text) => html(tag, {}, text));
+  const served = (model) => {
+    const { answered, whole, queued } = recent(model);
+    const name = html("button", { class: "link", "data-key": keyOf(model.name, model.version) }, model.name);
+    const figures = [...[model.running, model.waiting, answered].map(number), ...[whole, queued].map(duration), number(model.failed)];
+    return html("tr", {}, html("th", { scope: "row" }, name, ` v${model.version}`), cells("td", KINDS[model.kind], ...figures));
+  };
+  const failed = ([name, reason]) =>
+    html("tr", {}, html("th", { scope: "row" }, name), html("td", { colspan: 7, class: "error" }, reason));
+  const rows = [...models.map(served), ...Object.entries(unavailable).map(failed)];
+  if (!rows.length) return [html("caption", { class: "quiet" }, "No model is loaded.")];
+  const titles = cells("th", "Model", "Kind", "Running", "Waiting", "Requests/s", "Latency", "In queue", "Failed");
+  return [html("thead", {}, html("tr", {}, titles)), html("tbody", {}, rows)];
+}
+
+let shown = null;
+
+export function showRepository(repository) {
+  shown = repository;
+  const ensembles = repository?.models.filter((model) => model.steps.length) ?? [];
+  byId("repository").hidden = !repository;
+  byId("pipelines").hidden = !ensembles.length;
+  patch(byId("graphs"), ensembles.map((ensemble) => pipeline(ensemble, byId("graphs").clientWidth)));
+  if (repository) patch(byId("models"), table(repository));
+}
+
+addEventListener("resize", () => showRepository(shown));
+byId("graphs").onclick = byId("models").onclick = ({ target }) => {
+  const key = target.closest("[data-key]")?.dataset.key;
+  if (key) chartModel(key);
+};

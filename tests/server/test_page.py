@@ -1,0 +1,139 @@
+"""The page, in Chromium, against real servers."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium, visiting
+from tests.support.repository import Folder, parameters
+from tests.support.server import serving, until
+
+MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
+HURRY = "const wait = setTimeout; window.setTimeout = (then, ms) => wait(then, ms / 10);"
+"""The page asks for the status ten times as often."""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    with visiting(browser, server.url) as page:
+        page.evaluate(HURRY + "0")
+        yield page
+
+
+def say(page, text, most=None):
+    """Returns the request that the page made."""
+    if most:
+        page.locator("#settings").evaluate("settings => settings.open = true")
+        page.get_by_label("Temperature").fill("0")
+        page.get_by_label("Most tokens").fill(str(most))
+    with page.expect_request("**/completions") as asked:
+        page.get_by_label("Message").fill(text)
+        page.get_by_label("Message").press("Enter")
+    return asked.value.post_data_json
+
+
+def adding(page, **fields):
+    """To the page's requests, to steer a model whose weights are random."""
+    page.route(
+        "**/completions", lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+    )
+
+
+def test_the_status_agrees_with_the_metrics(server):
+    for _ in range(2):
+        server.complete([7] * 100)
+    server.wait_until_idle()
+    status = server.http.get("/status").json()
+    [model], [memory] = status["languages"], status["memory"]
+    assert model["generated_tokens"] == server.metric("generation_tokens_total")
+    assert model["cached_tokens"] == server.metric("prefix_cache_hits_total") >= 96
+    assert model["first_token"][-1] == [None, server.metric("time_to_first_token_seconds_count")]
+    assert memory["parts"]["cache"] == server.metric("forebay:memory_used_bytes", account="kv") > 0
+    assert memory["parts"]["weights"] == server.metric("forebay:memory_planned_bytes", account="weights")
+    assert sum(memory["parts"].values()) < memory["budget"] == 4 << 30
+    assert "default-src 'none'" in server.http.get("/").headers["content-security-policy"]
+
+
+def test_a_chat_is_the_models_and_moves_the_charts(page, server):
+    expect(page.get_by_role("status")).to_have_text("Serving")
+    expect(page.locator(".total")).to_contain_text("of 4 GiB")
+    expect(page.locator("#repository")).to_be_hidden()
+    messages = say(page, "Hello", most=12)["messages"]
+    expect(page.locator(".assistant small")).to_contain_text("12 tokens")
+    expect(page.locator(".chart", has_text="Latency").locator(".headline")).to_contain_text(re.compile(r"\d m?s"))
+    expect(page.locator(".chart", has_text="Throughput").locator(".line")).to_have_attribute(
+        "d", re.compile(r",\d\d?\.")
+    )
+    reply = server.chat(messages, max_tokens=12).choices[0].message.content
+    assert page.locator(".answer").text_content() == reply
+    assert say(page, "More")["messages"][1:] == [
+        {"role": "assistant", "content": reply},
+        {"role": "user", "content": "More"},
+    ]
+    page.locator("#charts").press("Home")
+    expect(page.locator("#moment")).to_contain_text("s ago")
+    before, after = [[1, 5], [2, 5], [None, 5]], [[1, 6], [2, 10], [None, 10]]
+    median = "async readings => (await import('./page/history.js')).quantile(0.5, ...readings)"
+    assert page.evaluate(median, [before, after]) == 1 + 1.5 / 4
+
+
+def test_a_stream_can_be_stopped_a_refusal_is_shown_and_output_stays_text(page, server):
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    adding(page, ignore_eos=True)
+    say(page, "Hello")
+    expect(page.locator(".answer")).not_to_be_empty()
+    page.get_by_label("Message").press("Escape")
+    expect(page.locator(".assistant small")).to_have_text("Stopped")
+    until(lambda: server.metric("request_success_total", finished_reason="abort") == aborted + 1)
+
+    page.get_by_role("button", name="Clear").click()
+    say(page, "Too much", most=10**6)
+    expect(page.locator(".assistant .error")).to_contain_text("maximum context length")
+    expect(page.get_by_label("Message")).to_have_value("Too much")
+
+    adding(page, guided_choice=[MARKUP])
+    assert len(say(page, MARKUP, most=100)["messages"]) == 1
+    expect(page.locator(".answer").last).to_have_text(MARKUP)
+    expect(page.locator(".user").last).to_have_text(MARKUP)
+    assert not page.locator("#turns img, #turns b").count()
+
+
+def test_a_pipeline_shows_where_requests_wait_until_its_server_has_gone(browser, tmp_path):
+    folder, limits = Folder(tmp_path), parameters(max_requests_in_flight=4, max_inflight_requests=3)
+    folder.python("slow")
+    folder.python(MARKUP, inputs="X:INT32:-1 Z:INT32:-1")
+    folder.ensemble("line", "slow X=X > Y=half", "JOIN X=half Z=X > Y=Y", config=limits)
+    folder.write("line/config.pbtxt", (tmp_path / "line/config.pbtxt").read_text().replace("JOIN", MARKUP))
+    folder.write("broken/config.pbtxt", "nonsense")
+    with (
+        serving("--model-repository", tmp_path, "--keep-going") as server,
+        visiting(browser, server.url, viewport={"width": 360, "height": 700}, color_scheme="dark") as page,
+        ThreadPoolExecutor(9) as pool,
+    ):
+        page.evaluate(HURRY + "0")
+        nodes = page.locator(".node")
+        expect(nodes.locator("b")).to_have_text(["Door", "slow", MARKUP, "Response"])
+        assert page.locator(".edge").count() == 4 and not page.locator("main img").count()
+        expect(page.locator("tr", has_text="broken")).to_contain_text("config.pbtxt")
+        expect(page.locator("#playground")).to_be_hidden()
+        with folder.shut("slow"):
+            answers = [pool.submit(server.post, "/v2/models/line/generate", X=[n]) for n in range(9)]
+            expect(nodes.nth(0)).to_contain_text("4 of 4 admitted5 queued")
+            expect(nodes.nth(1)).to_contain_text("1 running2 queued, 1 held")
+            expect(page.locator(".pipeline figcaption")).to_contain_text("Most requests wait at the door")
+        assert [answer.result()["Y"] for answer in answers] == list(range(9))
+        expect(page.locator(".pipeline figcaption")).to_contain_text("Idle")
+        nodes.nth(1).press("Enter")
+        expect(page.locator("#subject :checked")).to_have_text("slow v1")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        server.process.terminate()
+        expect(page.get_by_role("status")).to_have_text("Unreachable")
