@@ -107,7 +107,7 @@ def test_a_stream_can_be_stopped_a_refusal_is_shown_and_output_stays_text(page, 
     assert not page.locator("#turns img, #turns b").count()
 
 
-def test_a_pipeline_shows_where_requests_wait_until_its_server_has_gone(browser, tmp_path):
+def test_a_guarded_pipeline_shows_where_requests_wait_until_its_server_has_gone(browser, tmp_path):
     folder, limits = Folder(tmp_path), parameters(max_requests_in_flight=4, max_inflight_requests=3)
     folder.python("slow")
     folder.python(MARKUP, inputs="X:INT32:-1 Z:INT32:-1")
@@ -115,11 +115,16 @@ def test_a_pipeline_shows_where_requests_wait_until_its_server_has_gone(browser,
     folder.write("line/config.pbtxt", (tmp_path / "line/config.pbtxt").read_text().replace("JOIN", MARKUP))
     folder.write("broken/config.pbtxt", "nonsense")
     with (
-        serving("--model-repository", tmp_path, "--keep-going") as server,
+        serving("--model-repository", tmp_path, "--keep-going", "--api-key", "sesame") as server,
         visiting(browser, server.url, viewport={"width": 360, "height": 700}, color_scheme="dark") as page,
         ThreadPoolExecutor(9) as pool,
     ):
         page.evaluate(HURRY + "0")
+        server.http.headers["Authorization"] = "Bearer sesame"
+        for key, told in (("wrong", 0), (" sesame ", 1)):
+            expect(page.get_by_label("API key")).to_be_focused()
+            expect(page.get_by_role("alert")).to_have_text(["The server refused that key."] * told)
+            page.keyboard.type(f"{key}\n")
         nodes = page.locator(".node")
         expect(nodes.locator("b")).to_have_text(["Door", "slow", MARKUP, "Response"])
         assert page.locator(".edge").count() == 4 and not page.locator("main img").count()
@@ -130,10 +135,10 @@ def test_a_pipeline_shows_where_requests_wait_until_its_server_has_gone(browser,
             expect(nodes.nth(0)).to_contain_text("4 of 4 admitted5 queued")
             expect(nodes.nth(1)).to_contain_text("1 running2 queued, 1 held")
             expect(page.locator(".pipeline figcaption")).to_contain_text("Most requests wait at the door")
+            nodes.nth(1).press("Enter")
+            expect(page.locator("#subject :checked")).to_have_text("slow v1")
+            assert page.evaluate("document.documentElement.scrollWidth") == 360
+            server.process.terminate()
+            expect(page.get_by_role("status")).to_have_text("Stopping")
         assert [answer.result()["Y"] for answer in answers] == list(range(9))
-        expect(page.locator(".pipeline figcaption")).to_contain_text("Idle")
-        nodes.nth(1).press("Enter")
-        expect(page.locator("#subject :checked")).to_have_text("slow v1")
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
-        server.process.terminate()
         expect(page.get_by_role("status")).to_have_text("Unreachable")
