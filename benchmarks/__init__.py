@@ -10,6 +10,7 @@ mixed      what a long prompt does to everyone else
 memory     the memory budget under hostile loads
 pipelines  ensembles under a flood, and the cost of a request, against Triton
 prepare    templating and tokenizing against transformers
+soak       every door for 20 minutes: no error, no hang and no growth
 speculate  what guessing tokens gains and costs
 streamer   what a slow streamer costs
 """

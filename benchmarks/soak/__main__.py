@@ -1,0 +1,148 @@
+"""Every door at once, with clients that leave, bad input, bursts and reloads. It needs the test extra.
+
+The exit status is 1 on any error of the server's but a refusal under overload, on a hang, or if a process grows.
+"""
+
+import argparse
+import asyncio
+import random
+import re
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks import report, servers
+from benchmarks.soak import growth
+from benchmarks.soak.doors import Doors, Fault, Refused, open_channel, open_doors
+from benchmarks.soak.files import ENSEMBLES, SPARE, Files, write_files
+from benchmarks.soak.visits import Visit, Visits
+from forebay.bench import local
+
+CLIENTS, LEAVING = 16, 0.15
+"""That share of visits has a client that waits for a moment at most."""
+ROUND_SECONDS, HANG_SECONDS = 20, 60
+WARM_UP = 0.25
+OUTCOMES = RIGHT, LEFT, REFUSED, FAULTS = "Right", "Left", "Refused", "Faults"
+CACHES = "kv", "adapters", "grammars", "connections"
+"""The accounts that an idle server still uses. Asking takes a connection."""
+
+
+class Soak:
+    def __init__(self, server: local.Server, files: Files) -> None:
+        self._server, self._visits, self._chance = server, Visits(files), random.Random(1)
+        self._lasting = growth.name_processes(psutil.Process(server.pid))
+        self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.faults, self.readings = Counter[str](), list[growth.Reading]()
+
+    async def run(self, seconds: float) -> None:
+        """In rounds. After each the server comes to rest, so that what it holds is what it has kept."""
+        began, [address] = time.monotonic(), re.findall(r"Serving gRPC on (\S+)", self._server.log.read_text())
+        async with open_channel(address) as lasting:
+            async with open_doors(self._server.port, lasting) as doors:
+                for name in ENSEMBLES:
+                    await doors.post(f"/v2/repository/models/{SPARE}{name}/load", {})
+            while (elapsed := time.monotonic() - began) < seconds:
+                async with open_channel(address) as brief:
+                    async with open_doors(self._server.port, self._chance.choice([lasting, brief])) as doors:
+                        await self._round(doors, time.monotonic() + ROUND_SECONDS)
+                async with open_doors(self._server.port, lasting) as doors:
+                    await _rest(doors)
+                if gone := [name for name, process in self._lasting.items() if not process.is_running()]:
+                    raise Fault(f"{', '.join(gone)} ended")
+                reading = growth.read(self._lasting)
+                self.readings += [reading] * (elapsed >= WARM_UP * seconds)
+                shown = (f"{name[:6]} {held.mib:.0f}/{held.threads}/{held.descriptors}" for name, held in reading.items())
+                report.progress(f"{time.monotonic() - began:.0f} s, MiB/threads/descriptors: {', '.join(shown)}")
+
+    async def _round(self, doors: Doors, end: float) -> None:
+        async def client() -> None:
+            while time.monotonic() < end:
+                patience = self._chance.expovariate(10) if self._chance.random() < LEAVING else None
+                await self._attempt(self._chance.choice(visits.requests), doors, patience)
+
+        async def now_and_then(visit: Visit, pause: float) -> None:
+            while time.monotonic() + pause < end:
+                await asyncio.sleep(pause)
+                await self._attempt(visit, doors, None)
+
+        visits = self._visits
+        others = map(now_and_then, (visits.adapter_change, visits.model_reload, visits.burst), (0.3, 1, 10))
+        await asyncio.gather(*others, *(client() for _ in range(CLIENTS)))
+
+    async def _attempt(self, visit: Visit, doors: Doors, patience: float | None) -> None:
+        name, outcome = visit.__name__, RIGHT
+        try:
+            async with asyncio.timeout(patience or HANG_SECONDS):
+                await visit(doors)
+        except Refused:
+            outcome = REFUSED
+        except Exception as error:
+            late = isinstance(error, TimeoutError)
+            outcome = LEFT if late and patience else FAULTS
+            if outcome == FAULTS:
+                self.note(f"{name}: " + (f"no answer in {HANG_SECONDS} s" if late else repr(error)[:300]))
+        self.counts[name][outcome] += 1
+
+    def note(self, fault: str) -> None:
+        if fault not in self.faults:
+            report.progress(fault)
+        self.faults[fault] += 1
+
+
+async def _rest(doors: Doors) -> None:
+    """Until nothing is charged, running or being unloaded."""
+    watched = "memory_used_bytes", "memory_waiting", "pinned_bytes", "_running", "requests_waiting", "_in_flight"
+    busy = ["no answer"]
+    try:
+        async with asyncio.timeout(HANG_SECONDS):
+            while busy:
+                await asyncio.sleep(1)
+                families = text_string_to_metric_families((await doors.http.get("/metrics")).text)
+                used = [sample for family in families for sample in family.samples if sample.value]
+                busy = [
+                    f"{sample.name} {sample.labels}"
+                    for sample in used
+                    if (sample.name.endswith(watched) and sample.labels.get("account") not in CACHES)
+                    or (sample.name.endswith("repository_bytes") and sample.labels["account"] in ("inputs", "tensors"))
+                ]
+    except TimeoutError:
+        raise Fault(f"the server did not come to rest: {', '.join(busy)}") from None
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20, help="the first quarter is the warm-up")
+    if not (minutes := parser.parse_args().minutes) >= 2:
+        parser.error("--minutes must be at least 2, or there are too few readings to compare.")
+    report.print_setting(report.machine() | {"Model": "thin and random", "Minutes": f"{minutes:g}"})
+    with tempfile.TemporaryDirectory() as scratch:
+        files = write_files(Path(scratch))
+        with local.serve([*servers.FOREBAY, servers.ON_CPU, *files.flags]) as server:
+            soak = Soak(server, files)
+            try:
+                asyncio.run(soak.run(60 * minutes))
+            except Exception as error:
+                soak.note(f"It could not go on: {error!r}")
+            if (start := (log := server.log.read_text(errors="replace")).find("Traceback")) >= 0:
+                soak.note("a traceback in the log")
+                print(log[max(0, start - 500) : start + 5000], file=sys.stderr)
+
+    rows = []
+    for name, counts in sorted(soak.counts.items()):
+        result = "**failed**" if counts[FAULTS] else "met" if counts[RIGHT] or name == "burst" else "**never answered**"
+        rows.append([name.replace("_", " "), *(f"{counts[outcome]:,}" for outcome in OUTCOMES), result])
+    report.print_table(["Visit", *OUTCOMES, "Result"], rows)
+    processes = growth.judge(soak.readings) if soak.readings else []
+    report.print_table(["Process", "Memory, MiB", "Threads", "Descriptors", "Result"], processes)
+    if soak.faults:
+        report.print_table(["Fault", "Times"], [[fault, str(times)] for fault, times in soak.faults.most_common(20)])
+    return int(bool(soak.faults) or any(row[-1] != "met" for row in rows + processes))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,103 @@
+"""A client of every door. Anything but an answer is raised as one of three errors, the same for HTTP and gRPC."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import grpc
+import httpx
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
+
+from forebay.doors.tgis.schema import METHODS, SERVICE, messages
+
+Code, JSON = grpc.StatusCode, {"Content-Type": "application/json"}
+STATUSES = {Code.INVALID_ARGUMENT: 400, Code.NOT_FOUND: 404, Code.RESOURCE_EXHAUSTED: 429, Code.UNAVAILABLE: 503}
+
+
+class Refused(Exception):
+    """The server is overloaded, and says so."""
+
+
+class Rejected(Exception):
+    """The server blames the request."""
+
+
+class Fault(Exception):
+    """Whatever a server should never do."""
+
+
+def error_for(status: int, message: str) -> Exception:
+    if status in (429, 503) and "Retry" in message:
+        return Refused(message)
+    return Rejected(message) if 400 <= status < 500 else Fault(f"status {status}: {message}")
+
+
+def check(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise Fault(otherwise)
+
+
+class Doors:
+    def __init__(self, port: int, channel: grpc.aio.Channel) -> None:
+        self._port, self.channel, self.kserve = port, channel, GRPCInferenceServiceStub(channel)
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False, limits=limits)
+
+    async def post(self, path: str, body: object) -> Any:
+        """The answer's JSON, or a list of its events'."""
+        async with self.http.stream("POST", path, content=_encoded(body), headers=JSON) as response:
+            if not response.headers.get("content-type", "").startswith("text/event-stream"):
+                await response.aread()
+                if response.status_code != 200:
+                    raise error_for(response.status_code, response.text)
+                return response.json() if response.content.startswith((b"{", b"[")) else None
+            data = [line[6:] async for line in response.aiter_lines() if line.startswith("data: ")]
+        events = [json.loads(each) for each in data if each != "[DONE]"]
+        check(events, "a stream with no events")
+        for event in events:
+            if error := event.get("error") or event.get("response", {}).get("error"):
+                raise error_for(503, str(error))
+        return events
+
+    async def break_off(self, path: str, body: object, share: float) -> None:
+        """Sends that share of a request, and is gone."""
+        data = _encoded(body)
+        head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
+        whole = f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data
+        _, writer = await asyncio.open_connection("127.0.0.1", self._port)
+        try:
+            writer.write(whole[: round(share * len(whole))])
+            await asyncio.sleep(0.02)
+        finally:
+            writer.transport.abort()
+
+    async def tgis(self, method: str, request: dict[str, Any] | bytes) -> list[Any]:
+        takes, gives = (messages[name] for name in METHODS[method])
+        data = request if isinstance(request, bytes) else takes(**request).SerializeToString()
+        call = self.channel.unary_stream(f"/{SERVICE.full_name}/{method}", response_deserializer=gives.FromString)
+        with grpc_errors():
+            return [message async for message in call(data)]
+
+
+@contextmanager
+def grpc_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        raise error_for(STATUSES.get(error.code(), 500), f"{error.code().name} {error.details()}") from None
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)])
+
+
+@asynccontextmanager
+async def open_doors(port: int, channel: grpc.aio.Channel) -> AsyncIterator[Doors]:
+    async with (doors := Doors(port, channel)).http:
+        yield doors
+
+
+def _encoded(body: object) -> bytes:
+    return body if isinstance(body, bytes) else json.dumps(body).encode()
