@@ -47,16 +47,20 @@ class Soak:
                 for name in ENSEMBLES:
                     await doors.post(f"/v2/repository/models/{SPARE}{name}/load", {})
             while (elapsed := time.monotonic() - began) < seconds:
-                async with open_channel(address) as brief:
-                    async with open_doors(self._server.port, self._chance.choice([lasting, brief])) as doors:
-                        await self._round(doors, time.monotonic() + ROUND_SECONDS)
+                async with (
+                    open_channel(address) as brief,
+                    open_doors(self._server.port, self._chance.choice([lasting, brief])) as doors,
+                ):
+                    await self._round(doors, time.monotonic() + ROUND_SECONDS)
                 async with open_doors(self._server.port, lasting) as doors:
                     await _rest(doors)
                 if gone := [name for name, process in self._lasting.items() if not process.is_running()]:
                     raise Fault(f"{', '.join(gone)} ended")
                 reading = growth.read(self._lasting)
                 self.readings += [reading] * (elapsed >= WARM_UP * seconds)
-                shown = (f"{name[:6]} {held.mib:.0f}/{held.threads}/{held.descriptors}" for name, held in reading.items())
+                shown = (
+                    f"{name[:6]} {held.mib:.0f}/{held.threads}/{held.descriptors}" for name, held in reading.items()
+                )
                 report.progress(f"{time.monotonic() - began:.0f} s, MiB/threads/descriptors: {', '.join(shown)}")
 
     async def _round(self, doors: Doors, end: float) -> None:
@@ -110,6 +114,8 @@ async def _rest(doors: Doors) -> None:
                     if (sample.name.endswith(watched) and sample.labels.get("account") not in CACHES)
                     or (sample.name.endswith("repository_bytes") and sample.labels["account"] in ("inputs", "tensors"))
                 ]
+                index = await doors.post("/v2/repository/index", {})
+                busy += [f"{row['name']} is unloading" for row in index if row.get("state") == "UNLOADING"]
     except TimeoutError:
         raise Fault(f"the server did not come to rest: {', '.join(busy)}") from None
 
@@ -117,8 +123,8 @@ async def _rest(doors: Doors) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20, help="the first quarter is the warm-up")
-    if not (minutes := parser.parse_args().minutes) >= 2:
-        parser.error("--minutes must be at least 2, or there are too few readings to compare.")
+    if not (minutes := parser.parse_args().minutes) >= 4:
+        parser.error("--minutes must be at least 4, or the KV pool is still filling after the warm-up.")
     report.print_setting(report.machine() | {"Model": "thin and random", "Minutes": f"{minutes:g}"})
     with tempfile.TemporaryDirectory() as scratch:
         files = write_files(Path(scratch))

@@ -39,7 +39,7 @@ class Files:
     def flags(self) -> list[str]:
         return [
             *(str(self.model), f"--served-model-name={MAIN}", f"--max-model-len={LENGTH}", "--grpc-port=0"),
-            *("--memory=2560MiB", "--repository-memory=1600MiB", "--max-num-seqs=16", "--max-queued=32"),
+            *("--memory=3400MiB", "--repository-memory=1950MiB", "--max-num-seqs=16", "--max-queued=32"),
             *(f"--prefix-store-path={self.prefixes}", "--prompt-cache-size-mb=4", "--allow-lora-loading"),
             *(f"--lora-modules=kept={self.adapters / '0'}", f"--model-repository={self.repository}"),
             *("--model-control-mode=explicit", *(f"--load-model={name}" for name in ENSEMBLES)),
@@ -97,7 +97,9 @@ def _write_models(files: Files, kind: str) -> None:
     settings = {"model": str(files.model), "max_model_len": LENGTH}
     write("writer", "instance_group { kind: KIND_CPU }", "model.json", json.dumps(settings).encode())
     text = port("output", "Y", "STRING")
-    write("shout", port("input", "X", "STRING") + text, "model.py", MODEL_PY.format("np.array([x[0].upper()])").encode())
+    write(
+        "shout", port("input", "X", "STRING") + text, "model.py", MODEL_PY.format("np.array([x[0].upper()])").encode()
+    )
     inputs = {"text_input": "STRING", "sampling_parameters": "STRING", "stream": "BOOL"}
     ports = "".join(port("input", name, datatype, 1) for name, datatype in inputs.items()) + text
     steps = step("writer", {name: name for name in inputs}, {"text_output": "text"})

@@ -1,15 +1,14 @@
 """What the server's processes hold between rounds, and whether it grows."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import psutil
 
-from benchmarks.report import number
-
-ALL = "All, with those that are reloaded"
+OTHERS = "reloaded ones"
+"""Together. Their memory is not judged: a new engine's pool fills anew, and each has a twin that lasts."""
 
 
 class Holdings(NamedTuple):
@@ -19,8 +18,8 @@ class Holdings(NamedTuple):
     descriptors: float
 
 
-LEEWAY = Holdings(8, 2, 1)
-"""For each process. Pools of threads come and go, and a heap's holes differ from one rest to the next."""
+LEEWAY = Holdings(4, 1, 0)
+"""A pool may start a thread late, and a heap's holes differ from one rest to the next."""
 Reading = dict[str, Holdings]
 
 
@@ -37,22 +36,27 @@ def read(lasting: dict[str, psutil.Process]) -> Reading:
             kib = sum(int(line.split()[1]) for line in status if line.startswith(("RssAnon", "RssShmem")))
         return Holdings(kib / 1024, process.num_threads(), process.num_fds())
 
-    every = map(holdings, [lasting["front"], *lasting["front"].children(recursive=True)])
-    total = Holdings(*map(sum, zip(*every, strict=True)))
-    return {name: holdings(process) for name, process in lasting.items()} | {ALL: total}
+    others = [child for child in lasting["front"].children(recursive=True) if child not in lasting.values()]
+    total = Holdings(*map(sum, zip(Holdings(0, 0, 0), *map(holdings, others), strict=True)))
+    return {name: holdings(process) for name, process in lasting.items()} | {OTHERS: total}
 
 
 def judge(readings: Sequence[Reading]) -> list[list[str]]:
-    """A row for each process: the medians of the first third of the readings and of the last."""
+    """A row for each process, with the ranges of the first third of the readings and of the last.
+
+    A leak moves both ends of a range. A heap that has not yet been trimmed, or a pool that has lent pages, moves one.
+    """
     rows, third = [], max(1, len(readings) // 3)
     for name in readings[0]:
-        early, late = (
-            Holdings(*map(median, zip(*(reading[name] for reading in part), strict=True)))
-            for part in (readings[:third], readings[-third:])
-        )
-        changes = zip(Holdings._fields, early, late, LEEWAY, strict=True)
-        grown = [what for what, before, after, leeway in changes if after - before > leeway * (3 if name == ALL else 1)]
-        counts = (f"{before:g} → {after:g}" for before, after in zip(early[1:], late[1:], strict=True))
-        result = f"**grew: {', '.join(grown).replace('mib', 'memory')}**" if grown else "met"
-        rows.append([name, f"{number(early.mib)} → {number(late.mib)}", *counts, result])
+        cells, grown, leeway = [], [], LEEWAY._replace(mib=math.inf) if name == OTHERS else LEEWAY
+        for place, what in enumerate(("memory", "threads", "descriptors")):
+            values = [reading[name][place] for reading in readings]
+            early, late = values[:third], values[-third:]
+            cells.append(f"{_span(early)} → {_span(late)}")
+            grown += [what] * (min(min(late) - min(early), max(late) - max(early)) > leeway[place])
+        rows.append([name, *cells, f"**grew: {', '.join(grown)}**" if grown else "met"])
     return rows
+
+
+def _span(values: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{end(values):,.0f}" for end in (min, max)))

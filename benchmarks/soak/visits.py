@@ -18,7 +18,7 @@ from benchmarks.soak.files import ADAPTERS, ENSEMBLES, LASTING, MAIN, MEMBERS, P
 
 Visit = Callable[[Doors], Awaitable[None]]
 Json = dict[str, Any]
-ABSENT = "unknown model", "does not exist", "no adapter", "not loaded"
+ABSENT = "unknown model", "does not exist", "no LoRA adapter named"
 """How the doors say that a model or an adapter is not there."""
 ODD_VALUES = None, -1, 0, 2**63, 1e308, "", "\ud800", "a\0b", "🌊" * 3000, True, [], [[]], [None], {}, {"": {}}
 TOOL = {"name": "gate", "parameters": {"type": "object", "properties": {"open": {"type": "boolean"}}}}

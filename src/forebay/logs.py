@@ -11,7 +11,9 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 FORMAT, MESSAGES = "FOREBAY_LOG_FORMAT", "FOREBAY_LOG_EXCEPTION_MESSAGES"
 QUIET = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "GRPC_VERBOSITY": "NONE"}
@@ -56,6 +58,20 @@ def _without_messages(error: BaseException, seen: set[int]) -> Iterator[str]:
     yield f"{type(error).__name__}: {detail}\n"
 
 
+class _Lossy(io.FileIO):
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        with suppress(OSError):
+            while rest and (written := super().write(rest)):
+                rest = rest[written:]
+        return len(data)
+
+
+def _lossy(descriptor: int) -> io.TextIOWrapper:
+    """On a full disk or a closed pipe it loses what is written. An error would fail whatever was printing."""
+    return io.TextIOWrapper(_Lossy(descriptor, "w", closefd=False), errors="backslashreplace", write_through=True)
+
+
 class _Printed(io.TextIOWrapper):
     """Stands in for a standard stream, so that what models and libraries print becomes records."""
 
@@ -80,6 +96,8 @@ def set_up(as_json: bool = False) -> None:
     """The root logger is left to models and libraries, which may have handlers of their own."""
     _formatter.as_json = as_json
     handler.setFormatter(_formatter)
+    if sys.__stderr__:  # It may have been closed.
+        handler.stream = sys.stderr = _lossy(2)
     log.handlers, log.propagate, logging.lastResort = [handler], False, handler
     log.setLevel(logging.INFO)
     sys.excepthook = lambda _, error, __: log.critical("The process failed.", exc_info=error)
@@ -99,6 +117,8 @@ def choose(format: str, exception_messages: bool) -> None:
 
 
 def follow_parent() -> None:
+    if sys.__stdout__:
+        sys.stdout = _lossy(1)
     set_up(os.environ.get(FORMAT) == "json")
 
 

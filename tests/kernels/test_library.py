@@ -37,11 +37,14 @@ def test_kernels_are_compiled_once_and_again_if_the_cache_is_damaged(tmp_path):
     assert compiles(tmp_path)
 
 
-def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
-    (tmp_path / "file").touch()
-    result = prepare(tmp_path / "file" / "cache")
-    assert result.returncode == 0
-    assert "Set FOREBAY_CACHE_DIR" in result.stderr
+def test_a_full_disk_only_costs_time(tmp_path):
+    """No file can grow, and that includes standard error."""
+    script = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n{PREPARE}"
+    script = script.replace("basicConfig(", "basicConfig(stream=sys.stdout, ")
+    with (tmp_path / "log").open("w") as log:
+        environment = os.environ | {"FOREBAY_CACHE_DIR": str(tmp_path / "cache")}
+        output = subprocess.check_output([sys.executable, "-B", "-c", script], env=environment, stderr=log, text=True)
+    assert "Set FOREBAY_CACHE_DIR" in output and not list(tmp_path.glob("cache/*/*"))
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(tmp_path):

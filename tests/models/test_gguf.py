@@ -165,11 +165,26 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, change, cause):
 
 def test_a_file_is_described_again_when_it_or_the_cache_changes(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", save_random(tmp_path / "source", dtype="float32"))
-    (locate(str(path), None) / "tokenizer.json").unlink()
-    assert (locate(str(path), None) / "tokenizer.json").exists()
+    sound = (index := locate(str(path), None) / "gguf.json").read_bytes()
+    for damage in index.unlink, lambda: index.write_bytes(sound.replace(b'"offset":', b'"offset":1')):
+        damage()
+        assert (locate(str(path), None) / "gguf.json").read_bytes() == sound
     with pytest.raises(StartupError, match=r"Name one, such as .*model\.gguf"):
         locate(str(tmp_path), None)
     for damaged in (path.read_bytes()[:-100], b"version 1 of a pointer to a large file"):
         path.write_bytes(damaged)
         with pytest.raises(StartupError, match="cut off, damaged or not GGUF"):
             locate(str(path), None)
+
+
+def test_descriptions_are_few_and_need_no_cache(tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "model.gguf", save_random(tmp_path / "source", dtype="float32"))
+    monkeypatch.setattr("forebay.models.gguf.folder.MOST_FOLDERS", 1)
+    (tmp_path / "cache/gguf/old/config.json").mkdir(parents=True)
+    cached = locate(str(path), None)
+    assert list(cached.parent.iterdir()) == [cached]
+    monkeypatch.setattr("forebay.models.gguf.folder.cache_folder", lambda: path)
+    assert (locate(str(path), None) / "gguf.json").read_bytes() == (cached / "gguf.json").read_bytes()
+    monkeypatch.setattr("tempfile.tempdir", str(path))
+    with pytest.raises(StartupError, match=r"Cannot write to .* or to TMPDIR.*FOREBAY_CACHE_DIR"):
+        locate(str(path), None)

@@ -115,7 +115,10 @@ def test_a_changed_checkpoint_is_packed_again_even_with_its_old_size_and_time(ca
     assert packed and after != before
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: bytes(4096) + data[4096:], lambda _: b""])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-1], lambda data: bytes(4096) + data[4096:], lambda data: bytes(len(data)), lambda _: b""],
+)
 def test_a_damaged_file_is_made_again(cached, damage):
     _, expected = cached.run()
     [file] = cached.files

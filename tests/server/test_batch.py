@@ -189,9 +189,12 @@ def test_a_file_as_windows_saves_it_is_the_same_batch(source, target):
     source.write_bytes(b"\xef\xbb\xbf" + b"\r\n \r\n".join(lines))
     assert fill(source, target) == ["a", "é"] and target.read_bytes() == clean
     for encoding in "utf-16", "utf-16-le", "utf-16-be":
-        source.write_text(lines[0].decode(), encoding)
-        with pytest.raises(StartupError, match=r"UTF-16.*Save it as UTF-8"):
-            fill(source, target)
+        target.unlink()
+        source.write_text("".join(f"{each.decode()}\n" for each in lines), encoding, newline="\r\n")
+        assert fill(source, target) == ["a", "é"] and target.read_bytes() == clean
+    source.write_bytes(source.read_bytes()[:-1])
+    with pytest.raises(StartupError, match=r"UTF-16.*cut off or mixed. Save it as UTF-8"):
+        fill(source, target)
 
 
 def test_any_cut_edit_or_failure_leaves_each_line_once_and_repeats_no_finished_work(source, target):

@@ -24,6 +24,9 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         hub.asked.append(path)
         match path.removeprefix("/api/models").removeprefix(f"/{MODEL}").split("/")[1:]:
+            case ["tree", _] if hub.stuck:
+                hub.stuck = False
+                self.rfile.read()  # Until the client gives up.
             case _ if hub.down:
                 self.answer(400, b"The hub is down.")
             case []:
@@ -67,6 +70,7 @@ def hub(tiny, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.files = {COMMITS["main"]: files, COMMITS["v2"]: files | {"chat_template.jinja": b"second"}}
         hub.asked, hub.down, hub.cache, hub.index = [], False, tmp_path / "hub", dict(COMMITS)
+        hub.stuck = False
         hub.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": tmp_path,
@@ -112,6 +116,26 @@ def test_a_half_downloaded_model_is_finished_or_refused(hub, name):
     hub.down = False
     assert locate(hub) == COMMITS["main"]
     assert len(list(hub.cache.glob(f"*/snapshots/*/{name}"))) == 1
+
+
+def test_a_hub_that_hangs_over_its_list_of_files_is_asked_again(hub):
+    hub.stuck, hub.variables["HF_HUB_ETAG_TIMEOUT"] = True, 1
+    assert locate(hub) == COMMITS["main"] and not hub.stuck
+
+
+def test_a_full_disk_and_a_damaged_copy_each_name_a_remedy_that_works(hub):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))"
+    attempt = f"from forebay.models.hub import *\ntry: locate({MODEL!r}, None)\nexcept StartupError as e: print(e)"
+    assert python(hub, f"{limit}\n{attempt}").endswith(f"Make room in {hub.cache}, or set HF_HOME.")
+    assert locate(hub) == COMMITS["main"]
+    [config] = hub.cache.glob("*/snapshots/*/config.json")
+    config.write_bytes((sound := config.read_bytes())[:50])
+    status, _, errors = forebay("plan", MODEL, **hub.variables)
+    assert status == 1 and len(errors.splitlines()) == 1
+    program, *arguments = errors.split("`")[1].split()
+    variables = environment(HF_HUB_DISABLE_UPDATE_CHECK=1, **hub.variables)
+    subprocess.run([Path(sys.executable).with_name(program), *arguments], env=variables, check=True)
+    assert config.read_bytes() == sound
 
 
 def test_a_mirror_whose_index_names_a_commit_that_it_lacks(hub):

@@ -62,7 +62,7 @@ def test_the_override_replaces_only_the_default(tmp_path):
     [
         (None, "mine.jinja: No such file.*--chat-template"),
         (b"one\ntwo\ncaf\xe9", "mine.jinja, line 3, is not UTF-8. Save"),
-        ("one".encode("utf-16"), "mine.jinja, line 1, is not UTF-8. Save"),
+        ("one".encode("utf-16")[:-1], "mine.jinja, line 1, is not UTF-16. Save"),
         (b"one\n{% if %}", "mine.jinja, line 2: .*Correct"),
         (b"one\n\n{{ 1 | nonesuch }}", "mine.jinja, line 3: .*nonesuch.*Correct"),
     ],
@@ -81,9 +81,19 @@ def test_a_malformed_entry_stops_the_start(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["mine.jinja", "chat_template.jinja", "tokenizer_config.json"])
-def test_windows_files_render_like_clean_ones(tmp_path, name):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_windows_files_render_like_clean_ones(tmp_path, name, encoding):
     source = "{% for message in messages %}\n{{ message.content }}{{ '\né' }}\n{% endfor %}\n"
     content = json.dumps({"chat_template": source}, indent=1) if name.endswith(".json") else source
-    (tmp_path / name).write_text(content, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / name).write_text(content, encoding, newline="\r\n")
     templates = ChatTemplates(tmp_path, {}, tmp_path / name if name == "mine.jinja" else None)
     assert (templates.default, templates.render(CHAT)) == (source, "Hi\né\n")
+
+
+@pytest.mark.parametrize("last", ["{% endif %}", "{% endif -%}", "{% endif %}{{ '' }}", "{% endif %}{# end #}"])
+@pytest.mark.parametrize("ending", ["", "\n", "\n\n", "\n\n\n", " \n"])
+def test_space_at_the_end_changes_nothing_or_is_named(tmp_path, caplog, last, ending):
+    (path := tmp_path / "mine.jinja").write_text("{% if true %}Hi" + last + ending, newline="\r\n")
+    rest = ChatTemplates(tmp_path, {}, path).render(CHAT).removeprefix("Hi")
+    assert f"every prompt ends in {rest!r}" in caplog.text if rest else not caplog.text
+    assert not rest or ending not in ("", "\n")

@@ -131,7 +131,7 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, name, content):
     (tmp_path / name).unlink(missing_ok=True)
     if content is not None:
         (tmp_path / name).write_bytes(content)
-    with pytest.raises(StartupError, match=f"{name}.*Download the model again"):
+    with pytest.raises(StartupError, match=f"{name}.*[Dd]ownload the model again"):
         Tokenizer(tmp_path)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import tempfile
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,15 +10,26 @@ from typing import BinaryIO
 
 import platformdirs
 
+MOST_DIGESTS = 1024
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("FOREBAY_CACHE_DIR") or platformdirs.user_cache_dir("forebay"))
 
 
-def make_writable(folder: Path) -> None:
-    """Raises OSError if no file can be made there."""
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
+def prune(folder: Path, keep: int) -> None:
+    """Deletes all but the entries that were used last."""
+    with suppress(OSError):  # Another process may be doing the same.
+        for entry in sorted(folder.iterdir(), key=lambda entry: -entry.stat().st_mtime_ns)[keep:]:
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+
+
+def mark_used(entry: Path) -> None:
+    with suppress(OSError):
+        os.utime(entry)
 
 
 @contextmanager
@@ -32,6 +43,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_sealed(path: Path, body: bytes) -> None:
+    with replacing(path) as file:
+        file.write(hashlib.sha256(body).digest() + body)
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """None if it is missing, unreadable or not as it was written."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
 
 
 def name_for(*facts: object) -> str:
@@ -50,11 +75,12 @@ def state_of(path: Path) -> str:
 def digest_of(path: Path) -> bytes:
     """Of its content, which is read only once for each state of the file."""
     note = cache_folder() / "digests" / state_of(path)
-    with suppress(OSError):
-        if len(known := note.read_bytes()) == 32:
-            return known
+    if known := read_sealed(note):
+        mark_used(note)
+        return known
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
-    with replacing(note) as file:
-        file.write(digest)
+    with suppress(OSError):
+        write_sealed(note, digest)
+    prune(note.parent, MOST_DIGESTS)
     return digest

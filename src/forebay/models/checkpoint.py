@@ -18,6 +18,7 @@ from forebay.models.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, Format, R
 from forebay.models.gguf import weights as gguf_weights
 from forebay.models.json_files import read_json
 from forebay.models.ops import Tensor, plain_name
+from forebay.models.reading import how_to_restore
 
 DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 # Checkpoints also store values that follow from the config, an encoder's heads, and what reads images.
@@ -135,4 +136,4 @@ def _open(path: Path) -> Any:
             "so convert those to safetensors."
         ) from None
     except (SafetensorError, OSError) as error:
-        raise StartupError(f"{path} is cut off or damaged ({error}). Delete it and download it again.") from None
+        raise StartupError(f"{path} is cut off or damaged ({error}). {how_to_restore(path)}") from None

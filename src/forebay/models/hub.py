@@ -1,12 +1,14 @@
 """From a model's name to a folder that holds it. A complete copy in the hub's cache is used without the network."""
 
+import errno
 import logging
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from forebay.errors import StartupError
 from forebay.models import pooling
@@ -31,6 +33,7 @@ SMALL_FILES = [
 PROCESSOR_FILES = {"chat_template.json", "processor_config.json"}
 """transformers does not fetch these for a text model, so a copy is complete without them."""
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR
 _GGUF_ON_HUB = re.compile(r"([^/:]+/[^/:]+)(?:/(.+\.gguf)|:(\w+))")
 
 
@@ -56,17 +59,14 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
             f"{model} is not a folder or a GGUF file. Give the folder that holds config.json, or a hub id."
         )
     lacking: list[str] = []
-    try:
-        if file_on_hub:
-            return described(_fetch_gguf(file_on_hub[1], file_on_hub[2], file_on_hub[3], revision))
-        if config_only:
-            return _config_folder(model, revision)
-        cached, lacking = _cached(model, revision)
-        return cached if cached and not lacking else _download(model, revision)
-    except StartupError:
-        raise
-    except Exception as error:  # The hub's client also passes on whatever its transport raises.
-        raise _unfetched(model, lacking, error) from None
+    with _fetching(model, lacking):
+        if not file_on_hub:
+            if config_only:
+                return _config_folder(model, revision)
+            cached, lacking[:] = _cached(model, revision)
+            return cached if cached and not lacking else _download(model, revision)
+        file = _fetch_gguf(file_on_hub[1], file_on_hub[2], file_on_hub[3], revision)
+    return described(file)
 
 
 def locate_adapter(name: str) -> Path:
@@ -82,8 +82,6 @@ def locate_adapter(name: str) -> Path:
             raise StartupError(
                 f"{name} has no {file}. Give a LoRA adapter that PEFT saved as safetensors; pickles are never read."
             ) from None
-        except Exception as error:
-            raise _unfetched(name, [], error) from None
 
     folder = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(folder):  # noqa: PTH112
@@ -91,16 +89,49 @@ def locate_adapter(name: str) -> Path:
     if not name or os.path.exists(folder) or name.startswith(("/", ".", "~")) or name.count("/") > 1:  # noqa: PTH110
         raise StartupError(f"{name!r} is not a folder. Give the folder that holds {ADAPTER_FILES[0]}, or a hub id.")
     config, weights = ADAPTER_FILES
-    return fetch(weights, fetch(config, None).name)
+    with _fetching(name, []):
+        return fetch(weights, fetch(config, None).name)
 
 
-def _unfetched(name: str, lacking: list[str], error: Exception) -> StartupError:
-    cause = " ".join(str(error).split()) or type(error).__name__
-    state = f"is cached without {', '.join(lacking)}" if lacking else "is not a folder"
-    return StartupError(
-        f"{name} {state}, and fetching it from the hub failed: {cause} "
-        "Check the name and the network, and set HF_TOKEN for a gated model."
-    )
+@contextmanager
+def _fetching(name: str, lacking: list[str]) -> Iterator[None]:
+    """`lacking` may be filled meanwhile."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # The hub's client also passes on whatever its transport raises.
+        from huggingface_hub import constants
+
+        state = f"is cached without {', '.join(lacking)}" if lacking else "is not a folder"
+        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        remedy = "Check the name and the network, and set HF_TOKEN for a gated model."
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            cause, remedy = os.strerror(error.errno), f"Make room in {constants.HF_HUB_CACHE}, or set HF_HOME."
+        raise StartupError(f"{name} {state}, and fetching it from the hub failed: {cause}. {remedy}") from None
+
+
+@contextmanager
+def _listing() -> Iterator[None]:
+    """The hub's client times out a file, but would wait for ever for a list of files."""
+    from huggingface_hub import constants, get_session
+
+    def limit(request: Any) -> None:
+        given = request.extensions["timeout"].items()
+        request.extensions["timeout"] = {stage: seconds or constants.HF_HUB_ETAG_TIMEOUT for stage, seconds in given}
+
+    (hooks := get_session().event_hooks["request"]).append(limit)
+    try:
+        yield
+    finally:
+        hooks.remove(limit)
+
+
+def _snapshot(model: str, commit: str, files: Iterable[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _listing():
+        return Path(snapshot_download(model, revision=commit, allow_patterns=list(files)))
 
 
 def _is_gguf(path: Path) -> bool:
@@ -128,7 +159,9 @@ def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: s
     held = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*/*.gguf")
     if path := cached(name or find(file.name for file in held)):
         return path
-    if not (name := name or find(files := HfApi().list_repo_files(repository, revision=revision))):
+    with _listing():
+        files = [name] if name else HfApi().list_repo_files(repository, revision=revision)
+    if not (name := name or find(files)):
         others = ", ".join(file for file in files if file.endswith(".gguf")) or "none"
         raise StartupError(f"{repository} has no GGUF file of the kind {kind}. It has {others}.")
     log.info("Downloading %s from %s", name, repository)
@@ -136,14 +169,14 @@ def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: s
 
 
 def _config_folder(model: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     cached = try_to_load_from_cache(model, "config.json", revision=revision)
     folder = Path(
         cached if isinstance(cached, str) else hf_hub_download(model, "config.json", revision=revision)
     ).parent
     if is_encoder(folder) and _cached(model, revision) != (folder, []):  # Its pooling files set its context.
-        snapshot_download(model, revision=folder.name, allow_patterns=pooling.FILES)
+        _snapshot(model, folder.name, pooling.FILES)
     return folder
 
 
@@ -174,7 +207,7 @@ def _listed_small_files(model: str, commit: str) -> list[str]:
 
 def _download(model: str, revision: str | None) -> Path:
     """All from the commit that config.json comes from: a branch may move, and a mirror's index may run ahead of it."""
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     log.info("Downloading %s", model)
@@ -184,8 +217,8 @@ def _download(model: str, revision: str | None) -> Path:
         raise StartupError(
             f"{model} has no config.json. If it has GGUF files, name one, as in {model}:Q4_K_M."
         ) from None
-    folder = Path(snapshot_download(model, revision=commit, allow_patterns=SMALL_FILES))
+    folder = _snapshot(model, commit, SMALL_FILES)
     read_model(folder)  # Refuse what cannot run before fetching gigabytes of it.
     if not (folder / "tokenizer.json").exists():
         raise StartupError(f"{model} has no tokenizer.json. Save a copy with transformers, and give that folder.")
-    return Path(snapshot_download(model, revision=commit, allow_patterns=list(shards(folder))))
+    return _snapshot(model, commit, shards(folder))

@@ -7,17 +7,18 @@ from typing import Any, TypeVar
 import msgspec
 
 from forebay.errors import StartupError
+from forebay.models.reading import how_to_restore, read_text
 
 T = TypeVar("T")
 
 
 def read_json(path: Path, kind: type[T]) -> T:
+    text = read_text(path, "Give a complete model folder or a hub id.")
     try:
-        return parse(json.loads(path.read_bytes()), kind, path.name)
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}. Give a complete model folder or a hub id.") from None
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}. Mend it or download the model again.") from None
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}. {how_to_restore(path)}") from None
+    return parse(value, kind, path.name)
 
 
 def parse(value: Any, kind: type[T], where: str = "config.json") -> T:

@@ -7,6 +7,8 @@ from typing import Any
 from google.protobuf import json_format, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from forebay.errors import StartupError
+from forebay.models.reading import read_text
 from forebay.pipelines.failure import invalid
 
 Config = Any
@@ -36,13 +38,16 @@ HONOURED = {
 
 def read_config(folder: Path) -> Config:
     """An empty one if there is no file."""
-    try:
-        return text_format.Parse((folder / "config.pbtxt").read_text("utf-8-sig"), ModelConfig())
-    except FileNotFoundError:
+    if not (path := folder / "config.pbtxt").exists():
+        # Notepad adds a suffix that Explorer hides, and Windows ignores case.
+        if near := [file.name for file in folder.iterdir() if file.name.lower() in (path.name, f"{path.name}.txt")]:
+            raise invalid(f"Its config is named {near[0]}. Rename it to {path.name}.")
         return ModelConfig()
-    except UnicodeDecodeError:
-        raise invalid("config.pbtxt is not UTF-8. Save it as UTF-8.") from None
-    except (OSError, text_format.ParseError) as error:
+    try:
+        return text_format.Parse(read_text(path, "Make it a readable file."), ModelConfig())
+    except StartupError as error:
+        raise invalid(str(error)) from None
+    except text_format.ParseError as error:
         raise invalid(f"Cannot read config.pbtxt: {error}") from None
 
 

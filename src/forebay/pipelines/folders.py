@@ -1,8 +1,10 @@
 """The repository on disk. Every call here blocks."""
 
+import errno
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -105,10 +107,20 @@ def _versions(folder: Path, config: Config) -> list[int]:
 def _store(name: str, files: Mapping[str, bytes]) -> TemporaryDirectory[str]:
     if "/" in name or name.startswith("."):
         raise invalid(f"{quoted(name)} cannot be the name of a model's folder.")
-    upload = TemporaryDirectory(prefix="forebay-upload-")
-    folder = configs.inside(Path(upload.name), name, "The model's name")
-    for file, content in files.items():
-        path = configs.inside(folder, file, "The name of a file")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+    with ExitStack() as unless_whole:
+        try:
+            upload = TemporaryDirectory(prefix="forebay-upload-")
+            unless_whole.callback(upload.cleanup)
+            folder = configs.inside(Path(upload.name), name, "The model's name")
+            for file, content in files.items():
+                path = configs.inside(folder, file, "The name of a file")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+        except OSError as error:
+            if error.errno in (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG):
+                raise invalid(f"The files' names clash, or one is too long: {error.strerror}. Rename them.") from None
+            raise Failure(
+                Code.UNAVAILABLE, f"Cannot store its files: {error.strerror}. Make room in the server's TMPDIR."
+            ) from None
+        unless_whole.pop_all()
     return upload

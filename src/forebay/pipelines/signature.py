@@ -8,6 +8,8 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import DataType
 
+from forebay.errors import StartupError
+from forebay.models.reading import read_text
 from forebay.pipelines.config import Config, inside
 from forebay.pipelines.failure import Code, Failure, invalid, quoted
 from forebay.pipelines.tensors import DTYPES, Tensor, Tensors
@@ -117,8 +119,6 @@ class Signature:
 
 def _labels(folder: Path, name: str) -> list[str]:
     try:
-        return (
-            inside(folder, name, "label_filename").read_text("utf-8-sig").removesuffix("\n").split("\n") if name else []
-        )
-    except (OSError, UnicodeDecodeError) as error:
-        raise invalid(f"Cannot read the labels in {name} as UTF-8: {error}") from None
+        return read_text(inside(folder, name, "label_filename"), "Check label_filename.").split("\n") if name else []
+    except StartupError as error:
+        raise invalid(str(error)) from None

@@ -10,11 +10,10 @@ from typing import Any, Literal
 from forebay.errors import InvalidRequest, StartupError
 from forebay.text.content import TwoWayContent, as_parts, as_string
 from forebay.text.dialects import END_THINK, THINK
-from forebay.text.files import read_text
 from forebay.text.messages import Message, normalize
 from forebay.text.replies import Calling, Thinking
 from forebay.text.sandbox import GLOBAL_NAMES, BadTemplate, CompiledTemplate, Refusal, compilations, compile_template
-from forebay.text.template_files import DEFAULT, TOOL_USE, stored_templates
+from forebay.text.template_files import DEFAULT, TOOL_USE, read_override, stored_templates
 from forebay.text.tool_prompts import adapt
 from forebay.text.tools import Tools
 
@@ -42,7 +41,7 @@ class ChatTemplates:
         """Kept here, so that requests' own templates can neither evict these nor make them wait for the compiler."""
         self._for_tools = TOOL_USE if TOOL_USE in self._sources and override is None else DEFAULT
         if override is not None:
-            self._sources[DEFAULT] = read_text(override, "Give --chat-template the path of a Jinja file.")
+            self._sources[DEFAULT] = read_override(override)
             try:
                 self._compiled[DEFAULT] = compile_template(self._sources[DEFAULT])
             except BadTemplate as error:

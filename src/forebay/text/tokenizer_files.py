@@ -11,7 +11,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from forebay.errors import StartupError
-from forebay.text.files import RESTORE, read_settings, read_text
+from forebay.models.reading import how_to_restore, read_text
+from forebay.text.files import read_settings
 
 _CLASS_OF_MODEL = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
 _DEFAULT_TOKENS = {
@@ -39,7 +40,7 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(
             f"tokenizer_config.json, special_tokens_map.json or added_tokens.json in {folder} "
-            f"has a malformed entry ({error!r}). {RESTORE}"
+            f"has a malformed entry ({error!r}). {how_to_restore(folder)}"
         ) from error
     return tokenizer, {name: token.content for name, token in named.items()}
 
@@ -53,7 +54,7 @@ def _parse(path: Path) -> Tokenizer:
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(source)
     except Exception as error:  # The library raises nothing narrower.
-        raise StartupError(f"{path} is damaged: {error}. {RESTORE}") from error
+        raise StartupError(f"{path} is damaged: {error}. {how_to_restore(path)}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if isinstance(tokenizer.model, models.BPE | models.Unigram):

@@ -9,9 +9,7 @@ import hashlib
 import logging
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -25,7 +23,7 @@ from forebay.backends import scores
 from forebay.backends.cpu import operands, target
 from forebay.errors import StartupError
 from forebay.models import formats, lora, ops
-from forebay.models.cache import cache_folder, make_writable, replacing
+from forebay.models.cache import cache_folder, read_sealed, write_sealed
 
 log = logging.getLogger(__name__)
 SYMBOL = "forebay_kernel"
@@ -59,18 +57,12 @@ def prepare(names: Iterable[str]) -> None:
     folder = _folder()
     builds = {name: build for name in wanted if (build := _read(folder / name))}
     if missing := [name for name in wanted if name not in builds]:
-        with _writable(folder) as output:
-            builds |= _compile(missing, output)
+        builds |= (made := _compile(missing))
+        _save(made, folder)
     for name, build in builds.items():
         builder = llvm.JITLibraryBuilder().add_object_img(build.code).add_current_process().export_symbol(SYMBOL)
         owner = builder.link(_linker(), name)
         linked[name] = Kernel(owner[SYMBOL], build.parameters, owner)
-
-
-def save(build: Build, path: Path) -> None:
-    body = msgspec.msgpack.encode(build)
-    with replacing(path) as file:
-        file.write(hashlib.sha256(body).digest() + body)
 
 
 def _folder() -> Path:
@@ -78,12 +70,15 @@ def _folder() -> Path:
 
 
 def _read(path: Path) -> Build | None:
+    return msgspec.msgpack.decode(body, type=Build) if (body := read_sealed(path)) else None
+
+
+def _save(builds: dict[str, Build], folder: Path) -> None:
     try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, body = stored[:32], stored[32:]
-    return msgspec.msgpack.decode(body, type=Build) if hashlib.sha256(body).digest() == digest else None
+        for name, build in builds.items():
+            write_sealed(folder / name, msgspec.msgpack.encode(build))
+    except OSError as error:
+        log.warning("Cannot write to %s (%s), so every start compiles. Set FOREBAY_CACHE_DIR.", folder, error.strerror)
 
 
 @cache
@@ -102,23 +97,11 @@ def key() -> str:
     return hashlib.sha256(repr(facts).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()[:32]
 
 
-@contextmanager
-def _writable(folder: Path) -> Iterator[Path]:
-    try:
-        make_writable(folder)
-    except OSError as error:
-        log.warning("Cannot write to %s (%s), so every start compiles. Set FOREBAY_CACHE_DIR.", folder, error.strerror)
-        with tempfile.TemporaryDirectory() as scratch:
-            yield Path(scratch)
-    else:
-        yield folder
-
-
-def _compile(names: list[str], folder: Path) -> dict[str, Build]:
+def _compile(names: list[str]) -> dict[str, Build]:
+    """They come back through a pipe, so compiling needs no disk."""
     log.info("Compiling %d kernels for this CPU (%s). Later starts reuse them.", len(names), target.host().cpu)
-    command = [sys.executable, "-P", "-m", f"{__package__}.kernels", str(folder), *names]
-    status = subprocess.call(command, stdin=subprocess.DEVNULL)
-    builds = {name: build for name in names if (build := _read(folder / name))}
-    if len(builds) < len(names):
-        raise StartupError(f"Compiling kernels into {folder} failed with status {status}; the cause is printed above.")
-    return builds
+    command = [sys.executable, "-P", "-m", f"{__package__}.kernels", *names]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    if done.returncode:
+        raise StartupError(f"Compiling kernels failed with status {done.returncode}; the cause is printed above.")
+    return msgspec.msgpack.decode(done.stdout, type=dict[str, Build])

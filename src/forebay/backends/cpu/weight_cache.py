@@ -20,7 +20,7 @@ from forebay.backends.cpu import library, packing, weights
 from forebay.backends.cpu.arena import HUGE_PAGE, Arena, prefer_huge_pages
 from forebay.errors import StartupError
 from forebay.models import checkpoint
-from forebay.models.cache import cache_folder, digest_of, name_for, replacing, state_of
+from forebay.models.cache import cache_folder, digest_of, mark_used, name_for, replacing, state_of
 
 log = logging.getLogger(__name__)
 LEAST = 32 << 20
@@ -71,8 +71,11 @@ def _starts(arena: Arena) -> list[int]:
 
 
 def _checksum(stretches: Iterable[NDArray[np.uint8]]) -> bytes:
-    """A plain sum, which runs at the speed of memory. It finds the holes that a crash or a full disk leaves."""
-    return (sum(int(stretch.view(np.uint64).sum()) for stretch in stretches) % 2**64).to_bytes(8)
+    """A plain sum, which runs at the speed of memory. It finds the holes that a crash or a full disk leaves.
+
+    It starts from 1, or a file that is all one hole would pass.
+    """
+    return (sum((int(stretch.view(np.uint64).sum()) for stretch in stretches), 1) % 2**64).to_bytes(8)
 
 
 def _write(path: Path, arena: Arena, most_bytes: int) -> None:
@@ -121,7 +124,6 @@ def _map(path: Path, arena: Arena) -> bool:
                 != stretch.ctypes.data
             ):
                 raise StartupError(f"Cannot map {path}: {os.strerror(ctypes.get_errno())}. Set --weight-cache 0.")
-        with suppress(OSError):
-            os.utime(path)
+        mark_used(path)
         return True
     return False

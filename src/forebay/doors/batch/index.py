@@ -1,13 +1,17 @@
 """What is known of each line of the input. It is in a temporary database, so memory does not grow with the file."""
 
 import os
+import shutil
 import sqlite3
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
+from io import BufferedReader
 from pathlib import Path
 
 from forebay.doors.batch.lines import LONGEST_ID, LONGEST_LINE, Fault, Line, Request, parse, read_lines
 from forebay.errors import ForebayError, StartupError
+from forebay.models.reading import encoding_of
 
 SCHEMA = """
 pragma journal_mode = off;
@@ -27,11 +31,8 @@ class Index:
             self.path, self._file = path, stack.enter_context(path.open("rb"))
         except OSError as error:
             raise StartupError(f"Cannot read {path}: {error.strerror}. Give a file of requests.") from None
-        if (start := self._file.peek(2)[:2]) in (b"\xff\xfe", b"\xfe\xff") or start.count(0) == 1:
-            raise StartupError(
-                f"{path} is UTF-16, as Windows PowerShell saves text. "
-                "Save it as UTF-8: in PowerShell, with Set-Content -Encoding utf8."
-            )
+        if not (encoding := encoding_of(self._file)).startswith("utf-8"):
+            self._file = _as_utf8(path, encoding, stack)
         self._db = stack.enter_context(closing(sqlite3.connect("")))
         self._db.executescript(SCHEMA)
         for line in read_lines(self._file, LONGEST_LINE):
@@ -96,3 +97,19 @@ class Index:
 
     def _count(self, rows: str) -> int:
         return int(self._db.execute(f"select count(*) {rows}").fetchone()[0])
+
+
+def _as_utf8(path: Path, encoding: str, stack: ExitStack) -> BufferedReader:
+    """A temporary copy, since lines are found by their bytes. A broken character fails only its own line."""
+    try:
+        with (
+            path.open(encoding=encoding, errors="surrogatepass", newline="") as text,
+            tempfile.TemporaryFile("w", encoding="utf-8", errors="surrogatepass", newline="") as copy,
+        ):
+            shutil.copyfileobj(text, copy)
+            copy.seek(0)
+            return stack.enter_context(os.fdopen(os.dup(copy.fileno()), "rb"))
+    except UnicodeError:
+        raise StartupError(f"{path} begins as {encoding.upper()}, but is cut off or mixed. Save it as UTF-8.") from None
+    except OSError as error:
+        raise StartupError(f"Cannot convert {path}: {error.strerror}. Set TMPDIR to a folder with room.") from None

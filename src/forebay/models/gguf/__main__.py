@@ -1,4 +1,4 @@
-"""Describe a file: `python -m forebay.models.gguf FILE FOLDER`. A process of its own gives its memory back."""
+"""Print a description: `python -m forebay.models.gguf FILE`. A process of its own gives its memory back."""
 
 import json
 import sys
@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from forebay.errors import StartupError
-from forebay.models.cache import replacing
 from forebay.models.gguf import config, vocabulary
 from forebay.models.gguf.blocks import KINDS
 from forebay.models.gguf.weights import INDEX, Index, Place
 from forebay.models.ops import Model, tensors
+from forebay.models.reading import how_to_refetch
 from forebay.models.registry import build_model
 
 
@@ -64,17 +64,16 @@ def describe(path: Path) -> dict[str, str]:
     }
 
 
-def main(path: Path, folder: Path) -> None:
+def main(path: Path) -> None:
+    remedy = how_to_refetch(path) or "Download it again."
     try:
-        files = describe(path)
+        files = describe(path.resolve())
     except (StartupError, OSError) as error:
         sys.exit(str(error))
     except Exception as error:  # The reader checks little, so damage shows as whatever then goes wrong.
-        sys.exit(f"It is cut off, damaged or not GGUF ({type(error).__name__}: {str(error)[:200]}). Download it again.")
-    for name, text in files.items():
-        with replacing(folder / name) as file:
-            file.write(text.encode())
+        sys.exit(f"It is cut off, damaged or not GGUF ({type(error).__name__}: {str(error)[:200]}). {remedy}")
+    sys.stdout.buffer.write(msgspec.msgpack.encode({name: text.encode() for name, text in files.items()}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]))

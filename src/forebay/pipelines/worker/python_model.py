@@ -29,6 +29,8 @@ class PythonModel:
         spec = importlib.util.spec_from_file_location(f"{file.parent.name}.{file.stem}", file)
         if not (spec and spec.loader):
             raise invalid(f"{file.name} is not a Python file.")
+        if b"\0" in file.read_bytes() and file.suffix == ".py":
+            raise invalid(f"{file.name} is UTF-16 or binary, which Python cannot run. Save it as UTF-8.")
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         self._kind: Any = getattr(module, "TritonPythonModel", None)

@@ -1,14 +1,15 @@
-"""Compile kernels for the host into object files: `python -m forebay.backends.cpu.kernels FOLDER NAME...`."""
+"""Compile kernels for the host to standard output: `python -m forebay.backends.cpu.kernels NAME...`."""
 
 import importlib
 import os
 import sys
-from pathlib import Path
 
+import msgspec
 from llvmlite import binding as llvm
 from tqdm import tqdm
 
-from forebay.backends.cpu.library import SYMBOL, Build, save
+from forebay import logs
+from forebay.backends.cpu.library import SYMBOL, Build
 from forebay.backends.cpu.target import host
 
 # Numba reports an exception through its runtime, which the engine does not load. No kernel raises one.
@@ -38,7 +39,10 @@ def optimize(source: str, entry: str) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-def main(folder: Path, names: list[str]) -> None:
+def main(names: list[str]) -> None:
+    logs.follow_parent()
+    result = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever the compilers print must not get into the result.
     # Numba reads these when first imported. It only translates here: the optimizer runs once, on each whole kernel.
     os.environ.update(NUMBA_CPU_NAME=host().cpu, NUMBA_CPU_FEATURES=host().features, NUMBA_OPT="0")
     os.environ.update(NUMBA_DISABLE_JIT="0", NUMBA_BOUNDSCHECK="0", NUMBA_DEBUGINFO="0")
@@ -48,11 +52,14 @@ def main(folder: Path, names: list[str]) -> None:
 
     for module in ("attention", "linear", "lora", "norm", "probes", "quantize", "runner", "sampling"):
         importlib.import_module(f"{__package__}.{module}")
+    builds = {}
     for name in tqdm(names, "Compiling", unit="kernel"):
         entry = ENTRIES[name]
         compiled = numba.cfunc(entry.signature, **OPTIONS)(entry.function)
-        save(Build(optimize(compiled.inspect_llvm(), compiled.native_name), entry.parameters), folder / name)
+        builds[name] = Build(optimize(compiled.inspect_llvm(), compiled.native_name), entry.parameters)
+    with result:
+        result.write(msgspec.msgpack.encode(builds))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    main(sys.argv[1:])
