@@ -1,6 +1,7 @@
 """Which device the tests use, and the models that tests of the server and of the Python API share."""
 
 import os
+import shutil
 
 import pytest
 
@@ -35,6 +36,12 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(saved):
     return saved[0]
+
+
+@pytest.fixture
+def own_tiny(tiny, tmp_path):
+    """For a test that touches its files."""
+    return shutil.copytree(tiny, tmp_path / "tiny")
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from forebay import Closed, Executor, FinishReason, Overloaded, Request, RequestStage, Sampling
-from tests.support.embedded import ENDLESS, SMALL, engine_of, greedy, leaving_nothing, wait_until_idle
+from tests.support.embedded import ENDLESS, SMALL, engine_of, greedy, kill_for_good, leaving_nothing, wait_until_idle
 from tests.support.server import VOCAB, until
 
 INPUT, WIDTH = [300, 301, 302], 60
@@ -151,10 +151,10 @@ def test_statistics(tiny):
         executor.enqueue_request(Request(INPUT))
 
 
-def test_an_engine_failure_is_every_requests_final_response(tiny):
-    with leaving_nothing(), Executor(tiny, max_num_seqs=1, **SMALL) as executor:
+def test_an_engine_failure_is_every_requests_final_response(own_tiny):
+    with leaving_nothing(), Executor(own_tiny, max_num_seqs=1, **SMALL) as executor:
         ids = executor.enqueue_requests([Request(INPUT, ENDLESS)] * 3)
-        engine_of(executor).kill()
+        kill_for_good(engine_of(executor), own_tiny)
         assert all("engine has ended" in r.error_msg for [r] in executor.await_responses(ids))
         assert executor.await_responses(executor.enqueue_request(Request(INPUT)))[0].has_error()
 

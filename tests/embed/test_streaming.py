@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -16,6 +17,7 @@ from tests.support.embedded import (
     Recorder,
     engine_of,
     greedy,
+    kill_for_good,
     leaving_nothing,
     our_threads,
     wait_until_idle,
@@ -132,11 +134,11 @@ def test_a_stopped_turn_stays_in_the_history_and_a_cancelled_one_does_not(llm):
     assert last == llm.chat(chat.history[:-1], greedy(9))
 
 
-def test_an_engine_failure_wakes_the_streamers(mode):
-    with leaving_nothing(), LLM(**mode, max_num_seqs=1, max_queued=1) as llm:
-        engine = engine_of(llm)
-        recorders = [Recorder(each=lambda: len(recorders[0].ids) == 3 and engine.kill()), Recorder(), Recorder()]
-        with pytest.raises(EngineFailure, match="killed"):
+def test_an_engine_failure_wakes_the_streamers(mode, own_tiny):
+    with leaving_nothing(), LLM(**mode | {"model": own_tiny}, max_num_seqs=1, max_queued=1) as llm:
+        kill = partial(kill_for_good, engine_of(llm), own_tiny)
+        recorders = [Recorder(each=lambda: len(recorders[0].ids) == 3 and kill()), Recorder(), Recorder()]
+        with pytest.raises(EngineFailure, match="have changed"):
             llm.generate([TEXT] * 3, ENDLESS, streamer=recorders)
         assert [(bool(r.ids), r.ends) for r in recorders] == [(True, 1), (False, 1), (False, 1)]
         with pytest.raises(EngineFailure):

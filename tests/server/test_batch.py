@@ -18,6 +18,7 @@ from forebay.doors.batch.output import Output
 from forebay.errors import StartupError
 from tests.server.conftest import EXACT
 from tests.support.checkpoints import MINILM, hub_folder
+from tests.support.embedded import kill_for_good
 from tests.support.server import ENDLESS, FOREBAY, HELLO, PATIENCE, ended, environment, forebay, until
 
 FLAGS = "--threads", 1, *EXACT
@@ -104,7 +105,9 @@ def test_lines_are_answered_as_over_http_and_bad_ones_are_reported_by_number(ser
         assert said(response["body"]) == said(server.post(request["url"], **request["body"]))
 
 
-def test_it_resumes_after_a_kill_a_full_disk_ctrl_c_and_a_lost_engine(tiny, source, target):
+def test_it_resumes_after_a_kill_a_full_disk_ctrl_c_and_a_lost_engine(own_tiny, source, target):
+    tiny = own_tiny
+
     def start(count):
         """With an endless last line, so that it is still running when it is stopped."""
         lines = [line(f"n{i}", model=str(tiny)) for i in range(count)] + [line("last", n=8, **ENDLESS)]
@@ -133,7 +136,7 @@ def test_it_resumes_after_a_kill_a_full_disk_ctrl_c_and_a_lost_engine(tiny, sour
         wait_for_lines(process, target, 330)
         status, _, errors = forebay("batch", source, "-o", target)
         assert status == 1 and "Another batch" in errors
-        psutil.Process(process.pid).children()[0].kill()
+        kill_for_good(psutil.Process(process.pid).children()[0], tiny)
         status, words = last_words(process)
     assert status == 1 and "engine" in words and "again" in words
 

@@ -5,11 +5,10 @@ import signal
 import socket
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.server import ENDLESS, FOREBAY, PATIENCE, Server, ended, events, refusal, serving, until
+from tests.support.server import ENDLESS, FOREBAY, PATIENCE, Server, ended, events, serving, until
 
 
 def streaming(server):
@@ -34,36 +33,6 @@ def test_trap_threads_obey_affinity(tiny):
         assert len(server.ids()) == 16
         assert "Threads: 1." in server.log
         assert all(os.sched_getaffinity(thread.id) == {core} for thread in server.engine.threads())
-
-
-def test_trap_a_stuck_engine_shows_in_health_and_waiting_streams_get_comments(tiny):
-    with serving(tiny) as server, ThreadPoolExecutor(1) as pool:
-        server.engine.suspend()
-        whole = pool.submit(server.http.post, "/v1/completions", json={"prompt": "a"})
-        with streaming(server) as response:
-            lines = list(response.iter_lines())
-        assert lines[0].startswith(":")
-        assert [event["error"]["code"] for event in events(lines)] == [503]
-        assert "stopped making steps" in refusal(whole.result(), 503)["message"]
-        # It is no better for having no requests left.
-        refusal(server.http.get("/health"), 503)
-        assert server.http.get("/live").status_code == 200
-        refusal(server.http.post("/v1/completions", json={"prompt": "a"}), 503)
-        server.engine.resume()
-        until(lambda: server.http.get("/health").status_code == 200)
-        server.wait_until_idle()
-        assert len(server.ids()) == 16
-
-
-def test_a_killed_engine_fails_its_requests(tiny):
-    with serving(tiny) as server, ThreadPoolExecutor(1) as pool, streaming(server) as response:
-        whole = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
-        until(lambda: server.metric("num_requests_running") == 5)
-        server.engine.kill()
-        assert events(response.iter_lines())[-1]["error"]["code"] == 503
-        for failed in (whole.result(), server.http.get("/health"), server.http.post("/v1/completions", json=ENDLESS)):
-            assert "it was killed" in refusal(failed, 503)["message"]
-        assert server.metric("num_requests_running") == 0
 
 
 def test_the_engine_dies_with_its_parent(tiny):

@@ -1,5 +1,6 @@
 """Looking inside an embedded model, to see what it still holds."""
 
+import os
 import threading
 from contextlib import contextmanager
 
@@ -25,13 +26,19 @@ def engine_of(owner):
     return psutil.Process(host_of(owner).service.link._engine.pid)
 
 
+def kill_for_good(engine, folder):
+    """Its model's files then seem to have changed, so no other takes its place."""
+    os.utime(folder / "model.safetensors")
+    engine.kill()
+
+
 def wait_until_idle(owner):
     service = host_of(owner).service
 
     def holding():
         report, accounts = service.metrics._report, service.ledger.accounts
         charged = [account.used for name, account in accounts.items() if name != "adapters"]
-        return any([report.running, report.waiting, report.pages_held, service._sequences, *charged])
+        return any([report.running, report.waiting, report.pages_held, service._dispatcher.sequences, *charged])
 
     until(lambda: not holding())
 

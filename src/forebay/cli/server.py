@@ -85,6 +85,8 @@ class Server(uvicorn.Server):
         super().__init__(settings)
         self._site, self._wing, self._stop_grpc = site, wing, stop_grpc
         self._traffic, self._drain = traffic, doors.process.exit_timeout_secs
+        if site.main:
+            site.main.link.on_end.append(lambda _: setattr(self, "should_exit", True))
         try:
             listener.listen(BACKLOG)
         except OSError as error:
@@ -150,6 +152,8 @@ def run(
             if site.main:
                 log.info("Serving %s at %s/%s", site.main.name, url, "health" if doors.monitoring_only else "v1")
             await server.serve([])
+            if site.main and site.main.link.ended not in (None, STOPPING):
+                site.main.link.check()
 
     repository, sizes = repository if repository and repository.model_repository else None, None
     _check_purpose(model, name, options, doors.grpc, repository)

@@ -80,7 +80,7 @@ class Exchange:
         return [job.stats(begun.reached, paused) for job in self._jobs]
 
     def profile(self, on: bool) -> None:
-        self.host.post(lambda: self.host.service.link.send([Profile(on)]))
+        self.host.post(lambda: self.host.service.link.configure(Profile(on)))
 
     def read_profile(self) -> str:
         with self._layers_lock:
@@ -95,7 +95,7 @@ class Exchange:
     def _watch(self) -> None:
         link = self.host.service.link
         link.on_report.append(self._on_report)
-        link.send([Announce()])
+        link.configure(Announce())
 
     def _on_report(self, report: Report) -> None:
         if begun := report.begun:

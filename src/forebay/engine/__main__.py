@@ -50,7 +50,7 @@ def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
         draft=draft,
         vocabulary=vocabulary.result(),
     )
-    step_seconds = engine.warm_up()
+    step_seconds = engine.warm_up(settings.first_step)
     engine.profiler = Profiler(settings.trace)
     send(Ready(footprint, heap.resident() - resident, step_seconds))
     gc.freeze()  # With PyTorch imported, a full collection would pause every stream for a tenth of a second.

@@ -58,9 +58,8 @@ class Guide:
         `stops` are allowed wherever the output is whole. Bans give way if the grammar leaves nothing else.
         """
         matcher = self._matcher = self._matcher or self._compiled.deep_copy()
-        began = thread_time()
-        matcher.consume_tokens(list(tokens[start + self._count :]))
-        self._count = len(tokens) - start
+        matcher.consume_tokens(list(tokens[start + self._count :]))  # After a restart, all the output so far.
+        self._count, began = len(tokens) - start, thread_time()
         mask = bytearray(matcher.compute_bitmask())
         spent = thread_time() - began
         self.quick, self._overrun = spent < QUICK, max(0, self._overrun + spent - AFFORDABLE)

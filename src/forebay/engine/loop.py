@@ -133,12 +133,12 @@ class Engine:
             plan = self.scheduler.plan()
             self._ahead = _Flight(plan, self._backend.submit(plan.chunks))
 
-    def warm_up(self) -> float:
+    def warm_up(self, first_step: int = 0) -> float:
         """Run one token, which shows the pace its floor. Returns how long that took."""
         pooled = self._backend.shape.pooling is not None
         self.apply(Submit(id=-1, prompt=Ids([0]), max_tokens=int(not pooled), pooled=pooled))
         self.step()
-        self._steps = 0
+        self._steps = first_step
         if self._draft_model:
             self._draft_model.warm_up()
         self.release_memory()

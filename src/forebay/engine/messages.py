@@ -45,6 +45,7 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     lookup: bool
     draft_folder: str | None
     trace: Trace | None
+    first_step: int = 0
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):
@@ -105,6 +106,8 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
     """The sender's guess at how the output begins."""
     pooled: bool = False
     """It is for an encoder: computed whole in one step, and answered with a vector."""
+    made: Ids | None = None
+    """The output so far, from an engine that has ended."""
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):

@@ -1,7 +1,10 @@
 """The most memory that a request's sequences can take in both processes, KV apart."""
 
 from forebay.backends.scores import record_size
+from forebay.errors import TooLarge
+from forebay.memory.ledger import Account
 from forebay.serving.request import POOLED, Prompt, Sampling
+from forebay.sizes import format_size
 
 SEQUENCE = 6 << 10
 """Its records, readers and the frames of its answer."""
@@ -39,3 +42,12 @@ def output(lengths: list[int], most_tokens: list[int], sampling: Sampling, width
         return 2 * 4 * width * len(lengths)
     scores = sum(most_tokens) * record_size(sampling.logprobs) + sum(lengths) * record_size(sampling.prompt_logprobs)
     return sampling.n * (OUTPUT_TOKEN * sum(most_tokens) + scores * 9 // 8)  # A bytearray grows by an eighth.
+
+
+def check(account: Account, size: int, what: str) -> None:
+    if size > account.largest:
+        raise TooLarge(
+            f"The request's {what} could take {format_size(size)}, and this server gives one request "
+            f"{format_size(account.largest)}. Ask for fewer choices, tokens or logprobs at once, or raise --memory.",
+            "n",
+        )

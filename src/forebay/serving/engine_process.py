@@ -33,7 +33,9 @@ class EngineProcess:
                 start_new_session=True,  # Ctrl-C is for the front to handle.
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads would spin at start-up.
             )
-        self.pid = self._process.pid
+        self.pid, self._signalled = self._process.pid, False
+        self.killed = False
+        """Whether something else told it to end."""
         self._writer: asyncio.StreamWriter | None = None
         self._unsent: list[msgspec.Raw] = []
 
@@ -57,7 +59,7 @@ class EngineProcess:
 
     async def drain(self) -> None:
         self._flush()
-        if self._writer:
+        if self._writer and not self._writer.is_closing():
             await self._writer.drain()
 
     async def listen(self, receive: Callable[[Report], None]) -> str:
@@ -66,10 +68,16 @@ class EngineProcess:
             receive(_REPORTS.decode(message))
         return self._cause()
 
+    def kill(self) -> None:
+        """With any compiler that it has started. It holds nothing that needs saving."""
+        if not self._signalled:
+            self._signalled = True
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
     def close(self) -> None:
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)  # It holds nothing that needs saving.
-            self._process.wait()
+        self.kill()
+        self._process.wait()
         (self._writer or self._socket).close()
 
     def _flush(self) -> None:
@@ -98,6 +106,7 @@ class EngineProcess:
 
     def _cause(self) -> str:
         status = self._process.wait()
+        self.killed = -status in (signal.SIGKILL, signal.SIGTERM) and not self._signalled
         if status == -signal.SIGKILL:
             return "it was killed; if the system ran out of memory, lower --memory"
         return f"signal {-status}" if status < 0 else f"exit status {status}; the cause is printed above"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from forebay.errors import ForebayError
+from forebay.serving.blame import Suspicion
 from forebay.serving.choice import Choice, Event, Reader
 from forebay.serving.request import Table
 from forebay.serving.soft_prompts import SoftPrompt
@@ -31,6 +32,11 @@ class Generation:
         self.grammar: Grammar | None = None
         self.lora: Path | None = None
         self.unfinished = len(choices)
+        self.admitted = False
+        """Whether it has the memory for its output."""
+        self.digests: list[bytes] | None = None
+        """Of its soft prompt and adapter, once an engine has been given it."""
+        self.suspicion: Suspicion | None = None
         self.while_running = ExitStack()
         """What it holds until the engine has been told that it is over."""
         self.while_kept = ExitStack()

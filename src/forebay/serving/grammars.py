@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 
-from forebay.engine.messages import AddGrammar, Report
+from forebay.engine.messages import AddGrammar
 from forebay.errors import InvalidRequest, TooLarge
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import KIB
@@ -25,7 +25,8 @@ class Grammars:
             link,
         )
         self._compiling: dict[int, asyncio.Future[str]] = {}
-        link.on_report.append(self._on_report)
+        link.on_report.append(lambda report: self._settle(report.compiled))
+        link.on_restart.append(lambda: self._settle(dict.fromkeys(self._compiling, "")))
 
     async def pin(self, grammar: Grammar, held: ExitStack) -> tuple[int, int]:
         """Returns its id, and the bytes that a sequence's matcher starts with."""
@@ -57,7 +58,7 @@ class Grammars:
             del self._compiling[id]
         return id, MATCHER + verdict.copy
 
-    def _on_report(self, report: Report) -> None:
-        for id, error in report.compiled.items():
+    def _settle(self, errors: dict[int, str]) -> None:
+        for id, error in errors.items():
             if (done := self._compiling.get(id)) and not done.done():
                 done.set_result(error)

@@ -1,66 +1,82 @@
-"""A running engine as the front sees it: commands go in, reports come out, and it is well or it is not."""
+"""The engine as the front sees it: commands go in, reports come out, and one that ends or stalls is replaced.
+
+While there is no engine, commands are dropped and count as carried out. A new engine holds nothing of the old one's.
+"""
 
 import asyncio
 import logging
-import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 from numpy.typing import NDArray
 
 from forebay.adapters.store import parts
-from forebay.engine.messages import AddRows, Command, Report, Resize
-from forebay.errors import EngineFailure
+from forebay.engine.messages import AddRows, Announce, Command, Holding, Profile, Ready, Report, Resize
+from forebay.errors import EngineFailure, StartupError
 from forebay.memory.plan import MemoryPlan
+from forebay.serving.blame import FAULT, KILL, Crashes
 from forebay.serving.engine_process import EngineProcess
 from forebay.serving.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
-STALLED = "The engine has stopped making steps. Restart Forebay if this lasts."
+Boot = Callable[[EngineProcess, int], Awaitable[Ready]]
+"""Loads the model into another process, which counts its steps from the given one. `EngineFailure` is final."""
+STALLED = "it stopped making steps"
 
 
 class Link:
-    def __init__(self, engine: EngineProcess, plan: MemoryPlan, step_seconds: float) -> None:
+    def __init__(self, engine: EngineProcess, plan: MemoryPlan, step_seconds: float, boot: Boot) -> None:
         self.on_report: list[Callable[[Report], None]] = []
-        self.on_fault: list[Callable[[str], None]] = []
-        self.ids = count()
-        """For whatever the engine holds until a `Drop`."""
-        self._engine, self._plan = engine, plan
+        self.on_crash: list[Callable[[int], None]] = []
+        """Told the points of blame."""
+        self.on_restart: list[Callable[[], None]] = []
+        self.on_end: list[Callable[[str], None]] = []
+        self.crashes = Crashes()
+        self.ended: str | None = None
+        """Why there will be no more answers."""
+        self._engine, self._plan, self._boot = engine, plan, boot
         self._watchdog = Watchdog(step_seconds, self._on_stall)
-        self._lost: str | None = None
-        self._sent = 0
-        self._applied: float = 0
+        self._outage: str | None = None
+        self._sent = self._applied = self._steps = self._next_id = self._first_id = self._loan = 0
+        self._most_pages = plan.pages_with(plan.budget)
+        self._settings: dict[type, Announce | Profile] = {}
         self._owed: deque[tuple[int, Callable[[], None]]] = deque()
         self._changed = asyncio.Event()
-        self.lend(0, lambda: None)
+        self._resize()
 
     def fault(self) -> str | None:
-        """What is wrong with the engine, if anything."""
-        return self._lost or (STALLED if self._watchdog.stalled else None)
+        """What is wrong with the engine, if anything. Requests wait for one that is being restarted."""
+        return self.ended or self._outage
 
     def check(self) -> None:
-        if fault := self.fault():
-            raise EngineFailure(fault)
+        if self.ended:
+            raise EngineFailure(self.ended)
+
+    def new_id(self) -> int:
+        """For whatever the engine holds until a `Drop`."""
+        self._next_id += 1
+        return self._next_id - 1
 
     def send(self, commands: Sequence[Command]) -> None:
         """Commands sent in one turn of the event loop take effect before the same step."""
-        self._engine.send(commands)
-        self._sent += len(commands)
-        if self._applied < self._sent:
+        commands = [each for each in commands if not (isinstance(each, Holding) and each.id < self._first_id)]
+        if commands and not self._outage:
+            self._engine.send(commands)
+            self._sent += len(commands)
             self._watchdog.expect_report()
+
+    def configure(self, setting: Announce | Profile) -> None:
+        """Later engines get it too."""
+        self._settings[type(setting)] = setting
+        self.send([setting])
 
     async def send_rows(self, id: int, rows: NDArray[Any]) -> None:
         for part in parts(rows):
             self.send([AddRows(id, len(part), part.tobytes())])
-            await self._drain()
-
-    async def _drain(self) -> None:
-        """Wait until what has been sent has left this process."""
-        with suppress(ConnectionError):  # `listen` reports it.
-            await self._engine.drain()
+            with suppress(ConnectionError):  # `supervise` reports it.
+                await self._engine.drain()
 
     def after_commands(self, callback: Callable[[], None]) -> None:
         """Call it once the engine has carried out everything sent so far, or has ended."""
@@ -76,7 +92,8 @@ class Link:
         self.check()
 
     def lend(self, size: int, done: Callable[[], None]) -> None:
-        self.send([Resize(self._plan.pages_with(size), self._plan.pages)])
+        self._loan = size
+        self._resize()
         self.after_commands(done)
 
     async def progress(self) -> None:
@@ -84,35 +101,82 @@ class Link:
         self._changed.clear()
         await self._changed.wait()
 
-    async def listen(self) -> None:
-        cause = "an internal error; see the log"
+    async def supervise(self) -> None:
         try:
-            cause = await self._engine.listen(self._receive)
-            log.error("The engine has ended: %s.", cause)
+            while not self.ended:
+                cause = await self._engine.listen(self._receive)
+                await self._replace(STALLED if self._outage else cause)
         except Exception:
             log.exception("Handling the engine's report failed.")
-        self._engine.close()
-        self.end(f"The engine has ended ({cause}). Restart Forebay.")
-        self._applied = math.inf
-        self._receive(Report())  # Nothing runs any more, and nothing is owed.
+            self._let_go("an internal error")
+            self.end("The engine was stopped after an internal error, which is in the log. Restart Forebay.")
 
     def end(self, reason: str) -> None:
         """Fail every request, present and future."""
-        self._lost = reason
-        self._fail(reason)
+        self.ended = self.ended or reason
+        self._changed.set()
+        for observer in self.on_end:
+            observer(self.ended)
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _resize(self) -> None:
+        pages = min(self._plan.pages_with(self._loan), self._most_pages)
+        self.send([Resize(pages, min(pages, self._plan.pages))])
 
     def _on_stall(self) -> None:
-        log.error(STALLED)
-        self._fail(STALLED)
+        self._outage = f"The engine has ended ({STALLED}), and is being restarted."
+        self._engine.kill()
 
-    def _fail(self, reason: str) -> None:
-        self._changed.set()
-        for observer in self.on_fault:
-            observer(reason)
+    def _let_go(self, cause: str) -> int:
+        """Returns the points of blame."""
+        self._engine.close()
+        self._outage = f"The engine has ended ({cause}), and is being restarted."
+        self._receive(Report(applied=self._sent))  # Nothing runs any more, and nothing is owed.
+        self.crashes.add(points := KILL if self._engine.killed else FAULT)
+        return points
+
+    async def _replace(self, cause: str) -> None:
+        log.error("The engine has ended: %s.", cause)
+        points = self._let_go(cause)
+        for observer in self.on_crash:
+            observer(points)
+        while not (self.ended or self.crashes.looping):
+            await asyncio.sleep(self.crashes.pause)
+            self._engine = EngineProcess()
+            try:
+                self._adopt(await self._boot(self._engine, self._steps))
+                return
+            except StartupError as error:
+                log.error("Restarting failed. %s", error)
+                self._let_go(cause := str(error).rstrip("."))
+            except EngineFailure as error:
+                self._engine.close()
+                self.end(str(error))
+        if not self.ended:
+            self.end(
+                f"The engine has ended {self.crashes.count} times in a row, and will not be restarted. "
+                f"The last cause: {cause}."
+            )
+
+    def _adopt(self, ready: Ready) -> None:
+        log.info("The engine has been restarted.")
+        if gpu := ready.footprint.gpu:  # It may have found less free than the first did.
+            self._most_pages = gpu.pages
+        self._outage, self._sent, self._applied, self._first_id = None, 0, 0, self._next_id
+        self.crashes.started()
+        self._resize()
+        self.send(list(self._settings.values()))
+        for observer in self.on_restart:
+            observer()
 
     def _receive(self, report: Report) -> None:
         self._watchdog.heard(report.step.seconds if report.step else None)
-        self._applied = max(self._applied, report.applied)
+        self._applied = report.applied
+        if report.step:
+            self._steps += 1
+            self.crashes.clear()
         for observer in self.on_report:
             observer(report)
         while self._owed and self._owed[0][0] <= self._applied:

@@ -105,6 +105,8 @@ class Metrics:
                 **labels
             )
             soft.observers.append(lambda seconds: loads.inc(seconds is not None))
+        restarts = Counter("forebay:engine_restarts", "Engines that replaced another.", labels, registry=registry)
+        self.restarts = restarts.labels(**labels)
         self._preemptions = counter("num_preemptions", "Sequences that gave up their pages to resume later.")
         self._prompt = counter("prompt_tokens", "Prompt tokens taken in.")
         self._generated = counter("generation_tokens", "Tokens generated.")

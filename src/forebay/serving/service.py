@@ -2,25 +2,23 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from forebay.engine.messages import Cancel, Drop, Embeddings, Guidance, Report
-from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
+from forebay.errors import InvalidRequest, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.plan import MemoryPlan
 from forebay.serving import costs
 from forebay.serving.adapters import Adapters
 from forebay.serving.choice import Choice
+from forebay.serving.dispatcher import Dispatcher
 from forebay.serving.generation import Generation
 from forebay.serving.grammars import Grammars
+from forebay.serving.handover import Handover
 from forebay.serving.link import Link
 from forebay.serving.loras import lora_is_off
 from forebay.serving.metrics import Metrics
 from forebay.serving.prompts import Prompts
-from forebay.serving.request import Prompt, Sampling, Table
+from forebay.serving.request import Prompt, Sampling
 from forebay.serving.soft_prompts import SoftPrompt, store_is_off
 from forebay.sizes import format_size
 from forebay.text.grammars import LONGEST
@@ -41,18 +39,17 @@ class Service:
     ) -> None:
         self.name, self.source, self.prompts, self.rules = name, source, prompts, prompts.rules
         self.plan, self.capacity, self.created = plan, capacity, int(time.time())
-        self.limits, self.link, self.ledger, self._grammars = plan.limits, link, ledger, grammars
+        self.limits, self.link, self.ledger = plan.limits, link, ledger
         self.soft_prompts, self.loras = adapters.soft_prompts, adapters.loras
-        self.metrics = Metrics(name, plan, ledger, self.soft_prompts, lambda: self._sequences - len(self._live))
+        self.metrics = Metrics(name, plan, ledger, self.soft_prompts, lambda: self._dispatcher.outside)
+        link.on_restart.append(self.metrics.restarts.inc)
+        handover = Handover(link, ledger["output"], adapters, grammars, self.rules)
+        self._dispatcher: Dispatcher = Dispatcher(link, handover, self.metrics)
         if self.loras:
-            self.metrics.watch_loras(capacity, self._unfinished)
-        self._sequences = self._next_id = 0
+            self.metrics.watch_loras(capacity, self._dispatcher.unfinished)
+        self._next_id = 0
         self._room = asyncio.Event()
-        self._live: dict[int, tuple[Choice, Generation]] = {}
-        """The sequences that the engine has been given and has not finished."""
-        self._starting: dict[Generation, asyncio.Timeout] = {}
-        link.on_report.append(self._on_report)
-        link.on_fault.append(self._fail_all)
+        link.on_end.append(lambda _: self._room.set())
 
     def check_room(self, sequences: int, field: str = "n") -> None:
         """Doors call this before preparing prompts too, so that an overloaded server refuses cheaply."""
@@ -63,12 +60,14 @@ class Service:
                 "Send it in parts.",
                 field,
             )
-        if self._sequences + sequences > self.capacity:
-            raise Overloaded(f"The queue is full, with {self._sequences} sequences in the server. Retry shortly.")
+        if self._dispatcher.sequences + sequences > self.capacity:
+            raise Overloaded(
+                f"The queue is full, with {self._dispatcher.sequences} sequences in the server. Retry shortly."
+            )
 
     async def take_room(self, size: int, what: str) -> Charge:
         """In the queue's account, which refuses and never waits, since its callers still hold a decoded request."""
-        self._check_size("queue", size, what)
+        costs.check(self.ledger["queue"], size, what)
         if not (queue := self.ledger["queue"]).has_room(size):
             raise Overloaded(f"The queue is full, with {format_size(queue.used)} of requests in it. Retry shortly.")
         return await queue.reserve(size)
@@ -100,8 +99,8 @@ class Service:
         queued += sum(prompt.style.size for prompt in prompts if prompt.style)
         if self._find_lora(sampling) and prefix:
             raise InvalidRequest("A request cannot have both a soft prompt and a LoRA adapter. Leave one out.", "lora")
-        self._check_size("output", output, "answers")
-        self._check_size("queue", queued, "prompts and settings")
+        costs.check(self.ledger["output"], output, "answers")
+        costs.check(self.ledger["queue"], queued, "prompts and settings")
         return most_tokens, queued, output
 
     async def enqueue(
@@ -133,8 +132,9 @@ class Service:
             charge.release()
             raise
         self._next_id += count
-        self._sequences += count
-        generation = Generation(choices, soft_prompt, [prompt.table for prompt in prompts], output, self._close)
+        self._dispatcher.sequences += count
+        tables = [prompt.table for prompt in prompts]
+        generation = Generation(choices, soft_prompt, tables, output, self._dispatcher.close)
         generation.lora, generation.grammar = lora, grammar
         generation.while_kept.callback(self._room.set)
         generation.while_kept.enter_context(charge)
@@ -161,45 +161,7 @@ class Service:
 
         At the `deadline`, on the monotonic clock, whatever is unfinished ends as it stands.
         """
-        seconds = None if deadline is None else deadline - time.monotonic()
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds) as self._starting[generation]:
-                    await self._submit(generation)
-        finally:
-            del self._starting[generation]
-        generation.check()
-        if deadline is not None:
-            timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._expire, generation)
-            generation.while_running.callback(timer.cancel)
-
-    async def _submit(self, generation: Generation) -> None:
-        choices, held, size = generation.choices, generation.while_running, generation.output_bytes
-        soft = adapter = guidance = None
-        if generation.grammar:
-            id, matcher = await self._grammars.pin(generation.grammar, held)
-            guidance = Guidance(id, tuple(self.rules.eos_ids) or (self.rules.pad_id,))
-            size += costs.matchers(matcher, [choice.request.max_tokens for choice in choices])
-            self._check_size("output", size, "answers")
-        if generation.soft_prompt and self.soft_prompts:
-            soft = await self.soft_prompts.pin(generation.soft_prompt, held)
-        if generation.lora and self.loras:
-            adapter = await self.loras.pin(generation.lora, held)
-        charge = await self.ledger["output"].reserve(size, choices[0].request.priority)
-        generation.while_kept.enter_context(charge)
-        each = len(choices) // len(generation.tables)
-        given = [await self._send_table(table, generation) if table else soft for table in generation.tables]
-        self.link.check()
-        self._live |= {choice.request.id: (choice, generation) for choice in choices}
-        self.link.send(
-            [replace(c.request, embeddings=given[c.index // each], adapter=adapter, guidance=guidance) for c in choices]
-        )
-
-    async def _send_table(self, table: Table, generation: Generation) -> Embeddings:
-        id = next(self.link.ids)
-        generation.while_running.callback(self.link.send, [Drop(id)])
-        await self.link.send_rows(id, table.rows)
-        return Embeddings(id, len(table.rows), table.digest, table.places)
+        await self._dispatcher.start(generation, deadline)
 
     def _find_lora(self, sampling: Sampling) -> Path | None:
         if sampling.lora is None:
@@ -207,73 +169,3 @@ class Service:
         if not self.loras:
             raise lora_is_off()
         return self.loras.find(sampling.lora)
-
-    def _unfinished(self) -> list[Choice]:
-        starting = [choice for generation in self._starting for choice in generation.choices]
-        return [*starting, *(choice for choice, _ in self._live.values())]
-
-    def _check_size(self, account: str, size: int, what: str) -> None:
-        if size > (most := self.ledger[account].largest):
-            raise TooLarge(
-                f"The request's {what} could take {format_size(size)}, and this server gives one request "
-                f"{format_size(most)}. Ask for fewer choices, tokens or logprobs at once, or raise --memory.",
-                "n",
-            )
-
-    def _stop(self, generation: Generation, choices: list[Choice]) -> None:
-        """The one way out for unfinished choices, whether or not the engine has them."""
-        if running := [Cancel(choice.request.id) for choice in choices if self._live.pop(choice.request.id, None)]:
-            self.link.send(running)
-        generation.unfinished -= len(choices)
-        self._sequences -= len(choices)
-        if not generation.unfinished:
-            generation.while_running.close()
-
-    def _abort(self, generation: Generation) -> None:
-        if generation.unfinished:
-            self.metrics.on_abort(generation.unfinished)
-            self._stop(generation, [choice for choice in generation.choices if not choice.finish])
-
-    def _close(self, generation: Generation) -> None:
-        self._abort(generation)
-        self.link.after_commands(generation.while_kept.close)
-
-    def _expire(self, generation: Generation) -> None:
-        late = [choice for choice in generation.choices if not choice.finish]
-        self._abort(generation)
-        for choice in late:
-            choice.end("time")
-            generation.announce(choice)
-
-    def _fail(self, generation: Generation, error: ForebayError) -> None:
-        generation.fail(error)
-        self._abort(generation)
-
-    def _fail_all(self, reason: str) -> None:
-        self._room.set()
-        for generation in {generation for _, generation in self._live.values()}:
-            self._fail(generation, EngineFailure(reason))
-        for generation, wait in self._starting.items():
-            generation.fail(EngineFailure(reason))
-            if not wait.expired():
-                wait.reschedule(0)
-
-    def _on_report(self, report: Report) -> None:
-        self.metrics.on_report(report)
-        for update in report.updates:
-            if update.id not in self._live:  # It crossed with its cancellation.
-                continue
-            choice, generation = self._live[update.id]
-            before = len(choice.tokens), choice.last_at
-            try:
-                if not choice.advance(update):
-                    continue
-            except ForebayError as failure:
-                self._fail(generation, failure)
-                continue
-            self.metrics.on_tokens(choice, *before)
-            generation.announce(choice)
-            if update.finish:
-                del self._live[update.id]
-            if choice.finish:
-                self._stop(generation, [choice])

@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from forebay.engine.messages import Drop
@@ -35,9 +35,13 @@ class Item(Generic[A, T]):
 class _Entry:
     item: Item[Any, Any]
     id: int
-    loaded: "asyncio.Task[Any]"
+    loaded: "asyncio.Task[Any]" = field(init=False)
     pins: int = 0
     charge: Charge | None = None
+
+    def release(self, *_: object) -> None:
+        if self.charge:
+            self.charge.release()
 
 
 class Shelf:
@@ -47,6 +51,7 @@ class Shelf:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._used = self._overtakes = 0
         self._line, self._unpinned = asyncio.Lock(), asyncio.Event()
+        link.on_restart.append(self._forget)
 
     @property
     def pinned_bytes(self) -> int:
@@ -82,7 +87,8 @@ class Shelf:
     async def _enter(self, item: Item[Any, Any]) -> _Entry:
         while item.key not in self._entries:
             if self._used + item.size <= self.capacity:
-                self._entries[item.key] = _Entry(item, next(self._link.ids), asyncio.create_task(self._load(item.key)))
+                entry = self._entries[item.key] = _Entry(item, self._link.new_id())
+                entry.loaded = asyncio.create_task(self._load(entry))
                 self._used += item.size
             elif oldest := next((entry for entry in self._entries.values() if not entry.pins), None):
                 self._drop(oldest)
@@ -91,18 +97,27 @@ class Shelf:
                 await self._unpinned.wait()
         return self._entries[item.key]
 
-    async def _load(self, key: Hashable) -> Any:
-        entry = self._entries[key]
+    async def _load(self, entry: _Entry) -> Any:
         entry.charge = await self._account.reserve(entry.item.size)
         return await entry.item.load(entry.item.about, entry.id)
 
     def _unpin(self, entry: _Entry) -> None:
         entry.pins -= 1
+        if self._entries.get(entry.item.key) is not entry:
+            return
         self._entries.move_to_end(entry.item.key)
         if not entry.pins:
             if not entry.loaded.done() or entry.loaded.cancelled() or entry.loaded.exception():
                 self._drop(entry)
             self._unpinned.set()
+
+    def _forget(self) -> None:
+        """Pins of the last engine's entries hold nothing. A load that is under way runs out, unheard."""
+        for entry in self._entries.values():
+            entry.loaded.add_done_callback(entry.release)
+        self._entries.clear()
+        self._used = 0
+        self._unpinned.set()
 
     def _drop(self, entry: _Entry) -> None:
         del self._entries[entry.item.key]
@@ -110,4 +125,4 @@ class Shelf:
         entry.loaded.cancel()
         if entry.charge:
             self._link.send([Drop(entry.id)])
-            self._link.after_commands(entry.charge.release)
+            self._link.after_commands(entry.release)

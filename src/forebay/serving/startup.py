@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 from forebay.backends.loading import Brief
 from forebay.engine.messages import Measured, Start
@@ -24,6 +25,7 @@ from forebay.serving.engine_process import EngineProcess
 from forebay.serving.grammars import Grammars
 from forebay.serving.link import Link
 from forebay.serving.prompts import Prompts
+from forebay.serving.reboot import Reboot
 from forebay.serving.request import Rules
 from forebay.serving.service import Service
 from forebay.serving.tracing import requested_trace
@@ -102,8 +104,10 @@ class Startup:
         shape = (described := read_model(folder, options.max_model_len)).shape
         draft = locate(options.draft_model, None) if options.draft_model else None
         self._planner = Planner(budget, shape, options, grpc, AdapterPlan(options, described), not guest, repository)
-        self._engine.start(
-            Start(
+        self._reboot = Reboot(
+            [model, options.draft_model],
+            options.revision,
+            settings := Start(
                 folder=str(folder),
                 brief=brief,
                 evict=options.scheduler_policy == "max-utilization",
@@ -111,8 +115,9 @@ class Startup:
                 lookup=options.speculate == "lookup",
                 draft_folder=str(draft) if draft else None,
                 trace=requested_trace(self._engine.pid),
-            )
+            ),
         )
+        self._engine.start(settings)
         before = heap.resident()
         self._tokenizer, self._defaults = Tokenizer(folder), generation_config(folder)
         if draft and not self._tokenizer.agrees_with(Tokenizer(draft)):
@@ -126,7 +131,7 @@ class Startup:
         (heap.trim if guest else heap.tidy)()
         self._added = max(0, heap.resident() - before)
         self._measured: Measured | None = None
-        self._vocabulary = [] if shape.pooling else _vocabulary(self._tokenizer, self._defaults, shape)
+        self._vocabulary = _vocabulary(self._tokenizer, self._defaults, shape)
 
     async def narrow(self, requests: int, size: int | None = None) -> int:
         """Lower the budget to `size`, or else to what so many full-length requests need at once. Returns it.
@@ -152,7 +157,9 @@ class Startup:
                 "The model's full context of %d tokens does not fit. Raise %s to get it.", shape.context, remedy
             )
 
-        link = Link(engine, plan, ready.step_seconds)
+        words = partial(_vocabulary, self._tokenizer, self._defaults, shape)
+        boot = partial(self._reboot.boot, words, plan.max_model_len)
+        link = stack.enter_context(closing(Link(engine, plan, ready.step_seconds, boot)))
         ledger = Ledger(plan.limits.accounts, plan.margin // 2, link, self._front)
         rules = _rules(self._defaults, self._tokenizer, shape, plan.max_model_len)
         trust = options.trust_request_chat_template
@@ -162,7 +169,7 @@ class Startup:
         grammars = stack.enter_context(closing(Grammars(ledger, link)))
         capacity = options.max_num_seqs + options.max_queued * (INPUTS_PER_PLACE if shape.pooling else 1)
         service = Service(name or self._model, self._model, plan, link, ledger, prompts, adapters, grammars, capacity)
-        stack.callback(asyncio.create_task(link.listen()).cancel)
+        stack.callback(asyncio.create_task(link.supervise()).cancel)
         if service.loras:
             await load_given(service.loras, options, service.name)
         return service
@@ -184,6 +191,8 @@ async def open_service(model: str, options: Options) -> AsyncIterator[Service]:
 
 
 def _vocabulary(tokenizer: Tokenizer, defaults: GenerationConfig, shape: Shape) -> list[bytes]:
+    if shape.pooling:
+        return []
     special = tokenizer.special_ids | _rules(defaults, tokenizer, shape, 0).eos_ids
     return [b"" if token in special else tokenizer.token_bytes(token) for token in range(shape.vocab)]
 

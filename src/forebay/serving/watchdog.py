@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 class Watchdog:
     def __init__(self, shortest_step: float, on_stall: Callable[[], None]) -> None:
-        self.stalled = False
         self._shortest_step = self._last_step = shortest_step
         self._on_stall = on_stall
         self._timer: asyncio.TimerHandle | None = None
@@ -19,7 +18,7 @@ class Watchdog:
         self._timer = self._timer or asyncio.get_running_loop().call_later(1, self._tick)
 
     def heard(self, step_seconds: float | None) -> None:
-        self.stalled = self._report_due = False
+        self._report_due = False
         self._silent_seconds, self._last_step = 0, step_seconds or self._last_step
 
     def _tick(self) -> None:
@@ -32,5 +31,4 @@ class Watchdog:
         if self._silent_seconds <= max(10, 200 * self._shortest_step, 20 * self._last_step):
             self.expect_report()
         else:
-            self.stalled = True
             self._on_stall()

@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Message
 from forebay.doors.batch.lines import Fault, Request
 from forebay.doors.batch.output import Output
 from forebay.doors.openai.errors import explain
-from forebay.errors import EngineFailure
 from forebay.memory.limits import CONNECTION
 from forebay.serving.site import Site
 
@@ -49,8 +48,7 @@ class Runner:
                 await asyncio.sleep(wait)
                 wait = min(2 * wait, LONGEST_WAIT)
             if status != 200:
-                if lost := self.site.fault():
-                    raise EngineFailure(lost)
+                self.site.find(None).link.check()
                 body.seek(0)
                 error = msgspec.json.decode(body.read())["error"]
                 fault = Fault(error["type"], error["message"])

@@ -1,0 +1,106 @@
+"""What must be in place before an engine gets a request: its grammar, its adapter, and room for its whole output."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from forebay.engine.messages import Adapter, Drop, Embeddings, Guidance, Submit
+from forebay.errors import EngineFailure
+from forebay.memory.ledger import Account
+from forebay.serving import costs
+from forebay.serving.adapters import Adapters
+from forebay.serving.generation import Generation
+from forebay.serving.grammars import Grammars
+from forebay.serving.link import Link
+from forebay.serving.request import Rules, Table
+
+REPLACED = "The request's adapter was replaced while it ran, and the engine then restarted. Send it again."
+
+
+@dataclass
+class Handover:
+    link: Link
+    output: Account
+    adapters: Adapters
+    grammars: Grammars
+    rules: Rules
+    _loading: dict[ExitStack, Generation] = field(default_factory=dict)
+    _engines: int = 0
+
+    def interrupt(self) -> list[Generation]:
+        """The engine has ended. Returns those that may have been giving it something."""
+        loading, self._loading = list(self._loading.values()), {}
+        self._engines += 1
+        return loading
+
+    async def prepare(self, generation: Generation) -> list[Submit]:
+        """Returns its unfinished choices as they stand, to be sent at once. None do if the engine ended meanwhile."""
+        engine, size = self._engines, generation.output_bytes
+        with ExitStack() as held:
+            self._loading[held] = generation
+            try:
+                soft, adapter = None, None
+                guidance, matchers = await self._guide(generation, held)
+                if generation.soft_prompt and self.adapters.soft_prompts:
+                    soft = await self.adapters.soft_prompts.pin(generation.soft_prompt, held)
+                if generation.lora and self.adapters.loras:
+                    adapter = await self.adapters.loras.pin(generation.lora, held)
+                if engine == self._engines and not generation.admitted:
+                    del self._loading[held]
+                    await self._admit(generation, size + matchers, engine)
+                if engine != self._engines:
+                    return []
+                self._loading[held] = generation
+                given = [await self._send(table, held) if table else soft for table in generation.tables]
+            finally:
+                self._loading.pop(held, None)
+            self.link.check()
+            if engine != self._engines or not generation.unfinished:
+                return []
+            digests = [each.digest for each in (soft, adapter) if each]
+            if generation.digests not in (None, digests):
+                raise EngineFailure(REPLACED)
+            generation.digests = digests
+            generation.while_running.push(held.pop_all())
+        return _submissions(generation, given, adapter, guidance)
+
+    async def _guide(self, generation: Generation, held: ExitStack) -> tuple[Guidance | None, int]:
+        """With the bytes of its matchers."""
+        if not generation.grammar:
+            return None, 0
+        id, matcher = await self.grammars.pin(generation.grammar, held)
+        size = costs.matchers(matcher, [choice.request.max_tokens for choice in generation.choices])
+        return Guidance(id, tuple(self.rules.eos_ids) or (self.rules.pad_id,)), size
+
+    async def _admit(self, generation: Generation, size: int, engine: int) -> None:
+        costs.check(self.output, size, "answers")
+        charge = await self.output.reserve(size, generation.choices[0].request.priority)
+        if engine == self._engines and generation.unfinished:
+            generation.while_kept.enter_context(charge)
+            generation.admitted = True
+        else:  # Room is never held while waiting for a shelf, unless all that share the wait fitted on it before.
+            charge.release()
+
+    async def _send(self, table: Table, held: ExitStack) -> Embeddings:
+        held.callback(self.link.send, [Drop(id := self.link.new_id())])
+        await self.link.send_rows(id, table.rows)
+        return Embeddings(id, len(table.rows), table.digest, table.places)
+
+
+def _submissions(
+    generation: Generation, given: list[Embeddings | None], adapter: Adapter | None, guidance: Guidance | None
+) -> list[Submit]:
+    each = len(generation.choices) // len(given)
+    return [
+        replace(
+            choice.request,
+            embeddings=given[choice.index // each],
+            adapter=adapter,
+            guidance=guidance,
+            made=choice.tokens or None,
+            scored_from=choice.request.scored_from + len(choice.prompt_scores),
+        )
+        for choice in generation.choices
+        if not choice.finish
+    ]

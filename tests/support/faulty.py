@@ -1,0 +1,46 @@
+"""`forebay`, with an engine that fails as tests ask: by a token, or by the word in the file that FAULT names."""
+
+import os
+import resource
+import signal
+import sys
+from itertools import count
+from pathlib import Path
+
+COMMAND = [sys.executable, "-m", "tests.support.faulty", "serve"]
+CRASH, KILL = 40_001, 40_002
+"""A step that computes one of these tokens ends in that way."""
+
+
+def engine():
+    from forebay.backends.cpu.backend import CpuBackend
+    from forebay.engine import holdings
+    from forebay.engine.__main__ import main
+
+    run, compile_grammar, steps = CpuBackend.run, holdings.compile_grammar, count()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    def faulty(backend, chunks, spans=None):
+        fault = Path(os.environ["FAULT"]).read_text()
+        tokens = {token for chunk in chunks for token in chunk.tokens[chunk.start : chunk.end]}
+        if CRASH in tokens or fault == "crash":
+            signal.raise_signal(signal.SIGSEGV)
+        if KILL in tokens or (fault.isdigit() and next(steps) >= int(fault)):
+            signal.raise_signal(signal.SIGKILL)
+        return run(backend, chunks, spans)
+
+    CpuBackend.run = faulty
+    holdings.compile_grammar = lambda words, text: os.abort() if "poison" in text else compile_grammar(words, text)
+    main()
+
+
+def front():
+    from forebay.cli import main
+    from forebay.serving import engine_process
+
+    engine_process.MODULE = __spec__.name
+    main()
+
+
+if __name__ == "__main__":
+    (engine if sys.argv[1].isdigit() else front)()
