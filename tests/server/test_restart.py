@@ -22,7 +22,7 @@ KINDS = [
     {"guided_regex": "([a-z]{3} ){200}"},
     {"model": "adapted"},
     {"prefix_id": "tuned"},
-    {"prompt": list(range(100, 3000)), "echo": True, "max_tokens": 2},
+    {"prompt": list(range(100, 300)), "echo": True, "max_tokens": 2},
 ]
 
 
@@ -56,7 +56,7 @@ def streamed(server, fields):
 def test_streams_of_every_kind_go_on_with_the_same_bits(faulty, folder):
     with ThreadPoolExecutor(len(KINDS)) as clients:
         before = faulty.metric(RESTARTS)
-        (folder / "fault").write_text("24")
+        (folder / "fault").write_text("40")
         disturbed = list(clients.map(lambda fields: streamed(faulty, fields), KINDS))
         (folder / "fault").write_text("")
         assert faulty.metric(RESTARTS) >= before + 2

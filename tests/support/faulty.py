@@ -38,7 +38,7 @@ def front():
     from forebay.cli import main
     from forebay.serving import engine_process
 
-    engine_process.MODULE = __spec__.name
+    engine_process.MODULE, os.environ["PYTHONPATH"] = __spec__.name, os.pathsep.join(sys.path)
     main()
 
 
