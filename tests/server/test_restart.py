@@ -85,6 +85,7 @@ def test_trap_a_stuck_engine_is_replaced_while_health_says_so_and_streams_get_co
         whole = client.submit(faulty.ids)
         with faulty.http.stream("POST", "/v1/completions", json=USUAL | {"stream": True}) as response:
             until(lambda: "stopped making steps" in faulty.http.get("/health").text)
+            assert faulty.http.get("/live").status_code == 200
             lines = list(response.iter_lines())
     assert lines[0].startswith(":") and len(events(lines)) == USUAL["max_tokens"]
     assert whole.result() == right and ended(stuck) and faulty.http.get("/health").status_code == 200
