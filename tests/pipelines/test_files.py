@@ -28,7 +28,7 @@ def save_again(path, encoding, ending):
 def test_a_model_from_windows_is_the_same_model(triton, encoding, ending):
     labelled = 'output { name: "Y" data_type: TYPE_INT32 dims: [3] label_filename: "labels.txt" } # Hi\n'
     triton.folder.python(encoding, config=labelled + parameters(town="Tromsø"), outputs="")
-    triton.folder.write(f"{encoding}/labels.txt", "bée\n\ncat")
+    triton.folder.write(f"{encoding}/labels.txt", "bée \n \ncat")
     for name in "config.pbtxt", "labels.txt":
         save_again(triton.folder.root / encoding / name, encoding, ending)
     save_again(triton.folder.root / encoding / "1/model.py", "utf-8-sig", ending)

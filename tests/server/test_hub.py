@@ -27,6 +27,8 @@ class Handler(BaseHTTPRequestHandler):
             case ["tree", _] if hub.stuck:
                 hub.stuck = False
                 self.rfile.read()  # Until the client gives up.
+            case ["tree", _] if hub.unlisted:
+                self.answer(501, b"")
             case _ if hub.down:
                 self.answer(400, b"The hub is down.")
             case []:
@@ -70,7 +72,7 @@ def hub(tiny, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.files = {COMMITS["main"]: files, COMMITS["v2"]: files | {"chat_template.jinja": b"second"}}
         hub.asked, hub.down, hub.cache, hub.index = [], False, tmp_path / "hub", dict(COMMITS)
-        hub.stuck = False
+        hub.stuck = hub.unlisted = False
         hub.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": tmp_path,
@@ -119,8 +121,15 @@ def test_a_half_downloaded_model_is_finished_or_refused(hub, name):
 
 
 def test_a_hub_that_hangs_over_its_list_of_files_is_asked_again(hub):
-    hub.stuck, hub.variables["HF_HUB_ETAG_TIMEOUT"] = True, 1
+    hub.stuck = True
+    hub.variables |= {"HF_HUB_ETAG_TIMEOUT": 1, "HF_HUB_DOWNLOAD_TIMEOUT": 1}
     assert locate(hub) == COMMITS["main"] and not hub.stuck
+
+
+def test_a_download_that_stops_after_its_first_file_is_not_taken_for_the_model(hub):
+    hub.unlisted = True
+    status, _, errors = forebay("chat", MODEL, **hub.variables)
+    assert status == 1 and "fetching it from the hub failed: Server error '501" in errors.splitlines()[-1]
 
 
 def test_a_full_disk_and_a_damaged_copy_each_name_a_remedy_that_works(hub):

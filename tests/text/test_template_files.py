@@ -61,6 +61,7 @@ def test_the_override_replaces_only_the_default(tmp_path):
     ("content", "message"),
     [
         (None, "mine.jinja: No such file.*--chat-template"),
+        (b"\xef\xbb\xbf\r\n", "mine.jinja is empty"),
         (b"one\ntwo\ncaf\xe9", "mine.jinja, line 3, is not UTF-8. Save"),
         ("one".encode("utf-16")[:-1], "mine.jinja, line 1, is not UTF-16. Save"),
         (b"one\n{% if %}", "mine.jinja, line 2: .*Correct"),

@@ -71,13 +71,13 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
 
 def locate_adapter(name: str) -> Path:
     """A folder, or the hub's copy of only the `ADAPTER_FILES`."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     def fetch(file: str, commit: str | None) -> Path:
         try:
             cached = try_to_load_from_cache(name, file, revision=commit)
-            return Path(cached if isinstance(cached, str) else hf_hub_download(name, file, revision=commit)).parent
+            return (Path(cached) if isinstance(cached, str) else _file(name, file, commit)).parent
         except RemoteEntryNotFoundError:
             raise StartupError(
                 f"{name} has no {file}. Give a LoRA adapter that PEFT saved as safetensors; pickles are never read."
@@ -101,25 +101,33 @@ def _fetching(name: str, lacking: list[str]) -> Iterator[None]:
     except StartupError:
         raise
     except Exception as error:  # The hub's client also passes on whatever its transport raises.
-        from huggingface_hub import constants
-
         state = f"is cached without {', '.join(lacking)}" if lacking else "is not a folder"
-        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        remedy = "Check the name and the network, and set HF_TOKEN for a gated model."
-        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-            cause, remedy = os.strerror(error.errno), f"Make room in {constants.HF_HUB_CACHE}, or set HF_HOME."
-        raise StartupError(f"{name} {state}, and fetching it from the hub failed: {cause}. {remedy}") from None
+        raise StartupError(f"{name} {state}, and fetching it from the hub failed: {_explain(error)}") from None
+
+
+def _explain(error: BaseException) -> str:
+    from huggingface_hub import constants
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return f"{os.strerror(error.errno)}. Make room in {constants.HF_HUB_CACHE}, or set HF_HOME."
+    if isinstance(error, UnicodeDecodeError):
+        return f"its entry in {constants.HF_HUB_CACHE} is damaged. Delete the folder named refs in that."
+    if isinstance(error, LocalEntryNotFoundError):  # Its own message is the same for every cause.
+        error = error.__cause__ or error
+    cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return f"{cause}. Check the name and the way to {constants.ENDPOINT}, and set HF_TOKEN for a gated model."
 
 
 @contextmanager
-def _listing() -> Iterator[None]:
-    """The hub's client times out a file, but would wait for ever for a list of files."""
+def _impatient() -> Iterator[None]:
+    """By itself, the hub's client gives a silent hub six minutes for a file, and for ever for a list of files."""
     from huggingface_hub import constants, get_session
 
     def limit(request: Any) -> None:
-        given = request.extensions["timeout"].items()
-        request.extensions["timeout"] = {stage: seconds or constants.HF_HUB_ETAG_TIMEOUT for stage, seconds in given}
+        request.extensions["timeout"] = dict.fromkeys(request.extensions["timeout"], seconds)
 
+    seconds = max(constants.HF_HUB_ETAG_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
     (hooks := get_session().event_hooks["request"]).append(limit)
     try:
         yield
@@ -127,11 +135,27 @@ def _listing() -> Iterator[None]:
         hooks.remove(limit)
 
 
+@_impatient()
+def _file(model: str, name: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(model, name, revision=revision))
+
+
+@_impatient()
+def _list(model: str, revision: str | None) -> list[str]:
+    from huggingface_hub import HfApi
+
+    return HfApi().list_repo_files(model, revision=revision)
+
+
+@_impatient()
 def _snapshot(model: str, commit: str, files: Iterable[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    with _listing():
-        return Path(snapshot_download(model, revision=commit, allow_patterns=list(files)))
+    if not _listed_small_files(model, commit):
+        _list(model, commit)  # It raises, where `snapshot_download` would return whatever is there so far.
+    return Path(snapshot_download(model, revision=commit, allow_patterns=list(files)))
 
 
 def _is_gguf(path: Path) -> bool:
@@ -145,7 +169,7 @@ def _is_gguf(path: Path) -> bool:
 
 def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: str | None) -> Path:
     """By its `name`, or by its `kind`, such as Q4_K_M."""
-    from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, try_to_load_from_cache
 
     def find(files: Iterable[str]) -> str | None:
         ending = re.compile(rf"(^|[-._/]){kind}\.gguf$", re.IGNORECASE)
@@ -159,22 +183,18 @@ def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: s
     held = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*/*.gguf")
     if path := cached(name or find(file.name for file in held)):
         return path
-    with _listing():
-        files = [name] if name else HfApi().list_repo_files(repository, revision=revision)
-    if not (name := name or find(files)):
+    if not (name := name or find(files := _list(repository, revision))):
         others = ", ".join(file for file in files if file.endswith(".gguf")) or "none"
         raise StartupError(f"{repository} has no GGUF file of the kind {kind}. It has {others}.")
     log.info("Downloading %s from %s", name, repository)
-    return Path(hf_hub_download(repository, name, revision=revision))
+    return _file(repository, name, revision)
 
 
 def _config_folder(model: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(model, "config.json", revision=revision)
-    folder = Path(
-        cached if isinstance(cached, str) else hf_hub_download(model, "config.json", revision=revision)
-    ).parent
+    folder = (Path(cached) if isinstance(cached, str) else _file(model, "config.json", revision)).parent
     if is_encoder(folder) and _cached(model, revision) != (folder, []):  # Its pooling files set its context.
         _snapshot(model, folder.name, pooling.FILES)
     return folder
@@ -207,12 +227,11 @@ def _listed_small_files(model: str, commit: str) -> list[str]:
 
 def _download(model: str, revision: str | None) -> Path:
     """All from the commit that config.json comes from: a branch may move, and a mirror's index may run ahead of it."""
-    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     log.info("Downloading %s", model)
     try:
-        commit = Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
+        commit = _file(model, "config.json", revision).parent.name
     except RemoteEntryNotFoundError:
         raise StartupError(
             f"{model} has no config.json. If it has GGUF files, name one, as in {model}:Q4_K_M."

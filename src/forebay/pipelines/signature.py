@@ -119,6 +119,7 @@ class Signature:
 
 def _labels(folder: Path, name: str) -> list[str]:
     try:
-        return read_text(inside(folder, name, "label_filename"), "Check label_filename.").split("\n") if name else []
+        text = read_text(inside(folder, name, "label_filename"), "Check label_filename.") if name else ""
     except StartupError as error:
         raise invalid(str(error)) from None
+    return [line.rstrip() for line in text.split("\n")]

@@ -32,7 +32,8 @@ def stored_templates(folder: Path) -> dict[str, str]:
 def read_override(path: Path) -> str:
     """Jinja drops one last newline, and one after a tag. Any more may be meant, or an editor's, so they are named."""
     source = read_text(path, "Give --chat-template the path of a Jinja file.")
-    body = source.rstrip()
+    if not (body := source.rstrip()):
+        raise StartupError(f"{path} is empty. Save the template in it, or drop --chat-template.")
     rest = source[len(body) :].removesuffix("\n").removeprefix("\n" * body.endswith(("%}", "#}")))
     if rest and not body.endswith(("-%}", "-#}", "-}}")):
         log.warning(
