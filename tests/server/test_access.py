@@ -34,15 +34,23 @@ def answer(self, request):
             raise KeyError(said) from error
     return reply(Y=get(request))
 """
+FAULTY = """
+from forebay.cli import main
+from forebay.text.tokenizer import Tokenizer
+encode = Tokenizer.encode
+Tokenizer.encode = lambda self, text, *more: int(text) if text.startswith("fail:") else encode(self, text, *more)
+main()
+"""
 USES = """
 POST /v1/completions  POST /v1/chat/completions  POST /v1/responses  POST /v1/embeddings  POST /tokenize
 GET /v1/models  GET /metrics  GET /status  GET /openapi.json  GET /tokenizer_info  GET /v2  GET /v2/resources
 GET /v2/models/talker/ready  GET /v2/models/talker/limits  POST /v2/models/talker/infer  POST /v2/repository/index
+POST /detokenize  POST /v2/models/talker/generate  POST /v2/models/talker/generate_stream
 GET /absent  POST /health  GET /health/  GET /healthy  GET /page  GET /v2/health/other  OPTIONS /v1/models
 """
 CHANGES = """
 POST /v1/load_lora_adapter  POST /v1/unload_lora_adapter  POST /v1/load_lora_adapter%0A  POST /v1/%6Coad_lora_adapter
-POST /v2/repository/models/other/load  POST /v2/repository/models/other/unload  PATCH /absent
+POST /v2/repository/models/talker/unload  POST /v2/repository/models/talker/load  PATCH /absent
 PUT /v2/models/talker/limits  DELETE /v2/models/talker/limits  PUT /v2/resources/card  DELETE /v2/resources/card
 """
 KSERVE = "/inference.GRPCInferenceService/"
@@ -62,7 +70,7 @@ def keyed(tiny, tmp_path_factory):
     flags = ["--model-repository", folder.root, "--model-control-mode", "explicit", "--load-model", "talker"]
     flags += ["--grpc-port", 0, "--allow-origin", "HTTPS://App.example.com:443/", "--allow-host", "LLM.example.com"]
     flags += ["--log-format", "json", "--log-requests", "--threads", 1, "--admin-key", ADMIN]
-    with Server(tiny, *flags, FOREBAY_API_KEY=f"{KEY}\r\n") as server:
+    with Server(tiny, *flags, command=[sys.executable, "-c", FAULTY, "serve"], FOREBAY_API_KEY=f"{KEY}\r\n") as server:
         server.ready(KEY)
         with httpx.Client(base_url=server.url, trust_env=False) as server.bare, tgis.connect(server) as server.tgis:
             yield server
@@ -99,6 +107,14 @@ def test_every_route_but_the_probes_needs_a_key(keyed):
     for path in ("/health", "/live", "/v2/health/live", "/v2/health/ready"):
         assert keyed.bare.get(path).status_code == 200
     assert 401 not in {keyed.bare.get(path).status_code for path in ("/", "/page/absent.js")}
+
+
+def test_each_route_that_could_change_the_server_is_in_one_of_the_lists_above(keyed):
+    described = keyed.http.get("/openapi.json").json()["paths"]
+    posts = {
+        path.replace("/versions/{version}", "").format(name="talker") for path in described if "post" in described[path]
+    }
+    assert posts and posts <= {path for method, path in routes(USES + CHANGES) if method == "POST"}
 
 
 def test_changes_need_the_admin_key(keyed):
@@ -230,7 +246,7 @@ def test_the_log_is_json_and_holds_no_prompt_or_key(keyed):
         assert SECRET in failure(client.infer, "talker", inputs, parameters={"say": SECRET}, headers=bearer(KEY))[1]
     until(lambda: '"INTERNAL"' in keyed.log)
     assert not any(secret in keyed.log for secret in ("private", "user+key", "user%2Bkey", ADMIN))
-    printed, warned, failed = (
+    *_, printed, warned, failed = (
         entry
         for entry in entries(keyed)
         if entry["pid"] != keyed.front.pid and entry["logger"] in ("forebay", "forebay.stdout", "forebay.model")
@@ -238,6 +254,20 @@ def test_the_log_is_json_and_holds_no_prompt_or_key(keyed):
     assert printed["message"] == "printed []" and warned["level"] == "warning" and "two\nlines" in warned["message"]
     assert all(part in failed["traceback"] for part in ("ValueError", "KeyError", "model.py"))
     assert not any("\nforged" in entry["message"] for entry in entries(keyed))
+    keyed.forget_log()
+
+
+def test_our_own_failures_are_logged_with_the_requests_id_and_without_its_prompt(keyed):
+    failed = keyed.http.post("/v1/completions", json={"prompt": f"fail:{SECRET}"}, headers={"connection": "close"})
+    assert "private" not in refusal(failed, 500)["message"]
+    request, metadata = (
+        tgis.pb.BatchedTokenizeRequest(requests=[{"text": f"fail:{SECRET}"}]),
+        bearer(KEY) | {"x-request-id": "7"},
+    )
+    tgis.failure(grpc.StatusCode.INTERNAL, keyed.tgis.stub.Tokenize, request, metadata=metadata.items())
+    traces = {entry["request_id"]: entry["traceback"] for entry in entries(keyed) if "traceback" in entry}
+    assert traces.keys() == {failed.headers["x-request-id"], "7"} and all("ValueError" in t for t in traces.values())
+    assert "private" not in keyed.log
     keyed.forget_log()
 
 

@@ -39,6 +39,9 @@ SETTINGS = {
     "prompt_cache_size_mb": 3,
     "max_prompt_prefix_length": 11,
     "trust_request_chat_template": True,
+    "lora_modules": ("a=one", "b=other"),
+    "allow_lora_loading": True,
+    "max_lora_rank": 8,
 }
 GRPC = {
     "grpc_port": 10,
@@ -53,7 +56,7 @@ def test_every_flag_has_a_variable_and_beats_it(monkeypatch):
     assert set(GRPC) == {field.name for field in fields(GrpcOptions)}
     own = {"model": "my model", "host": "::1", "port": 9, "served_model_name": "name"}
     for name, value in (own | SETTINGS | GRPC | {"system": "Be brief."}).items():
-        monkeypatch.setenv(f"FOREBAY_{name.upper()}", str(value))
+        monkeypatch.setenv(f"FOREBAY_{name.upper()}", " ".join(value) if isinstance(value, tuple) else str(value))
     assert app.parse_args(["serve"])[1].arguments == own | {"options": Options(**SETTINGS), "grpc": GrpcOptions(**GRPC)}
     flagged = app.parse_args(["serve", "other", "--threads", "1"])[1].arguments
     assert (flagged["model"], flagged["options"]) == ("other", Options(**SETTINGS | {"threads": 1}))

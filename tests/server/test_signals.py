@@ -61,6 +61,18 @@ def test_sigterm_turns_readiness_off_and_waits_only_for_work(tiny, tmp_path):
         assert until(lambda: told)[0].status() == "StatusCode.UNAVAILABLE"
 
 
+def test_a_model_that_never_returns_does_not_outlast_the_deadline(tmp_path):
+    (folder := Folder(tmp_path)).python("busy", STUBBORN)
+    with serving_repository(folder, "--exit-timeout-secs", 0) as triton:
+        running, waiting = (triton.queue("busy", ints(1)) for _ in range(2))
+        family = triton.server.front.children(recursive=True)
+        triton.server.process.terminate()
+        assert "is stopping" in failure(waiting.result, PATIENCE)[1]
+        assert failure(running.result, PATIENCE)[0] == "UNAVAILABLE"
+        assert triton.server.process.wait(PATIENCE) == 0 and "have been killed" in triton.server.log
+        until(lambda: all(map(ended, family)))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="Repositories need Linux.")
 def test_sigkill_leaves_no_process_and_no_shared_memory(tiny, tmp_path):
     (folder := Folder(tmp_path)).python("busy", STUBBORN)

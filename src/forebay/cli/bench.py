@@ -45,7 +45,8 @@ def run(target: str, given: BenchOptions, options: BenchedOptions) -> None:
             gpu = loader.footprint.gpu
             report["machine"] = {"threads": brief.threads, "gpu": gpu and gpu.name} | limits[1]._asdict()
             log.info("Starting a server for %s", target)
-            server = stack.enter_context(local.serve([*local.SERVE, target], _environment(options)))
+            loras = [f"--lora-modules={each}" for each in options.lora_modules]  # A variable is split at spaces.
+            server = stack.enter_context(local.serve([*local.SERVE, target, *loras], _environment(options)))
             endpoint = server.endpoint
         endpoint = replace(endpoint, model=given.served_model_name or endpoint.first_model())
         client.measure(endpoint, WARM_UP, ids)
@@ -62,7 +63,7 @@ def _environment(options: BenchedOptions) -> dict[str, str]:
     kept = {
         name: value for name, value in os.environ.items() if name in SERVER_VARIABLES or not name.startswith("FOREBAY_")
     }
-    values = {field.name: getattr(options, field.name) for field in fields(options)}
+    values = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "lora_modules"}
     return kept | {f"FOREBAY_{name.upper()}": str(value) for name, value in values.items() if value is not None}
 
 

@@ -7,6 +7,7 @@ import logging
 import resource
 import socket
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -102,6 +103,8 @@ class Server(uvicorn.Server):
         self._site.stopping = True
         if self._traffic.work:
             log.info("Stopping. Requests have %g s to finish; Ctrl-C again stops at once.", self._drain)
+        if self._wing:
+            self._wing.deadline = time.monotonic() + self._drain
         deadline = asyncio.create_task(self._end_requests())
         await self._traffic.drain(self._drain + LAST_WORDS_SECONDS)
         self._acceptor.close()

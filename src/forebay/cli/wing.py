@@ -1,6 +1,9 @@
 """The part of a server that has a model repository: its models, and KServe's doors to them."""
 
+import asyncio
+import logging
 import sys
+import time
 from functools import partial
 from typing import Any, Self
 
@@ -19,6 +22,9 @@ from forebay.options import Options, RepositoryOptions
 from forebay.pipelines.metrics import collect
 from forebay.pipelines.repository import Repository
 from forebay.serving.site import Site
+
+log = logging.getLogger(__name__)
+LEAST_FINALIZE_SECONDS = 2
 
 
 def read_sizes(options: RepositoryOptions) -> RepositorySizes:
@@ -42,6 +48,8 @@ class Wing:
         self._site = site
         self.repository = Repository(given, site, options.threads or usable_cores())
         self.routes = create_routes(site, self.repository, options.client_timeout)
+        self.deadline = 0.0
+        """For stopping. Models may finalize until then, and for a moment in any case."""
         site.collectors.append(partial(collect, self.repository))
 
     async def __aenter__(self) -> Self:
@@ -53,7 +61,12 @@ class Wing:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.repository.close()
+        try:
+            await asyncio.wait_for(
+                self.repository.close(), max(self.deadline - time.monotonic(), LEAST_FINALIZE_SECONDS)
+            )
+        except TimeoutError:
+            log.warning("Some models were still busy, and have been killed. To wait, raise --exit-timeout-secs.")
 
     def beside(self, other: ASGIApp) -> ASGIApp:
         own = create_app(self.routes)
