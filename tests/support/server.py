@@ -106,7 +106,8 @@ class Server:
 
     def forget_log(self):
         """After a traceback that was meant."""
-        self._log.truncate(0)
+        self._log.seek(0)  # The server shares this position.
+        self._log.truncate()
 
     def ready(self, key=None, verify=True):
         def announced():
