@@ -12,7 +12,7 @@ import schemathesis
 
 from tests.support.checkpoints import save_encoder, save_pooling
 from tests.support.repository import Folder
-from tests.support.server import HELLO, VOCAB, serving
+from tests.support.server import HELLO, PATIENCE, VOCAB, serving
 
 TENSOR = {"name": "X", "datatype": "INT32", "shape": [1], "data": [7]}
 SCORED = {"max_tokens": 2, "n": 2, "prompt_logprobs": 1, "return_token_ids": True}
@@ -99,7 +99,7 @@ def test_schemathesis_finds_no_fault(whole, document, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", "--url", whole.url, "--no-color"]
     command += ["--checks", "all", "--exclude-checks", ",".join(OFF), "--generation-database", "none"]
     command += ["--seed", os.environ.get("FUZZ_SEED", "1"), "--max-examples", longer or "3"]
-    command += [] if longer else ["--phases", "examples,fuzzing"]
+    command += ["--request-timeout", str(PATIENCE), *([] if longer else ["--phases", "examples,fuzzing"])]
     hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).parents[1] / "support/fuzzing.py")}
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | hooks, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -79,6 +79,10 @@ def test_a_chat_is_the_models_and_moves_the_charts(page, server):
         {"role": "assistant", "content": reply},
         {"role": "user", "content": "More"},
     ]
+    page.locator(".plot").first.hover()
+    expect(page.locator(".cursor")).to_have_count(4)
+    page.locator("#charts").press("End")
+    expect(page.locator(".cursor")).to_have_count(0)
     page.locator("#charts").press("Home")
     expect(page.locator("#moment")).to_contain_text("s ago")
     before, after = [[1, 5], [2, 5], [None, 5]], [[1, 6], [2, 10], [None, 10]]
@@ -107,6 +111,16 @@ def test_a_stream_can_be_stopped_a_refusal_is_shown_and_output_stays_text(page, 
     assert not page.locator("#turns img, #turns b").count()
 
 
+def test_an_engines_fault_is_shown_while_it_lasts(page):
+    """The fault is put into a real status, since a restart may be over between two polls."""
+    page.route("**/status", lambda route: route.fulfill(json=route.fetch().json() | {"fault": MARKUP}))
+    expect(page.get_by_role("status")).to_have_text("Engine down")
+    expect(page.get_by_role("alert")).to_have_text(MARKUP)
+    page.unroute_all(behavior="wait")
+    expect(page.get_by_role("status")).to_have_text("Serving")
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
 def test_a_guarded_pipeline_shows_where_requests_wait_until_its_server_has_gone(browser, tmp_path):
     folder, limits = Folder(tmp_path), parameters(max_requests_in_flight=4, max_inflight_requests=3)
     folder.python("slow")
@@ -133,7 +147,7 @@ def test_a_guarded_pipeline_shows_where_requests_wait_until_its_server_has_gone(
         with folder.shut("slow"):
             answers = [pool.submit(server.post, "/v2/models/line/generate", X=[n]) for n in range(9)]
             expect(nodes.nth(0)).to_contain_text("4 of 4 admitted5 queued")
-            expect(nodes.nth(1)).to_contain_text("1 running2 queued, 1 held")
+            expect(nodes.nth(1)).to_contain_text(re.compile("1 running.*2 queued, 1 held"))
             expect(page.locator(".pipeline figcaption")).to_contain_text("Most requests wait at the door")
             nodes.nth(1).press("Enter")
             expect(page.locator("#subject :checked")).to_have_text("slow v1")

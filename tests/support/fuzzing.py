@@ -1,4 +1,4 @@
-"""Hooks for schemathesis. Most of its names are swapped for real ones, or nearly every request would be a 404."""
+"""Hooks for schemathesis. Most names and missing tensors become real ones, or nearly all would be refused at once."""
 
 import schemathesis
 
@@ -14,6 +14,10 @@ def before_call(context, case, kwargs):
         path["name"] = "spare"
     if "version" in path and len(str(path["version"])) % 8:
         path["version"] = "1"
+    if "/generate" in case.path and len(body) % 4:
+        body["X"] = [7]
+    if case.path.endswith("/infer") and body.get("inputs") == []:
+        body["inputs"] = [{"name": "X", "datatype": "INT32", "shape": [1], "data": [7]}]
     if case.path == "/v1/embeddings" and isinstance(body.get("model"), str | None):
         body["model"] = "encoder"
     elif isinstance(body.get("model"), str) and len(body["model"]) % 8:

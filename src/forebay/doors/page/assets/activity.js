@@ -68,7 +68,7 @@ function draw({ title, write, least, lines }, points, picked) {
     );
   });
   const [first, ...others] = lines;
-  const figure = ({ field, label, colour }) => [html("i", { class: `dot ${colour ?? "none"}` }), html("b", {}, write(picked[field])), " ", label];
+  const figure = ({ field, label, colour }) => [html("i", { class: `dot ${colour ?? "none"}` }), html("b", {}, write(picked[field])), " ", html("span", {}, label)];
   return html(
     "figure",
     { class: "chart" },

@@ -45,9 +45,10 @@ function derive(kind, readings) {
 
 export function record({ clock, languages, repository }) {
   const time = performance.now() / 1000;
+  const served = (repository?.models ?? []).toSorted((a, b) => b.steps.length - a.steps.length); // Pipelines first.
   const present = [
     ...languages.map((model) => [model, model.task === "embedding" ? "encoder" : "language", model.name]),
-    ...(repository?.models ?? []).map((model) => [model, "served", `${model.name} v${model.version}`]),
+    ...served.map((model) => [model, "served", `${model.name} v${model.version}`]),
   ];
   const known = new Map(subjects);
   subjects.clear();

@@ -26,8 +26,8 @@ function show(status) {
   else if (status.fault) showState("ailing", "Engine down", status.fault);
   else if (ailing) showState("ailing", "Engine down", `${ailing.name}: ${ailing.fault}`);
   else showState("serving", "Serving");
+  byId("links").hidden = hasKey(); // A link cannot carry it.
   byId("version").textContent = status.version;
-  document.querySelector("nav").hidden = hasKey(); // A link cannot carry it.
   main.hidden = false;
   record(status);
   showPlayground(status);

@@ -31,8 +31,8 @@ const waits = ({ waiting = 0, held, inside = 0 }) => waiting + held + inside;
 function node(station, [left, top, width, height], worst) {
   const { name, version, title, kind, note, waiting, held, inside, queued, place } = station;
   const style = pixels({ left, top, width, height });
-  const head = html("span", { class: "title" }, html("b", {}, title), html("small", {}, KINDS[kind] ?? ""));
-  if (!place) return html("div", { class: "node end", style }, head, html("span", {}, note));
+  const head = [html("b", {}, title), html("span", {}, note, html("small", {}, KINDS[kind]))];
+  if (!place) return html("div", { class: "node end", style }, head);
   const lines = [waiting > 0 && `${waiting} queued`, held > 0 && `${held} held`, inside > 0 && `${inside} inside`].filter(Boolean);
   return html(
     "button",
@@ -40,10 +40,9 @@ function node(station, [left, top, width, height], worst) {
       class: `node ${station === worst ? "worst" : ""}`,
       style,
       "data-key": keyOf(name, version),
-      title: `${title}: requests have lately been queued for ${duration(queued)}. Held ones wait in the pipeline for their turn.`,
+      title: Number.isFinite(queued) ? `${title}: lately ${duration(queued)} in its queue` : title,
     },
     head,
-    html("span", {}, note),
     html("span", { class: lines.length ? "waits" : "quiet" }, lines.join(", ") || "none waiting"),
   );
 }
