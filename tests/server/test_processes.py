@@ -38,6 +38,8 @@ def test_trap_threads_obey_affinity(tiny):
 def test_the_engine_dies_with_its_parent(tiny):
     with serving(tiny) as server, server.send(**ENDLESS):
         until(lambda: server.metric("num_requests_running"))
+        if sys.platform == "linux":
+            server.engine.suspend()
         server.process.kill()
         until(lambda: ended(server.engine))
 

@@ -14,6 +14,7 @@ import msgspec
 
 from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measured, Ready, Report, Start, encode, frame
 from forebay.errors import StartupError
+from forebay.tether import tether
 
 T = TypeVar("T", Measured, Ready)
 MODULE = "forebay.engine"
@@ -33,7 +34,7 @@ class EngineProcess:
                 start_new_session=True,  # Ctrl-C is for the front to handle.
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads would spin at start-up.
             )
-        self.pid, self._signalled = self._process.pid, False
+        self.pid, self._signalled, self._tether = self._process.pid, False, tether(self._process.pid)
         self.killed = False
         """Whether something else told it to end."""
         self._writer: asyncio.StreamWriter | None = None
@@ -77,6 +78,7 @@ class EngineProcess:
 
     def close(self) -> None:
         self.kill()
+        self._tether.close()
         self._process.wait()
         (self._writer or self._socket).close()
 

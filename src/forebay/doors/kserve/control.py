@@ -35,11 +35,8 @@ class Control:
             raise invalid(f"The version {quoted(version)} is not a number. Give one, or none for the latest.")
         return self.repository.find(name, int(version))
 
-    def live(self) -> bool:
-        return not self.site.fault()
-
     async def ready(self) -> bool:
-        return self.live() and not self.site.stopping and await self.repository.ready()
+        return not (self.site.fault() or self.site.stopping) and await self.repository.ready()
 
     async def model_ready(self, name: str, version: str) -> bool:
         try:

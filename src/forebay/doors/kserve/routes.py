@@ -60,7 +60,7 @@ class Calls:
         self._bodies = Tally(control.repository.room.inputs)
 
     async def live(self, _: Request) -> None:
-        _require(self._control.live(), "The server is not live. See /health.")
+        """Also while an engine restarts, which a supervisor must not cut short."""
 
     async def ready(self, _: Request) -> None:
         _require(await self._control.ready(), "The server is not ready. See /v2/repository/index.")

@@ -93,7 +93,7 @@ class Door:
                 return data
 
     async def _live(self, _: Any) -> Json:
-        return {"live": self._control.live()}
+        return {"live": True}
 
     async def _ready(self, _: Any) -> Json:
         return {"ready": await self._control.ready()}
