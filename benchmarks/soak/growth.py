@@ -20,6 +20,8 @@ class Holdings(NamedTuple):
 
 LEEWAY = Holdings(4, 1, 0)
 """A pool may start a thread late, and a heap's holes differ from one rest to the next."""
+OWN_MIB = {"front": 16, OTHERS: math.inf}
+"""Reloading a tokenizer leaves holes in the front, which stop growing at about 25 MiB."""
 Reading = dict[str, Holdings]
 
 
@@ -48,7 +50,7 @@ def judge(readings: Sequence[Reading]) -> list[list[str]]:
     """
     rows, third = [], max(1, len(readings) // 3)
     for name in readings[0]:
-        cells, grown, leeway = [], [], LEEWAY._replace(mib=math.inf) if name == OTHERS else LEEWAY
+        cells, grown, leeway = [], [], LEEWAY._replace(mib=OWN_MIB.get(name, LEEWAY.mib))
         for place, what in enumerate(("memory", "threads", "descriptors")):
             values = [reading[name][place] for reading in readings]
             early, late = values[:third], values[-third:]

@@ -249,8 +249,8 @@ def _may_be_absent(name: str) -> Iterator[None]:
 
 
 async def _stream(doors: Doors, requests: list[Any]) -> list[Any]:
-    call = doors.kserve.ModelStreamInfer(iter(requests), metadata=[("triton_grpc_error", "true")])
-    answers = [answer async for answer in call]
-    for answer in answers:
-        check(not answer.error_message, answer.error_message)
+    """Errors come as messages. One that ended the call in mid-write would be shown by gRPC's client as INTERNAL."""
+    answers = [answer async for answer in doors.kserve.ModelStreamInfer(iter(requests))]
+    for message in filter(None, (answer.error_message for answer in answers)):
+        raise error_for(404 if "unknown model" in message else 503, message)
     return [answer.infer_response for answer in answers]

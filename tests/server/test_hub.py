@@ -135,7 +135,7 @@ def test_a_download_that_stops_after_its_first_file_is_not_taken_for_the_model(h
 def test_a_full_disk_and_a_damaged_copy_each_name_a_remedy_that_works(hub):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))"
     attempt = f"from forebay.models.hub import *\ntry: locate({MODEL!r}, None)\nexcept StartupError as e: print(e)"
-    assert python(hub, f"{limit}\n{attempt}").endswith(f"Make room in {hub.cache}, or set HF_HOME.")
+    assert python(hub, f"{limit}\n{attempt}").endswith(f"Make room to write in {hub.cache}, or set HF_HOME.")
     assert locate(hub) == COMMITS["main"]
     [config] = hub.cache.glob("*/snapshots/*/config.json")
     config.write_bytes((sound := config.read_bytes())[:50])

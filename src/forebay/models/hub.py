@@ -110,7 +110,7 @@ def _explain(error: BaseException) -> str:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        return f"{os.strerror(error.errno)}. Make room in {constants.HF_HUB_CACHE}, or set HF_HOME."
+        return f"{os.strerror(error.errno)}. Make room to write in {constants.HF_HUB_CACHE}, or set HF_HOME."
     if isinstance(error, UnicodeDecodeError):
         return f"its entry in {constants.HF_HUB_CACHE} is damaged. Delete the folder named refs in that."
     if isinstance(error, LocalEntryNotFoundError):  # Its own message is the same for every cause.
