@@ -22,6 +22,8 @@ LEEWAY = Holdings(4, 1, 0)
 """A pool may start a thread late, and a heap's holes differ from one rest to the next."""
 OWN_MIB = {"front": 16, OTHERS: math.inf}
 """Reloading a tokenizer leaves holes in the front, which stop growing at about 25 MiB."""
+SHARE = 0.02
+"""Or this share of its memory, since an engine's pool follows what it is lent."""
 Reading = dict[str, Holdings]
 
 
@@ -50,7 +52,8 @@ def judge(readings: Sequence[Reading]) -> list[list[str]]:
     """
     rows, third = [], max(1, len(readings) // 3)
     for name in readings[0]:
-        cells, grown, leeway = [], [], LEEWAY._replace(mib=OWN_MIB.get(name, LEEWAY.mib))
+        mib = max(OWN_MIB.get(name, LEEWAY.mib), SHARE * readings[0][name].mib)
+        cells, grown, leeway = [], [], LEEWAY._replace(mib=mib)
         for place, what in enumerate(("memory", "threads", "descriptors")):
             values = [reading[name][place] for reading in readings]
             early, late = values[:third], values[-third:]

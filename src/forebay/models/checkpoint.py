@@ -128,6 +128,7 @@ def _checksum(array: NDArray[Any]) -> int:
 
 def _open(path: Path) -> Any:
     try:
+        path.open("rb").close()  # safetensors calls any file that it cannot open missing.
         # Mapped files would count as resident memory, beside the packed copy, until loading ends.
         return safe_open(path, framework="numpy", backend="pread")
     except FileNotFoundError:
@@ -135,5 +136,7 @@ def _open(path: Path) -> Any:
             f"{path} is missing. Download it again; pickled weights (.bin, .pt) are never read, "
             "so convert those to safetensors."
         ) from None
+    except PermissionError:
+        raise StartupError(f"Cannot read {path}: Permission denied. Let the server's user read it.") from None
     except (SafetensorError, OSError) as error:
         raise StartupError(f"{path} is cut off or damaged ({error}). {how_to_restore(path)}") from None

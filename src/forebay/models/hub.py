@@ -43,6 +43,8 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
     # Unlike Path's methods, these raise nothing for an unknown user, a name too long or a folder out of bounds.
     folder = Path(os.path.expanduser(model))  # noqa: PTH111
     if os.path.isdir(folder) or _is_gguf(folder):  # noqa: PTH112
+        if folder.is_dir() and not os.access(folder, os.X_OK):
+            raise StartupError(f"Cannot open {model}: Permission denied. Let the server's user read it.")
         if revision:
             here = "a folder" if folder.is_dir() else "a file"
             raise StartupError(f"--revision chooses a version on the hub, but {model} is {here}. Leave it out.")

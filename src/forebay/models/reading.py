@@ -20,6 +20,8 @@ def read_text(path: Path, remedy: str = "") -> str:
     try:
         with path.open("rb") as file, TextIOWrapper(file, encoding_of(file)) as text:
             return text.read()
+    except PermissionError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}. Let the server's user read it.") from error
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}. {remedy or how_to_restore(path)}") from error
     except UnicodeDecodeError as error:

@@ -122,4 +122,4 @@ def _labels(folder: Path, name: str) -> list[str]:
         text = read_text(inside(folder, name, "label_filename"), "Check label_filename.") if name else ""
     except StartupError as error:
         raise invalid(str(error)) from None
-    return [line.rstrip() for line in text.split("\n")]
+    return [line.rstrip() for line in text.split("\n")] if text else []
