@@ -41,6 +41,7 @@ def test_what_it_says_and_serves(launched):
     assert launched.grpc_address.startswith("127.0.0.1:")
     assert launched.tgis.info() == pb.ModelInfoResponse(max_sequence_length=64, max_new_tokens=63)
     refusal(launched.http.post("/v1/completions", json={"prompt": "TLS would not guard this"}), 404)
+    assert [launched.http.get(path).status_code for path in ("/live", "/", "/status")] == [200, 404, 404]
 
 
 def test_token_limit_and_the_default_for_stops(launched):

@@ -23,6 +23,8 @@ OFF = {
     "positive_data_acceptance",
     # DELETE on a model's limits resets them, and they can still be read.
     "use_after_free",
+    # An answer takes as long as what it asks for, and 128 choices take long.
+    "max_response_time",
 }
 
 

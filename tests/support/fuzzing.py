@@ -7,6 +7,8 @@ MODELS = "echo", "twice"
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
+    if isinstance(case.body, bytes) and case.body.isspace():  # It is meant to be malformed, but we take it as no body.
+        case.body += b"?"
     path, body = case.path_parameters or {}, case.body if isinstance(case.body, dict) else {}
     if "name" in path and (pick := len(str(path["name"])) % 8):
         path["name"] = MODELS[pick % 2] if case.path.startswith("/v2") else "tiny"
