@@ -23,8 +23,6 @@ OFF = {
     "positive_data_acceptance",
     # DELETE on a model's limits resets them, and they can still be read.
     "use_after_free",
-    # An answer takes as long as what it asks for, and 128 choices take long.
-    "max_response_time",
 }
 
 
@@ -101,7 +99,8 @@ def test_schemathesis_finds_no_fault(whole, document, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", "--url", whole.url, "--no-color"]
     command += ["--checks", "all", "--exclude-checks", ",".join(OFF), "--generation-database", "none"]
     command += ["--seed", os.environ.get("FUZZ_SEED", "1"), "--max-examples", longer or "3"]
-    command += ["--request-timeout", str(PATIENCE), *([] if longer else ["--phases", "examples,fuzzing"])]
+    command += ["--request-timeout", str(PATIENCE), "--max-response-time", str(PATIENCE)]  # 128 choices take long.
+    command += [] if longer else ["--phases", "examples,fuzzing"]
     hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).parents[1] / "support/fuzzing.py")}
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | hooks, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
