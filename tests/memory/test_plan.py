@@ -63,10 +63,10 @@ def test_a_plan_adds_up_and_a_refusal_names_flags_that_work(seed):
 
 
 def test_the_context_shrinks_to_the_longest_that_fits():
-    longest = plan_memory(560 * MIB, DEMAND, 8192, None).max_model_len
+    longest = plan_memory(640 * MIB, DEMAND, 8192, None).max_model_len
     assert 32 < longest < 8192
     with pytest.raises(StartupError, match=r"weights 200 MiB.*set --max-model-len"):
-        plan_memory(560 * MIB, DEMAND, 8192, longest + 1)
+        plan_memory(640 * MIB, DEMAND, 8192, longest + 1)
 
 
 def test_the_first_compile_must_fit_too():

@@ -20,7 +20,7 @@ def test_jpegs_are_classified_and_described(tmp_path):
     Image.fromarray(squares.astype(np.uint8)).save(photo := tmp_path / "squares.jpg")
     with serving_repository(Folder(example / "models")) as triton:
         command = [sys.executable, example / "client.py", "--url", triton.server.grpc_address, photo]
-        _, *classes, sentence = subprocess.check_output(command, text=True).splitlines()
+        _, *classes, sentence = subprocess.check_output(command, text=True).strip().split("\n", 4)
         assert failure(triton.infer, "describe", {"JPEG": np.array([[b"text"]], object)})[0] == "INVALID_ARGUMENT"
 
     grey = torch.tensor(np.asarray(Image.open(photo))[16:-16, 16:-16] / 255)

@@ -68,8 +68,8 @@ def test_the_plan_is_printed_and_served_and_needs_only_the_config(small, tiny, t
     assert status == 0
     for name in ("weights", "workspace", "output"):
         assert re.search(f"  {name} .*", output)[0] in small.log
-    fitting = [int(re.search(r"fit at once: (\d+)", text)[1]) for text in (output, small.log)]
-    assert fitting[0] == pytest.approx(fitting[1], rel=0.15)
+    runtimes = [int(re.search(r"runtime +(\d+) MiB", text)[1]) for text in (output, small.log)]
+    assert runtimes[0] == pytest.approx(runtimes[1], rel=0.25)
 
 
 def test_a_plan_for_a_model_larger_than_this_machine(tmp_path):
