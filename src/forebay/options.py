@@ -332,3 +332,23 @@ class RepositoryOptions(_Bounded):
         for root in self.model_repository:
             if not root.is_dir():
                 raise StartupError(f"--model-repository is {root}, which is not a folder on this machine.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions(_Bounded):
+    replicas: str | None = None
+    """Run so many replicas on Ray Serve, each with its own --memory. With a range, such as 1-4, Ray scales them."""
+    ray_address: str | None = None
+    """The Ray cluster to run them on, as HOST:PORT or auto. The default is a new one on this machine."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.replicas is None and self.ray_address is not None:
+            raise StartupError("--ray-address is for replicas. Add --replicas, or leave it out.")
+        if self.replicas is not None and not self.counts:
+            raise StartupError(f"--replicas is {self.replicas!r}. Give a count from 1, or a rising range such as 1-4.")
+
+    @property
+    def counts(self) -> range:
+        found = re.fullmatch(r"([1-9]\d{0,3})(?:-(\d{1,4}))?", (self.replicas or "").strip(), re.ASCII)
+        return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)

@@ -46,8 +46,11 @@ class Scores:
         return len(self.packed) // self._size if self.packed else 0
 
     def __getitem__(self, index: int) -> Score:
-        (rank, logprob), *top = _PAIR.iter_unpack(self.packed[index * self._size : (index + 1) * self._size])
+        (rank, logprob), *top = _PAIR.iter_unpack(self.record(index))
         return Score(logprob, rank, [pair for pair in top if pair[1] > IMPOSSIBLE])
+
+    def record(self, index: int) -> bytes:
+        return bytes(self.packed[index * self._size : (index + 1) * self._size])
 
     def total(self, count: int) -> float:
         """The log probability of the first tokens together."""

@@ -11,6 +11,7 @@ from forebay.options import (
     AccessOptions,
     BenchedOptions,
     BenchOptions,
+    ClusterOptions,
     GrpcOptions,
     ModelOptions,
     Options,
@@ -40,6 +41,7 @@ def serve(
     repository: Annotated[RepositoryOptions | None, FLAT] = None,
     access: Annotated[AccessOptions | None, FLAT] = None,
     running: Annotated[ProcessOptions | None, FLAT] = None,
+    cluster: Annotated[ClusterOptions | None, FLAT] = None,
 ) -> None:
     """Serve a language model over OpenAI's and TGIS's APIs, a model repository over Triton's, or both.
 
@@ -55,10 +57,19 @@ def serve(
         The name that requests use for the model. The default is MODEL.
     """
     process.prepare_to_serve(running := running or ProcessOptions())
-    from forebay.cli.server import Doors, run
+    from forebay.cli.listener import Doors
+    from forebay.doors.front import Offer
 
     doors = Doors(host, port, grpc or GrpcOptions(), access or AccessOptions(), running)
-    run(model, options or Options(), doors, served_model_name, repository)
+    offer = Offer(model, served_model_name, options or Options(), repository or RepositoryOptions())
+    if cluster and cluster.replicas:
+        from forebay.cli import replicas
+
+        replicas.run(offer, doors, cluster)
+    else:
+        from forebay.cli import server
+
+        server.run(offer, doors)
 
 
 @app.command

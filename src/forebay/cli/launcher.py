@@ -9,7 +9,7 @@ from typing import Any
 
 from forebay.cli import process
 from forebay.errors import StartupError
-from forebay.options import AccessOptions, GrpcOptions, Options, ProcessOptions, flag
+from forebay.options import AccessOptions, GrpcOptions, Options, ProcessOptions, RepositoryOptions, flag
 
 log = logging.getLogger(__name__)
 
@@ -161,10 +161,15 @@ def launch() -> None:
         # TGIS's images name their model folder this way. The hub's client reads its variable when first imported.
         if cache := _variable("transformers_cache"):
             os.environ.setdefault("HF_HUB_CACHE", cache)
-        from forebay.cli.server import Doors, run
+        from forebay.cli.listener import Doors
+        from forebay.cli.server import run
+        from forebay.doors.front import Offer
 
         host = "127.0.0.1" if given.host is None else given.host
-        run(given.model_name, options, Doors(host, given.port, grpc, access, running, monitoring_only=True))
+        run(
+            Offer(given.model_name, None, options, RepositoryOptions()),
+            Doors(host, given.port, grpc, access, running, monitoring_only=True),
+        )
     except StartupError as error:
         message = str(error)
         for ours, theirs in SPELLINGS.items():

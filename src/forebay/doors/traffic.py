@@ -5,7 +5,6 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -25,8 +24,8 @@ def new_id() -> str:
 class Traffic:
     """A request is the task that serves it. A context variable would also mark what it starts that outlives it."""
 
-    def __init__(self, stopping: Callable[[], bool], logged: bool = False) -> None:
-        self.stopping, self._logged = stopping, logged
+    def __init__(self, logged: bool = False) -> None:
+        self.stopping, self._logged = False, logged
         self.work: set[asyncio.Task[Any]] = set()
         self._ids: WeakKeyDictionary[asyncio.Task[Any], str] = WeakKeyDictionary()
 
@@ -41,7 +40,7 @@ class Traffic:
         return True
 
     def check_running(self) -> None:
-        if self.stopping():
+        if self.stopping:
             raise Refused(503, STOPPING)
 
     def track(self, task: asyncio.Task[Any] | None = None) -> None:

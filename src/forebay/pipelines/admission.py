@@ -11,6 +11,7 @@ from forebay.pipelines.model import Average, Commons, Model, Source
 from forebay.pipelines.queue import Rule
 from forebay.pipelines.request import CANCELLED, Request, Response
 from forebay.pipelines.resources import Hold
+from forebay.serving.trail import TRAIL
 
 log = logging.getLogger(__name__)
 DEFAULT_PRIORITY = 100
@@ -73,6 +74,7 @@ class Admitting(Model):
         request.on_cancel = task.cancel
 
     async def _respond(self, request: Request) -> Response:
+        TRAIL.set(request.trail)  # The task has the context of whatever woke the queue.
         try:
             return await self._serve(request)
         except Failure as failure:

@@ -13,6 +13,7 @@ from forebay.engine.messages import Ids, Submit, Update
 from forebay.errors import EngineFailure, InvalidRequest
 from forebay.serving.request import Sampling
 from forebay.text.detokenizer import Detokenizer
+from forebay.text.dialects import short_id
 from forebay.text.parser import ALL_CONTENT, Delta, Parser, Section
 from forebay.text.replies import Style
 from forebay.text.stops import StopStrings
@@ -59,11 +60,12 @@ class Choice:
         sampling: Sampling,
         tokenizer: Tokenizer,
         arrived: float,
-        style: Style | None = None,
+        style: Style | None,
+        nonce: str,
     ) -> None:
         self.index, self.request, self.sampling, self.tokenizer = index, request, sampling, tokenizer
         self.tokens, self.scores, self.prompt_scores = Ids(), Scores(request.logprobs), Scores(request.prompt_logprobs)
-        self.style, self.vector = style, b""
+        self.style, self.vector, self._nonce = style, b"", nonce
         self.cut: Cut | None = None
         """Why no more tokens will come, where that is not a stop string."""
         self.stop_string: str | None = None
@@ -127,8 +129,8 @@ class Choice:
             yield event.text
 
     def call_id(self, section: Section) -> str:
-        assert self.style, "Only a styled reply has calls."
-        return self.style.call_id(self.index, section.call)
+        """The same however often the reply is read."""
+        return short_id(f"{self._nonce} {self.index} {section.call}")
 
     def tool_call(self, section: Section, arguments: object) -> dict[str, Any]:
         """As a chat's message holds it."""

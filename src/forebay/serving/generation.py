@@ -1,6 +1,8 @@
 """A request that has a place in the queue, from then until its last event has been read."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import copy
@@ -12,6 +14,7 @@ from forebay.serving.blame import Suspicion
 from forebay.serving.choice import Choice, Event, Reader
 from forebay.serving.request import Table
 from forebay.serving.soft_prompts import SoftPrompt
+from forebay.serving.trail import Trail
 from forebay.text.grammars import Grammar
 
 
@@ -20,6 +23,8 @@ class Generation:
 
     def __init__(
         self,
+        id: str,
+        trail: Trail | None,
         choices: list[Choice],
         soft_prompt: SoftPrompt | None,
         tables: list[Table | None],
@@ -27,11 +32,14 @@ class Generation:
         close: Callable[["Generation"], None],
     ) -> None:
         self.choices, self.soft_prompt, self.output_bytes, self._close = choices, soft_prompt, output_bytes, close
+        self.id, self.created, self._trail = id, trail.created if trail else int(time.time()), trail
+        self._again = deque(trail.restore(id, choices) if trail else ())
+        """Whose events are to be given again, in the order that another server gave them."""
         self.tables = tables
         """One for each prompt."""
         self.grammar: Grammar | None = None
         self.lora: Path | None = None
-        self.unfinished = len(choices)
+        self.unfinished = sum(not choice.finish for choice in choices)
         self.admitted = False
         """Whether it has the memory for its output."""
         self.digests: list[bytes] | None = None
@@ -56,16 +64,18 @@ class Generation:
         return self
 
     async def __anext__(self) -> Event:
+        if self._again:
+            return self._read(self._again.popleft())
         while not self._unread:
             if not await self._wait():
                 raise StopAsyncIteration
         choice = next(iter(self._unread))
         del self._unread[choice]
-        if choice not in self._readers:
-            self._readers[choice] = Reader(choice)
-        event = next(self._readers[choice])
+        event = self._read(choice)
         if self._readers[choice].ready:
             self._unread[choice] = None
+        if self._trail:
+            self._trail.note(self.id, event)
         return event
 
     async def finished(self) -> None:
@@ -84,6 +94,11 @@ class Generation:
     def check(self) -> None:
         if self._failure:
             raise copy(self._failure)
+
+    def _read(self, choice: Choice) -> Event:
+        if choice not in self._readers:
+            self._readers[choice] = Reader(choice)
+        return next(self._readers[choice])
 
     async def _wait(self) -> bool:
         self.check()

@@ -1,7 +1,7 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and routers read them unchanged."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,15 @@ from forebay.text.templates import compilations
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 ByAccount = Callable[[str], Gauge]
+
+
+def merged(metrics: Iterable[Metric]) -> Iterator[Metric]:
+    """With all samples of one name in one family."""
+    families: dict[str, Metric] = {}
+    for metric in metrics:
+        if (family := families.setdefault(metric.name, metric)) is not metric:
+            family.samples += metric.samples
+    return iter(families.values())
 
 
 def watch_memory(registry: CollectorRegistry, model: str, plan: Plan, ledger: Ledger) -> tuple[ByAccount, ByAccount]:

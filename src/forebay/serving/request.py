@@ -1,8 +1,8 @@
 """What a door asks for, and the checks that keep anything wrong with it from the engine."""
 
+import hashlib
 import json
 import math
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -221,11 +221,14 @@ class Rules:
         return lengths
 
     def submissions(
-        self, first_id: int, prompts: list[Prompt], most_tokens: list[int], sampling: Sampling, prefix: int
+        self, first_id: int, nonce: str, prompts: list[Prompt], most_tokens: list[int], sampling: Sampling, prefix: int
     ) -> list[Submit]:
         """One for each of each prompt's `n` choices, with `prefix` places left for a soft prompt."""
         seeds = [
-            secrets.randbits(32) if sampling.seed is None or sampling.seed == -1 else sampling.seed for _ in prompts
+            int.from_bytes(hashlib.shake_128(f"{nonce} {place}".encode()).digest(4))
+            if sampling.seed is None or sampling.seed == -1
+            else sampling.seed
+            for place in range(len(prompts))
         ]
         padded = [Ids([self.pad_id] * prefix) for _ in prompts]
         for ids, prompt in zip(padded, prompts, strict=True):

@@ -1,9 +1,12 @@
 """A started model. A request takes a place in the queue, waits there for the memory to finish, and then runs."""
 
 import asyncio
+import secrets
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.plan import MemoryPlan
@@ -20,6 +23,7 @@ from forebay.serving.metrics import Metrics
 from forebay.serving.prompts import Prompts
 from forebay.serving.request import Prompt, Sampling
 from forebay.serving.soft_prompts import SoftPrompt, store_is_off
+from forebay.serving.trail import TRAIL
 from forebay.sizes import format_size
 from forebay.text.grammars import LONGEST
 
@@ -119,22 +123,23 @@ class Service:
         count, prefix = len(prompts) * sampling.n, soft_prompt.length if soft_prompt else 0
         most_tokens, queued, output = self.check(prompts, sampling, prefix, usual_tokens)
         charge = await self.take_room(door_bytes + queued, "prompts and settings")
-        now = time.monotonic()
+        now, trail = time.monotonic(), TRAIL.get()
+        id = trail.name(_facts(self.name, prompts, sampling)) if trail else secrets.token_hex(16)
         try:
             self.check_room(count)
             lora, grammar = self._find_lora(sampling), prompts[0].grammar(sampling)
-            requests = self.rules.submissions(self._next_id, prompts, most_tokens, sampling, prefix)
+            requests = self.rules.submissions(self._next_id, id, prompts, most_tokens, sampling, prefix)
             choices = [
-                Choice(i, request, prefix, sampling, self.prompts.tokenizer, now, prompts[i // sampling.n].style)
+                Choice(i, request, prefix, sampling, self.prompts.tokenizer, now, prompts[i // sampling.n].style, id)
                 for i, request in enumerate(requests)
             ]
         except BaseException:
             charge.release()
             raise
         self._next_id += count
-        self._dispatcher.sequences += count
         tables = [prompt.table for prompt in prompts]
-        generation = Generation(choices, soft_prompt, tables, output, self._dispatcher.close)
+        generation = Generation(id, trail, choices, soft_prompt, tables, output, self._dispatcher.close)
+        self._dispatcher.sequences += generation.unfinished
         generation.lora, generation.grammar = lora, grammar
         generation.while_kept.callback(self._room.set)
         generation.while_kept.enter_context(charge)
@@ -169,3 +174,8 @@ class Service:
         if not self.loras:
             raise lora_is_off()
         return self.loras.find(sampling.lora)
+
+
+def _facts(model: str, prompts: list[Prompt], sampling: Sampling) -> Iterator[bytes]:
+    yield ascii((model, sampling)).encode()
+    yield from (Ids(prompt.ids).tobytes() for prompt in prompts)

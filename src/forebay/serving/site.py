@@ -12,7 +12,7 @@ from forebay.memory.ledger import Ledger
 from forebay.memory.limits import RepositorySizes
 from forebay.memory.plan import Plan, choose_budget, plan_repository
 from forebay.options import Options
-from forebay.serving.metrics import watch_memory
+from forebay.serving.metrics import merged, watch_memory
 from forebay.serving.pins import Pins
 from forebay.serving.service import Service
 from forebay.serving.startup import Startup
@@ -67,13 +67,8 @@ class Site:
         return service
 
     def collect(self) -> Iterator[Metric]:
-        """Every model's samples of one metric are in one family."""
-        families: dict[str, Metric] = {}
-        for collect in (*(service.metrics.registry.collect for service in self.services), *self.collectors):
-            for metric in collect():
-                if (family := families.setdefault(metric.name, metric)) is not metric:
-                    family.samples += metric.samples
-        return iter(families.values())
+        collectors = *(service.metrics.registry.collect for service in self.services), *self.collectors
+        return merged(metric for collect in collectors for metric in collect())
 
 
 async def open_site(

@@ -1,11 +1,10 @@
 """How a chat's reply is laid out: all that its parser needs to know, and the grammar that holds a model to it."""
 
 import json
-import secrets
 from dataclasses import dataclass, field
 from typing import Literal
 
-from forebay.text.dialects import ARGS, CALL_ID, END_THINK, ID_PATTERN, THINK, Dialect, short_id
+from forebay.text.dialects import ARGS, CALL_ID, END_THINK, ID_PATTERN, THINK, Dialect
 from forebay.text.grammars import Constraint, Grammar
 from forebay.text.tools import Function, Schema, Tools
 from forebay.text.xml_values import Types, types_of
@@ -52,7 +51,6 @@ class Style:
     """Those of its markers that are one added token."""
     size: int = 0
     """The bytes that it keeps."""
-    nonce: str = field(default_factory=secrets.token_hex, compare=False)
 
     @staticmethod
     def of(thinking: Thinking, calling: Calling | None, added_tokens: dict[str, int]) -> "Style | None":
@@ -65,10 +63,6 @@ class Style:
             size += sum(_ENTRY_BYTES + len(schema.source) for schema in calling.schemas.values())
         tokens = {marker: added_tokens[marker] for marker in markers if marker in added_tokens}
         return Style(thinking, calling, tokens, size) if markers else None
-
-    def call_id(self, choice: int, call: int) -> str:
-        """The same however often the reply is read."""
-        return short_id(f"{self.nonce} {choice} {call}")
 
     def grammar(self, answer: Constraint | None) -> Grammar | None:
         """Thoughts are free. After them come calls, or the answer, or text that may lead to calls."""

@@ -9,7 +9,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Send
 
-KEEP_ALIVE_SECONDS = 5
+KEEP_ALIVE_SECONDS, COMMENT = 5, b": waiting\n\n"
 PIECE = 8 << 10
 """Bytes made, and sent, between two turns of the event loop."""
 MOST_PARTS = 1024
@@ -124,7 +124,7 @@ async def send_events(send: Send, events: AsyncIterator[Iterable[bytes]]) -> Non
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if not (spoken or writing):
-                await _write(send, b": waiting\n\n")
+                await _write(send, COMMENT)
             spoken = False
 
     headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]

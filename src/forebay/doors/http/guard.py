@@ -16,8 +16,8 @@ from forebay.doors.traffic import ID, Traffic
 
 Explain = Callable[[str, int, str], bytes]
 """Makes the body of an error from its path, if that is known, its status and its message."""
-READINESS = {"/health", "/v2/health/ready"}
-OPEN, OPEN_FOLDER = {*READINESS, "/live", "/v2/health/live", "/"}, "/page/"
+READINESS, LIVENESS = {"/health", "/v2/health/ready"}, {"/live", "/v2/health/live"}
+OPEN, OPEN_FOLDER = {*READINESS, *LIVENESS, "/"}, "/page/"
 CHANGING_POSTS = "/v1/load_", "/v1/unload_", "/v2/repository/models/"
 """Prefixes, since a router takes more spellings of a path than the exact one."""
 HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"connection", b"close")]}
@@ -25,6 +25,11 @@ HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"connection", b"clos
 LINGER_SECONDS = 2
 LEFT = 499
 """In the log, the status of a request whose client left before it had one."""
+
+
+def route_of(scope: Scope) -> str:
+    path, root = str(scope["path"]), scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
 def kind_of(method: str, path: str) -> Kind:
@@ -73,8 +78,7 @@ class _Checked:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
-            path, root = scope["path"], scope.get("root_path", "")
-            path = path.removeprefix(root) if path.startswith(f"{root}/") else path
+            path = route_of(scope)
             try:
                 self._check(kind_of(scope.get("method", ""), path), path, Headers(scope=scope))
             except Refused as refusal:

@@ -80,7 +80,7 @@ class Stream:
         try:
             received = Received(data, self._ticket)
             id = received.message.id[:1024]
-            if self._call.traffic.stopping():
+            if self._call.traffic.stopping:
                 raise Failure(Code.UNAVAILABLE, STOPPING)
             with received.begin(self._control) as inference:
                 received.fill(inference)

@@ -3,8 +3,6 @@
 An answer keeps nothing of its request's body but settings, since the body's memory is given back before it runs.
 """
 
-import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from itertools import chain
@@ -47,7 +45,7 @@ class ChoicesAnswer(Answer):
         self.generation, self.stream = generation, bool(body.stream)
         self._options = body.stream_options or StreamOptions()
         self._n, self._prompt_top, self._with_ids = body.n or 1, body.prompt_logprobs, body.return_token_ids
-        self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._head = {"id": f"{self.prefix}-{generation.id}", "created": generation.created, "model": model}
 
     @abstractmethod
     def content(self, choice: Choice, events: Events, text: Text | str, first: bool) -> Json:

@@ -1,7 +1,5 @@
 """A generation as a response, whole or as events. Each section of the reply is an item of its output."""
 
-import time
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
 from itertools import count
 
@@ -21,7 +19,7 @@ class ResponseAnswer(Answer):
     def __init__(self, model: str, stream: bool, generation: Generation, repeated: dict[str, bytes]) -> None:
         """`repeated` holds the request's fields that it gives back, as JSON."""
         self.generation, self.stream, self._repeated = generation, stream, repeated
-        self._model, self._id, self._created = model, uuid.uuid4().hex, int(time.time())
+        self._model, self._id, self._created = model, generation.id, generation.created
         [self._choice] = generation.choices
 
     async def whole(self) -> Json:

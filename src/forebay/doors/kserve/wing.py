@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import time
 from functools import partial
 from typing import Any, Self
@@ -14,10 +13,7 @@ from forebay.doors.kserve.rpc import SERVICE, Door
 from forebay.doors.page.status import Stock
 from forebay.doors.page.stock import read_stock
 from forebay.doors.rpc.standard import Methods
-from forebay.errors import StartupError
-from forebay.memory.limits import KIB, RepositorySizes
 from forebay.memory.machine import usable_cores
-from forebay.memory.plan import read_budget
 from forebay.options import Options, RepositoryOptions
 from forebay.pipelines.metrics import collect
 from forebay.pipelines.repository import Repository
@@ -25,22 +21,6 @@ from forebay.serving.site import Site
 
 log = logging.getLogger(__name__)
 LEAST_FINALIZE_SECONDS = 2
-
-
-def read_sizes(options: RepositoryOptions) -> RepositorySizes:
-    def size(text: str | None, flag: str, most: int) -> int | None:
-        if text is None:
-            return None
-        if not 64 * KIB <= (value := read_budget(text, flag)) <= most:
-            raise StartupError(f"{flag} is {text}, but must be from 64KiB to {most >> 20}MiB.")
-        return value
-
-    if sys.platform != "linux":
-        raise StartupError("--model-repository needs Linux, for its shared memory.")
-    return RepositorySizes(
-        size(options.repository_memory, "--repository-memory", 2**50),
-        size(options.max_request_size, "--max-request-size", 2047 << 20),
-    )
 
 
 class Wing:

@@ -1,0 +1,31 @@
+"""`forebay serve --replicas`: this process has the port and is the gateway, and Ray Serve has the replicas."""
+
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import uvloop
+
+from forebay.cli.listener import Doors, Listener, Server
+from forebay.cluster.connection import connected
+from forebay.doors.front import Offer
+from forebay.errors import StartupError
+from forebay.options import ClusterOptions
+
+
+def run(offer: Offer, doors: Doors, cluster: ClusterOptions) -> None:
+    async def serve() -> None:
+        await Server(listener, offer, Gateway(handle, offer)).serve([])
+
+    if doors.grpc.grpc_port is not None:
+        raise StartupError("Replicas are served over HTTP only. Leave --grpc-port out.")
+    if not find_spec("ray"):
+        raise StartupError("--replicas needs Ray Serve. Install Forebay with its ray extra: pip install '.[ray]'.")
+    offer.check_replicable()
+    with ExitStack() as stack:
+        stack.enter_context((listener := Listener(doors)).socket)
+        stack.enter_context(connected(cluster.ray_address))
+        from forebay.cluster.deployment import deployed
+        from forebay.cluster.gateway import Gateway
+
+        handle = stack.enter_context(deployed(offer, cluster.counts, doors.process))
+        uvloop.run(serve())

@@ -1,0 +1,66 @@
+"""Joining a Ray cluster, or starting one that stays on this machine."""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from forebay.errors import StartupError
+
+log = logging.getLogger(__name__)
+OBJECT_STORE = 256 << 20
+"""Only large bodies pass through it. Ray's default is 30% of the machine."""
+
+
+def private_environment() -> dict[str, str]:
+    """For every process of a cluster on loopback. Replicas have a port on all interfaces even so, hence the token."""
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+    }
+
+
+@contextmanager
+def discreet_home() -> Iterator[dict[str, str]]:
+    """For a head. Even with usage reporting off, it asks clouds' metadata services unless it finds this file."""
+    with tempfile.TemporaryDirectory(prefix="forebay-ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Ray reads its variables as it is imported, so nothing may have imported it yet."""
+    if address:
+        with _joined(address):
+            yield
+        return
+    log.info("Starting Ray on this machine.")
+    own = {"env_vars": {"HOME": str(Path.home())}}
+    with discreet_home() as home:
+        os.environ.update(private_environment() | home)
+        with _joined("local", include_dashboard=False, object_store_memory=OBJECT_STORE, runtime_env=own):
+            yield
+
+
+@contextmanager
+def _joined(address: str, **settings: Any) -> Iterator[None]:
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.ERROR, **settings)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"Cannot use Ray at {address}: {cause} Check --ray-address.") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()

@@ -1,0 +1,131 @@
+"""The routes in front of the replicas. It knows no model: it reads a body, picks a replica, and relays the answer."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from forebay.cluster.hop import Call
+from forebay.cluster.relay import Relay
+from forebay.cluster.routing import prefix_key
+from forebay.doors.access import Kind, Refused
+from forebay.doors.front import Offer
+from forebay.doors.http.bodies import pieces
+from forebay.doors.http.guard import LIVENESS, READINESS, kind_of, route_of
+from forebay.memory.ledger import Ledger
+from forebay.memory.limits import CONNECTION, MIB, TENSOR_REQUEST
+from forebay.serving.metrics import merged
+
+ACCOUNTS = {"connections": 512 * MIB, "bodies": 512 * MIB}
+LARGEST_BODY = 8 * MIB
+BODY_COPIES = 2
+"""Ours, kept until the answer has ended, and Ray's."""
+PASSED = b"content-type", b"content-encoding", b"accept-encoding", b"inference-header-content-length"
+ASKING_SECONDS = 5
+UNCHANGING = "Replicas cannot be changed while they run, since a new one would lack the change. Deploy them again."
+
+
+@dataclass(eq=False)
+class _Collected:
+    metrics: list[list[Metric]]
+
+    def collect(self) -> Iterator[Metric]:
+        return merged(metric for each in self.metrics for metric in each)
+
+
+class Gateway:
+    def __init__(self, replicas: DeploymentHandle, offer: Offer) -> None:
+        self.ledger = Ledger(ACCOUNTS, 0, None)
+        self._replicas, self._offer = replicas, offer
+        self._answer = replicas.options(method_name="answer", stream=True)
+        self._largest = (offer.sizes.request or TENSOR_REQUEST) if offer.sizes else LARGEST_BODY
+        self._open: set[asyncio.Timeout] = set()
+        self._ended = ""
+
+    @property
+    def app(self) -> ASGIApp:
+        return self._serve
+
+    def begin_stopping(self, seconds: float) -> None:
+        """The replicas need no word: they are deleted once it has stopped."""
+
+    def end_requests(self, reason: str) -> None:
+        self._ended = reason
+        for wait in self._open:
+            wait.reschedule(0)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, path, relay = Request(scope, receive), route_of(scope), None
+        try:
+            if own := await self._own(request.method, path):
+                await own(scope, receive, send)
+                return
+            with ExitStack() as held:
+                async with asyncio.timeout(None) as wait:
+                    self._open.add(wait)
+                    held.callback(self._open.remove, wait)
+                    call = await self._read(request, path, held)
+                    key = prefix_key(path, call.body) if call.method == "POST" else "one replica"
+                    await (relay := Relay(self._answer, key, call, send)).run()
+            return
+        except ClientDisconnect:
+            return
+        except TimeoutError:
+            status, message = 503, self._ended
+        except HTTPException as error:
+            status, message = error.status_code, error.detail
+        except Refused as error:
+            status, message = error.status, str(error)
+        body = self._offer.explain(path, status, message)
+        if not (relay and relay.status):
+            headers = {"Retry-After": "1"} if status == 429 else None
+            await Response(body, status, headers, "application/json")(scope, receive, send)
+        elif relay.events:  # Any other answer is left unfinished, which its client notices.
+            await send({"type": "http.response.body", "body": b"\n\ndata: %b\n\n" % body})
+
+    async def _own(self, method: str, path: str) -> Response | None:
+        """The answers that are about all the replicas."""
+        if kind_of(method, path) is Kind.CHANGE:
+            raise Refused(501, UNCHANGING)
+        if method in ("GET", "HEAD"):
+            if path in READINESS and not any(await self._ask("well")):
+                raise Refused(503, "No replica is ready. See `serve status`.")
+            if path in READINESS | LIVENESS:
+                return Response()
+            if path == "/metrics":
+                text = generate_latest(_Collected(await self._ask("metrics")))
+                return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return None
+
+    async def _ask(self, method: str) -> list[Any]:
+        with suppress(TimeoutError, RayError, RayServeException):
+            asked = self._replicas.broadcast(method)
+            answers = await asked.results_async(timeout_s=ASKING_SECONDS, return_exceptions=True)
+            return [answer for answer in answers if not isinstance(answer, BaseException)]
+        return []
+
+    async def _read(self, request: Request, path: str, held: ExitStack) -> Call:
+        body, account = bytearray(), self.ledger["bodies"]
+        largest = min(self._largest if path.startswith("/v2") else LARGEST_BODY, account.largest // BODY_COPIES)
+        async for piece in pieces(request, largest, self._offer.options.client_timeout):
+            if len(body) + len(piece) > CONNECTION // 4:
+                if not account.has_room(size := BODY_COPIES * len(piece)):
+                    raise Refused(429, "Too many large requests are under way. Retry shortly.")
+                held.enter_context(await account.reserve(size))
+            body += piece
+        headers = [(name, value) for name, value in request.headers.raw if name in PASSED]
+        headers.append((b"content-length", b"%d" % len(body)))
+        query, nonce = request.scope["query_string"], secrets.token_hex(16)
+        return Call(request.method, path, query, headers, bytes(body), nonce, int(time.time()), [])

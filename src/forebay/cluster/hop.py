@@ -1,0 +1,28 @@
+"""What passes between the gateway and a replica: an HTTP request one way, and its answer in pieces the other."""
+
+from typing import NamedTuple
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Call(NamedTuple):
+    method: str
+    path: str
+    query: bytes
+    headers: Headers
+    body: bytes
+    nonce: str
+    created: int
+    marks: list[bytes]
+    """Of its trail, from replicas that have died."""
+
+
+class Piece(NamedTuple):
+    start: tuple[int, Headers] | None
+    """The first has the status and the headers."""
+    body: bytes
+    """Without comments, whose timing differs from one run to the next."""
+    commented: bool
+    marks: bytes
+    """Of every event that `body` is made from."""
+    last: bool

@@ -1,0 +1,56 @@
+"""The gateway as a deployment behind Ray's own proxy, for Serve's config files."""
+
+import os
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
+
+from forebay.cluster.deployment import MOST_REQUESTS, QUIET, replicas
+from forebay.cluster.gateway import Gateway
+from forebay.doors.access import Access
+from forebay.doors.front import Offer
+from forebay.doors.http.guard import guard
+from forebay.doors.traffic import Traffic
+from forebay.errors import StartupError
+from forebay.options import AccessOptions, ClusterOptions, Options, ProcessOptions, RepositoryOptions
+
+T = TypeVar("T")
+
+
+class Ingress:
+    def __init__(self, replicas: DeploymentHandle, offer: Offer, access: AccessOptions) -> None:
+        """The key comes from its variable, since Ray shows a config to whoever asks."""
+        access = replace(access, api_key=os.environ.get("FOREBAY_API_KEY") or None)
+        rules = Access(access, "localhost", loopback=False)
+        self._app = guard(Gateway(replicas, offer).app, rules, Traffic(), offer.explain)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._app
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    def take(kind: type[T], *names: str) -> T:
+        wanted = names or [field.name for field in fields(kind)]  # type: ignore[arg-type]
+        return kind(**{name: left.pop(name) for name in wanted if name in left})
+
+    left = args | {name: str(args[name]) for name in ("memory", "gpu_memory") if isinstance(args.get(name), int)}
+    counts = ClusterOptions(replicas=str(left.pop("replicas", 1))).counts
+    model, name = left.pop("model", None), left.pop("served_model_name", None)
+    options, repository = take(Options), take(RepositoryOptions)
+    access = take(AccessOptions, "allow_origin", "allow_host")
+    process = take(ProcessOptions, "log_format", "log_exception_messages", "exit_timeout_secs")
+    if left:
+        raise StartupError(f"A Serve config's args cannot have {next(iter(left))!r}. Leave it out.")
+    (offer := Offer(model, name, options, repository)).check_replicable()
+    ingress = serve.deployment(
+        serve.ingress()(Ingress),
+        name="Gateway",
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=MOST_REQUESTS,
+        graceful_shutdown_timeout_s=process.exit_timeout_secs,
+        logging_config=QUIET,
+    )
+    return ingress.bind(replicas(offer, counts, process), offer, access)

@@ -1,0 +1,93 @@
+"""One request's answer, from as many replicas as it takes.
+
+A second replica gives the whole answer again, at once as far as the trail goes. What the client already has is
+compared and left out, so it never gets the halves of two different answers.
+"""
+
+import asyncio
+import hashlib
+from contextlib import suppress
+
+from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.types import Send
+
+from forebay.cluster.hop import Call, Piece
+from forebay.doors.access import Refused
+from forebay.doors.http.answers import COMMENT
+
+MOST_LOSSES = 3
+"""Replicas that may die under a request without it getting any further. It may be what kills them."""
+RETRY_SECONDS = 0.5
+FULL = "Every replica is busy, and the queue is full. Retry shortly."
+LOST = f"{MOST_LOSSES} replicas in a row ended while they had this request. See their logs."
+DIFFERENT = "The request's replica ended, and another did not give the same answer so far. Send it again."
+
+
+class Relay:
+    def __init__(self, handle: DeploymentHandle, key: str, call: Call, send: Send) -> None:
+        """With no `key`, the least busy replica gets it."""
+        self.status, self.events = 0, False
+        """Of the answer, once it has begun."""
+        self._handle, self._key, self._call, self._send = handle, key, call, send
+        self._sent, self._digest = 0, hashlib.sha256()
+
+    async def run(self) -> None:
+        """Raises `Refused`, perhaps after the answer has begun."""
+        losses = 0
+        while losses < MOST_LOSSES:
+            before = self._sent
+            try:
+                return await self._attempt()
+            except BackPressureError:
+                if not (self.status or self._key):
+                    raise Refused(429, FULL) from None
+                await asyncio.sleep(0 if self._key else RETRY_SECONDS)
+                self._key = ""
+            except (RayActorError, ObjectLostError):
+                losses = 1 if self._sent > before else losses + 1
+            except (RayServeException, RayTaskError) as error:
+                raise Refused(503, f"Ray could not serve the request ({type(error).__name__}). See its logs.") from None
+        raise Refused(503, LOST)
+
+    async def _attempt(self) -> None:
+        known, digest = self._sent, hashlib.sha256()
+        pieces = self._handle.options(session_id=self._key).remote(self._call._replace(marks=list(self._call.marks)))
+        try:
+            piece: Piece
+            async for piece in pieces:
+                await self._begin(piece)
+                if piece.marks:
+                    self._call.marks.append(piece.marks)
+                body = piece.body
+                if known:
+                    digest.update(repeated := body[:known])
+                    body, known = body[known:], known - len(repeated)
+                    if piece.last if known else digest.digest() != self._digest.digest():
+                        raise Refused(503, DIFFERENT)
+                self._sent += len(body)
+                self._digest.update(body)
+                await self._write(body or COMMENT * (piece.commented and not known), piece.last)
+                if piece.last:
+                    return
+        except BaseException:
+            with suppress(Exception):
+                pieces.cancel()
+            raise
+
+    async def _begin(self, piece: Piece) -> None:
+        if not (piece.start or self.status):
+            raise Refused(500, "The server failed. The cause is in its log.")
+        if piece.start and piece.start[0] == 429:
+            raise BackPressureError(0, 0)
+        if piece.start and not self.status:
+            self.status, headers = piece.start
+            self.events = (b"content-type", b"text/event-stream") in headers
+            await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
+        elif piece.start and piece.start[0] != self.status:
+            raise Refused(503, DIFFERENT)
+
+    async def _write(self, body: bytes, last: bool) -> None:
+        if body or last:
+            await self._send({"type": "http.response.body", "body": body, "more_body": not last})

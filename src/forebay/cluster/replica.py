@@ -1,0 +1,118 @@
+"""A whole server but for its ports, in one of Ray's actors."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
+
+from prometheus_client import Metric
+from ray import serve
+from starlette.types import Message
+
+from forebay import logs
+from forebay.cluster.hop import Call, Headers, Piece
+from forebay.doors.front import Front, Offer
+from forebay.doors.http.answers import COMMENT
+from forebay.memory.limits import CONNECTION
+from forebay.options import ProcessOptions
+from forebay.serving.trail import TRAIL, Trail
+
+log = logging.getLogger(__name__)
+GAP_SECONDS = 0.04
+"""Between two pieces of a stream. A piece costs Ray about a millisecond, which is 30 times what a token costs us."""
+
+
+class Replica:
+    async def __init__(self, offer: Offer, process: ProcessOptions) -> None:  # type: ignore[misc]
+        logs.choose(process.log_format, process.log_exception_messages)
+        self._held = AsyncExitStack()
+        self._front = await Front.open(offer, self._held)
+        if main := self._front.site.main:
+            main.link.on_end.append(_give_up)
+
+    async def __del__(self) -> None:
+        await self._held.aclose()
+
+    async def well(self) -> bool:
+        wing = self._front.wing
+        return not self._front.site.fault() and (not wing or await wing.repository.ready())
+
+    async def metrics(self) -> list[Metric]:
+        metrics, own = list(self._front.site.collect()), {"replica": serve.get_replica_context().replica_id.unique_id}
+        for metric in metrics:
+            metric.samples = [sample._replace(labels=sample.labels | own) for sample in metric.samples]
+        return metrics
+
+    async def answer(self, call: Call) -> AsyncIterator[Piece]:
+        outbox = _Outbox(Trail(call.nonce, call.created, call.marks))
+        task = asyncio.create_task(self._run(call, outbox))
+        try:
+            while True:
+                yield (piece := await outbox.take())
+                if piece.last:
+                    return
+        finally:
+            task.cancel()
+
+    async def _run(self, call: Call, outbox: "_Outbox") -> None:
+        TRAIL.set(outbox.trail)
+        incoming = asyncio.Queue[Message]()
+        incoming.put_nowait({"type": "http.request", "body": call.body, "more_body": False})
+        scope = {"method": call.method, "path": call.path, "query_string": call.query, "headers": call.headers}
+        try:
+            with await self._front.site.ledger["connections"].reserve(CONNECTION):
+                await self._front.app(scope | {"type": "http"}, incoming.get, outbox.send)
+        except Exception:
+            log.exception("A request failed.")
+        finally:
+            outbox.close()
+
+
+def _give_up(reason: str) -> None:
+    """Its streams then move, and Ray starts another."""
+    log.error("%s", reason)
+    os._exit(1)
+
+
+class _Outbox:
+    """It holds up its writer once it is full, as a socket would."""
+
+    def __init__(self, trail: Trail) -> None:
+        self.trail, self._body = trail, bytearray()
+        self._start: tuple[int, Headers] | None = None
+        self._commented = self._closed = False
+        self._pieces = 0
+        self._news, self._urgent, self._room = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._start = message["status"], list(message["headers"])
+            return
+        if (body := message.get("body", b"")) == COMMENT:
+            self._commented = True
+        else:
+            self._body += body
+        self._news.set()
+        if len(self._body) >= CONNECTION // 2:
+            self._urgent.set()
+            self._room.clear()
+            await self._room.wait()
+
+    def close(self) -> None:
+        self._closed = True
+        self._news.set()
+        self._urgent.set()
+
+    async def take(self) -> Piece:
+        if self._pieces:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(GAP_SECONDS):
+                    await self._urgent.wait()
+        await self._news.wait()
+        piece = Piece(self._start, bytes(self._body), self._commented, self.trail.take(), self._closed)
+        self._start, self._commented, self._pieces = None, False, self._pieces + 1
+        for cleared in (self._body, self._news, self._urgent):
+            cleared.clear()
+        self._room.set()
+        return piece

@@ -1,0 +1,58 @@
+"""Which replica gets a request: the one that its prefix hashes to on Ray's ring, unless that is overloaded."""
+
+import hashlib
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import astuple
+from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
+from ray.serve.request_router import PendingRequest, RunningReplica
+
+PREFIX_BYTES = 1024
+"""Some 250 tokens. Sharing fewer saves too little to be worth an uneven load."""
+SLACK = 4
+"""A replica is overloaded with this many requests more than twice the least busy one's, or alone has a queue."""
+_NONE = msgspec.Raw()
+
+
+class _Prefix(msgspec.Struct):
+    """The fields that a cached page depends on, in their order in a prompt."""
+
+    model: msgspec.Raw = _NONE
+    cache_salt: msgspec.Raw = _NONE
+    prefix_id: msgspec.Raw = _NONE
+    instructions: msgspec.Raw = _NONE
+    messages: msgspec.Raw = _NONE
+    input: msgspec.Raw = _NONE
+    prompt: msgspec.Raw = _NONE
+    text_input: msgspec.Raw = _NONE
+
+
+def prefix_key(path: str, body: bytes) -> str:
+    """The same for requests that begin alike, and for all turns of a chat. Empty for one with no prompt."""
+    with suppress(msgspec.DecodeError, RecursionError):
+        model, salt, prefix, *texts = (memoryview(raw) for raw in astuple(msgspec.json.decode(body, type=_Prefix)))
+        if path != "/v1/embeddings" and (text := b"".join(each[:PREFIX_BYTES] for each in texts)):
+            opening, reply, _ = text[:PREFIX_BYTES].partition(b'"assistant"')
+            if reply or len(text) < PREFIX_BYTES:
+                opening = opening.rpartition(b"}")[0] or opening
+            return hashlib.sha256(b"\0".join([model, salt, prefix, opening])).hexdigest()
+    return ""
+
+
+class PrefixRouter(ConsistentHashRouter):
+    def initialize_state(self, running: int) -> None:
+        """A replica runs so many at once."""
+        self._running = running
+
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        """Returns ranks, in each of which Ray takes the least busy that has room."""
+        ranks = await super().choose_replicas(candidate_replicas, pending_request)
+        if ranks and pending_request and pending_request.metadata.session_id:
+            loads = {each: self.replica_queue_len_cache.get(each.replica_id) or 0 for each in candidate_replicas}
+            load, least = loads.get(ranks[0][0], 0), min(loads.values())
+            if load < 2 * least + SLACK and not least < self._running <= load:
+                return [ranks[0], candidate_replicas]
+        return [candidate_replicas]

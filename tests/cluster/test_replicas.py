@@ -1,0 +1,99 @@
+"""Two replicas on two nodes of a real Ray cluster."""
+
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import islice
+
+import pytest
+
+from benchmarks.nodes import two_nodes
+from tests.support.server import ENDLESS, HELLO, PATIENCE, events, refusal, serving, until
+
+FLAGS = "--served-model-name", "tiny", "--memory", "2GiB", "--max-num-seqs", 8, "--max-queued", 1
+SHARED = {"max_tokens": 1500, "ignore_eos": True}
+LONG = SHARED | {"stream": True, "return_token_ids": True}
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with two_nodes() as nodes:
+        yield nodes
+
+
+@pytest.fixture(scope="module")
+def repository(tiny, tmp_path_factory):
+    (version := (root := tmp_path_factory.mktemp("repository")) / "writer/1").mkdir(parents=True)
+    (version / "model.json").write_text(json.dumps({"model": str(tiny), "max_model_len": 2048}))
+    (version.parent / "config.pbtxt").write_text('backend: "vllm"')
+    return root
+
+
+@pytest.fixture(scope="module")
+def gateway(tiny, nodes, repository):
+    flags = "--replicas", 2, "--ray-address", nodes.address, "--model-repository", repository
+    with serving(tiny, *FLAGS, *flags, **nodes.environment) as server:
+        yield server
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+    until(lambda: not nodes.replicas())
+
+
+def loads(server):
+    found = Counter()
+    for sample in server.samples():
+        if sample.name.startswith("vllm:num_requests_") and sample.labels["model_name"] == "tiny":
+            found[sample.labels["replica"]] += sample.value
+    return sorted(found.values())
+
+
+def test_the_routes_are_a_servers(gateway):
+    assert gateway.chat().usage.completion_tokens == 8 and gateway.client.models.list().data[0].id == "tiny"
+    assert gateway.post("/v2/models/writer/generate", text_input="Once")["text_output"].startswith("Once")
+    assert refusal(gateway.http.post("/v1/completions", json={"prompt": "a", "n": 0}))["param"] == "n"
+    assert "Deploy them again" in gateway.http.put("/v2/models/writer/limits", json={}).json()["error"]
+    refusal(gateway.http.post("/v1/completions", content=bytes(9 << 20)), 413)
+
+
+def test_a_prefix_stays_with_its_replica(gateway):
+    for turn in range(3):
+        for system in range(8):
+            messages = [{"role": "system", "content": f"Be {system}. " * 200}, {"role": "user", "content": f"{turn}"}]
+            assert (gateway.chat(messages, max_tokens=1).usage.prompt_tokens_details.cached_tokens > 700) == (turn > 0)
+
+
+def test_one_prefix_spills_over_then_queues_then_is_refused_and_leaving_cancels(gateway):
+    with ExitStack() as clients:
+        for count in range(1, 19):
+            clients.enter_context(gateway.send(**ENDLESS))
+            until(lambda count=count: sum(loads(gateway)) == count)
+            assert count not in (2, 7) or bool(loads(gateway)[0]) == (count == 7)
+        refusal(refused := gateway.http.post("/v1/completions", json=ENDLESS), 429)
+        assert refused.headers["retry-after"] and gateway.http.get("/health").status_code == 200
+    until(lambda: loads(gateway) == [0, 0])
+
+
+def test_streams_move_when_their_replica_dies(gateway, nodes):
+    requests = [
+        ("/v1/completions", LONG | {"prompt": f"{i}", "seed": i, "n": 1 + i % 2, "logprobs": 1}) for i in range(4)
+    ]
+    requests += [("/v1/chat/completions", LONG | {"messages": HELLO, "guided_regex": "([a-z]{3} )+"})]
+    requests += [("/v2/models/writer/generate_stream", {"text_input": "A", "stream": True, **SHARED})]
+    with ExitStack() as stack, ThreadPoolExecutor(len(requests)) as clients:
+        opened = clients.map(lambda r: stack.enter_context(gateway.http.stream("POST", r[0], json=r[1])), requests)
+        streams = [response.iter_lines() for response in opened]
+        heads = [list(islice(stream, 4)) for stream in streams]
+        victims = set(nodes.replicas())
+        for victim in victims:  # Both, so that every stream has to move.
+            victim.kill()
+        *openai, kserve = [head + list(stream) for head, stream in zip(heads, streams, strict=True)]
+    assert len(victims) == 2 and kserve[-2].startswith("data: ") and not any('"error"' in line for line in kserve)
+
+    def choices(lines):
+        assert len({(event["id"], event["created"]) for event in events(lines)}) == 1
+        return sorted((event["choices"][0] for event in events(lines)), key=lambda choice: choice["index"])
+
+    for lines, (path, body) in zip(openai[:4], requests, strict=False):
+        assert choices(lines) == choices(gateway.http.post(path, json=body).text.splitlines())
+    assert sum(len(choice.get("token_ids", ())) for choice in choices(openai[4])) == LONG["max_tokens"]
