@@ -17,8 +17,9 @@ class Sequence:
     def __init__(self, request: Submit, arrival: int, rows: Rows | None, guide: Guide | None) -> None:
         self.request, self.arrival, self._rows, self._guide = request, arrival, rows, guide
         self._stuck = False
-        self.tokens = Ids(request.prompt + (request.made or Ids()))
+        self.tokens = Ids(request.prompt)
         """From a step's planning until it is recorded, guesses may follow the known ones."""
+        self.tokens.extend(request.made or ())
         self.awaited: int | None = None
         """Set while its last token only holds a place: for the one that this chunk of the running step draws."""
         self.computed = 0
