@@ -1,47 +1,43 @@
 """Everything that can be set when a model is started. The command line, and its help, are generated from this."""
 
 import math
-import os
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from forebay.errors import StartupError
 from forebay.sizes import parse_size
-from forebay.values import WrongType, retype
-
-BOUNDS = {
-    "max_model_len": (1, 2**31),
-    "threads": (1, 1024),
-    "max_num_seqs": (1, 4096),
-    "max_queued": (0, math.inf),
-    "release_after": (0, math.inf),
-    "client_timeout": (0.1, 86_400),
-    "prompt_cache_size_mb": (1, 2**30),
-    "max_prompt_prefix_length": (1, 2**31),
-    "max_lora_rank": (1, 512),
-    "grpc_port": (0, 65_535),
-    "tgis_max_new_tokens": (1, 2**31),
-    "repository_poll_secs": (0.05, 86_400),
-    "rate": (0.001, 10_000),
-    "requests": (1, 10_000),
-    "prompt_tokens": (1, 2**20),
-    "output_tokens": (1, 2**20),
-    "exit_timeout_secs": (0, 86_400),
-}
+from forebay.values import WrongType, out_of_bounds, retype
 
 
-class _Bounded:
+def within(low: float, high: float, *, default: float | None) -> Any:
+    """A field of a `Checked` class."""
+    return field(default=default, metadata={"bounds": (low, high)})
+
+
+def size(*, default: str | None) -> Any:
+    """One that holds a text such as 4GiB. From Python or YAML it may be given as a count of bytes."""
+    return field(default=default, metadata={"size": True})
+
+
+class Checked:
+    """The base of a frozen dataclass of options, each of which has its type and is within its bounds."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
     def __post_init__(self) -> None:
+        for each in fields(self):
+            if "size" in each.metadata and isinstance(count := getattr(self, each.name), int):
+                object.__setattr__(self, each.name, str(count))
         try:
             retype(self)
         except WrongType as error:
             raise StartupError(str(error)) from None
-        for name, (low, high) in BOUNDS.items():
-            if (value := getattr(self, name, None)) is not None and not low <= value <= high:
-                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise StartupError(f"{flag(name)} is {value}, but must be {allowed}.")
+        for each in fields(self):
+            bounds = each.metadata.get("bounds")
+            if bounds and (fault := out_of_bounds(getattr(self, each.name), *bounds)):
+                raise StartupError(f"{flag(each.name)} {fault}")
 
 
 def changed(options: Any) -> list[str]:
@@ -64,7 +60,7 @@ def read_size(name: str, text: str, whole: int | None = None) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Precision(_Bounded):
+class Precision(Checked):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Width that weights are kept in; auto is the checkpoint's own."""
     quantize: Literal["none", "int8", "int4"] = "none"
@@ -88,18 +84,16 @@ class Placement(Precision):
     """cpu, cuda or cuda:N. Auto takes a GPU if there is one, and nothing asked for is only for CPUs."""
     backend: Literal["auto", "cpu", "torch"] = "auto"
     """Auto is torch on a GPU, and Forebay's own kernels on a CPU."""
-    gpu_memory: str | None = None
+    gpu_memory: str | None = size(default=None)
     """The most GPU memory to take, such as 20GiB or 50%. The default is 90% of what is free."""
     batch_invariant: bool = False
     """Give a request the same bits under any load on a GPU too, at some cost in speed."""
-    weight_cache: str = "32GiB"
+    weight_cache: str = size(default="32GiB")
     """Disk space for packed weights, which make restarts quick and let replicas share memory. 0 turns it off."""
-    release_after: float = 300
+    release_after: float = within(0, math.inf, default=300)
     """Idle seconds after which the KV pool's memory, with the prefix cache in it, goes back to the system."""
 
     def __post_init__(self) -> None:
-        if str(self.weight_cache) == "0":  # From Python it needs no quotes.
-            object.__setattr__(self, "weight_cache", "0")
         super().__post_init__()
         read_size("--weight-cache", self.weight_cache)
         if self.gpu_memory is not None and read_size("--gpu-memory", self.gpu_memory, whole=1 << 40) < 1 << 20:
@@ -120,11 +114,11 @@ class Placement(Precision):
 class ModelOptions(Placement):
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
-    memory: str | None = None
+    memory: str | None = size(default=None)
     """The most memory that all processes may take, such as 8GiB or 50%. The default is 80% of what is free."""
-    max_model_len: int | None = None
+    max_model_len: int | None = within(1, 2**31, default=None)
     """Most tokens in a prompt and its answer together. The default is the model's limit, or the longest that fits."""
-    threads: int | None = None
+    threads: int | None = within(1, 1024, default=None)
     """Kernel threads, or on a GPU those that convert weights. The default is every core that may be used."""
     speculate: Literal["off", "lookup"] = "lookup"
     """Whether to guess tokens by looking for repeats in the text so far. It affects answers only as load does."""
@@ -140,21 +134,21 @@ class ModelOptions(Placement):
 class Options(ModelOptions):
     """With those that matter only when there are many clients."""
 
-    max_num_seqs: int = 128
+    max_num_seqs: int = within(1, 4096, default=128)
     """Most sequences running at once."""
-    max_queued: int = 1024
+    max_queued: int = within(0, math.inf, default=1024)
     """Most sequences waiting to run. Requests past it get 429. An encoder holds 8 inputs for each."""
     scheduler_policy: Literal["max-utilization", "guaranteed-no-evict"] = "max-utilization"
     """Whether to admit all that fits now and preempt later, or only what is sure to fit to its end."""
     batching: Literal["inflight", "lockstep"] = "inflight"
     """Whether sequences join a running batch, or wait until all of it has ended."""
-    client_timeout: float = 30
+    client_timeout: float = within(0.1, 86_400, default=30)
     """Seconds that a client may take to send a request, or go without reading, before it is dropped."""
     prefix_store_path: str = ""
     """A folder of soft prompts, which requests name by prefix_id."""
-    prompt_cache_size_mb: int = 512
+    prompt_cache_size_mb: int = within(1, 2**30, default=512)
     """MiB of soft prompts and LoRA adapters kept in memory."""
-    max_prompt_prefix_length: int | None = None
+    max_prompt_prefix_length: int | None = within(1, 2**31, default=None)
     """Most tokens in a soft prompt. The default is half the context."""
     trust_request_chat_template: bool = False
     """Let a request bring its own chat template."""
@@ -162,7 +156,7 @@ class Options(ModelOptions):
     """A LoRA adapter, as NAME=FOLDER or NAME=HUB_ID, to be asked for as a model. It may be given more than once."""
     allow_lora_loading: bool = False
     """Let clients load and unload LoRA adapters."""
-    max_lora_rank: int = 64
+    max_lora_rank: int = within(1, 512, default=64)
     """The highest rank that an adapter may have."""
 
     def __post_init__(self) -> None:
@@ -182,173 +176,3 @@ class Options(ModelOptions):
     @property
     def uses_lora(self) -> bool:
         return bool(self.lora_modules) or self.allow_lora_loading
-
-
-@dataclass(frozen=True, kw_only=True)
-class BenchedOptions(Options):
-    speculate: Literal["off", "lookup"] = "off"
-    """Off here, since answers to random prompts repeat themselves, which would flatter it."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class BenchOptions(_Bounded):
-    workload: tuple[Literal["single", "chat", "long", "shared"], ...] = ()
-    """It may be given more than once. The default is all four, or none with --rate."""
-    rate: float | None = None
-    """Also send requests at random, at so many a second, whether or not earlier ones have ended."""
-    requests: int = 64
-    """How many to send at that rate."""
-    prompt_tokens: int = 256
-    """In each of those."""
-    output_tokens: int = 128
-    """In each of their answers."""
-    served_model_name: str | None = None
-    """At a URL, the model to ask for. The default is the first that it lists."""
-    api_key: str | None = None
-    """At a URL, a bearer token to send."""
-    json: Path | None = None
-    """A file to write every figure to."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.rate and (idle := {"requests", "prompt_tokens", "output_tokens"}.intersection(changed(self))):
-            raise StartupError(f"{flag(min(idle))} is for --rate. Add that, or leave it out.")
-        if self.json and (self.json.is_dir() or not os.access(self.json.parent, os.W_OK)):
-            raise StartupError(f"--json is {self.json}, where no file can be written.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class AccessOptions(_Bounded):
-    api_key: str | None = field(default=None, repr=False)
-    """The bearer token that every call but a probe must bring. Prefer the variable, which ps does not show."""
-    admin_key: str | None = field(default=None, repr=False)
-    """Another, which calls that change the server then need."""
-    allow_remote_admin: bool = False
-    """Let anyone change a server that has no key and is not on loopback."""
-    allow_origin: tuple[str, ...] = ()
-    """A site whose pages may call the server, such as https://example.com, or *. It may be given more than once."""
-    allow_host: tuple[str, ...] = ()
-    """A name to answer to, besides localhost and addresses. It may be given more than once."""
-    tls_cert: Path | None = None
-    """A PEM certificate chain, which makes both ports use TLS."""
-    tls_key: Path | None = None
-    """That certificate's PEM private key."""
-    tls_client_ca: Path | None = None
-    """PEM certificates, one of which must have signed each client's."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("api_key", "admin_key"):
-            if (key := getattr(self, name)) is not None:
-                object.__setattr__(self, name, key := key.strip())  # A secret's file often ends in a newline.
-                if not (key and key.isascii() and key.isprintable()):
-                    raise StartupError(f"{flag(name)} is empty, or is not one line of ASCII. Give one that is.")
-        if self.api_key and self.api_key == self.admin_key:
-            raise StartupError("--api-key and --admin-key are the same. Change one, or leave --admin-key out.")
-        if (self.tls_cert or self.tls_key or self.tls_client_ca) and not (self.tls_cert and self.tls_key):
-            raise StartupError("TLS needs both a certificate and its key. Give --tls-cert and --tls-key.")
-        object.__setattr__(self, "allow_origin", tuple(map(_read_origin, self.allow_origin)))
-        object.__setattr__(self, "allow_host", tuple(map(_read_host, self.allow_host)))
-
-
-def _read_origin(text: str) -> str:
-    """As a browser spells it."""
-    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", origin := text.lower(), re.ASCII):
-        raise StartupError(f"--allow-origin is {text!r}. Give one site, as https://example.com with no path, or *.")
-    return origin.removesuffix("/").removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
-
-
-def _read_host(text: str) -> str:
-    if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
-        raise StartupError(f"--allow-host is {text!r}. Give one name, such as llm.example.com, with no port.")
-    return text.lower().removesuffix(".")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProcessOptions(_Bounded):
-    log_format: Literal["text", "json"] = "text"
-    """With json, each line of the log is an object."""
-    log_requests: bool = False
-    """Log a line for each request, with its id, route, status and time."""
-    log_exception_messages: bool = False
-    """Keep exceptions' messages in tracebacks, though they may quote prompts."""
-    exit_timeout_secs: float = 30
-    """Seconds that requests get to finish when the server is told to stop."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class GrpcOptions(_Bounded):
-    grpc_port: int | None = None
-    """Also serve gRPC on this port: TGIS's API for MODEL, and Triton's for a repository. 0 picks a free one."""
-    tgis_max_new_tokens: int = 1024
-    """The most that a TGIS request may ask for."""
-    tgis_exclude_stop_sequences: bool = False
-    """Leave a stop sequence out of the text, unless the request says otherwise."""
-    tgis_output_special_tokens: bool = False
-    """Keep special tokens in the text."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        given = changed(self)
-        if given and self.grpc_port is None:
-            raise StartupError(f"{flag(given[0])} is for the gRPC port. Add --grpc-port, or leave it out.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class RepositoryOptions(_Bounded):
-    model_repository: tuple[Path, ...] = ()
-    """A Triton model repository to serve. It may be given more than once."""
-    model_control_mode: Literal["none", "explicit", "poll"] = "none"
-    """Whether to load every model at start-up, load and unload on request, or follow changes to the folders."""
-    load_model: tuple[str, ...] = ()
-    """In explicit mode, a model to load at start-up, or * for all. It may be given more than once."""
-    repository_poll_secs: float = 15
-    """In poll mode, the seconds between two looks."""
-    disable_auto_complete_config: bool = False
-    """Take each config.pbtxt as it is, without asking the model for what it leaves out."""
-    keep_going: bool = False
-    """Start even if some models fail to load."""
-    allow_model_upload: bool = False
-    """In explicit mode, let a load call bring the model's files. Whoever may load can then run code here."""
-    rate_limit_resource: tuple[str, ...] = ()
-    """The size of a resource pool, as NAME:COUNT. It may be given more than once."""
-    repository_memory: str | None = None
-    """Beside MODEL, the part of --memory that the repository gets. The default is half of what its weights leave."""
-    max_request_size: str | None = None
-    """The largest inference request, such as 256MiB. The default is 64MiB, or less over gRPC in a small budget."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        given = changed(self)
-        if given and not self.model_repository:
-            raise StartupError(f"{flag(given[0])} is for a repository. Add --model-repository, or leave it out.")
-        for name, mode in {
-            "load_model": "explicit",
-            "allow_model_upload": "explicit",
-            "repository_poll_secs": "poll",
-        }.items():
-            if name in given and self.model_control_mode != mode:
-                raise StartupError(f"{flag(name)} needs --model-control-mode {mode}. Add that, or leave it out.")
-        for root in self.model_repository:
-            if not root.is_dir():
-                raise StartupError(f"--model-repository is {root}, which is not a folder on this machine.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClusterOptions(_Bounded):
-    replicas: str | None = None
-    """Run so many replicas on Ray Serve, each with its own --memory. With a range, such as 1-4, Ray scales them."""
-    ray_address: str | None = None
-    """The Ray cluster to run them on, as HOST:PORT or auto. The default is a new one on this machine."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.replicas is None and self.ray_address is not None:
-            raise StartupError("--ray-address is for replicas. Add --replicas, or leave it out.")
-        if self.replicas is not None and not self.counts:
-            raise StartupError(f"--replicas is {self.replicas!r}. Give a count from 1, or a rising range such as 1-4.")
-
-    @property
-    def counts(self) -> range:
-        found = re.fullmatch(r"([1-9]\d{0,3})(?:-(\d{1,4}))?", (self.replicas or "").strip(), re.ASCII)
-        return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)

@@ -1,5 +1,6 @@
 """Values from Python callers, who may pass anything, as the plain types that the rest of the code trusts."""
 
+import math
 import os
 from dataclasses import fields
 from pathlib import Path
@@ -27,6 +28,13 @@ def check_text(name: str, text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise WrongType(name, f"Its character {error.start} is a lone surrogate; decode its source as UTF-8") from None
+
+
+def out_of_bounds(value: float | None, low: float, high: float) -> str | None:
+    """If it is, what to say after its name."""
+    if value is None or low <= value <= high:
+        return None
+    return f"is {value}, but must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}."
 
 
 def retype(record: Any) -> None:

@@ -190,6 +190,9 @@ def test_numpy_values_count_as_plain_ones_and_are_copied():
     [
         ({"max_model_length": 5}, "Use max_model_len"),
         ({"port": 8000}, "only for a server"),
+        ({"api_key": "secret"}, "only for a server"),
+        ({"replicas": 2}, "only for a server"),
+        ({"weight_cache": -1}, "^weight_cache: '-1' is not a size"),
         ({"dtype": "int8"}, "dtype has the wrong type"),
         ({"threads": 0}, "^threads is 0"),
         ({"memory": 1 << 20}, "Set memory"),

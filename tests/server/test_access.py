@@ -15,7 +15,7 @@ from tritonclient.grpc import service_pb2
 from forebay.cli import app
 from forebay.doors.access import Access, Kind, Refused
 from forebay.errors import StartupError
-from forebay.options import AccessOptions
+from forebay.server_options import AccessOptions
 from tests.support import tgis
 from tests.support.repository import Folder, Triton, failure, ints, tensors
 from tests.support.server import PATIENCE, Server, environment, forebay, refusal, until

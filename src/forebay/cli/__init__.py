@@ -6,18 +6,10 @@ from typing import Annotated
 from cyclopts import App, Parameter, config, validators
 
 from forebay import __version__
+from forebay.bench.options import BenchedOptions, BenchOptions
 from forebay.cli import process
-from forebay.options import (
-    AccessOptions,
-    BenchedOptions,
-    BenchOptions,
-    ClusterOptions,
-    GrpcOptions,
-    ModelOptions,
-    Options,
-    ProcessOptions,
-    RepositoryOptions,
-)
+from forebay.options import ModelOptions, Options
+from forebay.server_options import AccessOptions, ClusterOptions, GrpcOptions, ProcessOptions, RepositoryOptions
 
 app = App(
     name="forebay",

@@ -12,10 +12,11 @@ from forebay.backends.choice import choose
 from forebay.bench import client, local
 from forebay.bench.client import BenchError, Endpoint
 from forebay.bench.limits import shares
+from forebay.bench.options import BenchedOptions, BenchOptions
 from forebay.bench.workloads import IDS, WARM_UP, WORKLOADS, Workload
 from forebay.cli.planner import declare
 from forebay.cli.signals import raise_on_signals
-from forebay.options import BenchedOptions, BenchOptions, changed, flag
+from forebay.options import changed, flag
 
 log = logging.getLogger(__name__)
 SERVER_VARIABLES = "FOREBAY_CACHE_DIR", "FOREBAY_CPU_ISA", "FOREBAY_PROFILE_START_STOP", "FOREBAY_PROFILE_FILE"

@@ -9,7 +9,8 @@ from typing import Any
 
 from forebay.cli import process
 from forebay.errors import StartupError
-from forebay.options import AccessOptions, GrpcOptions, Options, ProcessOptions, RepositoryOptions, flag
+from forebay.options import Options, flag
+from forebay.server_options import AccessOptions, GrpcOptions, ProcessOptions, RepositoryOptions
 
 log = logging.getLogger(__name__)
 

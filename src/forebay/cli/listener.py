@@ -26,7 +26,7 @@ from forebay.doors.traffic import STOPPING, Traffic
 from forebay.errors import StartupError
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import CONNECTION, TLS_CONNECTION
-from forebay.options import AccessOptions, GrpcOptions, ProcessOptions
+from forebay.server_options import AccessOptions, GrpcOptions, ProcessOptions
 
 log = logging.getLogger(__name__)
 LAST_WORDS_SECONDS = 1

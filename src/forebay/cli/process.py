@@ -8,7 +8,7 @@ from forebay import logs
 from forebay.cli.signals import exit_at_once_on_signals
 from forebay.errors import ForebayError
 from forebay.memory import heap
-from forebay.options import ProcessOptions
+from forebay.server_options import ProcessOptions
 
 TGIS_SPELLINGS = ("PREFIX_STORE_PATH", "PROMPT_CACHE_SIZE_MB", "MAX_PROMPT_PREFIX_LENGTH")
 

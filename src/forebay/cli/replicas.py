@@ -9,7 +9,7 @@ from forebay.cli.listener import Doors, Listener, Server
 from forebay.cluster.connection import connected
 from forebay.doors.front import Offer
 from forebay.errors import StartupError
-from forebay.options import ClusterOptions
+from forebay.server_options import ClusterOptions
 
 
 def run(offer: Offer, doors: Doors, cluster: ClusterOptions) -> None:

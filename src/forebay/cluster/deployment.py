@@ -18,7 +18,8 @@ from forebay.cluster.routing import PrefixRouter
 from forebay.doors.front import Offer
 from forebay.errors import StartupError
 from forebay.memory.plan import DEFAULT_PERCENT
-from forebay.options import ProcessOptions, read_size
+from forebay.options import read_size
+from forebay.server_options import ProcessOptions
 
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 MOST_REQUESTS = 8192

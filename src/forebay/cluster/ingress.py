@@ -15,7 +15,8 @@ from forebay.doors.front import Offer
 from forebay.doors.http.guard import guard
 from forebay.doors.traffic import Traffic
 from forebay.errors import StartupError
-from forebay.options import AccessOptions, ClusterOptions, Options, ProcessOptions, RepositoryOptions
+from forebay.options import Options
+from forebay.server_options import AccessOptions, ClusterOptions, ProcessOptions, RepositoryOptions
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from forebay.cluster.hop import Call, Headers, Piece
 from forebay.doors.front import Front, Offer
 from forebay.doors.http.answers import COMMENT
 from forebay.memory.limits import CONNECTION
-from forebay.options import ProcessOptions
+from forebay.server_options import ProcessOptions
 from forebay.serving.trail import TRAIL, Trail
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import ipaddress
 from enum import Enum, auto
 
 from forebay.errors import ForebayError, StartupError
-from forebay.options import AccessOptions
+from forebay.server_options import AccessOptions
 
 
 class Kind(Enum):

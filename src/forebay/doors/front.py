@@ -16,7 +16,8 @@ from forebay.doors.openai.errors import explain
 from forebay.errors import StartupError
 from forebay.memory.limits import KIB, RepositorySizes
 from forebay.memory.plan import read_budget
-from forebay.options import Options, RepositoryOptions, changed, flag
+from forebay.options import Options, changed, flag
+from forebay.server_options import RepositoryOptions
 from forebay.serving.site import Site, open_site
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import ssl
 
 from forebay.errors import StartupError
-from forebay.options import AccessOptions
+from forebay.server_options import AccessOptions
 
 
 def read_context(options: AccessOptions) -> ssl.SSLContext | None:

@@ -7,25 +7,29 @@ from difflib import get_close_matches
 from typing import Any
 
 from forebay.errors import StartupError
-from forebay.options import GrpcOptions, Options, flag
+from forebay.options import Options, flag
+from forebay.server_options import AccessOptions, ClusterOptions, GrpcOptions, ProcessOptions, RepositoryOptions
 
-FOR_DOORS = {"host", "port", "served_model_name", "client_timeout", "trust_request_chat_template"}
-FOR_DOORS |= {field.name for field in fields(GrpcOptions)}
-KNOWN = [field.name for field in fields(Options) if field.name not in FOR_DOORS]
+FOR_SERVERS = {"host", "port", "served_model_name", "client_timeout", "trust_request_chat_template"}
+FOR_SERVERS |= {
+    field.name
+    for group in (AccessOptions, ClusterOptions, GrpcOptions, ProcessOptions, RepositoryOptions)
+    for field in fields(group)
+}
+KNOWN = [field.name for field in fields(Options) if field.name not in FOR_SERVERS]
 _FLAGS = re.compile(rf"(?<!\S)({'|'.join(map(flag, KNOWN))})(?![\w-])")
 
 
 def read_keywords(given: dict[str, Any]) -> Options:
     for name in given:
-        if name in FOR_DOORS:
+        if name in FOR_SERVERS:
             raise StartupError(f"{name} is only for a server. Leave it out, or run `forebay serve`.")
         if name not in KNOWN:
             raise StartupError(
                 f"There is no option {name}. Use {' or '.join(get_close_matches(name, KNOWN) or KNOWN)}."
             )
-    given = given | {name: str(given[name]) for name in ("memory", "gpu_memory") if isinstance(given.get(name), int)}
     if isinstance(loras := given.get("lora_modules"), Mapping):
-        given["lora_modules"] = [f"{name}={source}" for name, source in loras.items()]
+        given = given | {"lora_modules": [f"{name}={source}" for name, source in loras.items()]}
     return Options(**given)
 
 

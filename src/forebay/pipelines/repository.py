@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay.errors import StartupError
-from forebay.options import RepositoryOptions
 from forebay.pipelines import config as configs
 from forebay.pipelines.ensemble import Ensemble
 from forebay.pipelines.failure import Code, Failure, invalid, quoted
@@ -22,6 +21,7 @@ from forebay.pipelines.model import Commons, Model, Source
 from forebay.pipelines.record import Record
 from forebay.pipelines.resources import Resources
 from forebay.pipelines.room import Room
+from forebay.server_options import RepositoryOptions
 from forebay.serving.site import Site
 
 log = logging.getLogger(__name__)

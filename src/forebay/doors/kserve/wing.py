@@ -14,9 +14,10 @@ from forebay.doors.page.status import Stock
 from forebay.doors.page.stock import read_stock
 from forebay.doors.rpc.standard import Methods
 from forebay.memory.machine import usable_cores
-from forebay.options import Options, RepositoryOptions
+from forebay.options import Options
 from forebay.pipelines.metrics import collect
 from forebay.pipelines.repository import Repository
+from forebay.server_options import RepositoryOptions
 from forebay.serving.site import Site
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from forebay.doors.rpc.guard import Guard
 from forebay.doors.rpc.standard import Methods, standard_services
 from forebay.errors import StartupError
 from forebay.memory.limits import QUEUED_CALL
-from forebay.options import AccessOptions
+from forebay.server_options import AccessOptions
 from forebay.serving.site import Site
 
 WINDOW = 8 << 10

@@ -14,7 +14,7 @@ from forebay.doors.tgis.requests import read_sampling, read_style
 from forebay.doors.tgis.schema import messages
 from forebay.engine.messages import Ids
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
-from forebay.options import GrpcOptions
+from forebay.server_options import GrpcOptions
 from forebay.serving.generation import Generation
 from forebay.serving.service import Service
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from forebay.backends.scores import MOST_ALTERNATIVES
 from forebay.errors import InvalidRequest
-from forebay.options import GrpcOptions
+from forebay.server_options import GrpcOptions
 from forebay.serving.request import Sampling
 
 SAMPLE = JSON = 1
