@@ -1,11 +1,19 @@
 """Which device the tests use, and the models that tests of the server and of the Python API share."""
 
+import gc
 import os
 import shutil
 
 import pytest
 
-from benchmarks.deepen import deepen
+LONG_FILES = [
+    "kernels/test_linear.py",
+    "backends/test_compiling.py",
+    "test_wheel.py",
+    "kernels/test_attention.py",
+    "kernels/test_library.py",
+]
+"""They run first, so that the workers end together. One worker compiles the CPU's kernels for both meanwhile."""
 
 
 def pytest_addoption(parser):
@@ -23,6 +31,18 @@ def pytest_configure(config):
         os.environ.pop("TRITON_INTERPRET", None)
     else:
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    # A worker has one core, and these libraries' threads spin while they wait for one that has none.
+    os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def pytest_collection_modifyitems(config, items):
+    ranks = {config.rootpath / "tests" / name: rank for rank, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
+    gc.freeze()  # Or every full collection would walk all that the tests have imported.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports as leaks whatever is not collected at exit.
 
 
 @pytest.fixture(scope="session")
@@ -47,4 +67,6 @@ def own_tiny(tiny, tmp_path):
 @pytest.fixture(scope="session")
 def deep(tiny, tmp_path_factory):
     """A model for which the tiny one drafts well, at a fraction of its cost."""
+    from benchmarks.deepen import deepen  # NumPy must not load before its threads are set.
+
     return deepen(tiny, tmp_path_factory.mktemp("deep"), times=50, faint=0.002)

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 ONCE = """
-from benchmarks.gpu import __main__ as program
+from benchmarks.gpu import __main__ as program, ours
 from forebay.backends.torch import loader
-program.ROUNDS, loader.ROOFLINE_SECONDS = 1, 0
+program.ROUNDS, loader.ROOFLINE_SECONDS, ours.usable_cores = 1, 0, lambda: 1
 raise SystemExit(program.main())
 """
 

@@ -10,6 +10,7 @@ from forebay.models.pooling import Pooling
 from tests.kernels import reference
 from tests.kernels.rig import Rig
 
+KERNELS = "write_kv", "attend"
 WAYS = {operand(f, rounding).name: (f, rounding) for f in (INT16, INT8, FLOAT32) for rounding in (True, False)}
 every_way = pytest.mark.parametrize(("format", "rounding"), WAYS.values(), ids=WAYS)
 

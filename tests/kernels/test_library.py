@@ -51,17 +51,19 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(tmp_path):
     assert "FOREBAY_CPU_ISA is 'mmx', but this CPU runs only" in prepare(tmp_path, FOREBAY_CPU_ISA="mmx").stderr
 
 
-@pytest.mark.parametrize("isa", usable_isas()[1:])
+@pytest.mark.parametrize("isa", [isa for isa in usable_isas()[1:] if isa != "avx512-vnni"])
 def test_the_kernels_pass_their_tests_with_lesser_instruction_sets(isa):
-    """Each tries what is its own. Compiling every kernel for every one would take minutes."""
+    """Each tries what is its own. Compiling every kernel for every one would take minutes.
+
+    Where avx512-vnni is not the best, the best has all of its kernels.
+    """
     bytes_only = "q8 or q4_by or q6_halves_by"
-    chosen = {
-        "avx512-vnni": "linear and bfloat16",
-        "avx2": f"linear and ({bytes_only}) and not embeddings or bfloat16 or activations or caps or adapters or norm"
-        " or attention and (int16_by or capped or encoder) or sampling and cpu and not (warpers or 4200 or follow)",
-    }
+    chosen = f"linear and ({bytes_only}) and not embeddings"
     command = [sys.executable, "-m", "pytest", Path(__file__).parent, "--ignore", __file__, "-p", "no:cacheprovider"]
-    command += [Path(__file__).parents[1] / "backends" / "test_sampling.py"] * (isa == "avx2")
-    command += ["-k", chosen.get(isa, f"({bytes_only}) and not embeddings")]
+    if isa == "avx2":
+        command.append(Path(__file__).parents[1] / "backends" / "test_sampling.py")
+        chosen += " or bfloat16 or activations or caps or adapters or norm or attention and (int16_by or capped"
+        chosen += " or encoder) or sampling and cpu and not (warpers or 4200 or follow)"
+    command += ["-k", chosen]
     result = subprocess.run(command, env=os.environ | {"FOREBAY_CPU_ISA": isa}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

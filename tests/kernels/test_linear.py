@@ -11,6 +11,7 @@ from forebay.models.ops import Activation, Linear
 from tests.kernels import reference
 from tests.kernels.rig import ROWS, Coded, Rig, random_lora
 
+KERNELS = "linear", "embed"
 WAYS = {
     operand(format, rounding).name: (format, rounding)
     for format in (*FLOATS.values(), *QUANTIZED)

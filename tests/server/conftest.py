@@ -38,7 +38,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol(store):
-    with serving(hub_folder(SMOL), "--grpc-port", 0, *EXACT, PREFIX_STORE_PATH=store) as server:
+    with serving(hub_folder(SMOL), "--threads", 1, "--grpc-port", 0, *EXACT, PREFIX_STORE_PATH=store) as server:
         yield server
 
 

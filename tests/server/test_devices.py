@@ -72,7 +72,7 @@ def test_on_cpu_tensors_it_answers_as_the_cpu_back_end_does(tiny, server):
         return server.ids("la la la la la la", max_tokens=12, ignore_eos=True, repetition_penalty=1.1, **ask)
 
     flags = "--backend", "torch", "--device", "cpu", "--dtype", "float16", "--max-model-len", 512, "--batch-invariant"
-    with serving(tiny, *flags) as other, ThreadPoolExecutor() as pool:
+    with serving(tiny, *flags, "--threads", 1) as other, ThreadPoolExecutor() as pool:
         assert list(pool.map(ids, [other] * 3, ASKS)) == [ids(server, ask) for ask in ASKS]
         other.wait_until_idle()
 
@@ -88,6 +88,7 @@ def test_models_on_a_gpu_have_its_account(tiny, tmp_path):
         settings = {"model": str(tiny), "gpu_memory_utilization": 0.375, "max_model_len": 512, "max_num_seqs": 4}
         folder.write(f"{name}/1/model.json", json.dumps(settings | ({"quantize": "int8"} if name == "packed" else {})))
     flags = ["--model-control-mode", "explicit", "--memory", "7GiB", "--max-model-len", 512, "--max-num-seqs", 4]
+    flags += ["--threads", 1]
     with serving_repository(folder, tiny, "--served-model-name", "main", *flags, PYTHONPATH=STAND_IN) as triton:
         server = triton.server
         assert "may name one GPU" in failure(triton.http.load_model, "both")[1]

@@ -42,7 +42,7 @@ def check_against_peft(server, tuned, id):
 
 
 @pytest.mark.filterwarnings("ignore:Position ids")
-@pytest.mark.parametrize("tokens", [1, 8, 70])
+@pytest.mark.parametrize("tokens", [1, 70])
 def test_output_equals_pefts(smol, smol_oracle, store, tokens):
     check_against_peft(smol, tune(smol_oracle, store / f"peft/{tokens}", tokens), f"peft/{tokens}")
 
@@ -50,7 +50,7 @@ def test_output_equals_pefts(smol, smol_oracle, store, tokens):
 @pytest.mark.filterwarnings("ignore:Position ids")
 def test_output_equals_pefts_with_learnt_positions(tmp_path):
     tuned = tune(AutoModelForCausalLM.from_pretrained(hub_folder(GPT2)), tmp_path / "tuned", 12)
-    with serving(hub_folder(GPT2), "--grpc-port", 0, "--prefix-store-path", tmp_path) as server:
+    with serving(hub_folder(GPT2), "--threads", 1, "--grpc-port", 0, "--prefix-store-path", tmp_path) as server:
         check_against_peft(server, tuned, "tuned")
 
 

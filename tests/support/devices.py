@@ -38,7 +38,7 @@ def triton_device():
 
 
 def loader_for(
-    folder, device, draft=None, sequences=8, max_model_len=None, threads=2, lora_rank=0, lora_bytes=1 << 20, **options
+    folder, device, draft=None, sequences=8, max_model_len=None, threads=1, lora_rank=0, lora_bytes=1 << 20, **options
 ):
     # Several back ends may be open at once, and each counts memory from when its device was opened.
     device, usual = (Cuda(0), "3GiB") if isinstance(device, Cuda) else (device, None)
