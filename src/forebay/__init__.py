@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from forebay.embed.statistics import IterationStats, RequestStage, RequestStats, RequestStatsPerIteration
     from forebay.embed.streaming import StreamStatus, TokenStreamer
     from forebay.errors import Closed, EngineFailure, ForebayError, InvalidRequest, Overloaded, StartupError
-    from forebay.serving.request import Sampling
+    from forebay.serving.sampling import Sampling
 
 __version__ = "0.1.0"
 
@@ -29,7 +29,7 @@ _HOMES = {
     "embed.statistics": ["IterationStats", "RequestStage", "RequestStats", "RequestStatsPerIteration"],
     "embed.streaming": ["StreamStatus", "TokenStreamer"],
     "errors": ["Closed", "EngineFailure", "ForebayError", "InvalidRequest", "Overloaded", "StartupError"],
-    "serving.request": ["Sampling"],
+    "serving.sampling": ["Sampling"],
 }
 __all__ = [
     "LLM",

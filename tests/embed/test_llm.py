@@ -9,16 +9,10 @@ import torch
 from safetensors.numpy import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import forebay
 from forebay import LLM, Closed, InvalidRequest, Overloaded, RequestStatus, Sampling, StartupError
 from tests.support.checkpoints import SMOL, hub_folder
 from tests.support.embedded import ENDLESS, SMALL, TEXT, greedy, leaving_nothing, wait_until_idle
 from tests.support.server import HELLO, until
-
-
-def test_every_public_name_is_there():
-    assert all(hasattr(forebay, name) for name in forebay.__all__)
-    assert {name for names in forebay._HOMES.values() for name in names} == set(forebay.__all__) - {"__version__"}
 
 
 def test_a_real_model_answers_as_transformers_does():
@@ -159,7 +153,6 @@ def test_a_soft_prompt_made_of_a_texts_embeddings_acts_as_that_text(saved, tmp_p
         (lambda llm: llm.generate("a", Sampling(cache_salt="\ud800")), "surrogate"),
         (lambda llm: llm.generate("a", Sampling(bad_words_ids=[[]])), "bad_words_ids"),
         (lambda llm: llm.generate("a", Sampling(stop_words_ids=[[-1]])), "stop_words_ids has token id -1"),
-        (lambda llm: llm.generate("a", Sampling(end_penalty=(1, 0))), "end_penalty"),
         (lambda llm: llm.generate("a", prefix_id="tuned"), "no prefix store"),
         (lambda llm: llm.generate("a", streamer=object()), "A streamer must"),
         (lambda llm: llm.generate("a", streamer=asyncio.sleep), "cannot be async"),

@@ -11,7 +11,7 @@ from typing import Any
 from forebay.errors import InvalidRequest
 from forebay.options import Options
 from forebay.serving.prompts import Chat
-from forebay.serving.request import Sampling
+from forebay.serving.sampling import FullSampling
 from forebay.serving.service import Service
 from forebay.serving.startup import open_service
 
@@ -66,7 +66,7 @@ async def _answer(service: Service, opening: list[dict[str, Any]], turns: list[d
             prompt = await service.prompts.from_chat(Chat([*opening, *turns[dropped:], question]))
             if len(prompt.ids) <= service.rules.max_model_len * 3 // 4:
                 break
-        generation = await service.enqueue([prompt], Sampling())
+        generation = await service.enqueue([prompt], FullSampling())
     except InvalidRequest as error:
         print(error, file=sys.stderr)
         return

@@ -10,7 +10,8 @@ from forebay.embed.job import Order
 from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest
 from forebay.serving.prompts import Chat
-from forebay.serving.request import Prompt, Sampling
+from forebay.serving.request import Prompt
+from forebay.serving.sampling import FullSampling, Sampling
 from forebay.serving.service import Service
 from forebay.text.messages import Turn, as_messages
 from forebay.text.tools import Choice, read_tools
@@ -65,19 +66,21 @@ def read_one(given: object) -> Source:
     return sources[0]
 
 
-def read_samplings(given: Any, count: int) -> list[Sampling]:
+def read_samplings(given: Any, count: int) -> list[FullSampling]:
     each = list(given) if isinstance(given, list | tuple) else [Sampling() if given is None else given] * count
     if len(each) != count or not all(isinstance(sampling, Sampling) for sampling in each):
         raise InvalidRequest(
             f"sampling must be a Sampling, or a list with one for each of the {count} inputs.", "sampling"
         )
-    return each
+    distinct = {id(sampling): sampling for sampling in each}  # Inputs that share one share its copy too.
+    copies = {key: FullSampling.of(sampling) for key, sampling in distinct.items()}
+    return [copies[id(sampling)] for sampling in each]
 
 
 @dataclass(frozen=True)
 class Inputs:
     sources: list[Source]
-    samplings: list[Sampling]
+    samplings: list[FullSampling]
     prefix_id: str | None
 
     async def orders(self, service: Service) -> list[Order]:

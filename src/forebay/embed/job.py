@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from forebay.embed.host import CLOSED, Host
 from forebay.errors import Closed
 from forebay.serving.choice import Choice, Event
-from forebay.serving.request import Prompt, Sampling
+from forebay.serving.request import Prompt
+from forebay.serving.sampling import FullSampling
 from forebay.serving.soft_prompts import SoftPrompt
 
 
@@ -16,7 +17,7 @@ class Order:
     """A request that has been checked."""
 
     prompt: Prompt
-    sampling: Sampling
+    sampling: FullSampling
     soft_prompt: SoftPrompt | None = None
 
 

@@ -18,7 +18,7 @@ from forebay.embed.outputs import Output, Piece
 from forebay.embed.streaming import Streamer, check_streamer
 from forebay.errors import InvalidRequest
 from forebay.serving.loras import Loras
-from forebay.serving.request import Sampling
+from forebay.serving.sampling import Sampling
 from forebay.values import check_text, typed
 
 Samplings = Sampling | Sequence[Sampling] | None
@@ -250,7 +250,7 @@ async def _start(orders: list[Order], mailboxes: list[Mailbox]) -> None:
     mailboxes.clear()
 
 
-def _read_streamers(given: Any, samplings: list[Sampling]) -> list[Streamer]:
+def _read_streamers(given: Any, samplings: Sequence[Sampling]) -> list[Streamer]:
     if given is None:
         return []
     each = type(given) in (list, tuple)

@@ -13,7 +13,8 @@ from forebay.embed.host import refusing
 from forebay.embed.job import Order
 from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest
-from forebay.serving.request import Prompt, Sampling, Table
+from forebay.serving.request import Prompt, Table
+from forebay.serving.sampling import FullSampling, Sampling
 from forebay.serving.service import Service
 from forebay.values import typed
 
@@ -92,8 +93,9 @@ def accept(request: Request, service: Service, max_input_len: int | None, max_dr
         streaming = typed("streaming", request.streaming, bool)
         if (width := typed("beam_width", request.beam_width, int)) != 1:
             raise InvalidRequest(f"beam_width is {width}, but there is no beam search. Set it to 1.", "beam_width")
-    if not isinstance(sampling := request.sampling, Sampling):
-        raise InvalidRequest(f"sampling is a {type(sampling).__name__}, but must be a Sampling.", "sampling")
+    if not isinstance(request.sampling, Sampling):
+        raise InvalidRequest(f"sampling is a {type(request.sampling).__name__}, but must be a Sampling.", "sampling")
+    sampling = FullSampling.of(request.sampling)
     if sampling.n > 1:
         raise InvalidRequest(f"n is {sampling.n}, but a request has one output. Send one for each.", "n")
     for name, tokens, limit, most in (

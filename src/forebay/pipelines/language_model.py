@@ -23,7 +23,7 @@ from forebay.pipelines.room import Tally, Ticket
 from forebay.pipelines.tensors import Tensor, Tensors, from_array, from_strings
 from forebay.serving.choice import Choice, Event
 from forebay.serving.generation import Generation
-from forebay.serving.request import Sampling
+from forebay.serving.sampling import FullSampling
 from forebay.serving.service import Service
 from forebay.serving.startup import Startup
 from forebay.serving.threads import in_thread
@@ -174,7 +174,7 @@ class LanguageModel(Admitting):
                     request, extras, generation.choices, "" if on.get("exclude_input_in_output") else prompt
                 )
 
-    async def _enqueue(self, text: str, sampling: Sampling) -> Generation:
+    async def _enqueue(self, text: str, sampling: FullSampling) -> Generation:
         prompts = await self.service.prompts.from_texts([text], True, "text_input")
         return await self.service.enqueue_when_room(prompts, sampling, usual_tokens=USUAL_TOKENS)
 
@@ -202,7 +202,7 @@ def _text(tensor: Tensor, name: str) -> str:
         raise invalid(f"{name} is not UTF-8. Send it as UTF-8.") from None
 
 
-def _sampling(request: Request, scored: bool) -> Sampling:
+def _sampling(request: Request, scored: bool) -> FullSampling:
     """From the JSON in sampling_parameters, or else from the request's own parameters."""
     given: dict[str, Any] = {k: v for k, v in request.parameters.items() if k not in ("priority", "timeout")}
     try:
@@ -216,7 +216,7 @@ def _sampling(request: Request, scored: bool) -> Sampling:
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
         more = {"priority": min(request.priority, 2**62), "logprobs": 0 if scored else None}
-        return msgspec.convert(given | more, Sampling, strict=False)  # Triton's clients send numbers as strings.
+        return msgspec.convert(given | more, FullSampling, strict=False)  # Triton's clients send numbers as strings.
     except (msgspec.DecodeError, RecursionError) as error:
         raise invalid(f"The sampling parameters are invalid: {error}.") from None
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from forebay.backends.scores import Score, Scores
 from forebay.engine.messages import Ids, Submit, Update
 from forebay.errors import EngineFailure, InvalidRequest
-from forebay.serving.request import Sampling
+from forebay.serving.sampling import FullSampling
 from forebay.text.detokenizer import Detokenizer
 from forebay.text.dialects import short_id
 from forebay.text.parser import ALL_CONTENT, Delta, Parser, Section
@@ -57,7 +57,7 @@ class Choice:
         index: int,
         request: Submit,
         prefix: int,
-        sampling: Sampling,
+        sampling: FullSampling,
         tokenizer: Tokenizer,
         arrived: float,
         style: Style | None,

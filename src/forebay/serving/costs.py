@@ -3,7 +3,8 @@
 from forebay.backends.scores import record_size
 from forebay.errors import TooLarge
 from forebay.memory.ledger import Account
-from forebay.serving.request import POOLED, Prompt, Sampling
+from forebay.serving.request import Prompt
+from forebay.serving.sampling import POOLED, FullSampling
 from forebay.sizes import format_size
 
 SEQUENCE = 6 << 10
@@ -16,7 +17,7 @@ MATCHED_TOKEN = 128
 """What a matcher usually grows by for a token. This is the one figure here that is not a worst case."""
 
 
-def queued(prompts: list[Prompt], lengths: list[int], sampling: Sampling) -> int:
+def queued(prompts: list[Prompt], lengths: list[int], sampling: FullSampling) -> int:
     """The prompts have these lengths with their soft prompt. A table is held here, on its way, and in the engine."""
     tables = 3 * sum(prompt.table.rows.nbytes for prompt in prompts if prompt.table)
     ids = sum(len(word) for words in sampling.words.values() for word in words) + max(len(p.draft) for p in prompts)
@@ -37,7 +38,7 @@ def matchers(size: int, most_tokens: list[int]) -> int:
     return sum(size + MATCHED_TOKEN * tokens for tokens in most_tokens)
 
 
-def output(lengths: list[int], most_tokens: list[int], sampling: Sampling, width: int) -> int:
+def output(lengths: list[int], most_tokens: list[int], sampling: FullSampling, width: int) -> int:
     if sampling is POOLED:
         return 2 * 4 * width * len(lengths)
     scores = sum(most_tokens) * record_size(sampling.logprobs) + sum(lengths) * record_size(sampling.prompt_logprobs)

@@ -1,153 +1,22 @@
-"""What a door asks for, and the checks that keep anything wrong with it from the engine."""
+"""A request's prompts, and the checks against one model that keep anything wrong with it from the engine."""
 
 import hashlib
-import json
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, get_args
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forebay.backends.protocol import Sampler
-from forebay.backends.scores import MOST_ALTERNATIVES
-from forebay.engine.messages import Ids, Submit, Words
+from forebay.engine.messages import Ids, Submit
 from forebay.errors import InvalidRequest
 from forebay.models.files import GenerationConfig
 from forebay.models.pooling import Pooling
-from forebay.text.grammars import Constraint, Grammar, Kind
+from forebay.serving.sampling import POOLED, FullSampling
+from forebay.text.grammars import Grammar
 from forebay.text.replies import Style
-from forebay.values import WrongType, check_text, retype
 
-INT64 = -(2**63), 2**63 - 1
-BOUNDS: dict[str, tuple[float, float]] = {
-    "n": (1, 128),
-    "max_tokens": (0, math.inf),
-    "min_tokens": (0, math.inf),
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "top_k": (-1, INT64[1]),
-    "min_p": (0, 1),
-    "typical_p": (0, 1),
-    "seed": (INT64[0], 2**64 - 1),
-    "repetition_penalty": (0.01, 100),
-    "frequency_penalty": (-2, 2),
-    "presence_penalty": (-2, 2),
-    "logprobs": (0, MOST_ALTERNATIVES),
-    "prompt_logprobs": (0, MOST_ALTERNATIVES),
-    "priority": INT64,
-}
-# These cost time at every step, which other requests would pay for too.
-MOST_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024, "cache_salt": 1024}
-MOST_ITEMS |= {"stop_words_ids": 1024, "bad_words_ids": 1024}
-LONGEST_STOP, LONGEST_WORD = 1024, 32
 MOST_BIAS = 100
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """How to continue a prompt. A setting left as None comes from the model's generation config."""
-
-    n: int = 1
-    max_tokens: int | None = None
-    lower_max_tokens: bool = False
-    """Make do with what the context has left, where that is less than max_tokens."""
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    typical_p: float = 1
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    end_penalty: tuple[int, float] | None = None
-    """After this many tokens, end tokens are favoured by a further factor of this for each token."""
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    stop: Sequence[str] = ()
-    """One string is taken as a list of one."""
-    stop_token_ids: Sequence[int] = ()
-    stop_words_ids: Sequence[Sequence[int]] = ()
-    """Runs of ids that end the output, and stay in it."""
-    bad_words_ids: Sequence[Sequence[int]] = ()
-    """Runs of ids that are never completed."""
-    limits_first: bool = False
-    """Stop strings count from the token that reaches min_tokens, and not in one that ends the sequence anyway."""
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    include_stop_token_in_output: bool = False
-    skip_special_tokens: bool = True
-    logprobs: int | None = None
-    final_scores: bool = False
-    """Score generated tokens by the distribution that they were drawn from, not by the model's own."""
-    prompt_logprobs: int | None = None
-    score_soft_prompt: bool = False
-    """Score a soft prompt's places too, as if they held the padding token."""
-    priority: int = 0
-    cache_salt: str = ""
-    lora: str | None = None
-    """The name of a LoRA adapter."""
-    json_schema: dict[str, Any] | bool | str | None = None
-    """The output is JSON that is valid under this schema, which may be given as text."""
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    grammar: str | None = None
-    """In Lark or GBNF."""
-    constraint_field: str = ""
-    """What errors call whichever of those four is set, if not by its name here."""
-
-    def __post_init__(self) -> None:
-        if isinstance(self.stop, str):
-            object.__setattr__(self, "stop", [self.stop])
-        try:
-            retype(self)
-            check_text("cache_salt", self.cache_salt)
-        except WrongType as error:
-            raise InvalidRequest(str(error), error.name) from None
-        for name, (low, high) in BOUNDS.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise InvalidRequest(f"{name} is {value}, but must be {allowed}.", name)
-        for name, most in MOST_ITEMS.items():
-            if (length := len(getattr(self, name))) > most:
-                raise InvalidRequest(f"{name} has length {length}, but the limit is {most}. Shorten it.", name)
-        if not all(0 < len(stop) <= LONGEST_STOP for stop in self.stop):
-            raise InvalidRequest(f"Each stop string must have 1 to {LONGEST_STOP} characters.", "stop")
-        if not all(map(math.isfinite, self.logit_bias.values())):
-            raise InvalidRequest("logit_bias must hold finite numbers.", "logit_bias")
-        for name, words in self.words.items():
-            if not all(0 < len(word) <= LONGEST_WORD for word in words):
-                raise InvalidRequest(f"Each word in {name} must have 1 to {LONGEST_WORD} token ids.", name)
-        if self.end_penalty and not (0 <= self.end_penalty[0] <= INT64[1] and 1 <= self.end_penalty[1] < math.inf):
-            raise InvalidRequest("end_penalty must be a count of tokens and a factor of at least 1.", "end_penalty")
-        _ = self.constraint
-
-    @cached_property
-    def constraint(self) -> Constraint | None:
-        kinds = [kind for kind in get_args(Kind) if getattr(self, kind) is not None]
-        if not kinds:
-            return None
-        value, name = getattr(self, kinds[0]), self.constraint_field or kinds[0]
-        if kinds[1:]:
-            raise InvalidRequest(f"{kinds[0]} and {kinds[1]} both constrain the output. Leave one out.", name)
-        if kinds == ["choice"] and not value:
-            raise InvalidRequest(f"{name} has no choices. Give at least one.", name)
-        try:
-            check_text(name, source := value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-        except WrongType as error:
-            raise InvalidRequest(str(error), name) from None
-        return Constraint(kinds[0], source, name)
-
-    @property
-    def words(self) -> dict[str, Words]:
-        return {name: tuple(map(tuple, getattr(self, name))) for name in ("stop_words_ids", "bad_words_ids")}
-
-
-POOLED = Sampling(max_tokens=0)
-"""Asks an encoder for each prompt's vector."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +39,7 @@ class Prompt:
     style: Style | None = None
     """Of the reply to a chat."""
 
-    def grammar(self, sampling: Sampling) -> Grammar | None:
+    def grammar(self, sampling: FullSampling) -> Grammar | None:
         return self.style.grammar(sampling.constraint) if self.style else Grammar.of(sampling.constraint)
 
 
@@ -207,7 +76,7 @@ class Rules:
             at_fault or name,
         )
 
-    def check(self, prompts: list[Prompt], sampling: Sampling, prefix: int, usual_tokens: int | None) -> list[int]:
+    def check(self, prompts: list[Prompt], sampling: FullSampling, prefix: int, usual_tokens: int | None) -> list[int]:
         """Returns each prompt's max_tokens, for which `usual_tokens` is the door's default."""
         self.check_task(embedding=sampling is POOLED)
         lengths = [self._max_tokens(prompt, sampling, prefix, usual_tokens) for prompt in prompts]
@@ -221,7 +90,13 @@ class Rules:
         return lengths
 
     def submissions(
-        self, first_id: int, nonce: str, prompts: list[Prompt], most_tokens: list[int], sampling: Sampling, prefix: int
+        self,
+        first_id: int,
+        nonce: str,
+        prompts: list[Prompt],
+        most_tokens: list[int],
+        sampling: FullSampling,
+        prefix: int,
     ) -> list[Submit]:
         """One for each of each prompt's `n` choices, with `prefix` places left for a soft prompt."""
         seeds = [
@@ -273,7 +148,7 @@ class Rules:
             for choice in range(sampling.n)
         ]
 
-    def _max_tokens(self, prompt: Prompt, sampling: Sampling, prefix: int, usual_tokens: int | None) -> int:
+    def _max_tokens(self, prompt: Prompt, sampling: FullSampling, prefix: int, usual_tokens: int | None) -> int:
         if not prompt.ids and not prefix:
             raise InvalidRequest(f"{prompt.field} is empty. Send at least one token.", prompt.field)
         room = self.max_model_len - prefix - len(prompt.ids)

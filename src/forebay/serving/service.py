@@ -21,7 +21,8 @@ from forebay.serving.link import Link
 from forebay.serving.loras import lora_is_off
 from forebay.serving.metrics import Metrics
 from forebay.serving.prompts import Prompts
-from forebay.serving.request import Prompt, Sampling
+from forebay.serving.request import Prompt
+from forebay.serving.sampling import FullSampling
 from forebay.serving.soft_prompts import SoftPrompt, store_is_off
 from forebay.serving.trail import TRAIL
 from forebay.sizes import format_size
@@ -84,7 +85,7 @@ class Service:
         return await self.soft_prompts.find(id)
 
     def check(
-        self, prompts: list[Prompt], sampling: Sampling, prefix: int, usual_tokens: int | None = None
+        self, prompts: list[Prompt], sampling: FullSampling, prefix: int, usual_tokens: int | None = None
     ) -> tuple[list[int], int, int]:
         """Refuse what could never run. Returns each prompt's max_tokens, and the bytes for `queue` and for `output`."""
         most_tokens = self.rules.check(prompts, sampling, prefix, usual_tokens)
@@ -110,7 +111,7 @@ class Service:
     async def enqueue(
         self,
         prompts: list[Prompt],
-        sampling: Sampling,
+        sampling: FullSampling,
         soft_prompt: SoftPrompt | None = None,
         *,
         usual_tokens: int | None = None,
@@ -148,7 +149,7 @@ class Service:
     async def enqueue_when_room(
         self,
         prompts: list[Prompt],
-        sampling: Sampling,
+        sampling: FullSampling,
         soft_prompt: SoftPrompt | None = None,
         usual_tokens: int | None = None,
     ) -> Generation:
@@ -168,7 +169,7 @@ class Service:
         """
         await self._dispatcher.start(generation, deadline)
 
-    def _find_lora(self, sampling: Sampling) -> Path | None:
+    def _find_lora(self, sampling: FullSampling) -> Path | None:
         if sampling.lora is None:
             return None
         if not self.loras:
@@ -176,6 +177,6 @@ class Service:
         return self.loras.find(sampling.lora)
 
 
-def _facts(model: str, prompts: list[Prompt], sampling: Sampling) -> Iterator[bytes]:
+def _facts(model: str, prompts: list[Prompt], sampling: FullSampling) -> Iterator[bytes]:
     yield ascii((model, sampling)).encode()
     yield from (Ids(prompt.ids).tobytes() for prompt in prompts)

@@ -17,7 +17,7 @@ from forebay.errors import InvalidRequest
 from forebay.models.pooling import Pooling
 from forebay.serving.embeddings import encoder_prompts
 from forebay.serving.generation import Generation
-from forebay.serving.request import POOLED
+from forebay.serving.sampling import POOLED
 from forebay.serving.service import Service
 
 

@@ -16,14 +16,15 @@ from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest
 from forebay.serving.generation import Generation
 from forebay.serving.prompts import Chat
-from forebay.serving.request import Prompt, Sampling
+from forebay.serving.request import Prompt
+from forebay.serving.sampling import FullSampling
 from forebay.serving.service import Service
 from forebay.text.detokenizer import spell
 
 _IN_RESPONSES = {"messages": "input", "max_tokens": "max_output_tokens"}
 
 
-def _adapted(service: Service, body: Body, sampling: Sampling) -> Sampling:
+def _adapted(service: Service, body: Body, sampling: FullSampling) -> FullSampling:
     """A `model` that found this service by another name is one of its adapters."""
     return replace(sampling, lora=body.model) if body.model and body.model != service.name else sampling
 

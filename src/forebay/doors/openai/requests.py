@@ -9,14 +9,14 @@ from msgspec import Meta, Struct
 from forebay.doors.http.bodies import invalid_field
 from forebay.errors import InvalidRequest
 from forebay.serving.prompts import Chat
-from forebay.serving.request import Sampling
+from forebay.serving.sampling import FullSampling, Sampling
 from forebay.text.messages import Turn, as_messages
 from forebay.text.tools import Choice, read_tools
 
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 Schema = dict[str, Any] | bool | str
 Constraints = dict[str, tuple[str, object]]
-"""For each field that asks for one, its name in Sampling and its value."""
+"""For each field that asks for one, its name in FullSampling and its value."""
 
 # Fields that would change the answer and are not implemented, with the values that ask for nothing.
 UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
@@ -165,7 +165,7 @@ class Generate(Prompted, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
 
-    def sampling(self) -> Sampling:
+    def sampling(self) -> FullSampling:
         if self.best_of not in (None, self.n or 1):
             raise InvalidRequest("Forebay does not implement best_of. Leave it out, or make it equal n.", "best_of")
         if self.stream and self.prompt_logprobs is not None:
@@ -184,7 +184,7 @@ class Generate(Prompted, kw_only=True):
             raise InvalidRequest(f"{first} and {second} both constrain the output. Leave one out.", second)
         for name, (kind, value) in constraints.items():
             settings |= {kind: value, "constraint_field": name}
-        return Sampling(**{name: value for name, value in settings.items() if value is not None})
+        return FullSampling(**{name: value for name, value in settings.items() if value is not None})
 
     def settings(self) -> dict[str, Any]:
         """Those of Sampling's fields that each API spells in its own way."""

@@ -11,7 +11,7 @@ from msgspec import Struct
 from forebay.doors.openai.requests import UNIMPLEMENTED
 from forebay.doors.openai.response_requests import REFUSED
 from forebay.doors.openapi import Json, Protocol
-from forebay.serving.request import BOUNDS, MOST_ITEMS
+from forebay.serving.sampling import BOUNDS, MOST_ITEMS
 
 
 class Fault(Struct):

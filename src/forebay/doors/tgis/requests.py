@@ -6,7 +6,7 @@ from typing import Any
 from forebay.backends.scores import MOST_ALTERNATIVES
 from forebay.errors import InvalidRequest
 from forebay.server_options import GrpcOptions
-from forebay.serving.request import Sampling
+from forebay.serving.sampling import FullSampling
 
 SAMPLE = JSON = 1
 USUAL_NEW_TOKENS = 20
@@ -37,7 +37,7 @@ def read_style(params: Any) -> Style:
     return Style(r.input_text, r.input_tokens, r.generated_tokens, *details, seed=params.method == SAMPLE)
 
 
-def read_sampling(request: Any, style: Style, options: GrpcOptions, most_new_tokens: int) -> Sampling:
+def read_sampling(request: Any, style: Style, options: GrpcOptions, most_new_tokens: int) -> FullSampling:
     params = request.params
     stopping, decoding = params.stopping, params.decoding
     _require(params.method in (0, SAMPLE), "method", "GREEDY or SAMPLE")
@@ -56,7 +56,7 @@ def read_sampling(request: Any, style: Style, options: GrpcOptions, most_new_tok
         _require(1 <= penalty[1] <= 10, "length_penalty.decay_factor", "from 1 to 10")
 
     top = TIES * style.top if style.logprobs or style.ranks or style.top else None
-    return Sampling(
+    return FullSampling(
         **_draws(params.sampling) if style.seed else {"temperature": 0},
         **_constraint(decoding),
         lora=request.adapter_id or None,

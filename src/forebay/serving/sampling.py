@@ -1,0 +1,158 @@
+"""How a prompt is to be continued, with the checks that need no model."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, Self, get_args
+
+from forebay.backends.scores import MOST_ALTERNATIVES
+from forebay.engine.messages import Words
+from forebay.errors import InvalidRequest
+from forebay.text.grammars import Constraint, Kind
+from forebay.values import WrongType, check_text, out_of_bounds, retype
+
+INT64 = -(2**63), 2**63 - 1
+BOUNDS: dict[str, tuple[float, float]] = {
+    "n": (1, 128),
+    "max_tokens": (0, math.inf),
+    "min_tokens": (0, math.inf),
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, INT64[1]),
+    "min_p": (0, 1),
+    "typical_p": (0, 1),
+    "seed": (INT64[0], 2**64 - 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "logprobs": (0, MOST_ALTERNATIVES),
+    "prompt_logprobs": (0, MOST_ALTERNATIVES),
+    "priority": INT64,
+}
+# These cost time at every step, which other requests would pay for too.
+MOST_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024, "cache_salt": 1024}
+MOST_ITEMS |= {"stop_words_ids": 1024, "bad_words_ids": 1024}
+WORD_LISTS = "stop_words_ids", "bad_words_ids"
+LONGEST_STOP, LONGEST_WORD = 1024, 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to continue a prompt. A setting left as None comes from the model's generation config."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    typical_p: float = 1
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    """One string is taken as a list of one."""
+    stop_token_ids: Sequence[int] = ()
+    stop_words_ids: Sequence[Sequence[int]] = ()
+    """Runs of ids that end the output, and stay in it."""
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    """Runs of ids that are never completed."""
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    priority: int = 0
+    cache_salt: str = ""
+    lora: str | None = None
+    """The name of a LoRA adapter."""
+    json_schema: dict[str, Any] | bool | str | None = None
+    """The output is JSON that is valid under this schema, which may be given as text."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark or GBNF."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", [self.stop])
+        try:
+            retype(self)
+            check_text("cache_salt", self.cache_salt)
+        except WrongType as error:
+            raise InvalidRequest(str(error), error.name) from None
+        for name, (low, high) in BOUNDS.items():
+            if fault := out_of_bounds(getattr(self, name), low, high):
+                raise InvalidRequest(f"{name} {fault}", name)
+        for name, most in MOST_ITEMS.items():
+            if (length := len(getattr(self, name))) > most:
+                raise InvalidRequest(f"{name} has length {length}, but the limit is {most}. Shorten it.", name)
+        if not all(0 < len(stop) <= LONGEST_STOP for stop in self.stop):
+            raise InvalidRequest(f"Each stop string must have 1 to {LONGEST_STOP} characters.", "stop")
+        if not all(map(math.isfinite, self.logit_bias.values())):
+            raise InvalidRequest("logit_bias must hold finite numbers.", "logit_bias")
+        for name in WORD_LISTS:
+            if not all(0 < len(word) <= LONGEST_WORD for word in getattr(self, name)):
+                raise InvalidRequest(f"Each word in {name} must have 1 to {LONGEST_WORD} token ids.", name)
+        self._check_constraint()
+
+    def _check_constraint(self) -> None:
+        self._read_constraint("")
+
+    def _read_constraint(self, called: str) -> Constraint | None:
+        kinds = [kind for kind in get_args(Kind) if getattr(self, kind) is not None]
+        if not kinds:
+            return None
+        value, name = getattr(self, kinds[0]), called or kinds[0]
+        if kinds[1:]:
+            raise InvalidRequest(f"{kinds[0]} and {kinds[1]} both constrain the output. Leave one out.", name)
+        if kinds == ["choice"] and not value:
+            raise InvalidRequest(f"{name} has no choices. Give at least one.", name)
+        try:
+            check_text(name, source := value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        except WrongType as error:
+            raise InvalidRequest(str(error), name) from None
+        return Constraint(kinds[0], source, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullSampling(Sampling):
+    """What the service takes: the public settings, and those by which a door keeps to its protocol's rules."""
+
+    lower_max_tokens: bool = False
+    """Make do with what the context has left, where that is less than max_tokens."""
+    end_penalty: tuple[int, float] | None = None
+    """After this many tokens, end tokens are favoured by a further factor of this for each token."""
+    limits_first: bool = False
+    """Stop strings count from the token that reaches min_tokens, and not in one that ends the sequence anyway."""
+    include_stop_token_in_output: bool = False
+    final_scores: bool = False
+    """Score generated tokens by the distribution that they were drawn from, not by the model's own."""
+    score_soft_prompt: bool = False
+    """Score a soft prompt's places too, as if they held the padding token."""
+    constraint_field: str = ""
+    """What errors call the constraint, if not by its name in Sampling."""
+
+    @classmethod
+    def of(cls, sampling: Sampling) -> Self:
+        return cls(**{each.name: getattr(sampling, each.name) for each in fields(Sampling)})
+
+    def _check_constraint(self) -> None:
+        _ = self.constraint
+
+    @cached_property
+    def constraint(self) -> Constraint | None:
+        return self._read_constraint(self.constraint_field)
+
+    @property
+    def words(self) -> dict[str, Words]:
+        return {name: tuple(map(tuple, getattr(self, name))) for name in WORD_LISTS}
+
+
+POOLED = FullSampling(max_tokens=0)
+"""Asks an encoder for each prompt's vector."""
