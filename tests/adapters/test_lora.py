@@ -12,9 +12,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from forebay.adapters import lora as module
+from forebay.adapters.files import Replaced
 from forebay.adapters.lora import CONFIG, PICKLED, WEIGHTS, LoraReader
 from forebay.adapters.lora_config import UNSUPPORTED, LoraConfig
-from forebay.adapters.store import Replaced
 from forebay.errors import InvalidRequest
 from forebay.models.registry import build_model, read_model
 from tests.support.checkpoints import SMALL, save_random

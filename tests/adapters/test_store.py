@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from forebay.adapters.store import Replaced, Store, parts
+from forebay.adapters.files import Replaced
+from forebay.adapters.store import Store, parts
 from forebay.errors import InvalidRequest
 
 WIDTH = 6

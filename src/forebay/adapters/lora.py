@@ -2,20 +2,18 @@
 
 import math
 import re
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
+from forebay.adapters.files import FLOATS, ITEM_BYTES, Replaced, Unreadable, open_safetensors, stamp_of
 from forebay.adapters.lora_config import CONFIG, MERGE, parse_config
-from forebay.adapters.store import ITEM_BYTES, Replaced
-from forebay.adapters.torch_file import FLOATS, Unreadable
 from forebay.errors import InvalidRequest
 from forebay.models.lora import adaptable, layout, pack, padded
 from forebay.models.ops import Model, Tensor, plain_name
@@ -63,10 +61,10 @@ class LoraReader:
         """The most memory that `measure` or `parts` takes at once."""
 
     def locate(self, folder: Path) -> LoraFiles:
-        config, weights = _stamp(folder / CONFIG), _stamp(folder / WEIGHTS)
+        config, weights = stamp_of(folder / CONFIG), stamp_of(folder / WEIGHTS)
         if config and weights:
             return LoraFiles(folder, config + weights)
-        if not weights and _stamp(folder / PICKLED):
+        if not weights and stamp_of(folder / PICKLED):
             raise _refusal(folder, f"has only {PICKLED}, a pickle. Save it again with safe_serialization=True")
         missing = WEIGHTS if config else CONFIG
         raise _refusal(folder, f"has no {missing}. Name a folder that peft's save_pretrained wrote")
@@ -107,10 +105,8 @@ class LoraReader:
         yield bytes(waiting)
 
     def _open(self, files: LoraFiles) -> Any:
-        with (path := files.folder / WEIGHTS).open("rb") as file:
-            if int.from_bytes(file.read(8), "little") > self._most_metadata:
-                raise Unreadable(f"has an {WEIGHTS} that is damaged, or is for a far larger model. Save it again")
-        return cast(Any, safe_open(path, framework="numpy", backend="pread"))
+        problem = f"has an {WEIGHTS} that is damaged, or is for a far larger model. Save it again"
+        return open_safetensors(files.folder / WEIGHTS, self._most_metadata, problem)
 
     def _keys(self, tensors: Any) -> dict[str, tuple[str, str, str]]:
         """For each adapted module: its name to PEFT, and the keys of its A and its B."""
@@ -142,21 +138,12 @@ class LoraReader:
         self._confirm(files)
 
     def _confirm(self, files: LoraFiles) -> None:
-        if _stamp(files.folder / CONFIG) + _stamp(files.folder / WEIGHTS) != files.stamp:
+        if stamp_of(files.folder / CONFIG) + stamp_of(files.folder / WEIGHTS) != files.stamp:
             raise Replaced
 
 
 def _module_of(weight: Tensor) -> str:
     return plain_name(weight.name).removesuffix(".weight")
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    """Empty unless it is a regular file."""
-    try:
-        found = path.stat()
-    except (OSError, ValueError):
-        return ()
-    return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns) * stat.S_ISREG(found.st_mode)
 
 
 def _check_matrix(tensors: Any, key: str, shape: list[int]) -> None:

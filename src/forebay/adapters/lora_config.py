@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from forebay.adapters.torch_file import Unreadable
+from forebay.adapters.files import Unreadable
 
 T = TypeVar("T")
 Rank = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]

@@ -3,19 +3,18 @@
 import hashlib
 import os
 import re
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import safe_open
 
-from forebay.adapters.torch_file import FLOATS, MOST_METADATA, TorchTensor, Unreadable
+from forebay.adapters.files import FLOATS, ITEM_BYTES, Replaced, Unreadable, open_safetensors, stamp_of
+from forebay.adapters.torch_file import MOST_METADATA, TorchTensor
 from forebay.errors import InvalidRequest
 
 FIELD = "prefix_id"
@@ -23,7 +22,6 @@ PEFT_KEY = "prompt_embeddings"
 FILES = {"adapter_model.safetensors": PEFT_KEY, "adapter_model.bin": PEFT_KEY, "decoder.pt": None}
 LONGEST_ID = 1024
 PART_BYTES = 128 << 10
-ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
 
 
 @dataclass(frozen=True)
@@ -36,19 +34,9 @@ class Version:
     stamp: tuple[int, ...]
 
 
-class Replaced(Exception):
-    """The file is no longer the version that was found."""
-
-
-def _stamp(found: os.stat_result) -> tuple[int, ...]:
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
 class _SafeTensor:
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        if int.from_bytes(file.read(8), "little") > MOST_METADATA:
-            raise Unreadable("is damaged, or holds far more than a soft prompt")
-        self._tensors = cast(Any, safe_open(path, framework="numpy", backend="pread"))
+    def __init__(self, path: Path) -> None:
+        self._tensors = open_safetensors(path, MOST_METADATA, "is damaged, or holds far more than a soft prompt")
         if PEFT_KEY not in self._tensors.keys():  # noqa: SIM118
             raise Unreadable(f"has no tensor named {PEFT_KEY}")
         header = self._tensors.get_slice(PEFT_KEY)
@@ -76,12 +64,8 @@ class Store:
             path = Path(os.path.realpath(root / id / name))
             if not path.is_relative_to(root):
                 raise refusal(id, "leads out of the prefix store. Name a folder inside it")
-            try:
-                found = path.stat()
-            except OSError:
-                continue
-            if stat.S_ISREG(found.st_mode):
-                return Version(path, name, _stamp(found))
+            if stamp := stamp_of(path):
+                return Version(path, name, stamp)
         if os.path.exists(root / id / "encoder.pt"):  # noqa: PTH110 (Path.exists raises for a name too long)
             raise refusal(id, "has an encoder.pt, and encoder-decoder models are not supported")
         raise refusal(id, f"is not in the prefix store. Name a folder there that holds one of {', '.join(FILES)}")
@@ -97,7 +81,7 @@ class Store:
             if (tensor.shape[0], tensor.stored_bytes) != measured:
                 raise Replaced
             rows = tensor.read()
-            if _stamp(version.path.stat()) != version.stamp:
+            if stamp_of(version.path) != version.stamp:
                 raise Replaced
         digest = hashlib.sha256()
         for part in parts(rows):
@@ -112,7 +96,7 @@ class Store:
         try:
             with version.path.open("rb") as file:
                 safe = name.endswith(".safetensors")
-                tensor = _SafeTensor(file, version.path) if safe else TorchTensor(file, FILES[name])
+                tensor = _SafeTensor(version.path) if safe else TorchTensor(file, FILES[name])
                 self._check(id, tensor.shape, tensor.stored_bytes)
                 yield tensor
         except (InvalidRequest, Replaced):

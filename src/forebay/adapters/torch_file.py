@@ -15,8 +15,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from forebay.adapters.files import FLOATS, Unreadable
+
 MOST_METADATA = 64 << 10
-FLOATS = "16-, 32- or 64-bit floating-point"
 STORAGES: dict[str, np.dtype[Any]] = {
     "torch BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
     "torch HalfStorage": np.dtype(np.float16),
@@ -25,10 +26,6 @@ STORAGES: dict[str, np.dtype[Any]] = {
 }
 CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "GLOBAL"}
-
-
-class Unreadable(Exception):
-    """Its message completes a sentence about the file."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from forebay.adapters.files import Replaced
 from forebay.adapters.lora import PART_BYTES, Lora, LoraFiles, LoraReader
-from forebay.adapters.store import Replaced
 from forebay.engine.messages import Adapter, AddLora, FillLora
 from forebay.errors import InvalidRequest, StartupError, UnknownModel
 from forebay.memory.ledger import Account
