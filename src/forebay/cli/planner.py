@@ -11,7 +11,7 @@ from forebay.memory.plan import Footprint, read_budget
 from forebay.models.hub import locate
 from forebay.options import Options, read_size
 from forebay.serving.adapters import AdapterPlan
-from forebay.serving.startup import Planner, brief_of
+from forebay.serving.planning import Planner, brief_of
 
 RUNTIME, GRPC_RUNTIME, TORCH_RUNTIME, PER_WORD = 128 * MIB, 24 * MIB, 200 * MIB, 900
 """Fitted to what servers measure, in bytes: the two processes, two libraries, and each entry of the vocabulary."""

@@ -21,6 +21,13 @@ def read_json(path: Path, kind: type[T]) -> T:
     return parse(value, kind, path.name)
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """The object in a file that a model may do without; empty if it does."""
+    if not isinstance(settings := read_json(path, object) if path.exists() else {}, dict):
+        raise StartupError(f"{path} does not hold a JSON object. {how_to_restore(path)}")
+    return settings
+
+
 def parse(value: Any, kind: type[T], where: str = "config.json") -> T:
     try:
         return msgspec.convert(value, kind)

@@ -4,17 +4,16 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from forebay.backends.loading import Brief
 from forebay.engine.messages import Measured, Start
 from forebay.errors import StartupError
 from forebay.memory import heap
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB, RepositorySizes
 from forebay.memory.machine import usable_cores
-from forebay.memory.plan import Demand, Footprint, MemoryPlan, choose_budget, plan_memory
+from forebay.memory.plan import MemoryPlan, choose_budget
 from forebay.models.files import GenerationConfig, generation_config
 from forebay.models.hub import locate
 from forebay.models.ops import Shape
@@ -24,6 +23,7 @@ from forebay.serving.adapters import AdapterPlan, load_given
 from forebay.serving.engine_process import EngineProcess
 from forebay.serving.grammars import Grammars
 from forebay.serving.link import Link
+from forebay.serving.planning import Planner, brief_of
 from forebay.serving.prompts import Prompts
 from forebay.serving.reboot import Reboot
 from forebay.serving.request import Rules
@@ -39,38 +39,6 @@ INDEXED_WORD = 300
 """And by this for each entry of the vocabulary, as it indexes them for grammars."""
 INPUTS_PER_PLACE = 8
 """An encoder's inputs are short, and clients send up to 2,048 at once."""
-
-
-def brief_of(options: Options, memory: int, usual_gpu_memory: str | None = None) -> Brief:
-    threads = options.threads or usable_cores()
-    lora = (options.max_lora_rank, options.prompt_cache_size_mb * MIB) if options.uses_lora else (0, 0)
-    return Brief(
-        options.placement,
-        threads,
-        options.max_num_seqs,
-        memory,
-        options.max_model_len,
-        usual_gpu_memory,
-        lora_rank=lora[0],
-        lora_bytes=lora[1],
-    )
-
-
-@dataclass(frozen=True)
-class Planner:
-    """What a plan depends on that is known before the model has been measured."""
-
-    budget: int
-    shape: Shape
-    options: Options
-    grpc: bool
-    adapters: AdapterPlan
-    http: bool = True
-    repository: RepositorySizes | None = None
-
-    def plan(self, footprint: Footprint, runtime: int) -> MemoryPlan:
-        demand = Demand(footprint, runtime, self.grpc, self.adapters.accounts, self.http, self.repository)
-        return plan_memory(self.budget, demand, self.shape.context, self.options.max_model_len)
 
 
 class Startup:

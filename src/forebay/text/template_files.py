@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from forebay.errors import StartupError
+from forebay.models.json_files import read_settings
 from forebay.models.reading import how_to_restore, read_text
-from forebay.text.files import read_settings
 
 log = logging.getLogger(__name__)
 DEFAULT, TOOL_USE = "default", "tool_use"

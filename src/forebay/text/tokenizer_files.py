@@ -11,8 +11,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from forebay.errors import StartupError
+from forebay.models.json_files import read_settings
 from forebay.models.reading import how_to_restore, read_text
-from forebay.text.files import read_settings
 
 _CLASS_OF_MODEL = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
 _DEFAULT_TOKENS = {

@@ -10,6 +10,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from forebay.doors.kserve.control import Control
 from forebay.doors.kserve.inference import Inference
+from forebay.doors.rpc.wire import varints
 from forebay.memory.limits import PROTOBUF_PARSING
 from forebay.pipelines.failure import Code, Failure, invalid
 from forebay.pipelines.request import Response
@@ -101,11 +102,11 @@ def write_response(inference: Inference, response: Response, streamed: bool) -> 
     parts: list[bytes | memoryview] = []
     for name, tensor in outputs.items():
         message.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
-        parts += _write_numbers(_RAW_OUTPUT, tensor.blob.size), tensor.blob.view()
+        parts += varints(_RAW_OUTPUT, tensor.blob.size), tensor.blob.view()
     parts.insert(0, message.SerializeToString())
     if (size := sum(map(len, parts))) > MOST_REPLY:
         raise Failure(Code.INTERNAL, "The response is over the 2 GiB that gRPC can carry. Ask for it over HTTP.")
-    return b"".join([_write_numbers(_STREAMED, size), *parts] if streamed else parts)
+    return b"".join([varints(_STREAMED, size), *parts] if streamed else parts)
 
 
 def write_stream_error(failure: Failure, id: str, final: bool = True) -> bytes:
@@ -140,16 +141,6 @@ def _read_number(data: bytes, start: int) -> tuple[int, int]:
         if byte < 128:
             return number, start + place + 1
     raise _malformed()
-
-
-def _write_numbers(*numbers: int) -> bytes:
-    out = bytearray()
-    for number in numbers:
-        while number > 127:
-            out.append(number & 127 | 128)
-            number >>= 7
-        out.append(number)
-    return bytes(out)
 
 
 def _malformed() -> Failure:

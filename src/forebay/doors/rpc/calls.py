@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 from forebay.doors.rpc.guard import Respond
 from forebay.doors.rpc.hang_up import hang_up
+from forebay.doors.rpc.wire import append
 from forebay.doors.traffic import Traffic
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
@@ -41,11 +42,6 @@ STATUSES = {
     TooSlow: grpc.StatusCode.DEADLINE_EXCEEDED,
     EngineFailure: grpc.StatusCode.UNKNOWN,
 }
-
-
-def append(out: bytearray, message: Any) -> int:
-    out += message.SerializeToString()
-    return len(out)
 
 
 class Call:

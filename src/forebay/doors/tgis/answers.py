@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
 
 from forebay.backends.scores import Score
-from forebay.doors.rpc.calls import append
+from forebay.doors.rpc.wire import append, field
 from forebay.doors.tgis.requests import Style
 from forebay.doors.tgis.schema import messages
 from forebay.serving.choice import Choice, Event, Reader
@@ -18,18 +17,6 @@ Response, TokenizeResponse = messages["GenerationResponse"], messages["TokenizeR
 RESPONSES, TEXT = 1, 4
 """Field numbers."""
 UNSCORED = Score(math.nan, 0, [])
-
-
-@contextmanager
-def field(out: bytearray, number: int) -> Iterator[None]:
-    """Make what is appended meanwhile one field of a message."""
-    start = len(out)
-    yield
-    head, size = bytearray([number << 3 | 2]), len(out) - start
-    while size > 127:
-        head.append(size & 127 | 128)
-        size >>= 7
-    out[start:start] = head + bytes([size])
 
 
 def stop_reason(choice: Choice) -> str:
