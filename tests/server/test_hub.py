@@ -29,6 +29,9 @@ class Handler(BaseHTTPRequestHandler):
                 self.rfile.read()  # Until the client gives up.
             case ["tree", _] if hub.unlisted:
                 self.answer(501, b"")
+            case _ if hub.busy:
+                hub.busy -= 1
+                self.answer(503, b"")
             case _ if hub.down:
                 self.answer(400, b"The hub is down.")
             case []:
@@ -72,7 +75,7 @@ def hub(tiny, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.files = {COMMITS["main"]: files, COMMITS["v2"]: files | {"chat_template.jinja": b"second"}}
         hub.asked, hub.down, hub.cache, hub.index = [], False, tmp_path / "hub", dict(COMMITS)
-        hub.stuck = hub.unlisted = False
+        hub.stuck = hub.unlisted = hub.busy = False
         hub.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": tmp_path,
@@ -124,6 +127,12 @@ def test_a_hub_that_hangs_over_its_list_of_files_is_asked_again(hub):
     hub.stuck = True
     hub.variables |= {"HF_HUB_ETAG_TIMEOUT": 1, "HF_HUB_DOWNLOAD_TIMEOUT": 1}
     assert locate(hub) == COMMITS["main"] and not hub.stuck
+
+
+def test_retries_stay_out_of_the_log(hub):
+    hub.busy, hub.down = 2, True
+    status, _, errors = forebay("plan", MODEL, **hub.variables)
+    assert status == 1 and not hub.busy and len(errors.splitlines()) == 1
 
 
 def test_a_download_that_stops_after_its_first_file_is_not_taken_for_the_model(hub):

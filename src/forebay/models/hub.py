@@ -123,18 +123,26 @@ def _explain(error: BaseException) -> str:
 
 @contextmanager
 def _impatient() -> Iterator[None]:
-    """By itself, the hub's client gives a silent hub six minutes for a file, and for ever for a list of files."""
+    """By itself, the hub's client gives a silent hub six minutes for a file, and for ever for a list of files.
+
+    It also logs two lines for every retry, and our one message has their cause.
+    """
     from huggingface_hub import constants, get_session
 
     def limit(request: Any) -> None:
         request.extensions["timeout"] = dict.fromkeys(request.extensions["timeout"], seconds)
 
+    def worth_saying(record: logging.LogRecord) -> bool:
+        return not re.search("thrown while requesting|^Retrying in", record.getMessage())
+
     seconds = max(constants.HF_HUB_ETAG_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
     (hooks := get_session().event_hooks["request"]).append(limit)
+    (theirs := logging.getLogger("huggingface_hub.utils._http")).addFilter(worth_saying)
     try:
         yield
     finally:
         hooks.remove(limit)
+        theirs.removeFilter(worth_saying)
 
 
 @_impatient()
