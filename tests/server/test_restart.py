@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,7 @@ from tests.support.loras import save_lora
 from tests.support.server import ENDLESS, PATIENCE, ended, events, refusal, serving, until
 
 RESTARTS = "forebay:engine_restarts_total"
+SLOTS = 8
 USUAL = {"prompt": "Once upon a time", "max_tokens": 90, "ignore_eos": True, "seed": 1, "logprobs": 2}
 KINDS = [
     {"temperature": 0},
@@ -29,7 +31,9 @@ KINDS = [
 @pytest.fixture(scope="module")
 def folder(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faulty")
-    tune(AutoModelForCausalLM.from_pretrained(tiny), folder / "tuned", 8)
+    tune(model := AutoModelForCausalLM.from_pretrained(tiny), folder / "tuned", 8)
+    for name in ("large", "wide"):  # The cache holds only one of them.
+        tune(model, folder / name, 600_000 // (4 * model.config.hidden_size))
     for seed, name in enumerate(["adapted", "other"]):
         save_lora(tiny, folder / name, seed)
     (folder / "fault").touch()
@@ -39,7 +43,8 @@ def folder(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def faulty(tiny, folder):
     flags = ["--threads", 1, "--prefix-store-path", folder, f"--lora-modules=adapted={folder / 'adapted'}"]
-    with serving(tiny, *flags, "--memory", "4GiB", command=COMMAND, FAULT=folder / "fault") as server:
+    flags += ["--memory", "4GiB", "--max-num-seqs", SLOTS, "--prompt-cache-size-mb", 1]
+    with serving(tiny, *flags, command=COMMAND, FAULT=folder / "fault") as server:
         yield server
 
 
@@ -78,6 +83,36 @@ def test_a_request_that_ends_the_engine_is_failed_alone(faulty, poison, ends):
     faulty.wait_until_idle()
 
 
+def restart(server, how):
+    before = server.metric(RESTARTS)
+    engine(server).send_signal(how)
+    until(lambda: server.metric(RESTARTS) > before)
+
+
+def test_a_request_that_waits_for_the_adapter_cache_holds_up_no_other(faulty):
+    with ThreadPoolExecutor(1) as client, faulty.send(**ENDLESS | {"prefix_id": "large", "max_tokens": 25_000}):
+        until(lambda: faulty.metric("num_requests_running"))
+        waiter = client.submit(faulty.ids, prefix_id="wide")
+        until(lambda: faulty.metric("num_requests_waiting"))
+        restart(faulty, signal.SIGKILL)
+        assert faulty.ids() and faulty.metric("num_requests_running") == 1 and not waiter.done()
+    assert waiter.result() == faulty.ids(prefix_id="wide")
+    faulty.wait_until_idle()
+
+
+def test_a_request_that_waits_for_a_slot_is_not_blamed(faulty):
+    with ThreadPoolExecutor(1) as client, faulty.send(**ENDLESS, n=SLOTS, temperature=0.1):
+        until(lambda: faulty.metric("num_requests_running") == SLOTS)
+        waiter = client.submit(faulty.ids)
+        for _ in range(2):
+            made = faulty.metric("generation_tokens_total")
+            until(lambda made=made: faulty.metric("generation_tokens_total") > made + 20 * SLOTS)
+            assert faulty.metric("num_requests_waiting") == 1
+            restart(faulty, signal.SIGSEGV)
+    assert waiter.result() == faulty.ids()
+    faulty.wait_until_idle()
+
+
 def test_trap_a_stuck_engine_is_replaced_while_health_says_so_and_streams_get_comments(faulty):
     right = faulty.ids()
     (stuck := engine(faulty)).suspend()
@@ -102,6 +137,7 @@ def test_a_stream_never_goes_on_with_another_adapter(faulty, folder):
 
 def test_a_crash_loop_ends_the_server(faulty, folder):
     with faulty.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
+        until(lambda: faulty.metric("num_requests_running"))  # A step clears the count of earlier ends.
         (folder / "fault").write_text("crash")
         last = [line for line in response.iter_lines() if line][-2]
     assert "5 times in a row" in json.loads(last.removeprefix("data: "))["error"]["message"]

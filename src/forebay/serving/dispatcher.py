@@ -20,6 +20,7 @@ from forebay.serving.metrics import Metrics
 
 log = logging.getLogger(__name__)
 GUILTY = "This request stopped the engine repeatedly, so it was failed. Please report it, with the server's log."
+NOT_RESUMED = "The engine was restarted, and this request could not go on. The cause is in the log. Send it again."
 
 
 class Dispatcher:
@@ -32,6 +33,8 @@ class Dispatcher:
         self._starting: dict[Generation, asyncio.Timeout] = {}
         self._suspended: dict[Generation, Suspicion] = {}
         self._on_trial: Generation | None = None
+        self._queued = 0
+        """Sequences that the engine's last step of this trial left waiting."""
         self._resuming: asyncio.Task[None] | None = None
         self._open = asyncio.Event()
         self._open.set()
@@ -78,12 +81,15 @@ class Dispatcher:
         self._open.clear()
         if self._resuming:
             self._resuming.cancel()
-        for generation in {*(each for _, each in self._live.values()), *self._handover.interrupt()}:
-            if generation.unfinished:
-                suspicion = self._suspended[generation] = generation.suspicion = generation.suspicion or Suspicion()
-                suspicion.add(points, (c for c in generation.choices if not c.finish), generation is self._on_trial)
-        self._live.clear()
         tried, self._on_trial = self._on_trial, None
+        if tried and tried.unfinished <= self._queued < len(self._live):  # It was still waiting behind others.
+            tried = None
+        for generation in {*(each for _, each in self._live.values()), *self._handover.interrupt()}:
+            suspicion = generation.suspicion = generation.suspicion or Suspicion()
+            suspicion.add(points, (c for c in generation.choices if not c.finish), generation is tried)
+            if generation.admitted or suspicion.needs_trial:  # Any other starts again, like a new one.
+                self._suspended[generation] = suspicion
+        self._live.clear()
         if tried in self._suspended and self._suspended[tried].guilty:
             log.error("A request has stopped the engine repeatedly, and has been failed.")
             self._link.crashes.explain()
@@ -101,11 +107,14 @@ class Dispatcher:
         for generation in sorted(self._suspended, key=turn):
             if not (suspicion := self._suspended.get(generation)):
                 continue
-            self._on_trial = generation if suspicion.needs_trial else None
+            self._on_trial, self._queued = generation if suspicion.needs_trial else None, 0
             try:
                 await self._submit(generation)
             except ForebayError as error:
                 self._fail(generation, error)
+            except Exception:
+                log.exception("Resuming a request failed.")
+                self._fail(generation, EngineFailure(NOT_RESUMED))
             self._suspended.pop(generation, None)
             if self._on_trial:
                 await suspicion.cleared.wait()
@@ -119,6 +128,7 @@ class Dispatcher:
         generation.unfinished -= len(choices)
         self.sequences -= len(choices)
         if not generation.unfinished:
+            self._handover.abandon(generation)
             generation.while_running.close()
             if generation.suspicion:
                 self._suspended.pop(generation, None)
@@ -150,6 +160,8 @@ class Dispatcher:
 
     def _on_report(self, report: Report) -> None:
         self._metrics.on_report(report)
+        if report.step:
+            self._queued = report.waiting
         for update in report.updates:
             if update.id not in self._live:  # It crossed with its cancellation.
                 continue

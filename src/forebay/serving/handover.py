@@ -1,6 +1,7 @@
 """What must be in place before an engine gets a request: its grammar, its adapter, and room for its whole output."""
 
-from contextlib import ExitStack
+import asyncio
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -25,44 +26,48 @@ class Handover:
     adapters: Adapters
     grammars: Grammars
     rules: Rules
-    _loading: dict[ExitStack, Generation] = field(default_factory=dict)
-    _engines: int = 0
+    _under_way: dict[Generation, tuple[asyncio.Timeout, ExitStack]] = field(default_factory=dict)
 
     def interrupt(self) -> list[Generation]:
-        """The engine has ended. Returns those that may have been giving it something."""
-        loading, self._loading = list(self._loading.values()), {}
-        self._engines += 1
-        return loading
+        """The engine has ended. Returns those that were giving it something, and not those that waited for room."""
+        giving = [generation for generation, (_, held) in self._under_way.items() if held in self.link.givers]
+        for generation in list(self._under_way):
+            self.abandon(generation)
+        return giving
+
+    def abandon(self, generation: Generation) -> None:
+        if attempt := self._under_way.pop(generation, None):
+            attempt[0].reschedule(0)
 
     async def prepare(self, generation: Generation) -> list[Submit]:
-        """Returns its unfinished choices as they stand, to be sent at once. None do if the engine ended meanwhile."""
-        engine, size = self._engines, generation.output_bytes
-        with ExitStack() as held:
-            self._loading[held] = generation
-            try:
-                soft, adapter = None, None
-                guidance, matchers = await self._guide(generation, held)
-                if generation.soft_prompt and self.adapters.soft_prompts:
-                    soft = await self.adapters.soft_prompts.pin(generation.soft_prompt, held)
-                if generation.lora and self.adapters.loras:
-                    adapter = await self.adapters.loras.pin(generation.lora, held)
-                if engine == self._engines and not generation.admitted:
-                    del self._loading[held]
-                    await self._admit(generation, size + matchers, engine)
-                if engine != self._engines:
-                    return []
-                self._loading[held] = generation
-                given = [await self._send(table, held) if table else soft for table in generation.tables]
-            finally:
-                self._loading.pop(held, None)
-            self.link.check()
-            if engine != self._engines or not generation.unfinished:
-                return []
-            digests = [each.digest for each in (soft, adapter) if each]
-            if generation.digests not in (None, digests):
-                raise EngineFailure(REPLACED)
-            generation.digests = digests
-            generation.while_running.push(held.pop_all())
+        """Returns its unfinished choices as they stand, to be sent at once. None do if it was abandoned meanwhile."""
+        with suppress(TimeoutError), ExitStack() as held:
+            async with asyncio.timeout(None) as attempt:
+                self._under_way[generation] = attempt, held
+                try:
+                    return await self._gather(generation, held)
+                finally:
+                    self._under_way.pop(generation, None)
+        return []
+
+    async def _gather(self, generation: Generation, held: ExitStack) -> list[Submit]:
+        soft, adapter = None, None
+        guidance, matchers = await self._guide(generation, held)
+        if generation.soft_prompt and self.adapters.soft_prompts:
+            soft = await self.adapters.soft_prompts.pin(generation.soft_prompt, held)
+        if generation.lora and self.adapters.loras:
+            adapter = await self.adapters.loras.pin(generation.lora, held)
+        if not generation.admitted:
+            await self._admit(generation, generation.output_bytes + matchers)
+        given = [await self._send(table, held) if table else soft for table in generation.tables]
+        self.link.check()
+        if generation not in self._under_way:  # Abandoning takes a turn of the event loop to arrive.
+            return []
+        digests = [each.digest for each in (soft, adapter) if each]
+        if generation.digests not in (None, digests):
+            raise EngineFailure(REPLACED)
+        generation.digests = digests
+        generation.while_running.push(held.pop_all())
         return _submissions(generation, given, adapter, guidance)
 
     async def _guide(self, generation: Generation, held: ExitStack) -> tuple[Guidance | None, int]:
@@ -73,10 +78,10 @@ class Handover:
         size = costs.matchers(matcher, [choice.request.max_tokens for choice in generation.choices])
         return Guidance(id, tuple(self.rules.eos_ids) or (self.rules.pad_id,)), size
 
-    async def _admit(self, generation: Generation, size: int, engine: int) -> None:
+    async def _admit(self, generation: Generation, size: int) -> None:
         costs.check(self.output, size, "answers")
         charge = await self.output.reserve(size, generation.choices[0].request.priority)
-        if engine == self._engines and generation.unfinished:
+        if generation in self._under_way:
             generation.while_kept.enter_context(charge)
             generation.admitted = True
         else:  # Room is never held while waiting for a shelf, unless all that share the wait fitted on it before.
@@ -84,7 +89,8 @@ class Handover:
 
     async def _send(self, table: Table, held: ExitStack) -> Embeddings:
         held.callback(self.link.send, [Drop(id := self.link.new_id())])
-        await self.link.send_rows(id, table.rows)
+        with self.link.giving(held):
+            await self.link.send_rows(id, table.rows)
         return Embeddings(id, len(table.rows), table.digest, table.places)
 
 

@@ -6,8 +6,8 @@ While there is no engine, commands are dropped and count as carried out. A new e
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from numpy.typing import NDArray
@@ -33,6 +33,8 @@ class Link:
         """Told the points of blame."""
         self.on_restart: list[Callable[[], None]] = []
         self.on_end: list[Callable[[str], None]] = []
+        self.givers: set[object] = set()
+        """Those that could end the engine without having a sequence in it."""
         self.crashes = Crashes()
         self.ended: str | None = None
         """Why there will be no more answers."""
@@ -71,6 +73,14 @@ class Link:
         """Later engines get it too."""
         self._settings[type(setting)] = setting
         self.send([setting])
+
+    @contextmanager
+    def giving(self, giver: object) -> Iterator[None]:
+        self.givers.add(giver)
+        try:
+            yield
+        finally:
+            self.givers.remove(giver)
 
     async def send_rows(self, id: int, rows: NDArray[Any]) -> None:
         for part in parts(rows):

@@ -73,7 +73,7 @@ class Shelf:
                 finally:
                     self._overtakes = 0
         entry.pins += 1
-        with ExitStack() as attempt:
+        with self._link.giving(held), ExitStack() as attempt:
             attempt.callback(self._unpin, entry)
             loaded: T = await asyncio.shield(entry.loaded)
             held.push(attempt.pop_all())
