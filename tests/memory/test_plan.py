@@ -4,9 +4,10 @@ import re
 import pytest
 
 from forebay.errors import StartupError
-from forebay.memory import plan as planning
+from forebay.memory import budget as budgeting
+from forebay.memory.budget import choose_budget
 from forebay.memory.limits import MIB, TEXT_PER_TOKEN
-from forebay.memory.plan import Demand, Footprint, choose_budget, plan_memory
+from forebay.memory.plan import Demand, Footprint, plan_memory
 from forebay.sizes import parse_size
 
 FOOTPRINT = Footprint(weights=200 * MIB, workspace=20 * MIB, starting=210 * MIB, page=MIB, page_tokens=32)
@@ -35,8 +36,8 @@ def test_a_budget_that_is_no_size_or_is_not_there_is_refused(text):
 
 
 def test_a_percentage_is_of_the_whole_and_the_default_of_what_is_free(monkeypatch, caplog):
-    monkeypatch.setattr(planning, "usable_memory", lambda: 1000 * MIB)
-    monkeypatch.setattr(planning, "free_memory", lambda: 500 * MIB)
+    monkeypatch.setattr(budgeting, "usable_memory", lambda: 1000 * MIB)
+    monkeypatch.setattr(budgeting, "free_memory", lambda: 500 * MIB)
     assert (choose_budget(" 12.5 %"), choose_budget(None), caplog.text) == (125 * MIB, 400 * MIB, "")
     assert choose_budget("90%") == 900 * MIB and "only 500 MiB is free" in caplog.text
 

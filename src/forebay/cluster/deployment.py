@@ -17,7 +17,7 @@ from forebay.cluster.replica import Replica
 from forebay.cluster.routing import PrefixRouter
 from forebay.doors.front import Offer
 from forebay.errors import StartupError
-from forebay.memory.plan import DEFAULT_PERCENT
+from forebay.memory.budget import DEFAULT_PERCENT
 from forebay.options import read_size
 from forebay.server_options import ProcessOptions
 

@@ -14,8 +14,8 @@ from forebay.doors.http.answers import encode
 from forebay.doors.openai.app import create_app
 from forebay.doors.openai.errors import explain
 from forebay.errors import StartupError
+from forebay.memory.budget import read_budget
 from forebay.memory.limits import KIB, RepositorySizes
-from forebay.memory.plan import read_budget
 from forebay.options import Options, changed, flag
 from forebay.server_options import RepositoryOptions
 from forebay.serving.site import Site, open_site

@@ -1,6 +1,5 @@
 """The worst case, worked out at start-up: every account full at once, and the KV pool's floor in what is left."""
 
-import logging
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
@@ -12,12 +11,8 @@ import msgspec
 from forebay.errors import StartupError
 from forebay.memory.gpu import GpuPlan
 from forebay.memory.limits import MIB, Limits, RepositorySizes, choose_limits
-from forebay.memory.machine import free_memory, usable_memory
-from forebay.options import read_size
 from forebay.sizes import format_size
 
-log = logging.getLogger(__name__)
-DEFAULT_PERCENT = 80
 LEAST_REPOSITORY = 96 * MIB
 PAGE_RECORD = 400
 """The engine's own record of a KV page, with its key."""
@@ -190,21 +185,6 @@ class MemoryPlan(Plan):
         return "\n".join(
             [f"Memory: {format_size(self.budget)}", *lines, f"Context: {self.max_model_len} tokens. {fitting}"]
         )
-
-
-def read_budget(size: str | None, flag: str = "--memory") -> int:
-    """From a size, a percentage of the machine or container, or by default a share of what is free there."""
-    return free_memory() * DEFAULT_PERCENT // 100 if size is None else read_size(flag, size, usable_memory())
-
-
-def choose_budget(size: str | None) -> int:
-    """A budget to be spent on this machine."""
-    budget, usable, free = read_budget(size), usable_memory(), free_memory()
-    if budget > usable:
-        raise StartupError(f"--memory is {size}, but this machine or container has {format_size(usable)}. Lower it.")
-    if budget > free + usable // 10:
-        log.warning("--memory is %s, but only %s is free now. Lower it, or free some.", size, format_size(free))
-    return budget
 
 
 def plan_memory(budget: int, demand: Demand, context: int, requested_length: int | None) -> MemoryPlan:

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from forebay.errors import ForebayError, InvalidRequest, StartupError
-from forebay.memory.plan import read_budget
+from forebay.memory.budget import read_budget
 from forebay.models.json_files import read_json
 from forebay.options import Options
 from forebay.pipelines import config as configs

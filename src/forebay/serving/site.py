@@ -8,9 +8,10 @@ from prometheus_client import CollectorRegistry, Metric
 
 from forebay.errors import UnknownModel
 from forebay.memory import heap
+from forebay.memory.budget import choose_budget
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import RepositorySizes
-from forebay.memory.plan import Plan, choose_budget, plan_repository
+from forebay.memory.plan import Plan, plan_repository
 from forebay.options import Options
 from forebay.serving.metrics import merged, watch_memory
 from forebay.serving.pins import Pins

@@ -10,10 +10,11 @@ from functools import partial
 from forebay.engine.messages import Measured, Start
 from forebay.errors import StartupError
 from forebay.memory import heap
+from forebay.memory.budget import choose_budget
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB, RepositorySizes
 from forebay.memory.machine import usable_cores
-from forebay.memory.plan import MemoryPlan, choose_budget
+from forebay.memory.plan import MemoryPlan
 from forebay.models.files import GenerationConfig, generation_config
 from forebay.models.hub import locate
 from forebay.models.ops import Shape
