@@ -130,7 +130,7 @@ def test_a_hub_that_hangs_over_its_list_of_files_is_asked_again(hub):
 
 
 def test_retries_stay_out_of_the_log(hub):
-    hub.busy, hub.down = 2, True
+    hub.busy, hub.down = 3, True
     status, _, errors = forebay("plan", MODEL, **hub.variables)
     assert status == 1 and not hub.busy and len(errors.splitlines()) == 1
 
