@@ -1,4 +1,4 @@
-"""What later releases must keep: Python's names, and each command's flags and defaults. test_access.py has the routes.
+"""What later releases must keep: Python's names, and each command's flags and defaults. test_openapi.py has the routes.
 
 After a deliberate change, run `python -m tests.test_surface > tests/surface.txt`, and read the difference.
 """

@@ -64,6 +64,24 @@ def document(whole):
     return document
 
 
+def test_the_routes_are_those_that_later_releases_must_keep(document):
+    models = {"": "get", "/ready": "get", "/config": "get", "/stats": "get"}
+    models |= dict.fromkeys(["/infer", "/generate", "/generate_stream"], "post")
+    kept = {
+        "get": "/live /health /metrics /status /openapi.json /tokenizer_info /v1/models /v1/models/{name} "
+        "/v2 /v2/health/live /v2/health/ready /v2/models/stats /v2/models/{name}/limits /v2/resources "
+        "/v2/resources/{pool}",
+        "post": "/v1/chat/completions /v1/completions /v1/responses /v1/embeddings /tokenize /detokenize "
+        "/v1/load_lora_adapter /v1/unload_lora_adapter "
+        "/v2/repository/index /v2/repository/models/{name}/load /v2/repository/models/{name}/unload",
+        **dict.fromkeys(["put", "delete"], "/v2/models/{name}/limits /v2/resources/{pool}"),
+    }
+    expected = {(method, path) for method, paths in kept.items() for path in paths.split()}
+    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        expected |= {(method, model + suffix) for suffix, method in models.items()}
+    assert {(method, path) for path, methods in document["paths"].items() for method in methods} == expected
+
+
 def test_the_document_is_valid_and_has_only_this_servers_routes(whole, server):
     full, plain = (each.http.get("/openapi.json").json() for each in (whole, server))
     schemathesis.openapi.from_dict(full).validate()
