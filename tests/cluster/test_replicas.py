@@ -35,9 +35,6 @@ def gateway(tiny, nodes, repository):
     flags = "--replicas", 2, "--ray-address", nodes.address, "--model-repository", repository
     with serving(tiny, *FLAGS, *flags, **nodes.environment) as server:
         yield server
-        server.process.terminate()
-        assert server.process.wait(PATIENCE) == 0
-    until(lambda: not nodes.replicas())
 
 
 def loads(server):
@@ -79,7 +76,12 @@ def test_streams_move_when_their_replica_dies(gateway, nodes):
         ("/v1/completions", LONG | {"prompt": f"{i}", "seed": i, "n": 1 + i % 2, "logprobs": 1}) for i in range(4)
     ]
     requests += [("/v1/chat/completions", LONG | {"messages": HELLO, "guided_regex": "([a-z]{3} )+"})]
-    requests += [("/v2/models/writer/generate_stream", {"text_input": "A", "stream": True, **SHARED})]
+    requests += [
+        (
+            "/v2/models/writer/generate_stream",
+            {"text_input": "A", "stream": True, "return_num_output_tokens": True, **SHARED},
+        )
+    ]
     with ExitStack() as stack, ThreadPoolExecutor(len(requests)) as clients:
         opened = clients.map(lambda r: stack.enter_context(gateway.http.stream("POST", r[0], json=r[1])), requests)
         streams = [response.iter_lines() for response in opened]
@@ -88,12 +90,22 @@ def test_streams_move_when_their_replica_dies(gateway, nodes):
         for victim in victims:  # Both, so that every stream has to move.
             victim.kill()
         *openai, kserve = [head + list(stream) for head, stream in zip(heads, streams, strict=True)]
-    assert len(victims) == 2 and kserve[-2].startswith("data: ") and not any('"error"' in line for line in kserve)
+    assert len(kserve) > 4, kserve
+    assert len(victims) == 2 and all(line.startswith(('data: {"model_name"', ":")) for line in filter(None, kserve))
+    assert sum(json.loads(line[6:])["num_output_tokens"] for line in kserve if line[:1] == "d") == LONG["max_tokens"]
 
     def choices(lines):
         assert len({(event["id"], event["created"]) for event in events(lines)}) == 1
         return sorted((event["choices"][0] for event in events(lines)), key=lambda choice: choice["index"])
 
+    made = sum(sample.value for sample in gateway.samples() if sample.name == "vllm:generation_tokens_total")
+    assert 0 < made < 8 * LONG["max_tokens"]  # What had been sent was not made again.
     for lines, (path, body) in zip(openai[:4], requests, strict=False):
         assert choices(lines) == choices(gateway.http.post(path, json=body).text.splitlines())
     assert sum(len(choice.get("token_ids", ())) for choice in choices(openai[4])) == LONG["max_tokens"]
+
+
+def test_stopping_deletes_the_replicas(gateway, nodes):
+    gateway.process.terminate()
+    assert gateway.process.wait(PATIENCE) == 0
+    until(lambda: not nodes.replicas())

@@ -52,7 +52,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 @contextmanager
 def _joined(address: str, **settings: Any) -> Iterator[None]:
-    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    os.environ.update({"RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0", **os.environ})
     import ray
 
     try:

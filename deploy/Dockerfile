@@ -1,0 +1,14 @@
+# From the checkout: docker build -f deploy/Dockerfile -t forebay .
+# For a GPU or for Ray, add --build-arg EXTRAS='[cuda]' or '[ray]'.
+FROM python:3.12-slim
+ARG EXTRAS=""
+# Triton compiles a small launcher with the C compiler.
+RUN case "$EXTRAS" in *cuda*) apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*;; esac
+COPY pyproject.toml README.md LICENSE /source/
+COPY src /source/src
+RUN pip install --no-cache-dir "/source$EXTRAS" && useradd --uid 1000 --create-home forebay && install -d -o forebay /cache
+USER 1000
+ENV FOREBAY_HOST=0.0.0.0 XDG_CACHE_HOME=/cache
+VOLUME /cache
+EXPOSE 8000
+ENTRYPOINT ["forebay", "serve"]

@@ -1,0 +1,80 @@
+"""What needs no cluster: routing keys, joining two replicas' answers, and refused flags."""
+
+import asyncio
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+from ray.exceptions import RayActorError
+
+from forebay.cluster.hop import Call, Piece
+from forebay.cluster.relay import Relay
+from forebay.cluster.routing import prefix_key
+from forebay.doors.access import Refused
+from tests.support.server import forebay
+
+ANSWER = bytes(range(100))
+
+
+def relayed(chance, *lives):
+    """Each replica has an answer, and dies after so many bytes of it. Returns what is sent, and each one's marks."""
+    sent, given, lives = bytearray(), [], iter(lives)
+
+    async def pieces(call):
+        given.append(call.marks)
+        (answer, life), place = next(lives), 0
+        while place < min(life, len(answer)):
+            end = min(life, place + chance.randint(1, 20))
+            yield Piece(None if place else (200, []), answer[place:end], False, b"%d" % end, end >= len(answer))
+            place = end
+        raise RayActorError
+
+    async def send(message):
+        sent.extend(message.get("body", b""))
+
+    handle = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=pieces))
+    asyncio.run(Relay(handle, "", Call("POST", "/", b"", [], b"", "", 0, []), send).run())
+    return bytes(sent), given
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_byte_is_lost_or_repeated(seed):
+    chance = random.Random(seed)
+    lives = [(ANSWER, chance.randrange(100)) for _ in range(2)]
+    sent, given = relayed(chance, *lives, (ANSWER, 100))
+    assert sent == ANSWER and given[0] == [] and given[1][-1:] == [b"%d" % lives[0][1]] * bool(lives[0][1])
+
+
+@pytest.mark.parametrize(
+    ("lives", "message"),
+    [
+        ([(ANSWER, 50), (b"x" + ANSWER[1:], 100)], "same answer"),
+        ([(ANSWER, 50), (ANSWER[:40], 100)], "same answer"),
+        ([(ANSWER, 50), (ANSWER, 50), (ANSWER, 0)], "3 replicas in a row"),
+    ],
+)
+def test_it_gives_up_on_another_answer_and_on_a_request_that_kills(lives, message):
+    with pytest.raises(Refused, match=message):
+        relayed(random.Random(0), *lives)
+
+
+def test_keys_follow_long_openings_and_whole_chats():
+    def key(*texts, **fields):
+        roles = ["system", "user", "assistant", "user"]
+        messages = [{"content": text, "role": role} for text, role in zip(texts, roles, strict=False)]
+        return prefix_key("/v1/chat/completions", json.dumps({"messages": messages} | fields).encode())
+
+    long = "Be kind. " * 200
+    assert key(long, "a") == key(long, "b", seed=1) != key("!" + long, "a")
+    assert key("Brief.", "a") == key("Brief.", "a", long, "b") != key("Brief.", "b")
+    assert key(long, "a") != key(long, "a", cache_salt="mine")
+    assert prefix_key("/v1/completions", b"[" * 100_000) == prefix_key("/v1/completions", b"{}") == ""
+
+
+@pytest.mark.parametrize(
+    "flags", ["--replicas 3-2", "--ray-address auto", "--replicas 2 --grpc-port 0", "--replicas 2 --allow-lora-loading"]
+)
+def test_what_replicas_cannot_do_is_refused_by_name(flags):
+    status, _, errors = forebay("serve", "model", *flags.split())
+    assert status == 1 and [word for word in flags.split() if word.startswith("--")][-1] in errors
