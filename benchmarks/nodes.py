@@ -33,7 +33,7 @@ class Nodes:
 def two_nodes() -> Iterator[Nodes]:
     """Each has one CPU. Whatever joins them needs their `environment`."""
     with discreet_home() as home, tempfile.TemporaryDirectory() as folder:
-        environment = private_environment() | {"RAY_TMPDIR": folder}
+        environment = private_environment() | {"RAY_TMPDIR": folder, "RAY_raylet_start_wait_time_s": "120"}
         caches = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))}
         with subprocess.Popen(
             [sys.executable, __file__],

@@ -62,7 +62,7 @@ def test_it_gives_up_on_another_answer_and_on_a_request_that_kills(lives, messag
 def test_keys_follow_long_openings_and_whole_chats():
     def key(*texts, **fields):
         roles = ["system", "user", "assistant", "user"]
-        messages = [{"content": text, "role": role} for text, role in zip(texts, roles, strict=False)]
+        messages = [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
         return prefix_key("/v1/chat/completions", json.dumps({"messages": messages} | fields).encode())
 
     long = "Be kind. " * 200

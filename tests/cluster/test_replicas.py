@@ -89,7 +89,7 @@ def test_streams_move_when_their_replica_dies(gateway, nodes):
         victims = set(nodes.replicas())
         for victim in victims:  # Both, so that every stream has to move.
             victim.kill()
-        *openai, kserve = [head + list(stream) for head, stream in zip(heads, streams, strict=True)]
+        *openai, kserve = clients.map(lambda head, stream: head + list(stream), heads, streams)
     assert len(kserve) > 4, kserve
     assert len(victims) == 2 and all(line.startswith(('data: {"model_name"', ":")) for line in filter(None, kserve))
     assert sum(json.loads(line[6:])["num_output_tokens"] for line in kserve if line[:1] == "d") == LONG["max_tokens"]

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
+from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from forebay.cluster.deployment import MOST_REQUESTS, QUIET, replicas
@@ -29,7 +30,7 @@ class Ingress:
         self._app = guard(Gateway(replicas, offer).app, rules, Traffic(), offer.explain)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._app
+        return Router(default=self._app)  # It answers the lifespan's events.
 
 
 def build(args: dict[str, Any]) -> serve.Application:
