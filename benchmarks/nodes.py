@@ -30,13 +30,13 @@ class Nodes:
 
 
 @contextmanager
-def two_nodes() -> Iterator[Nodes]:
-    """Each has one CPU. Whatever joins them needs their `environment`."""
+def two_nodes(cpus: int = 1) -> Iterator[Nodes]:
+    """Whatever joins them needs their `environment`."""
     with discreet_home() as home, tempfile.TemporaryDirectory() as folder:
         environment = private_environment() | {"RAY_TMPDIR": folder, "RAY_raylet_start_wait_time_s": "120"}
         caches = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))}
         with subprocess.Popen(
-            [sys.executable, __file__],
+            [sys.executable, __file__, str(cpus)],
             env=os.environ | environment | home | caches | {"PYTHONSAFEPATH": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -52,7 +52,9 @@ def main() -> None:
 
     cluster = Cluster()
     for _ in range(2):
-        cluster.add_node(num_cpus=1, memory=MEMORY, object_store_memory=OBJECT_STORE, include_dashboard=False)
+        cluster.add_node(
+            num_cpus=int(sys.argv[1]), memory=MEMORY, object_store_memory=OBJECT_STORE, include_dashboard=False
+        )
     print(cluster.address, flush=True)
     sys.stdin.read()
     cluster.shutdown()
