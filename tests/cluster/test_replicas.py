@@ -71,6 +71,19 @@ def test_one_prefix_spills_over_then_queues_then_is_refused_and_leaving_cancels(
     until(lambda: loads(gateway) == [0, 0])
 
 
+def test_a_client_that_does_not_read_holds_up_its_replicas_writer(gateway, nodes):
+    def held():
+        used = (s for s in gateway.samples() if s.name == "forebay:memory_used_bytes")
+        return any(sample.value for sample in used if sample.labels["account"] == "output")
+
+    body = {"prompt": list(range(200)), "prompt_logprobs": 20, "max_tokens": 400, "ignore_eos": True, "stream": True}
+    with gateway.send(**body):  # Its answer has 100 MB.
+        until(lambda: held() and loads(gateway) == [0, 0])
+        until(lambda: max(each.cpu_percent(0.2) for each in nodes.replicas()) < 20)
+        assert held()
+    until(lambda: not held())
+
+
 def test_streams_move_when_their_replica_dies(gateway, nodes):
     requests = [
         ("/v1/completions", LONG | {"prompt": f"{i}", "seed": i, "n": 1 + i % 2, "logprobs": 1}) for i in range(4)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from forebay.cluster.hop import FLOW_CONTROL
 from forebay.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 @contextmanager
 def _joined(address: str, **settings: Any) -> Iterator[None]:
-    os.environ.update({"RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0", **os.environ})
+    os.environ.update({"RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0", **os.environ, **FLOW_CONTROL})
     import ray
 
     try:

@@ -13,6 +13,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
+from forebay.cluster.hop import FLOW_CONTROL
 from forebay.cluster.replica import Replica
 from forebay.cluster.routing import PrefixRouter
 from forebay.doors.front import Offer
@@ -24,8 +25,6 @@ from forebay.server_options import ProcessOptions
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 MOST_REQUESTS = 8192
 """Requests wait in a replica's own queue, which knows priorities and refuses. At Ray's limit, probes would wait too."""
-BLOCKING = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
-"""Otherwise Ray takes pieces from a stream as fast as they come, whether or not anybody reads them."""
 
 
 @contextmanager
@@ -55,9 +54,9 @@ def replicas(offer: Offer, counts: range, process: ProcessOptions) -> serve.Appl
         scaling = {"autoscaling_config": bounds}
     deployment = serve.deployment(
         Replica,
-        ray_actor_options=resources | {"runtime_env": {"env_vars": BLOCKING}},
+        ray_actor_options=resources | {"runtime_env": {"env_vars": FLOW_CONTROL}},
         max_ongoing_requests=MOST_REQUESTS,
-        max_queued_requests=max(1, options.max_queued),
+        max_queued_requests=options.max_num_seqs + options.max_queued,
         request_router_config=RequestRouterConfig(
             request_router_class=PrefixRouter, request_router_kwargs={"running": options.max_num_seqs}
         ),

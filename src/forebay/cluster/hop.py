@@ -3,6 +3,12 @@
 from typing import NamedTuple
 
 Headers = list[tuple[bytes, bytes]]
+FLOW_CONTROL = {
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+}
+"""For both ends. Without any one of these, Ray queues a stream's pieces whether or not anybody reads them."""
 
 
 class Call(NamedTuple):

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from forebay.cluster.deployment import MOST_REQUESTS, QUIET, replicas
 from forebay.cluster.gateway import Gateway
+from forebay.cluster.hop import FLOW_CONTROL
 from forebay.doors.access import Access
 from forebay.doors.front import Offer
 from forebay.doors.http.guard import guard
@@ -38,7 +39,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         wanted = names or [field.name for field in fields(kind)]  # type: ignore[arg-type]
         return kind(**{name: left.pop(name) for name in wanted if name in left})
 
-    left = args | {name: str(args[name]) for name in ("memory", "gpu_memory") if isinstance(args.get(name), int)}
+    left = dict(args)
     counts = ClusterOptions(replicas=str(left.pop("replicas", 1))).counts
     model, name = left.pop("model", None), left.pop("served_model_name", None)
     options, repository = take(Options), take(RepositoryOptions)
@@ -50,7 +51,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         name="Gateway",
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": FLOW_CONTROL}},
         max_ongoing_requests=MOST_REQUESTS,
         graceful_shutdown_timeout_s=process.exit_timeout_secs,
         logging_config=QUIET,
