@@ -54,7 +54,7 @@ def replicas(offer: Offer, counts: range, process: ProcessOptions) -> serve.Appl
         scaling = {"autoscaling_config": bounds}
     deployment = serve.deployment(
         Replica,
-        ray_actor_options=resources | {"runtime_env": {"env_vars": FLOW_CONTROL}},
+        ray_actor_options=resources | {"runtime_env": runtime_env()},
         max_ongoing_requests=MOST_REQUESTS,
         max_queued_requests=options.max_num_seqs + options.max_queued,
         request_router_config=RequestRouterConfig(
@@ -66,6 +66,12 @@ def replicas(offer: Offer, counts: range, process: ProcessOptions) -> serve.Appl
         **scaling,
     )
     return deployment.bind(offer, process)
+
+
+def runtime_env() -> dict[str, Any]:
+    """Serve gives a deployment its application's only if it has none of its own."""
+    inherited = dict(ray.get_runtime_context().runtime_env)
+    return inherited | {"env_vars": inherited.get("env_vars", {}) | FLOW_CONTROL}
 
 
 def _share(offer: Offer, most: int) -> tuple[Offer, dict[str, Any]]:

@@ -9,9 +9,8 @@ from ray.serve.handle import DeploymentHandle
 from starlette.routing import Router
 from starlette.types import ASGIApp
 
-from forebay.cluster.deployment import MOST_REQUESTS, QUIET, replicas
+from forebay.cluster.deployment import MOST_REQUESTS, QUIET, replicas, runtime_env
 from forebay.cluster.gateway import Gateway
-from forebay.cluster.hop import FLOW_CONTROL
 from forebay.doors.access import Access
 from forebay.doors.front import Offer
 from forebay.doors.http.guard import guard
@@ -51,7 +50,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         name="Gateway",
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": FLOW_CONTROL}},
+        ray_actor_options={"num_cpus": 0, "runtime_env": runtime_env()},
         max_ongoing_requests=MOST_REQUESTS,
         graceful_shutdown_timeout_s=process.exit_timeout_secs,
         logging_config=QUIET,
