@@ -76,7 +76,7 @@ def test_a_client_that_does_not_read_holds_up_its_replicas_writer(gateway, nodes
         used = (s for s in gateway.samples() if s.name == "forebay:memory_used_bytes")
         return any(sample.value for sample in used if sample.labels["account"] == "output")
 
-    body = {"prompt": list(range(2000)), "echo": True, "logprobs": 20, "max_tokens": 1, "n": 16}
+    body = {"prompt": list(range(4000)), "echo": True, "logprobs": 20, "max_tokens": 1, "n": 8}
     with gateway.send(**body) as link:  # Its answer has 20 MB.
         assert link.recv(12) == b"HTTP/1.1 200"
         until(lambda: max(each.cpu_percent(0.2) for each in nodes.replicas()) < 20)
