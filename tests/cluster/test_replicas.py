@@ -51,6 +51,7 @@ def test_the_routes_are_a_servers(gateway):
     assert refusal(gateway.http.post("/v1/completions", json={"prompt": "a", "n": 0}))["param"] == "n"
     assert "Deploy them again" in gateway.http.put("/v2/models/writer/limits", json={}).json()["error"]
     refusal(gateway.http.post("/v1/completions", content=bytes(9 << 20)), 413)
+    assert gateway.http.post("/v1/completions", content=bytes(5 << 20)).status_code in (400, 413)  # From a replica.
 
 
 def test_a_prefix_stays_with_its_replica(gateway):

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from forebay.cluster.hop import FLOW_CONTROL
+from forebay.cluster.hop import TRANSPORT
 from forebay.errors import StartupError
 
 log = logging.getLogger(__name__)
 OBJECT_STORE = 256 << 20
-"""Only large bodies pass through it. Ray's default is 30% of the machine."""
+"""Requests do not pass through it. Ray's default is 30% of the machine."""
 
 
 def private_environment() -> dict[str, str]:
@@ -53,7 +53,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 @contextmanager
 def _joined(address: str, **settings: Any) -> Iterator[None]:
-    os.environ.update({"RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0", **os.environ, **FLOW_CONTROL})
+    os.environ.update({"RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0", **os.environ, **TRANSPORT})
     import ray
 
     try:

@@ -13,7 +13,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
-from forebay.cluster.hop import FLOW_CONTROL
+from forebay.cluster.hop import TRANSPORT
 from forebay.cluster.replica import Replica
 from forebay.cluster.routing import PrefixRouter
 from forebay.doors.front import Offer
@@ -71,7 +71,7 @@ def replicas(offer: Offer, counts: range, process: ProcessOptions) -> serve.Appl
 def runtime_env() -> dict[str, Any]:
     """Serve gives a deployment its application's only if it has none of its own."""
     inherited = dict(ray.get_runtime_context().runtime_env)
-    return inherited | {"env_vars": inherited.get("env_vars", {}) | FLOW_CONTROL}
+    return inherited | {"env_vars": inherited.get("env_vars", {}) | TRANSPORT}
 
 
 def _share(offer: Offer, most: int) -> tuple[Offer, dict[str, Any]]:

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 Headers = list[tuple[bytes, bytes]]
-FLOW_CONTROL = {
+TRANSPORT = {
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # The gateway limits bodies. Ray would, to 4 MiB.
+    # Without any one of these, Ray queues a stream's pieces whether or not anybody reads them.
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
 }
-"""For both ends. Without any one of these, Ray queues a stream's pieces whether or not anybody reads them."""
+"""Variables for both ends."""
 
 
 class Call(NamedTuple):
