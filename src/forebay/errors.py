@@ -1,5 +1,8 @@
 """The failures that users are meant to read. Each message names the cause and the remedy."""
 
+UNEXPECTED = "The server failed. The cause is in its log."
+"""What a client is told of any other exception."""
+
 
 class ForebayError(Exception):
     """Base of every error that is reported as a message, not as a traceback."""

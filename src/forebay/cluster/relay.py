@@ -16,6 +16,7 @@ from starlette.types import Send
 from forebay.cluster.hop import Call, Piece
 from forebay.doors.access import Refused
 from forebay.doors.http.answers import COMMENT
+from forebay.errors import UNEXPECTED
 
 MOST_LOSSES = 3
 """Replicas that may die under a request without it getting any further. It may be what kills them."""
@@ -78,7 +79,7 @@ class Relay:
 
     async def _begin(self, piece: Piece) -> None:
         if not (piece.start or self.status):
-            raise Refused(500, "The server failed. The cause is in its log.")
+            raise Refused(500, UNEXPECTED)
         if piece.start and piece.start[0] == 429:
             raise BackPressureError(0, 0)
         if piece.start and not self.status:

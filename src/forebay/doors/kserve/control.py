@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from forebay.doors.openapi import VERSION
+from forebay.doors.openapi import VERSION, Json
 from forebay.pipelines.failure import Code, Failure, invalid, quoted
 from forebay.pipelines.model import Model
 from forebay.pipelines.repository import Repository
 from forebay.pipelines.signature import Port
 from forebay.serving.site import Site
 
-Json = dict[str, Any]
 EXTENSIONS = (
     "binary_tensor_data classification model_configuration model_repository model_repository(unload_dependents) "
     "parameters schedule_policy statistics"

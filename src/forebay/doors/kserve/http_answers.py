@@ -9,10 +9,10 @@ from itertools import chain
 from starlette.types import Send
 
 from forebay.doors.http.answers import encode, json_parts, send_parts
-from forebay.doors.kserve.control import Json
 from forebay.doors.kserve.http_requests import HEAD_LENGTH
 from forebay.doors.kserve.inference import Inference
 from forebay.doors.kserve.json_data import check_text, write_data
+from forebay.doors.openapi import Json
 from forebay.pipelines.request import Response
 from forebay.pipelines.tensors import Tensor
 

@@ -16,11 +16,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forebay.doors.http.answers import json_response, send_json, send_parts
 from forebay.doors.kserve import shapes
-from forebay.doors.kserve.control import FILE, Control, Json, unimplemented
+from forebay.doors.kserve.control import FILE, Control, unimplemented
 from forebay.doors.kserve.http_inference import Inferences
 from forebay.doors.kserve.http_requests import Infer, read_settings, receive
-from forebay.doors.openapi import EVENTS, Described, Operation
-from forebay.errors import InvalidRequest
+from forebay.doors.openapi import EVENTS, Described, Json, Operation
+from forebay.errors import UNEXPECTED, InvalidRequest
 from forebay.pipelines.config import as_dict
 from forebay.pipelines.failure import Code, Failure, invalid, quoted
 from forebay.pipelines.limits import Count, Limits, PoolName
@@ -223,7 +223,7 @@ def _explain(error: Exception) -> tuple[int, str, dict[str, str]]:
         case RecursionError():
             return 400, "The request body is nested too deeply. Flatten it.", {}
     log.error("A request failed.", exc_info=error)
-    return 500, "The server failed. The cause is in its log.", {}
+    return 500, UNEXPECTED, {}
 
 
 async def _no_route(scope: Scope, *_: object) -> None:

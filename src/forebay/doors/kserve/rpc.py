@@ -9,9 +9,10 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2 as pb
 
-from forebay.doors.kserve.control import Control, Json, unimplemented
+from forebay.doors.kserve.control import Control, unimplemented
 from forebay.doors.kserve.messages import Received, fields, parse, read_parameters, write_response
 from forebay.doors.kserve.rpc_stream import Stream
+from forebay.doors.openapi import Json
 from forebay.doors.rpc.calls import Call, Unary
 from forebay.doors.rpc.standard import Methods
 from forebay.memory.limits import QUEUED_CALL, STREAM

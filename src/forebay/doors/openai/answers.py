@@ -14,12 +14,12 @@ from forebay.doors.openai.errors import error_body
 from forebay.doors.openai.logprobs import Echo
 from forebay.doors.openai.replies import Outline, array_of, text_of
 from forebay.doors.openai.requests import ChatCompletion, Completion, Generate, StreamOptions
+from forebay.doors.openapi import Json
 from forebay.errors import ForebayError
 from forebay.serving.choice import Choice, Event, Reader
 from forebay.serving.generation import Generation
 from forebay.text.parser import Section
 
-Json = dict[str, Any]
 Events = Callable[[], Iterable[Event]]
 REASONING = "reasoning", "reasoning_content"
 """vLLM renamed the field, and clients read either."""

@@ -18,12 +18,12 @@ from starlette.types import Receive, Scope, Send
 from forebay.doors.http.answers import KEEP_ALIVE_SECONDS, json_response, send_events, send_json, send_parts
 from forebay.doors.http.bodies import BodyReader
 from forebay.doors.openai import loras, prompted, shapes
-from forebay.doors.openai.answers import Answer, Json
+from forebay.doors.openai.answers import Answer
 from forebay.doors.openai.embeddings import Embed, Vectors, embed
 from forebay.doors.openai.errors import error_response
 from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Tokenize
 from forebay.doors.openai.response_requests import CreateResponse
-from forebay.doors.openapi import EVENTS, Described, Operation, document
+from forebay.doors.openapi import EVENTS, Described, Json, Operation, document
 from forebay.doors.page.routes import page_routes
 from forebay.doors.page.status import Status, Stock, read_status
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forebay.doors.http.answers import encode, json_response
-from forebay.errors import EngineFailure, InvalidRequest, Overloaded, TooLarge, UnknownModel
+from forebay.errors import UNEXPECTED, EngineFailure, InvalidRequest, Overloaded, TooLarge, UnknownModel
 
 STATUSES = {UnknownModel: 404, InvalidRequest: 400, TooLarge: 400, Overloaded: 429, EngineFailure: 503}
 TYPES = {
@@ -26,7 +26,7 @@ def error_body(error: Exception) -> dict[str, Any]:
     elif type(error) in STATUSES:
         status, message = STATUSES[type(error)], str(error)
     else:
-        status, message = 500, "The server failed. The cause is in its log."
+        status, message = 500, UNEXPECTED
     field = error.field if isinstance(error, InvalidRequest) else None
     kind = TYPES.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": field, "code": status}}

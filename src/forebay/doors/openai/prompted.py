@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from forebay.doors.http.answers import Items, Text, encode
-from forebay.doors.openai.answers import Answer, ChatAnswer, CompletionAnswer, Json
+from forebay.doors.openai.answers import Answer, ChatAnswer, CompletionAnswer
 from forebay.doors.openai.logprobs import Echo, label
 from forebay.doors.openai.requests import Body, ChatCompletion, Completion, Detokenize, Generate, Tokenize
 from forebay.doors.openai.response_answers import ResponseAnswer
 from forebay.doors.openai.response_requests import CreateResponse
+from forebay.doors.openapi import Json
 from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest
 from forebay.serving.generation import Generation

@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
 from itertools import count
 
 from forebay.doors.http.answers import PIECE, Encoded, Named, Text, json_parts
-from forebay.doors.openai.answers import Answer, Json
+from forebay.doors.openai.answers import Answer
 from forebay.doors.openai.replies import Outline, array_of, sections
+from forebay.doors.openapi import Json
 from forebay.errors import ForebayError, InvalidRequest
 from forebay.serving.generation import Generation
 from forebay.text.parser import Section

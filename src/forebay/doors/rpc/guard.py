@@ -10,6 +10,7 @@ import grpc
 
 from forebay.doors.access import Access, Kind, Refused
 from forebay.doors.traffic import ID, Traffic
+from forebay.errors import UNEXPECTED
 
 log = logging.getLogger(__name__)
 Respond = Callable[[object, Any], Awaitable[bytes | None]]
@@ -59,7 +60,7 @@ class Guard:
                 code, message = STATUSES.get(refusal.status, grpc.StatusCode.UNAVAILABLE), str(refusal)
             except Exception:
                 log.exception("A call failed.")
-                code, message = grpc.StatusCode.INTERNAL, "The server failed. The cause is in its log."
+                code, message = grpc.StatusCode.INTERNAL, UNEXPECTED
             context.set_code(code)
             context.set_details(message)
             return None
