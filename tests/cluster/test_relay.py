@@ -59,6 +59,20 @@ def test_it_gives_up_on_another_answer_and_on_a_request_that_kills(lives, messag
         relayed(random.Random(0), *lives)
 
 
+def test_an_answer_that_stops_short_is_not_passed_off_as_whole():
+    async def pieces(_):
+        yield Piece((200, []), b"a", False, b"", False)
+        yield Piece(None, b"", False, b"", True, broken=True)
+
+    async def send(message):
+        sent.append(message.get("more_body"))
+
+    sent, handle = [], SimpleNamespace(options=lambda **_: SimpleNamespace(remote=pieces))
+    with pytest.raises(Refused, match="The server failed"):
+        asyncio.run(Relay(handle, "", Call("POST", "/", b"", [], b"", "", 0, []), send).run())
+    assert sent == [None, True]
+
+
 def test_keys_follow_long_openings_and_whole_chats():
     def key(*texts, **fields):
         roles = ["system", "user", "assistant", "user"]

@@ -34,3 +34,5 @@ class Piece(NamedTuple):
     marks: bytes
     """Of every event that `body` is made from."""
     last: bool
+    broken: bool = False
+    """Whether the answer has stopped short of its end."""

@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 from contextlib import suppress
 
+from grpc import RpcError
 from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -46,7 +47,7 @@ class Relay:
                     raise Refused(429, FULL) from None
                 await asyncio.sleep(0 if self._key else RETRY_SECONDS)
                 self._key = ""
-            except (RayActorError, ObjectLostError):
+            except (RayActorError, ObjectLostError, RpcError):  # Ray translates only gRPC's UNAVAILABLE.
                 losses = 1 if self._sent > before else losses + 1
             except (RayServeException, RayTaskError) as error:
                 raise Refused(503, f"Ray could not serve the request ({type(error).__name__}). See its logs.") from None
@@ -58,6 +59,8 @@ class Relay:
         try:
             piece: Piece
             async for piece in pieces:
+                if piece.broken:
+                    raise Refused(500, UNEXPECTED)
                 await self._begin(piece)
                 if piece.marks:
                     self._call.marks.append(piece.marks)
@@ -78,8 +81,6 @@ class Relay:
             raise
 
     async def _begin(self, piece: Piece) -> None:
-        if not (piece.start or self.status):
-            raise Refused(500, UNEXPECTED)
         if piece.start and piece.start[0] == 429:
             raise BackPressureError(0, 0)
         if piece.start and not self.status:

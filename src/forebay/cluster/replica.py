@@ -81,14 +81,17 @@ class _Outbox:
     def __init__(self, trail: Trail) -> None:
         self.trail, self._body = trail, bytearray()
         self._start: tuple[int, Headers] | None = None
-        self._commented = self._closed = False
+        self._begun = self._commented = self._whole = self._closed = False
         self._pieces = 0
         self._news, self._urgent, self._room = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self._start = message["status"], list(message["headers"])
+            if self._begun:
+                raise RuntimeError("The answer has already begun.")
+            self._start, self._begun = (message["status"], list(message["headers"])), True
             return
+        self._whole = not message.get("more_body")
         if (body := message.get("body", b"")) == COMMENT:
             self._commented = True
         else:
@@ -110,7 +113,8 @@ class _Outbox:
                 async with asyncio.timeout(GAP_SECONDS):
                     await self._urgent.wait()
         await self._news.wait()
-        piece = Piece(self._start, bytes(self._body), self._commented, self.trail.take(), self._closed)
+        broken = self._closed and not self._whole
+        piece = Piece(self._start, bytes(self._body), self._commented, self.trail.take(), self._closed, broken)
         self._start, self._commented, self._pieces = None, False, self._pieces + 1
         for cleared in (self._body, self._news, self._urgent):
             cleared.clear()
