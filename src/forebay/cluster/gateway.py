@@ -100,7 +100,7 @@ class Gateway:
         if kind_of(method, path) is Kind.CHANGE:
             raise Refused(501, UNCHANGING)
         if method in ("GET", "HEAD"):
-            if path in READINESS and not any(await self._ask("well")):
+            if path in READINESS and not any(await self._ask("well" if path == "/health" else "ready")):
                 raise Refused(503, "No replica is ready. See `serve status`.")
             if path in READINESS | LIVENESS:
                 return Response()

@@ -35,8 +35,12 @@ class Replica:
         await self._held.aclose()
 
     async def well(self) -> bool:
+        return not self._front.site.fault()
+
+    async def ready(self) -> bool:
+        """As KServe means it: with every model of its repository."""
         wing = self._front.wing
-        return not self._front.site.fault() and (not wing or await wing.repository.ready())
+        return await self.well() and (not wing or await wing.repository.ready())
 
     async def metrics(self) -> list[Metric]:
         metrics, own = list(self._front.site.collect()), {"replica": serve.get_replica_context().replica_id.unique_id}
