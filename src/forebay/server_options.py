@@ -1,10 +1,12 @@
 """What only a server is told, beside its model's options. The command line, and its help, are generated from this."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from forebay import logs
 from forebay.errors import StartupError
 from forebay.options import Checked, changed, flag, size, within
 
@@ -66,6 +68,12 @@ class ProcessOptions(Checked):
     """Keep exceptions' messages in tracebacks, though they may quote prompts."""
     exit_timeout_secs: float = within(0, 86_400, default=30)
     """Seconds that requests get to finish when the server is told to stop."""
+
+    def apply(self) -> None:
+        """Before the server's imports, since libraries read their variables and take the standard streams then."""
+        logs.choose(self.log_format, self.log_exception_messages)
+        for name in ("FOREBAY_API_KEY", "FOREBAY_ADMIN_KEY"):  # Models have no business with them.
+            os.environ.pop(name, None)
 
 
 @dataclass(frozen=True, kw_only=True)

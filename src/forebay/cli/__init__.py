@@ -48,7 +48,8 @@ def serve(
     served_model_name
         The name that requests use for the model. The default is MODEL.
     """
-    process.prepare_to_serve(running := running or ProcessOptions())
+    running = running or ProcessOptions()
+    running.apply()
     from forebay.cli.listener import Doors
     from forebay.doors.front import Offer
 

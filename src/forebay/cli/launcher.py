@@ -148,7 +148,8 @@ def launch() -> None:
     given = parse()
     try:
         same = {name: getattr(given, name) for name in ("log_requests", "log_exception_messages", "exit_timeout_secs")}
-        process.prepare_to_serve(running := ProcessOptions(log_format="json" if given.json_output else "text", **same))
+        running = ProcessOptions(log_format="json" if given.json_output else "text", **same)
+        running.apply()
         options, grpc = translate(given)
         access = AccessOptions(
             api_key=given.api_key,

@@ -8,7 +8,6 @@ from forebay import logs
 from forebay.cli.signals import exit_at_once_on_signals
 from forebay.errors import ForebayError
 from forebay.memory import heap
-from forebay.server_options import ProcessOptions
 
 TGIS_SPELLINGS = ("PREFIX_STORE_PATH", "PROMPT_CACHE_SIZE_MB", "MAX_PROMPT_PREFIX_LENGTH")
 
@@ -27,10 +26,3 @@ def run(command: Callable[[], object]) -> None:
     except ForebayError as error:
         logs.log.error("forebay: %s", error)
         sys.exit(1)
-
-
-def prepare_to_serve(options: ProcessOptions) -> None:
-    """Before the server's imports, since libraries read their variables and take the standard streams then."""
-    logs.choose(options.log_format, options.log_exception_messages)
-    for name in ("FOREBAY_API_KEY", "FOREBAY_ADMIN_KEY"):  # Models have no business with them.
-        os.environ.pop(name, None)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import uvloop
 
+from forebay import logs
 from forebay.cli.listener import Doors, Listener, Server
 from forebay.cluster.connection import connected
 from forebay.doors.front import Offer
@@ -28,4 +29,5 @@ def run(offer: Offer, doors: Doors, cluster: ClusterOptions) -> None:
         from forebay.cluster.gateway import Gateway
 
         handle = stack.enter_context(deployed(offer, cluster.counts, doors.process))
+        logs.expect_requests()
         uvloop.run(serve())

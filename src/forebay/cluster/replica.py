@@ -10,7 +10,6 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message
 
-from forebay import logs
 from forebay.cluster.hop import Call, Headers, Piece
 from forebay.doors.front import Front, Offer
 from forebay.doors.http.answers import COMMENT
@@ -25,7 +24,7 @@ GAP_SECONDS = 0.04
 
 class Replica:
     async def __init__(self, offer: Offer, process: ProcessOptions) -> None:  # type: ignore[misc]
-        logs.choose(process.log_format, process.log_exception_messages)
+        process.apply()
         self._held = AsyncExitStack()
         self._front = await Front.open(offer, self._held)
         if main := self._front.site.main:
