@@ -7,6 +7,7 @@ import uvloop
 
 from forebay import logs
 from forebay.cli.listener import Doors, Listener, Server
+from forebay.cli.signals import raise_on_signals
 from forebay.cluster.connection import connected
 from forebay.doors.front import Offer
 from forebay.errors import StartupError
@@ -22,6 +23,7 @@ def run(offer: Offer, doors: Doors, cluster: ClusterOptions) -> None:
     if not find_spec("ray"):
         raise StartupError("--replicas needs Ray Serve. Install Forebay with its ray extra: pip install '.[ray]'.")
     offer.check_replicable()
+    raise_on_signals()  # So that replicas that are still starting are deleted too.
     with ExitStack() as stack:
         stack.enter_context((listener := Listener(doors)).socket)
         stack.enter_context(connected(cluster.ray_address))
