@@ -86,7 +86,7 @@ class Instance:
             self.process.send(wire.Execute(works))
         except OSError as error:
             failure = Code.UNAVAILABLE, f"Cannot put the inputs in shared memory: {error.strerror}. Retry shortly."
-            self._executed([wire.Reply(work.key, {}, {}, failure, True) for work in works], None)
+            self._executed([wire.failing(work.key, failure) for work in works], None)
 
     async def _ask(self, order: wire.Message, kind: type[T]) -> T:
         """While it loads, a worker that outgrows the room for models is ended."""
@@ -186,7 +186,7 @@ class Instance:
                     pass
         except (Failure, OSError) as error:
             code = error.code if isinstance(error, Failure) else Code.UNAVAILABLE
-            self.process.send(wire.Reply(key, {}, {}, (code, str(error)), True))
+            self.process.send(wire.failing(key, (code, str(error))))
         finally:
             self._stop_waiting(reason)
 
@@ -218,7 +218,7 @@ class Instance:
         for task in self._calls.values():
             task.cancel()
         failure = Code.INTERNAL, f"The model's worker ended ({cause}) while it had this request. It is being restarted."
-        replies = [wire.Reply(key, {}, {}, failure, True) for key in self.requests]
+        replies = [wire.failing(key, failure) for key in self.requests]
         if self._execution:
             self._executed(replies, None)
         else:

@@ -118,6 +118,11 @@ ToWorker = Open | Initialize | Probe | Execute | Credit | Cancel | Reply | Final
 ToFront = Opened | Failed | Health | Executed | Reply | Call | Cancel
 
 
+def failing(key: int, error: Error) -> Reply:
+    """The last response to a request or a call that has failed."""
+    return Reply(key, {}, {}, error, True)
+
+
 def weight(reply: Reply, window: int) -> int:
     return window if sum(tensor.blob.size for tensor in reply.outputs.values()) >= LARGE else 1
 

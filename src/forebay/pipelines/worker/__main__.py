@@ -48,7 +48,7 @@ def execute(runtime: Runtime, line: Line, batch: list[wire.Work]) -> None:
     except Exception as error:
         unanswered = (work.key for work in batch if work.key in line.flows)
         failure = (error.code if isinstance(error, Failure) else Code.INTERNAL), explain(error)
-        replies = [wire.Reply(key, {}, {}, failure, True) for key in unanswered]
+        replies = [wire.failing(key, failure) for key in unanswered]
     for reply in replies:
         line.flows.pop(reply.key, None)
     began, prepared, ran, ended = [*marks, *[time.monotonic_ns()] * 3][:4]

@@ -184,7 +184,7 @@ class InferenceResponseSender:
         """A request that its model has dropped would otherwise never end. A collection may run this under any lock."""
         if self._key in context.line.flows and not self._closed:
             error = Code.INTERNAL, "The model dropped the request without a final response."
-            threading.Thread(target=context.line.abandon, args=(wire.Reply(self._key, {}, {}, error, True),)).start()
+            threading.Thread(target=context.line.abandon, args=(wire.failing(self._key, error),)).start()
 
 
 def _fail_unanswered(senders: list[InferenceResponseSender], error: BaseException | None) -> None:

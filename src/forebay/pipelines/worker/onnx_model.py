@@ -86,7 +86,7 @@ class OnnxModel:
             try:
                 feeds[work.key] = {name: _array(tensor) for name, tensor in work.inputs.items()}
             except Failure as error:
-                replies.append(wire.Reply(work.key, {}, {}, (error.code, str(error)), True))
+                replies.append(wire.failing(work.key, (error.code, str(error))))
         if not (batch := [work for work in batch if work.key in feeds]):
             return replies
         first, *others = feeds.values()

@@ -61,7 +61,7 @@ class PythonModel:
             try:
                 requests.append(backend_utils.InferenceRequest._received(work))
             except Failure as error:
-                replies.append(wire.Reply(work.key, {}, {}, (error.code, str(error)), True))
+                replies.append(wire.failing(work.key, (error.code, str(error))))
         if not requests:
             return replies
         senders = [request.get_response_sender() for request in requests]
