@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from forebay.errors import InvalidRequest
-from forebay.text.sandbox import CACHED_TEMPLATES, compile_template
-from forebay.text.templates import ChatTemplates, compilations
+from forebay.text.sandbox import CACHED_TEMPLATES, compilations, compile_template
+from forebay.text.templates import ChatTemplates
 from forebay.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOL, hub_folder
 from tests.text.folders import SEEDED

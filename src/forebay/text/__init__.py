@@ -1,1 +1,1 @@
-"""Text in, token ids out, and back: chat templates, tokenizing, incremental detokenizing and stop strings."""
+"""Text in, token ids out, and back: chat templates, tokenizing, stop strings, grammars, and the parsing of replies."""

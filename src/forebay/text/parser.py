@@ -15,7 +15,7 @@ import msgspec
 from forebay.text.dialects import ARGS, CALL_ID, END_THINK, THINK
 from forebay.text.replies import Calling, Style
 from forebay.text.scanner import SPACE, Scanner, Steps
-from forebay.text.tools import LONGEST_NAME, NAME
+from forebay.text.tools import NAME, is_name
 from forebay.text.xml_values import STRING, as_json
 
 Kind = Literal["reasoning", "content", "call"]
@@ -137,7 +137,7 @@ class _Reply:
                 arguments = _unquote((yield from scan.copy(scan.json())))
             elif key == '"name"':
                 name = _unquote((yield from scan.copy(scan.json())))
-                if not (_is_name(name) if marked else name in calling.types):
+                if not (is_name(name) if marked else name in calling.types):
                     return False
             else:
                 yield from scan.json()
@@ -154,7 +154,7 @@ class _Reply:
     def _named_call(self, calling: Calling) -> Steps[None]:
         scan = self.scan
         yield from scan.run(SPACE)
-        if not _is_name(name := (yield from scan.copy(scan.run(NAME)))):
+        if not is_name(name := (yield from scan.copy(scan.run(NAME)))):
             return
         if (yield from scan.accept(CALL_ID)):
             yield from scan.run(NAME)
@@ -166,7 +166,7 @@ class _Reply:
 
     def _xml_call(self, calling: Calling) -> Steps[None]:
         scan, comma = self.scan, ""
-        if not (_is_name(name := (yield from scan.copy(scan.run(NAME)))) and (yield from scan.accept(">"))):
+        if not (is_name(name := (yield from scan.copy(scan.run(NAME)))) and (yield from scan.accept(">"))):
             return
         self._begin(name, calling)
         self._argument("{")
@@ -223,10 +223,6 @@ class _Reply:
 
     def _next_place(self) -> int:
         return self._section.place + 1 if self._section else 0
-
-
-def _is_name(text: str) -> bool:
-    return len(text) <= LONGEST_NAME and bool(NAME.fullmatch(text))
 
 
 def _unquote(source: str) -> str:

@@ -12,12 +12,10 @@ from forebay.text.content import TwoWayContent, as_parts, as_string
 from forebay.text.dialects import END_THINK, THINK
 from forebay.text.messages import Message, normalize
 from forebay.text.replies import Calling, Thinking
-from forebay.text.sandbox import GLOBAL_NAMES, BadTemplate, CompiledTemplate, Refusal, compilations, compile_template
+from forebay.text.sandbox import GLOBAL_NAMES, BadTemplate, CompiledTemplate, Refusal, compile_template
 from forebay.text.template_files import DEFAULT, TOOL_USE, read_override, stored_templates
 from forebay.text.tool_prompts import adapt
 from forebay.text.tools import Tools
-
-__all__ = ["ChatTemplates", "ContentFormat", "compilations"]
 
 ContentFormat = Literal["auto", "string", "openai"]
 

@@ -41,6 +41,10 @@ class Tools:
         return self.choice in ("required", "named")
 
 
+def is_name(text: str) -> bool:
+    return len(text) <= LONGEST_NAME and bool(NAME.fullmatch(text))
+
+
 def read_tools(given: list[dict[str, Any]] | None, choice: Choice | None, parallel: bool | None) -> Tools | None:
     """From the fields of an OpenAI chat."""
     functions: dict[str, Function] = {}
@@ -73,7 +77,7 @@ def _read_function(tool: dict[str, Any], field: str) -> Function:
         raise InvalidRequest(f'{field} must be {{"type": "function", "function": {{"name": ...}}}}.', field)
     name, strict = function.get("name"), function.get("strict")
     parameters = {} if function.get("parameters") is None else function["parameters"]
-    if not (isinstance(name, str) and len(name) <= LONGEST_NAME and NAME.fullmatch(name)):
+    if not (isinstance(name, str) and is_name(name)):
         raise InvalidRequest(f"{field} needs a name of 1 to {LONGEST_NAME} letters, digits and _-.:/ marks.", field)
     if not isinstance(strict, bool | None):
         raise InvalidRequest(f"strict in {field} must be true or false.", field)
