@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from forebay.embed.keywords import as_keywords, read_keywords
-from forebay.errors import Closed, InvalidRequest, StartupError
+from forebay.errors import Closed, StartupError
 from forebay.serving.service import Service
 from forebay.serving.startup import Startup
 from forebay.values import WrongType, typed
@@ -131,12 +131,3 @@ class Host:
                 runner.run(serve())
         finally:
             self._ended.set()
-
-
-@contextmanager
-def refusing() -> Iterator[None]:
-    """For code that takes in a caller's values."""
-    try:
-        yield
-    except WrongType as error:
-        raise InvalidRequest(str(error), error.name) from None

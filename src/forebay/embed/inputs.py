@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from forebay.embed.host import refusing
 from forebay.embed.job import Order
 from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest
 from forebay.serving.prompts import Chat
+from forebay.serving.refusing import refusing
 from forebay.serving.request import Prompt
 from forebay.serving.sampling import FullSampling, Sampling
 from forebay.serving.service import Service

@@ -10,7 +10,7 @@ from typing import Any, Self, overload
 from forebay.embed import inputs
 from forebay.embed.batch import Batch
 from forebay.embed.handle import Handle
-from forebay.embed.host import Host, refusing
+from forebay.embed.host import Host
 from forebay.embed.inputs import Inputs, Messages, Source, Text
 from forebay.embed.job import Order
 from forebay.embed.mailbox import Mailbox
@@ -18,6 +18,7 @@ from forebay.embed.outputs import Output, Piece
 from forebay.embed.streaming import Streamer, check_streamer
 from forebay.errors import InvalidRequest
 from forebay.serving.loras import Loras
+from forebay.serving.refusing import refusing
 from forebay.serving.sampling import Sampling
 from forebay.values import check_text, typed
 

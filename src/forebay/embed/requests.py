@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from forebay.backends.scores import Score
-from forebay.embed.host import refusing
 from forebay.embed.job import Order
 from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest
+from forebay.serving.refusing import refusing
 from forebay.serving.request import Prompt, Table
 from forebay.serving.sampling import FullSampling, Sampling
 from forebay.serving.service import Service

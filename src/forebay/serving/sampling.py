@@ -10,8 +10,9 @@ from typing import Any, Self, get_args
 from forebay.backends.scores import MOST_ALTERNATIVES
 from forebay.engine.messages import Words
 from forebay.errors import InvalidRequest
+from forebay.serving.refusing import refusing
 from forebay.text.grammars import Constraint, Kind
-from forebay.values import WrongType, check_text, out_of_bounds, retype
+from forebay.values import check_text, out_of_bounds, retype
 
 INT64 = -(2**63), 2**63 - 1
 BOUNDS: dict[str, tuple[float, float]] = {
@@ -81,11 +82,9 @@ class Sampling:
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", [self.stop])
-        try:
+        with refusing():
             retype(self)
             check_text("cache_salt", self.cache_salt)
-        except WrongType as error:
-            raise InvalidRequest(str(error), error.name) from None
         for name, (low, high) in BOUNDS.items():
             if fault := out_of_bounds(getattr(self, name), low, high):
                 raise InvalidRequest(f"{name} {fault}", name)
@@ -113,10 +112,8 @@ class Sampling:
             raise InvalidRequest(f"{kinds[0]} and {kinds[1]} both constrain the output. Leave one out.", name)
         if kinds == ["choice"] and not value:
             raise InvalidRequest(f"{name} has no choices. Give at least one.", name)
-        try:
+        with refusing():
             check_text(name, source := value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-        except WrongType as error:
-            raise InvalidRequest(str(error), name) from None
         return Constraint(kinds[0], source, name)
 
 
