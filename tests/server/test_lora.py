@@ -124,6 +124,8 @@ def test_python_callers_name_an_adapter_in_their_sampling(adapted, tiny, folders
     with LLM(tiny, lora_modules={"a": folders[0]}, activations="float32", threads=1) as llm:
         llm.load_lora("b", folders[1])
         assert [ids("a"), ids("b")] == [scored(adapted, f"given-{index}")[0] for index in (0, 1)]
+        with pytest.raises(InvalidRequest, match="name has the wrong type"):
+            llm.unload_lora(None)
         llm.unload_lora("b")
         with pytest.raises(InvalidRequest, match="'b'"):
             ids("b")

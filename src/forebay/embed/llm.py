@@ -187,6 +187,8 @@ class LLM:
         async def unload() -> None:
             self._loras().unload(name)
 
+        with refusing():
+            name = typed("name", name, str)
         self._host.call(unload)
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
