@@ -53,6 +53,8 @@ class Exchange:
         self._turn = asyncio.Lock()
         self._jobs: dict[TokenJob, None] = {}
         self._begun: tuple[Begun, Report, int] | None = None
+        self._ids: list[int] = []
+        """Of the requests in the iteration that has begun."""
         self._layers: Counter[str] = Counter()
         self._layers_lock = threading.Lock()
         self.host.post(self._watch)

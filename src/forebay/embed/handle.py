@@ -16,6 +16,7 @@ class Handle:
     """
 
     def __init__(self, mailbox: Mailbox, owner: object) -> None:
+        """It keeps its `owner` alive, since a model closes when that is collected."""
         self._mailbox, self._owner = mailbox, owner
         weakref.finalize(self, mailbox.cancel).atexit = False
 

@@ -122,11 +122,8 @@ def prepare(config: Config, name: str, version: Path) -> None:
             raise invalid(
                 "The config sets instance_group.kind to KIND_GPU, which is for language models. Use KIND_CPU."
             )
-        group.name, group.count, group.kind = (
-            group.name or f"{name}_{place}",
-            group.count or 1,
-            group.kind or group.KIND_CPU,
-        )
+        group.name = group.name or f"{name}_{place}"
+        group.count, group.kind = group.count or 1, group.kind or group.KIND_CPU
     counts = [group.count for group in config.instance_group]
     if min(counts) < 1 or sum(counts) > (most := 1 if runtime == "vllm" else MOST_INSTANCES):
         raise invalid(f"instance_group.count must add up to between 1 and {most} for a {runtime} model.")

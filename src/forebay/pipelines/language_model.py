@@ -39,10 +39,11 @@ EXTRAS = {
 }
 SWITCHES = ["stream", "exclude_input_in_output", *(f"return_{name}" for name in EXTRAS)]
 INPUTS = {"text_input": "STRING", "sampling_parameters": "STRING"} | dict.fromkeys(SWITCHES, "BOOL")
-SAMPLING = (
-    "n max_tokens min_tokens temperature top_p top_k min_p seed repetition_penalty frequency_penalty presence_penalty "
-)
-SAMPLING += "logit_bias stop stop_token_ids ignore_eos include_stop_str_in_output skip_special_tokens"
+SAMPLING = {
+    *("n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
+    *("stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
+}
 NEUTRAL = {"best_of": 1, "length_penalty": 1, "use_beam_search": False}
 _STARTER = ThreadPoolExecutor(1, "start-model")
 
@@ -210,9 +211,9 @@ def _sampling(request: Request, scored: bool) -> FullSampling:
             text = _text(request.inputs["sampling_parameters"], "sampling_parameters")
             given = msgspec.json.decode(text[: 1 << 18], type=dict[str, Any])
         for name, value in given.items():
-            if name not in SAMPLING.split() and value not in (None, NEUTRAL.get(name)):
+            if name not in SAMPLING and value not in (None, NEUTRAL.get(name)):
                 raise invalid(f"The sampling parameter {quoted(name)} is not implemented. Leave it out.")
-        given = {name: value for name, value in given.items() if name in SAMPLING.split() and value is not None}
+        given = {name: value for name, value in given.items() if name in SAMPLING and value is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
         more = {"priority": min(request.priority, 2**62), "logprobs": 0 if scored else None}

@@ -70,10 +70,8 @@ class Model(ABC):
     def __init__(self, source: Source, commons: Commons) -> None:
         self.source, self.commons, self.config, self.record = source, commons, source.config, source.record
         self.name: str = source.config.name
-        self.signature, self.decoupled = (
-            Signature(self.config, source.folder),
-            self.config.model_transaction_policy.decoupled,
-        )
+        self.signature = Signature(self.config, source.folder)
+        self.decoupled = self.config.model_transaction_policy.decoupled
         self._configured = from_parameters(self.config, self.LIMITS)
         self.limits = Limits(**self._configured | source.changes)
         self.queue, self.pins = Queue(self.wake), Pins()

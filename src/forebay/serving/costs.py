@@ -22,9 +22,8 @@ def queued(prompts: list[Prompt], lengths: list[int], sampling: FullSampling) ->
     tables = 3 * sum(prompt.table.rows.nbytes for prompt in prompts if prompt.table)
     ids = sum(len(word) for words in sampling.words.values() for word in words) + max(len(p.draft) for p in prompts)
     stops = [4 * len(stop) + 128 for stop in sampling.stop]
-    each = SEQUENCE // (1 + (sampling is POOLED)) + SETTING * (
-        len(sampling.logit_bias) + len(sampling.stop_token_ids) + ids
-    )
+    each = SEQUENCE // 2 if sampling is POOLED else SEQUENCE
+    each += SETTING * (len(sampling.logit_bias) + len(sampling.stop_token_ids) + ids)
     each += 12 * len(sampling.cache_salt) + 3 * (max(stops, default=0) + 8 * len(stops))
     return tables + sum(stops) + sampling.n * (each * len(lengths) + PROMPT_TOKEN * sum(lengths))
 

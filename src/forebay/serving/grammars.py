@@ -19,11 +19,7 @@ MATCHER = 128 * KIB
 
 class Grammars:
     def __init__(self, ledger: Ledger, link: Link) -> None:
-        self._shelf, self._vetting, self._link = (
-            Shelf(ledger["grammars"], link),
-            Vetting(ledger["vetting"]),
-            link,
-        )
+        self._shelf, self._vetting, self._link = Shelf(ledger["grammars"], link), Vetting(ledger["vetting"]), link
         self._compiling: dict[int, asyncio.Future[str]] = {}
         link.on_report.append(lambda report: self._settle(report.compiled))
         link.on_restart.append(lambda: self._settle(dict.fromkeys(self._compiling, "")))

@@ -40,7 +40,7 @@ class Handover:
             attempt[0].reschedule(0)
 
     async def prepare(self, generation: Generation) -> list[Submit]:
-        """Returns its unfinished choices as they stand, to be sent at once. None do if it was abandoned meanwhile."""
+        """Returns its unfinished choices as they stand, to be sent at once, or none if it was abandoned meanwhile."""
         with suppress(TimeoutError), ExitStack() as held:
             async with asyncio.timeout(None) as attempt:
                 self._under_way[generation] = attempt, held

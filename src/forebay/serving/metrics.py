@@ -82,8 +82,8 @@ class Metrics:
         def gauge(name: str, text: str, **more: object) -> Gauge:
             return Gauge(name, text, [*labels, *more], registry=registry).labels(**labels, **more)
 
-        def counter(name: str, text: str) -> Counter:
-            return Counter(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
+        def counter(name: str, text: str, namespace: str = "vllm") -> Counter:
+            return Counter(f"{namespace}:{name}", text, labels, registry=registry).labels(**labels)
 
         def histogram(name: str, text: str) -> Histogram:
             buckets = SECONDS if name.endswith("_seconds") else TOKENS
@@ -110,12 +110,9 @@ class Metrics:
             gauge("forebay:soft_prompt_pinned_bytes", "Soft prompts in use.").set_function(
                 lambda: soft.shelf.pinned_bytes
             )
-            loads = Counter("forebay:soft_prompt_loads", "Soft prompts read.", labels, registry=registry).labels(
-                **labels
-            )
+            loads = counter("soft_prompt_loads", "Soft prompts read.", "forebay")
             soft.observers.append(lambda seconds: loads.inc(seconds is not None))
-        restarts = Counter("forebay:engine_restarts", "Engines that replaced another.", labels, registry=registry)
-        self.restarts = restarts.labels(**labels)
+        self.restarts = counter("engine_restarts", "Engines that replaced another.", "forebay")
         self._preemptions = counter("num_preemptions", "Sequences that gave up their pages to resume later.")
         self._prompt = counter("prompt_tokens", "Prompt tokens taken in.")
         self._generated = counter("generation_tokens", "Tokens generated.")

@@ -90,10 +90,8 @@ class Service:
         """Refuse what could never run. Returns each prompt's max_tokens, and the bytes for `queue` and for `output`."""
         most_tokens = self.rules.check(prompts, sampling, prefix, usual_tokens)
         lengths = [prefix + len(prompt.ids) for prompt in prompts]
-        output, queued = (
-            costs.output(lengths, most_tokens, sampling, self.rules.width),
-            costs.queued(prompts, lengths, sampling),
-        )
+        output = costs.output(lengths, most_tokens, sampling, self.rules.width)
+        queued = costs.queued(prompts, lengths, sampling)
         if grammar := prompts[0].grammar(sampling):
             if grammar.length > LONGEST:
                 field = grammar.field

@@ -22,6 +22,7 @@ from forebay.text.grammars import Constraint, Grammar, Verdict
 from forebay.text.schemas import respell
 
 LENGTH_BYTES = 4
+"""As in `engine.messages`, which imports too much for so small a process."""
 WHITESPACE = r"[ ]|\n[ \t]{0,32}"
 """All that may stand between two tokens of JSON. Small models would otherwise write it for ever."""
 NAMES = {"json_schema": "JSON schema", "regex": "regular expression", "choice": "list of choices", "grammar": "grammar"}

@@ -37,7 +37,6 @@ class OnnxModel:
         except Exception as error:  # Its exceptions share no base.
             raise invalid(f"ONNX Runtime cannot read {file.name}: {error}") from None
         self._ports = {"input": self._session.get_inputs(), "output": self._session.get_outputs()}
-        self._batches = False
 
     def complete(self, config: str) -> str:
         """With nothing said about its tensors, a model whose first axes are all free is taken to batch."""
@@ -63,7 +62,7 @@ class OnnxModel:
 
     def initialize(self, arguments: dict[str, str]) -> None:
         settings = json.loads(arguments["model_config"])
-        self._batches = settings["max_batch_size"] > 0
+        batches = settings["max_batch_size"] > 0
         if missing := {port.name for port in self._ports["input"]} - {entry["name"] for entry in settings["input"]}:
             raise invalid(f"The config lacks the model's input {min(missing)!r}. Add it.")
         for side, ports in self._ports.items():
@@ -71,7 +70,7 @@ class OnnxModel:
             for entry in settings[side]:
                 if not (port := known.get(entry["name"])):
                     raise invalid(f"The model has no {side} {entry['name']!r}. It has {', '.join(known)}.")
-                dims = [-1] * self._batches + (entry["reshape"]["shape"] if "reshape" in entry else entry["dims"])
+                dims = [-1] * batches + (entry["reshape"]["shape"] if "reshape" in entry else entry["dims"])
                 own = _dims(port) or dims  # An empty shape may also mean an unknown one.
                 fits = len(own) == len(dims) and all(a in (-1, b) for a, b in zip(own, dims, strict=True))
                 if entry["data_type"] != _type(port) or not fits:

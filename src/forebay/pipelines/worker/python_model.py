@@ -24,7 +24,7 @@ class PythonModel:
         for name in ("triton_python_backend_utils", "c_python_backend_utils"):
             sys.modules[name] = backend_utils
         sys.path += [str(file.parent), str(file.parent.parent)]
-        sys.dont_write_bytecode = True  # Polling would take a new __pycache__ for a change.
+        sys.dont_write_bytecode = True  # The repository is not ours to write to.
         # As in Triton, the version's folder is its package, so relative imports work and the name `model` is free.
         spec = importlib.util.spec_from_file_location(f"{file.parent.name}.{file.stem}", file)
         if not (spec and spec.loader):
