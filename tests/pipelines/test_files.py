@@ -9,6 +9,8 @@ import tritonclient.grpc
 
 from forebay.errors import StartupError
 from forebay.models.json_files import read_json
+from forebay.pipelines.config import from_json, prepare
+from forebay.pipelines.failure import Failure
 from forebay.pipelines.language_model import Settings
 from tests.support.repository import PRELUDE, failure, ints, parameters
 
@@ -65,6 +67,12 @@ def test_a_config_with_notepads_suffix_is_not_passed_over(triton):
     triton.folder.python("noted")
     (triton.folder.root / "noted/config.pbtxt").rename(triton.folder.root / "noted/config.pbtxt.txt")
     assert "config.pbtxt.txt. Rename" in failure(triton.http.load_model, "noted")[1]
+
+
+def test_a_file_with_no_suffix_does_not_tell_the_backend(tmp_path):
+    (tmp_path / "weights").touch()
+    with pytest.raises(Failure, match="names no backend"):
+        prepare(from_json(json.dumps({"default_model_filename": "weights"})), "bare", tmp_path)
 
 
 def test_with_a_full_disk_an_upload_is_refused_and_a_model_that_prints_still_answers(triton):

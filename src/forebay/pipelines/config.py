@@ -99,7 +99,7 @@ def prepare(config: Config, name: str, version: Path) -> None:
         found = {
             Path(file).suffix for file in files if file and inside(version, file, "default_model_filename").exists()
         }
-        config.backend = next((key for key, file in RUNTIMES.items() if Path(file).suffix in found), "")
+        config.backend = next((key for key, file in RUNTIMES.items() if file and Path(file).suffix in found), "")
     if (runtime := runtime_of(config)) not in RUNTIMES:
         what = f"The backend {runtime!r} is not implemented" if runtime else "The config names no backend"
         raise invalid(f"{what}. Forebay runs python, onnxruntime, vllm and ensembles.")
