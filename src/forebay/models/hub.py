@@ -73,13 +73,11 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
 
 def locate_adapter(name: str) -> Path:
     """A folder, or the hub's copy of only the `ADAPTER_FILES`."""
-    from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     def fetch(file: str, commit: str | None) -> Path:
         try:
-            cached = try_to_load_from_cache(name, file, revision=commit)
-            return (Path(cached) if isinstance(cached, str) else _file(name, file, commit)).parent
+            return (_cached_file(name, file, commit) or _file(name, file, commit)).parent
         except RemoteEntryNotFoundError:
             raise StartupError(
                 f"{name} has no {file}. Give a LoRA adapter that PEFT saved as safetensors; pickles are never read."
@@ -145,6 +143,13 @@ def _impatient() -> Iterator[None]:
         theirs.removeFilter(worth_saying)
 
 
+def _cached_file(model: str, name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(model, name, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
 @_impatient()
 def _file(model: str, name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
@@ -179,19 +184,15 @@ def _is_gguf(path: Path) -> bool:
 
 def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: str | None) -> Path:
     """By its `name`, or by its `kind`, such as Q4_K_M."""
-    from huggingface_hub import constants, try_to_load_from_cache
+    from huggingface_hub import constants
 
     def find(files: Iterable[str]) -> str | None:
         ending = re.compile(rf"(^|[-._/]){kind}\.gguf$", re.IGNORECASE)
         models = (file for file in files if "mmproj" not in file.lower())  # Those are their image encoders.
         return min(filter(ending.search, models), key=len, default=None)
 
-    def cached(name: str | None) -> Path | None:
-        found = name and try_to_load_from_cache(repository, name, revision=revision)
-        return Path(found) if isinstance(found, str) else None
-
     held = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*/*.gguf")
-    if path := cached(name or find(file.name for file in held)):
+    if (known := name or find(file.name for file in held)) and (path := _cached_file(repository, known, revision)):
         return path
     if not (name := name or find(files := _list(repository, revision))):
         others = ", ".join(file for file in files if file.endswith(".gguf")) or "none"
@@ -201,10 +202,7 @@ def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: s
 
 
 def _config_folder(model: str, revision: str | None) -> Path:
-    from huggingface_hub import try_to_load_from_cache
-
-    cached = try_to_load_from_cache(model, "config.json", revision=revision)
-    folder = (Path(cached) if isinstance(cached, str) else _file(model, "config.json", revision)).parent
+    folder = (_cached_file(model, "config.json", revision) or _file(model, "config.json", revision)).parent
     if is_encoder(folder) and _cached(model, revision) != (folder, []):  # Its pooling files set its context.
         _snapshot(model, folder.name, pooling.FILES)
     return folder
@@ -212,11 +210,8 @@ def _config_folder(model: str, revision: str | None) -> Path:
 
 def _cached(model: str, revision: str | None) -> tuple[Path | None, list[str]]:
     """Its folder, and the files that are not there yet."""
-    from huggingface_hub import try_to_load_from_cache
-
-    config = try_to_load_from_cache(model, "config.json", revision=revision)
-    if isinstance(config, str):
-        folder = Path(config).parent
+    if config := _cached_file(model, "config.json", revision):
+        folder = config.parent
         with suppress(StartupError):
             needed = ["tokenizer.json", *shards(folder), *_listed_small_files(model, folder.name)]
             return folder, sorted({name for name in needed if not (folder / name).exists()})
