@@ -1,27 +1,16 @@
-"""Zeroed memory straight from the system. It costs nothing until touched, and asks for huge pages."""
+"""Where weights and workspace lie. It costs nothing until touched, so a model can be sized before it loads."""
 
-import mmap
-from contextlib import suppress
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from forebay.memory.mapped import reserve
+
 BLOCK = 256 << 20
 LINE = 64
 HUGE_PAGE = 2 << 20
-
-
-def reserve(size: int) -> mmap.mmap:
-    prefer_huge_pages(block := mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
-    return block
-
-
-def prefer_huge_pages(block: mmap.mmap) -> None:
-    if mmap.PAGESIZE == 4096:  # With larger pages a huge one is up to 512 MiB, which no margin covers.
-        with suppress(AttributeError, OSError):  # Only Linux has huge pages on request, and they can be built out.
-            block.madvise(mmap.MADV_HUGEPAGE)
 
 
 class Arena:

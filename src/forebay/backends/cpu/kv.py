@@ -8,10 +8,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from forebay.backends.cpu.arena import reserve
 from forebay.backends.cpu.operands import Operand
 from forebay.backends.cpu.program import Argument
 from forebay.backends.cpu.target import PAGE, SCALES, host
+from forebay.memory.mapped import reserve
 from forebay.models.ops import Shape
 
 

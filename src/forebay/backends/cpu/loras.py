@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from forebay.backends.cpu.arena import Arena, reserve
+from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.target import host
 from forebay.backends.rows import runs_of
+from forebay.memory.mapped import reserve
 from forebay.models.lora import adaptable, adaptable_layers, layout
 from forebay.models.ops import Model
 

@@ -17,8 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.backends.cpu import library, packing, weights
-from forebay.backends.cpu.arena import HUGE_PAGE, Arena, prefer_huge_pages
+from forebay.backends.cpu.arena import HUGE_PAGE, Arena
 from forebay.errors import StartupError
+from forebay.memory.mapped import prefer_huge_pages
 from forebay.models import checkpoint
 from forebay.models.cache import cache_folder, digest_of, mark_used, name_for, replacing, state_of
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forebay.backends.cpu.arena import reserve
 from forebay.backends.torch import plain
 from forebay.backends.torch.operands import Kernels
 from forebay.errors import Unsuited
 from forebay.memory.gpu import Card
+from forebay.memory.mapped import reserve
 
 Work = Callable[[], None]
 Graphed = tuple[Work, Work]
