@@ -1,8 +1,7 @@
-"""The rows of logits that a step needs, and how each one's result reaches its chunk's outcome."""
+"""The rows of logits that a step needs, and how their results, or an encoder's states, reach each chunk's outcome."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,21 +48,6 @@ def rows_of(chunks: Sequence[Chunk]) -> tuple[list[Row], list[Outcome]]:
             rows.append(Row(chunk, position, draw, outcome, position + shift))
         tokens = chunk.end + shift
     return rows, outcomes
-
-
-def loras_of(chunks: Sequence[Chunk]) -> list[int | None]:
-    """The adapter of each of a step's tokens."""
-    return [chunk.lora for chunk in chunks for _ in range(chunk.start, chunk.end)]
-
-
-def runs_of(loras: Sequence[int | None], longest: int, places: Mapping[int, int]) -> list[tuple[int, int, int]]:
-    """Neighbouring rows that share an adapter, as the first, their count, and where that adapter's blob is."""
-    runs, stop = [], 0
-    for lora, rows in groupby(loras):
-        start, stop = stop, stop + len(list(rows))
-        if lora is not None:
-            runs += [(first, min(longest, stop - first), places[lora]) for first in range(start, stop, longest)]
-    return runs
 
 
 def pool(pooling: Pooling, states: NDArray[np.float32], chunks: Sequence[Chunk], outcomes: list[Outcome]) -> None:

@@ -15,8 +15,9 @@ from forebay.backends.cpu.recorder import Recorder
 from forebay.backends.cpu.target import PAGE, host
 from forebay.backends.cpu.weight_cache import fill_or_map
 from forebay.backends.cpu.weights import Weights
+from forebay.backends.lora_runs import loras_of
 from forebay.backends.protocol import Chunk, Collect, Costs, Outcome, Span
-from forebay.backends.rows import loras_of, pool, rows_of
+from forebay.backends.rows import pool, rows_of
 from forebay.backends.scores import MOST_ALTERNATIVES, record_size
 from forebay.memory.plan import Footprint
 from forebay.models.checkpoint import Source

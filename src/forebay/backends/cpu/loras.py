@@ -7,7 +7,7 @@ import numpy as np
 
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.target import host
-from forebay.backends.rows import runs_of
+from forebay.backends.lora_runs import runs_of
 from forebay.memory.mapped import reserve
 from forebay.models.lora import adaptable, adaptable_layers, layout
 from forebay.models.ops import Model

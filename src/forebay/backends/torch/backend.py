@@ -13,8 +13,9 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from forebay.backends.lora_runs import loras_of
 from forebay.backends.protocol import Chunk, Collect, Outcome, Span
-from forebay.backends.rows import Row, loras_of, pool, rows_of
+from forebay.backends.rows import Row, pool, rows_of
 from forebay.backends.torch.batch import Batch, Step, length, padding
 from forebay.backends.torch.devices import Device, Graphed, Mark, Work, out_of_memory
 from forebay.backends.torch.forward import Fixtures, Forward, Value

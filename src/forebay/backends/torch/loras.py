@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from forebay.backends.rows import runs_of
+from forebay.backends.lora_runs import runs_of
 from forebay.backends.torch.devices import Device
 from forebay.backends.torch.operands import Adaptation
 from forebay.backends.torch.sizes import BUCKETS, RUN, Sizes
