@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import msgspec
 
@@ -99,6 +99,11 @@ class Costs:
     """For its row of logits."""
     light: float = 8
     """Up to this much, a step takes no longer than reading the weights, on any device of the kind."""
+
+    @classmethod
+    def of(cls, shape: Shape, body: int, head: int) -> Self:
+        """From a row's multiply-adds in the model's `hidden`, and in its `logits`."""
+        return cls(2 * shape.layers * shape.heads * shape.head_size / body, head / body)
 
 
 Collect = Callable[[], list[Outcome]]

@@ -1,6 +1,6 @@
 """How large everything in this back end is. Nothing here needs PyTorch, so a GPU can be planned for without one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -99,10 +99,8 @@ class Sizes:
     ) -> None:
         shape = self.shape = model.shape
         self.sequences, self.context, self.invariant = sequences, min(context, shape.context), invariant
-        self.step_tokens, self.group = (
-            max(step_tokens, 2 * sequences, shape.whole_tokens),
-            shape.heads // shape.kv_heads,
-        )
+        self.step_tokens = max(step_tokens, 2 * sequences, shape.whole_tokens)
+        self.group = shape.heads // shape.kv_heads
         self.logit_rows = 0 if shape.pooling else bucket(min(max(sequences, 64), 256))
         self.lora_rank, self.lora_bytes = lora_rank, lora_bytes // LINE * LINE * bool(lora_rank and adaptable(model))
         self.bounce = min(BOUNCE, self.lora_bytes)
@@ -112,8 +110,7 @@ class Sizes:
         model.logits(head, self.hidden)
         self.head = head.layers[-1] if head.layers else None
         self.products, self.read = body.products, 2 * (body.products + head.products)
-        attention = 2 * shape.layers * shape.heads * shape.head_size
-        self.costs = Costs(attention / body.products, head.products / body.products, LIGHT)
+        self.costs = replace(Costs.of(shape, body.products, head.products), light=LIGHT)
 
         counts = [(prod(tensor.shape), len(tensor.shape)) for tensor in tensors(model)]
         inputs = 8 * self.table_entries + self.step_tokens * (512 + 4 * shape.hidden)
