@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from forebay.adapters.files import Replaced
-from forebay.adapters.store import Store, parts
+from forebay.adapters.prefix_store import Store, parts
 from forebay.errors import InvalidRequest
 
 WIDTH = 6

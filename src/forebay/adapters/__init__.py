@@ -1,1 +1,1 @@
-"""What a request can add to the base model. So far that is soft prompts, and this package reads their files."""
+"""The files of what a request can add to the base model: soft prompts and LoRA adapters."""

@@ -4,6 +4,7 @@ import stat
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401 (it gives NumPy the bfloat16 that safetensors asks for)
 from safetensors import safe_open
 
 FLOATS = "16-, 32- or 64-bit floating-point"

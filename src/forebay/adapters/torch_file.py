@@ -38,7 +38,7 @@ class TorchTensor:
     """The tensor that the file holds by itself or, given a `key`, in a dictionary. Opening reads none of its values."""
 
     def __init__(self, file: BinaryIO, key: str | None) -> None:
-        self._file = _Sips(file)
+        self._file = _BoundedReads(file)
         try:
             self._zip = zipfile.ZipFile(self._file)
         except zipfile.BadZipFile:
@@ -77,7 +77,7 @@ class TorchTensor:
         return np.ndarray(self.shape, self._dtype, data, self._offset * size, [step * size for step in self._strides])
 
 
-class _Sips(io.RawIOBase):
+class _BoundedReads(io.RawIOBase):
     """Refuses any read over `most` bytes, since a zip's directory is read whole and takes ten times its size."""
 
     def __init__(self, file: BinaryIO) -> None:

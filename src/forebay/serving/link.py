@@ -12,7 +12,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from forebay.adapters.store import parts
+from forebay.adapters.prefix_store import parts
 from forebay.engine.messages import AddRows, Announce, Command, Holding, Profile, Ready, Report, Resize
 from forebay.errors import EngineFailure, StartupError
 from forebay.memory.plan import MemoryPlan

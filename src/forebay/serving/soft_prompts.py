@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from forebay.adapters.files import Replaced
-from forebay.adapters.store import FIELD, Store, Version
+from forebay.adapters.prefix_store import FIELD, Store, Version
 from forebay.engine.messages import Embeddings
 from forebay.errors import InvalidRequest, Overloaded, StartupError
 from forebay.memory.ledger import Account
