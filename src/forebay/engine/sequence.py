@@ -30,9 +30,8 @@ class Sequence:
         self.preemptions = 0
         self.admitted_at = 0.0
         self.odds = Odds(half_life=64)
-        self._stop_words, self._bad_words = (
-            WordList(w) if w else None for w in (request.stop_words, request.bad_words)
-        )
+        self._stop_words = WordList(request.stop_words) if request.stop_words else None
+        self._bad_words = WordList(request.bad_words) if request.bad_words else None
         self._unscored = range(request.scored_from, 0 if request.prompt_logprobs is None else len(request.prompt) - 1)
         given = request.embeddings
         self._given, digest = (given.places or range(given.length), given.digest) if given else (range(0), b"")
@@ -111,7 +110,9 @@ class Sequence:
         if request.length_penalty and (past := self.generated - request.length_penalty[0]) > 0:
             favour = math.expm1(min(past * math.log(request.length_penalty[1]), 100))
         banned = request.stop_ids if self.generated < request.min_tokens else ()
-        banned, allowed = (*banned, *self._bad_words.endings(self.tokens)) if self._bad_words else banned, b""
+        if self._bad_words:
+            banned = (*banned, *self._bad_words.endings(self.tokens))
+        allowed = b""
         if self._guide:
             banned, allowed = (), self._guide.allowed(self.tokens, len(request.prompt), request.stop_ids, banned)
         return Draw(

@@ -113,17 +113,13 @@ def _map(path: Path, arena: Arena) -> bool:
             for start, own in zip(starts, arena.stretches, strict=True)
             for at in range(0, len(own), 16 * HUGE_PAGE)
         ]
-        if (
-            len(expected := os.pread(file.fileno(), 9, end)) != 8
-            or _checksum(stored(*piece) for piece in pieces) != expected
-        ):
+        expected = os.pread(file.fileno(), 9, end)  # A ninth byte means that the file is too long.
+        if len(expected) != 8 or _checksum(stored(*piece) for piece in pieces) != expected:
             return False
+        flags = mmap.MAP_SHARED | _MAP_FIXED | getattr(mmap, "MAP_POPULATE", 0)
         for start, stretch in zip(starts, arena.stretches, strict=True):
-            flags = mmap.MAP_SHARED | _MAP_FIXED | getattr(mmap, "MAP_POPULATE", 0)
-            if (
-                _mmap(stretch.ctypes.data, len(stretch), mmap.PROT_READ, flags, file.fileno(), start)
-                != stretch.ctypes.data
-            ):
+            address = stretch.ctypes.data
+            if _mmap(address, len(stretch), mmap.PROT_READ, flags, file.fileno(), start) != address:
                 raise StartupError(f"Cannot map {path}: {os.strerror(ctypes.get_errno())}. Set --weight-cache 0.")
         mark_used(path)
         return True

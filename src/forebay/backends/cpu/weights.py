@@ -94,11 +94,8 @@ class Weights:
             try:
                 packing.pack(fill.out, fill.operand, self._checkpoint.read(fill.tensor), team)
             except OverflowError:
-                kept, flag = (
-                    ("a block of codes", "--quantize")
-                    if fill.operand.format.scales
-                    else (fill.operand.format.name, "--dtype")
-                )
+                own = fill.operand.format
+                kept, flag = ("a block of codes", "--quantize") if own.scales else (own.name, "--dtype")
                 raise StartupError(f"{fill.tensor.name} has values too large for {kept}. Leave {flag} out.") from None
         self._fills.clear()
 

@@ -37,13 +37,15 @@ class Picker:
         self._masks = logits.new_zeros(rows * mask_words(self._vocab), dtype=torch.int32)
         self.places = self._whole.view(rows, len(Whole))[:, Whole.PLACE]
         """Of each row among the tokens just computed. Those past the rows given are stale, but within bounds."""
+        self._penalties, self._top = False, -1
+        """Of the rows last described: whether any has a penalty, and the most alternatives to score."""
 
     def describe(self, rows: Sequence[Row], first_place: int, table_of: NDArray[np.int64]) -> Rows:
         whole = np.array([_whole(row) for row in rows], np.int64)
         whole[:, Whole.TABLE] = table_of[whole[:, Whole.PLACE]]
         whole[:, Whole.PLACE] -= first_place
         real = np.array([_real(row.draw.sampler if row.draw else _PLAIN, self._vocab) for row in rows], np.float32)
-        self._penalties = (real[:, Real.REPETITION :] != (1, 0, 0)).any()
+        self._penalties = bool((real[:, Real.REPETITION :] != (1, 0, 0)).any())
         self._top = int(whole[:, Whole.TOP].max())
         return Rows(self._staging.send(whole, self._whole), self._staging.send(real, self._real))
 
