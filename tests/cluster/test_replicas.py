@@ -85,6 +85,14 @@ def test_a_client_that_does_not_read_holds_up_its_replicas_writer(gateway, nodes
     until(lambda: not held())
 
 
+def test_one_hung_replica_leaves_it_healthy(gateway, nodes):
+    (hung := nodes.replicas()[0]).suspend()
+    try:
+        assert gateway.http.get("/health").status_code == 200
+    finally:
+        hung.resume()
+
+
 def test_streams_move_when_their_replica_dies(gateway, nodes):
     requests = [
         ("/v1/completions", LONG | {"prompt": f"{i}", "seed": i, "n": 1 + i % 2, "logprobs": 1}) for i in range(4)

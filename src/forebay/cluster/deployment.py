@@ -22,6 +22,7 @@ from forebay.memory.budget import DEFAULT_PERCENT
 from forebay.options import read_size
 from forebay.server_options import ProcessOptions
 
+log = logging.getLogger(__name__)
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 MOST_REQUESTS = 8192
 """Requests wait in a replica's own queue, which knows priorities and refuses. At Ray's limit, probes would wait too."""
@@ -85,6 +86,8 @@ def _share(offer: Offer, most: int) -> tuple[Offer, dict[str, Any]]:
     each = math.ceil(most / max(1, len(nodes)))
     cores, room = (min((node.get(name, 0) for node in nodes), default=0) for name in ("CPU", "memory"))
     memory = read_size("--memory", options.memory or f"{DEFAULT_PERCENT // each}%", int(room))
+    if nodes and memory > max(node.get("memory", 0) for node in nodes):
+        log.warning("No node has %s for a replica. Lower --memory, unless Ray is to add one.", options.memory)
     cpus = options.threads or (cores // each or math.floor(100 * cores / each) / 100)
     options = replace(options, memory=str(memory), threads=max(1, int(cpus)))
     return replace(offer, options=options), {"num_cpus": cpus, "num_gpus": gpus, "memory": memory}

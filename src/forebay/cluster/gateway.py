@@ -33,7 +33,7 @@ LARGEST_BODY = 8 * MIB
 BODY_COPIES = 2
 """Ours, kept until the answer has ended, and Ray's."""
 PASSED = b"content-type", b"content-encoding", b"accept-encoding", b"inference-header-content-length"
-ASKING_SECONDS = 5
+ASKING_SECONDS = 2
 UNCHANGING = "Replicas cannot be changed while they run, since a new one would lack the change. Deploy them again."
 
 
@@ -100,7 +100,7 @@ class Gateway:
         if kind_of(method, path) is Kind.CHANGE:
             raise Refused(501, UNCHANGING)
         if method in ("GET", "HEAD"):
-            if path in READINESS and not any(await self._ask("well" if path == "/health" else "ready")):
+            if path in READINESS and not await self._any("well" if path == "/health" else "ready"):
                 raise Refused(503, "No replica is ready. See `serve status`.")
             if path in READINESS | LIVENESS:
                 return Response()
@@ -108,6 +108,21 @@ class Gateway:
                 text = generate_latest(_Collected(await self._ask("metrics")))
                 return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
         return None
+
+    async def _any(self, method: str) -> bool:
+        """A broadcast fails whole if one replica hangs. Routed calls, made together, then spread over the others."""
+        if answers := await self._ask(method):
+            return any(answers)
+        calls = [self._replicas.options(method_name=method).remote() for _ in range(3)]
+        try:
+            for answer in asyncio.as_completed(calls, timeout=ASKING_SECONDS):
+                with suppress(TimeoutError, RayError, RayServeException):
+                    if await answer:
+                        return True
+            return False
+        finally:
+            for call in calls:
+                call.cancel()
 
     async def _ask(self, method: str) -> list[Any]:
         with suppress(TimeoutError, RayError, RayServeException):

@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from functools import partial
 
+from forebay.errors import UNEXPECTED
 from forebay.pipelines.failure import Code, Failure
 from forebay.pipelines.model import Average, Commons, Model, Source
 from forebay.pipelines.queue import Rule
@@ -83,7 +84,7 @@ class Admitting(Model):
             return Response(error=CANCELLED)
         except Exception:
             log.exception("Serving a request to the model %r failed.", self.name)
-            return Response(error=(Code.INTERNAL, "The server failed. The cause is in its log."))
+            return Response(error=(Code.INTERNAL, UNEXPECTED))
 
     def _ended(self, request: Request, hold: Hold, task: "asyncio.Task[Response]") -> None:
         del self.running[request]

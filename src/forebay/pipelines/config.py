@@ -105,7 +105,7 @@ def prepare(config: Config, name: str, version: Path) -> None:
         raise invalid(f"{what}. Forebay runs python, onnxruntime, vllm and ensembles.")
     for path in _set_fields(config, ""):
         if not any(f"{path}.".startswith(f"{known}.") for known in HONOURED[runtime]):
-            raise invalid(f"The config sets {path}, which Forebay does not implement for a {runtime} model. Remove it.")
+            raise invalid(f"The config sets {path}, which Forebay does not implement for {runtime} models. Remove it.")
     if not config.version_policy.WhichOneof("policy_choice"):
         config.version_policy.latest.num_versions = 1
     if runtime == "ensemble":
@@ -126,7 +126,7 @@ def prepare(config: Config, name: str, version: Path) -> None:
         group.count, group.kind = group.count or 1, group.kind or group.KIND_CPU
     counts = [group.count for group in config.instance_group]
     if min(counts) < 1 or sum(counts) > (most := 1 if runtime == "vllm" else MOST_INSTANCES):
-        raise invalid(f"instance_group.count must add up to between 1 and {most} for a {runtime} model.")
+        raise invalid(f"instance_group.count must add up to between 1 and {most} for {runtime} models.")
 
 
 def check(config: Config) -> None:

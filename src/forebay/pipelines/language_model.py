@@ -44,6 +44,7 @@ SAMPLING = {
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
     *("stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
 }
+LONGEST_SAMPLING = 1 << 18
 NEUTRAL = {"best_of": 1, "length_penalty": 1, "use_beam_search": False}
 _STARTER = ThreadPoolExecutor(1, "start-model")
 
@@ -209,7 +210,9 @@ def _sampling(request: Request, scored: bool) -> FullSampling:
     try:
         if "sampling_parameters" in request.inputs:
             text = _text(request.inputs["sampling_parameters"], "sampling_parameters")
-            given = msgspec.json.decode(text[: 1 << 18], type=dict[str, Any])
+            if len(text) > LONGEST_SAMPLING:
+                raise invalid(f"sampling_parameters has over {LONGEST_SAMPLING} characters. Shorten it.")
+            given = msgspec.json.decode(text, type=dict[str, Any])
         for name, value in given.items():
             if name not in SAMPLING and value not in (None, NEUTRAL.get(name)):
                 raise invalid(f"The sampling parameter {quoted(name)} is not implemented. Leave it out.")

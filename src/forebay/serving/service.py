@@ -132,12 +132,12 @@ class Service:
                 Choice(i, request, prefix, sampling, self.prompts.tokenizer, now, prompts[i // sampling.n].style, id)
                 for i, request in enumerate(requests)
             ]
+            tables = [prompt.table for prompt in prompts]
+            generation = Generation(id, trail, choices, soft_prompt, tables, output, self._dispatcher.close)
         except BaseException:
             charge.release()
             raise
         self._next_id += count
-        tables = [prompt.table for prompt in prompts]
-        generation = Generation(id, trail, choices, soft_prompt, tables, output, self._dispatcher.close)
         self._dispatcher.sequences += generation.unfinished
         generation.lora, generation.grammar = lora, grammar
         generation.while_kept.callback(self._room.set)

@@ -22,7 +22,7 @@ SEAL, MOST_FOLDERS = "sha256", 64
 
 
 def described(path: Path) -> Path:
-    code = [source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [source.read_bytes() for source in sorted(Path(__file__).parents[1].rglob("*.py"))]
     folder = cache_folder() / "gguf" / name_for(state_of(path), code)
     with suppress(OSError):
         if (folder / SEAL).read_bytes() == _seal((folder / name).read_bytes() for name in FILES):
