@@ -223,7 +223,7 @@ def test_a_refusal_that_cannot_be_sent_does_not_keep_its_body(small):
         assert small.metric("forebay:memory_growth_bytes") < 80 << 20  # Keeping them would take 160 MiB more.
 
 
-def test_a_wait_for_memory_goes_by_priority_gets_comments_and_ends_if_the_engine_stalls(tiny):
+def test_a_wait_for_memory_goes_by_priority_and_gets_comments(tiny):
     def stream(priority):
         body = HEAVIEST | {"stream": True, "priority": priority}
         return stack.enter_context(server.http.stream("POST", "/v1/completions", json=body)).iter_lines()

@@ -14,7 +14,7 @@ import trustme
 from tests.support.repository import Folder, failure, ints, tensors
 from tests.support.server import PATIENCE, Server, until
 
-IMPATIENT = "from forebay.cli import main, server; server.IDLE_CONNECTION_SECONDS = 1.5; main()"
+IMPATIENT = "from forebay.cli import listener, main; listener.IDLE_CONNECTION_SECONDS = 1.5; main()"
 
 
 @pytest.fixture(scope="module")
