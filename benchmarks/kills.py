@@ -5,7 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from statistics import median
 from threading import Event
 
@@ -56,6 +56,10 @@ def main() -> int:
             while not done.is_set():
                 choices, pause = stream(server.endpoint, index)
                 outcomes.append((choices == right[index], pause))
+                for place, pair in enumerate(zip_longest(right[index], choices)):
+                    if pair[0] != pair[1]:
+                        report.progress(f"Stream {index}, event {place}: {pair[0]} became {pair[1]}")
+                        break
             return outcomes
 
         running = clients.map(client, range(STREAMS))
