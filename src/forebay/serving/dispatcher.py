@@ -99,10 +99,14 @@ class Dispatcher:
         self._resuming = asyncio.create_task(self._resume())
 
     async def _resume(self) -> None:
-        """Suspects go in one at a time. Those that still need room for their output go last, or none might free it."""
+        """Suspects go in first, one at a time, so that the others' prompts cannot keep one from proving itself.
+
+        Those that still need room for their output go last, or none might free it.
+        """
 
         def turn(generation: Generation) -> tuple[bool, bool, int]:
-            return not generation.admitted, self._suspended[generation].needs_trial, generation.choices[0].request.id
+            suspect = self._suspended[generation].needs_trial
+            return not generation.admitted, not suspect, generation.choices[0].request.id
 
         for generation in sorted(self._suspended, key=turn):
             if not (suspicion := self._suspended.get(generation)):
