@@ -1,5 +1,6 @@
 """`forebay serve --replicas`: this process has the port and is the gateway, and Ray Serve has the replicas."""
 
+import asyncio
 from contextlib import ExitStack
 from importlib.util import find_spec
 
@@ -17,6 +18,7 @@ from forebay.server_options import ClusterOptions
 def run(offer: Offer, doors: Doors, cluster: ClusterOptions) -> None:
     async def serve() -> None:
         await Server(listener, offer, Gateway(handle, offer)).serve([])
+        await asyncio.to_thread(deployment.close)  # Ray's router complains if its event loop ends first.
 
     if doors.grpc.grpc_port is not None:
         raise StartupError("Replicas are served over HTTP only. Leave --grpc-port out.")
@@ -30,6 +32,7 @@ def run(offer: Offer, doors: Doors, cluster: ClusterOptions) -> None:
         from forebay.cluster.deployment import deployed
         from forebay.cluster.gateway import Gateway
 
-        handle = stack.enter_context(deployed(offer, cluster.counts, doors.process))
+        deployment = stack.enter_context(ExitStack())
+        handle = deployment.enter_context(deployed(offer, cluster.counts, doors.process))
         logs.expect_requests()
         uvloop.run(serve())

@@ -111,12 +111,18 @@ class Gateway:
 
     async def _any(self, method: str) -> bool:
         """A broadcast fails whole if one replica hangs. Routed calls, made together, then spread over the others."""
+
+        async def routed() -> bool:
+            with suppress(RayError, RayServeException):
+                return bool(await self._replicas.options(method_name=method).remote())
+            return False
+
         if answers := await self._ask(method):
             return any(answers)
-        calls = [self._replicas.options(method_name=method).remote() for _ in range(3)]
+        calls = [asyncio.create_task(routed()) for _ in range(3)]
         try:
             for answer in asyncio.as_completed(calls, timeout=ASKING_SECONDS):
-                with suppress(TimeoutError, RayError, RayServeException):
+                with suppress(TimeoutError):
                     if await answer:
                         return True
             return False
