@@ -19,7 +19,7 @@ from forebay.serving.trail import TRAIL, Trail
 
 log = logging.getLogger(__name__)
 GAP_SECONDS = 0.04
-"""Between two pieces of a stream. A piece costs Ray about a millisecond, which is 30 times what a token costs us."""
+"""Between two pieces of a stream. Each is a call through Ray, which costs far more than an event does."""
 
 
 class Replica:
