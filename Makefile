@@ -18,9 +18,8 @@ lint: .venv/test-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Three workers on two cores, since tests wait a quarter of the time.
 pytest: .venv/test-installed
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 20
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 20
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Forebay needs Python 3.11 or later. Name one: make PYTHON=python3.12")'

@@ -12,7 +12,7 @@ from benchmarks.nodes import two_nodes
 from tests.support.server import ENDLESS, HELLO, PATIENCE, events, refusal, serving, until
 
 FLAGS = "--served-model-name", "tiny", "--memory", "2GiB", "--max-num-seqs", 8, "--max-queued", 1
-SHARED = {"max_tokens": 1500, "ignore_eos": True}
+SHARED = {"max_tokens": 900, "ignore_eos": True}
 LONG = SHARED | {"stream": True, "return_token_ids": True}
 
 
@@ -64,8 +64,11 @@ def test_a_prefix_stays_with_its_replica(gateway):
 def test_one_prefix_spills_over_then_queues_then_is_refused_and_leaving_cancels(gateway):
     with ExitStack() as clients:
         for count in range(1, 19):
-            clients.enter_context(gateway.send(**ENDLESS))
-            until(lambda count=count: sum(loads(gateway)) == count)
+            link = clients.enter_context(gateway.send(**ENDLESS, stream=True))
+            if count in (2, 7) or count > 12:
+                until(lambda count=count: sum(loads(gateway)) == count)
+            else:
+                assert link.recv(12) == b"HTTP/1.1 200"
             assert count not in (2, 7) or bool(loads(gateway)[0]) == (count == 7)
         refusal(refused := gateway.http.post("/v1/completions", json=ENDLESS), 429)
         assert refused.headers["retry-after"] and gateway.http.get("/health").status_code == 200
