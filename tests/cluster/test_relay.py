@@ -12,9 +12,10 @@ from forebay.cluster.hop import Call, Piece
 from forebay.cluster.relay import Relay
 from forebay.cluster.routing import prefix_key
 from forebay.doors.access import Refused
+from forebay.doors.http.answers import COMMENT
 from tests.support.server import forebay
 
-ANSWER = bytes(range(100))
+ANSWER, EVENT = bytes(range(100)), b"data: 1\n\n"
 
 
 def relayed(chance, *lives):
@@ -26,7 +27,7 @@ def relayed(chance, *lives):
         (answer, life), place = next(lives), 0
         while place < min(life, len(answer)):
             end = min(life, place + chance.randint(1, 20))
-            yield Piece(None if place else (200, []), answer[place:end], False, b"%d" % end, end >= len(answer))
+            yield Piece(None if place else (200, []), answer[place:end], b"%d" % end, end >= len(answer))
             place = end
         raise RayActorError
 
@@ -61,8 +62,8 @@ def test_it_gives_up_on_another_answer_and_on_a_request_that_kills(lives, messag
 
 def test_an_answer_that_stops_short_is_not_passed_off_as_whole():
     async def pieces(_):
-        yield Piece((200, []), b"a", False, b"", False)
-        yield Piece(None, b"", False, b"", True, broken=True)
+        yield Piece((200, []), b"a", b"", False)
+        yield Piece(None, b"", b"", True, broken=True)
 
     async def send(message):
         sent.append(message.get("more_body"))
@@ -71,6 +72,30 @@ def test_an_answer_that_stops_short_is_not_passed_off_as_whole():
     with pytest.raises(Refused, match="The server failed"):
         asyncio.run(Relay(handle, "", Call("POST", "/", b"", [], b"", "", 0, []), send).run())
     assert sent == [None, True]
+
+
+@pytest.mark.parametrize("kind", [b"text/event-stream", b"application/json"])
+@pytest.mark.parametrize("cut", range(1, len(EVENT) + 1))
+def test_a_stream_with_no_replica_gets_comments_but_only_between_events(monkeypatch, kind, cut):
+    async def dying():
+        yield Piece(start, EVENT[:cut], b"", False)
+        raise RayActorError
+
+    async def slow():
+        await asyncio.sleep(0.03)
+        yield Piece(start, EVENT, b"", False)
+        await asyncio.sleep(0.03)
+        yield Piece(None, EVENT, b"", True)
+
+    async def send(message):
+        sent.extend(message.get("body", b""))
+
+    monkeypatch.setattr("forebay.cluster.relay.KEEP_ALIVE_SECONDS", 0.005)
+    sent, start, lives = bytearray(), (200, [(b"content-type", kind)]), [slow, dying]
+    handle = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=lambda _: lives.pop()()))
+    asyncio.run(Relay(handle, "", Call("POST", "/", b"", [], b"", "", 0, []), send).run())
+    assert sent.replace(COMMENT, b"") == 2 * EVENT
+    assert sent.startswith(EVENT + (COMMENT if kind == b"text/event-stream" else EVENT))
 
 
 def test_keys_follow_long_openings_and_whole_chats():

@@ -33,16 +33,22 @@ def repository(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def gateway(tiny, nodes, repository):
     flags = "--replicas", 2, "--ray-address", nodes.address, "--model-repository", repository
+    flags += "--client-timeout", 3600  # Clients here read nothing for as long as a test takes.
     with serving(tiny, *FLAGS, *flags, **nodes.environment) as server:
         yield server
 
 
-def loads(server):
-    found = Counter()
-    for sample in server.samples():
-        if sample.name.startswith("vllm:num_requests_") and sample.labels["model_name"] == "tiny":
-            found[sample.labels["replica"]] += sample.value
-    return sorted(found.values())
+def loads(server, total):
+    """Of the two replicas, the lesser first, once they add up to that."""
+
+    def reading():
+        found = Counter()
+        for sample in server.samples():
+            if sample.name.startswith("vllm:num_requests_") and sample.labels["model_name"] == "tiny":
+                found[sample.labels["replica"]] += sample.value
+        return len(found) == 2 and found.total() == total and sorted(found.values())
+
+    return until(reading)
 
 
 def test_the_routes_are_a_servers(gateway):
@@ -66,13 +72,12 @@ def test_one_prefix_spills_over_then_queues_then_is_refused_and_leaving_cancels(
         for count in range(1, 19):
             link = clients.enter_context(gateway.send(**ENDLESS, stream=True))
             if count in (2, 7) or count > 12:
-                until(lambda count=count: sum(loads(gateway)) == count)
+                assert bool(loads(gateway, count)[0]) == (count > 2)
             else:
                 assert link.recv(12) == b"HTTP/1.1 200"
-            assert count not in (2, 7) or bool(loads(gateway)[0]) == (count == 7)
         refusal(refused := gateway.http.post("/v1/completions", json=ENDLESS), 429)
         assert refused.headers["retry-after"] and gateway.http.get("/health").status_code == 200
-    until(lambda: loads(gateway) == [0, 0])
+    assert loads(gateway, 0) == [0, 0]
 
 
 def test_a_client_that_does_not_read_holds_up_its_replicas_writer(gateway, nodes):
@@ -88,10 +93,12 @@ def test_a_client_that_does_not_read_holds_up_its_replicas_writer(gateway, nodes
     until(lambda: not held())
 
 
-def test_one_hung_replica_leaves_it_healthy(gateway, nodes):
+def test_one_hung_replica_leaves_it_healthy_and_fails_a_scrape(gateway, nodes):
     (hung := nodes.replicas()[0]).suspend()
     try:
-        assert gateway.http.get("/health").status_code == 200
+        with ThreadPoolExecutor(2) as clients:
+            health, metrics = clients.map(gateway.http.get, ["/health", "/metrics"])
+        assert health.status_code == 200 and "gave no metrics" in refusal(metrics, 503)["message"]
     finally:
         hung.resume()
 

@@ -2,7 +2,16 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.server import serving, until
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    """The shared one's cache holds the prompts of whichever tests ran before."""
+    with serving(tiny, "--threads", 1, "--memory", "1GiB") as server:
+        yield server
 
 
 def cached(server, prompt, **fields):

@@ -150,7 +150,7 @@ class Server:
         return self.post("/detokenize", tokens=self.chat(messages, max_tokens=1, **fields).prompt_token_ids)["prompt"]
 
     def samples(self):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):

@@ -113,7 +113,7 @@ class Server(uvicorn.Server):
             listener.tls,
         )
         gc.freeze()  # Later collections then look only at what requests made.
-        if offer.sizes:
+        if offer.repository.model_repository:
             log.info("Serving the repository at %s/v2", listener.url)
         if offer.model is not None:
             route = "health" if listener.doors.monitoring_only else "v1"

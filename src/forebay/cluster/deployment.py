@@ -78,8 +78,8 @@ def runtime_env() -> dict[str, Any]:
 def _share(offer: Offer, most: int) -> tuple[Offer, dict[str, Any]]:
     """By default, what lets the most replicas fit on the cluster's present nodes."""
     options, nodes = offer.options, [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    wants = options.device == "cuda" or ("cpu" not in (options.device, options.backend) and offer.model is not None)
-    gpus = int(options.device == "cuda" or (wants and any(node.get("GPU") for node in nodes)))
+    could = offer.model is not None and "cpu" not in (options.device, options.backend)
+    gpus = int(options.device == "cuda" or (could and any(node.get("GPU") for node in nodes)))
     nodes = [node for node in nodes if node.get("CPU") and node.get("GPU", 0) >= gpus]
     if not nodes and not (options.threads and options.memory and "%" not in options.memory):
         raise StartupError("The cluster has no node for a replica yet. Give --memory as a size, and --threads.")

@@ -23,17 +23,19 @@ from forebay.cluster.routing import prefix_key
 from forebay.doors.access import Kind, Refused
 from forebay.doors.front import Offer
 from forebay.doors.http.bodies import pieces
+from forebay.doors.http.connections import BUFFER
 from forebay.doors.http.guard import LIVENESS, READINESS, kind_of, route_of
 from forebay.memory.ledger import Ledger
-from forebay.memory.limits import CONNECTION, MIB, TENSOR_REQUEST
+from forebay.memory.limits import JSON_BODY, MIB, TENSOR_REQUEST
 from forebay.serving.metrics import merged
 
 ACCOUNTS = {"connections": 512 * MIB, "bodies": 512 * MIB}
-LARGEST_BODY = 8 * MIB
 BODY_COPIES = 2
 """Ours, kept until the answer has ended, and Ray's."""
 PASSED = b"content-type", b"content-encoding", b"accept-encoding", b"inference-header-content-length"
-ASKING_SECONDS = 2
+GLANCE_SECONDS, ASKING_SECONDS = 2, 8
+"""For all the replicas' health, and for an answer with no second try. Prometheus gives a scrape 10 s."""
+SILENT = f"A replica gave no metrics within {ASKING_SECONDS} s, or none is running. See `serve status`."
 UNCHANGING = "Replicas cannot be changed while they run, since a new one would lack the change. Deploy them again."
 
 
@@ -50,7 +52,7 @@ class Gateway:
         self.ledger = Ledger(ACCOUNTS, 0, None)
         self._replicas, self._offer = replicas, offer
         self._answer = replicas.options(method_name="answer", stream=True)
-        self._largest = (offer.sizes.request or TENSOR_REQUEST) if offer.sizes else LARGEST_BODY
+        self._largest = (sizes.request or TENSOR_REQUEST) if (sizes := offer.sizes) else JSON_BODY
         self._open: set[asyncio.Timeout] = set()
         self._ended = ""
 
@@ -105,8 +107,9 @@ class Gateway:
             if path in READINESS | LIVENESS:
                 return Response()
             if path == "/metrics":
-                text = generate_latest(_Collected(await self._ask("metrics")))
-                return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+                if not (metrics := await self._ask("metrics", ASKING_SECONDS)):
+                    raise Refused(503, SILENT)
+                return Response(generate_latest(_Collected(metrics)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
         return None
 
     async def _any(self, method: str) -> bool:
@@ -117,7 +120,7 @@ class Gateway:
                 return bool(await self._replicas.options(method_name=method).remote())
             return False
 
-        if answers := await self._ask(method):
+        if answers := await self._ask(method, GLANCE_SECONDS):
             return any(answers)
         calls = [asyncio.create_task(routed()) for _ in range(3)]
         try:
@@ -130,23 +133,22 @@ class Gateway:
             for call in calls:
                 call.cancel()
 
-    async def _ask(self, method: str) -> list[Any]:
+    async def _ask(self, method: str, seconds: float) -> list[Any]:
         with suppress(TimeoutError, RayError, RayServeException):
             asked = self._replicas.broadcast(method)
-            answers = await asked.results_async(timeout_s=ASKING_SECONDS, return_exceptions=True)
+            answers = await asked.results_async(timeout_s=seconds, return_exceptions=True)
             return [answer for answer in answers if not isinstance(answer, BaseException)]
         return []
 
     async def _read(self, request: Request, path: str, held: ExitStack) -> Call:
         body, account = bytearray(), self.ledger["bodies"]
-        largest = min(self._largest if path.startswith("/v2") else LARGEST_BODY, account.largest // BODY_COPIES)
+        largest = min(self._largest if path.startswith("/v2") else JSON_BODY, account.largest // BODY_COPIES)
         async for piece in pieces(request, largest, self._offer.options.client_timeout):
-            if len(body) + len(piece) > CONNECTION // 4:
+            if len(body) + len(piece) > BUFFER:
                 if not account.has_room(size := BODY_COPIES * len(piece)):
                     raise Refused(429, "Too many large requests are under way. Retry shortly.")
                 held.enter_context(await account.reserve(size))
             body += piece
         headers = [(name, value) for name, value in request.headers.raw if name in PASSED]
-        headers.append((b"content-length", b"%d" % len(body)))
         query, nonce = request.scope["query_string"], secrets.token_hex(16)
         return Call(request.method, path, query, headers, bytes(body), nonce, int(time.time()), [])

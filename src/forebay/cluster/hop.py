@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-Headers = list[tuple[bytes, bytes]]
+from forebay.doors.http.inside import Headers
+
 TRANSPORT = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # The gateway limits bodies. Ray would, to 4 MiB.
     # Without any one of these, Ray queues a stream's pieces whether or not anybody reads them.
@@ -30,7 +31,6 @@ class Piece(NamedTuple):
     """The first has the status and the headers."""
     body: bytes
     """Without comments, whose timing differs from one run to the next."""
-    commented: bool
     marks: bytes
     """Of every event that `body` is made from."""
     last: bool

@@ -6,6 +6,8 @@ compared and left out, so it never gets the halves of two different answers.
 
 import asyncio
 import hashlib
+import time
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from grpc import RpcError
@@ -16,12 +18,14 @@ from starlette.types import Send
 
 from forebay.cluster.hop import Call, Piece
 from forebay.doors.access import Refused
-from forebay.doors.http.answers import COMMENT
+from forebay.doors.http.answers import COMMENT, KEEP_ALIVE_SECONDS
 from forebay.errors import UNEXPECTED
 
 MOST_LOSSES = 3
 """Replicas that may die under a request without it getting any further. It may be what kills them."""
 RETRY_SECONDS = 0.5
+END = b"\n\n"
+"""Of an event. A piece may stop within one."""
 FULL = "Every replica is busy, and the queue is full. Retry shortly."
 LOST = f"{MOST_LOSSES} replicas in a row ended while they had this request. See their logs."
 DIFFERENT = "The request's replica ended, and another did not give the same answer so far. Send it again."
@@ -34,6 +38,7 @@ class Relay:
         """Of the answer, once it has begun."""
         self._handle, self._key, self._call, self._send = handle, key, call, send
         self._sent, self._digest = 0, hashlib.sha256()
+        self._tail, self._written = END, time.monotonic()
 
     async def run(self) -> None:
         """Raises `Refused`, perhaps after the answer has begun."""
@@ -57,8 +62,8 @@ class Relay:
         known, digest = self._sent, hashlib.sha256()
         pieces = self._handle.options(session_id=self._key).remote(self._call._replace(marks=list(self._call.marks)))
         try:
-            piece: Piece
-            async for piece in pieces:
+            while True:
+                piece = await self._patiently(anext(pieces))
                 if piece.broken:
                     raise Refused(500, UNEXPECTED)
                 await self._begin(piece)
@@ -72,13 +77,28 @@ class Relay:
                         raise Refused(503, DIFFERENT)
                 self._sent += len(body)
                 self._digest.update(body)
-                await self._write(body or COMMENT * (piece.commented and not known), piece.last)
+                await self._write(body, piece.last)
                 if piece.last:
                     return
         except BaseException:
             with suppress(Exception):
                 pieces.cancel()
             raise
+
+    async def _patiently(self, coming: Awaitable[Piece]) -> Piece:
+        """A silent stream gets its comments from here, so it has them while it has no replica too."""
+        task = asyncio.ensure_future(coming)
+        try:
+            while not task.done():
+                if (left := self._written + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                    await asyncio.wait([task], timeout=left)
+                elif self.events and self._tail == END:
+                    await self._write(COMMENT, False)
+                else:
+                    break
+            return await task
+        finally:
+            task.cancel()
 
     async def _begin(self, piece: Piece) -> None:
         if piece.start and piece.start[0] == 429:
@@ -93,3 +113,4 @@ class Relay:
     async def _write(self, body: bytes, last: bool) -> None:
         if body or last:
             await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+            self._tail, self._written = (self._tail + body[-2:])[-2:], time.monotonic()

@@ -10,9 +10,10 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message
 
-from forebay.cluster.hop import Call, Headers, Piece
+from forebay.cluster.hop import Call, Piece
 from forebay.doors.front import Front, Offer
 from forebay.doors.http.answers import COMMENT
+from forebay.doors.http.inside import Headers, ask
 from forebay.memory.limits import CONNECTION
 from forebay.server_options import ProcessOptions
 from forebay.serving.trail import TRAIL, Trail
@@ -60,12 +61,9 @@ class Replica:
 
     async def _run(self, call: Call, outbox: "_Outbox") -> None:
         TRAIL.set(outbox.trail)
-        incoming = asyncio.Queue[Message]()
-        incoming.put_nowait({"type": "http.request", "body": call.body, "more_body": False})
-        scope = {"method": call.method, "path": call.path, "query_string": call.query, "headers": call.headers}
         try:
             with await self._front.site.ledger["connections"].reserve(CONNECTION):
-                await self._front.app(scope | {"type": "http"}, incoming.get, outbox.send)
+                await ask(self._front.app, call.method, call.path, call.query, call.headers, call.body, outbox.send)
         except Exception:
             log.exception("A request failed.")
         finally:
@@ -84,7 +82,7 @@ class _Outbox:
     def __init__(self, trail: Trail) -> None:
         self.trail, self._body = trail, bytearray()
         self._start: tuple[int, Headers] | None = None
-        self._begun = self._commented = self._whole = self._closed = False
+        self._begun = self._whole = self._closed = False
         self._pieces = 0
         self._news, self._urgent, self._room = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -95,9 +93,7 @@ class _Outbox:
             self._start, self._begun = (message["status"], list(message["headers"])), True
             return
         self._whole = not message.get("more_body")
-        if (body := message.get("body", b"")) == COMMENT:
-            self._commented = True
-        else:
+        if (body := message.get("body", b"")) != COMMENT:
             self._body += body
         self._news.set()
         if len(self._body) >= CONNECTION // 2:
@@ -117,8 +113,8 @@ class _Outbox:
                     await self._urgent.wait()
         await self._news.wait()
         broken = self._closed and not self._whole
-        piece = Piece(self._start, bytes(self._body), self._commented, self.trail.take(), self._closed, broken)
-        self._start, self._commented, self._pieces = None, False, self._pieces + 1
+        piece = Piece(self._start, bytes(self._body), self.trail.take(), self._closed, broken)
+        self._start, self._pieces = None, self._pieces + 1
         for cleared in (self._body, self._news, self._urgent):
             cleared.clear()
         self._room.set()

@@ -11,6 +11,8 @@ QUEUED_CALL = 32 * KIB
 """A gRPC call that has been read, and waits in a repository's queue."""
 GRPC_CONNECTION, GRPC_BACKLOG_CALL = 32 * KIB, 16 * KIB
 """What gRPC's core holds for a connection, and for a call that it has not yet handed to us."""
+JSON_BODY = 8 * MIB
+"""The limit on a body, unless the context needs more or the budget allows less."""
 TOKENIZING = 512
 """Bytes for each byte of text. Prose takes 120, and 490 is the worst we found: a word in every byte, with offsets."""
 JSON_PARSING, PROTOBUF_PARSING = 10, 40
@@ -89,7 +91,7 @@ class Limits:
 
     @property
     def body(self) -> int:
-        wanted = max(8 * MIB, self.length * _JSON_PER_TOKEN)
+        wanted = max(JSON_BODY, self.length * _JSON_PER_TOKEN)
         return min(wanted, self._largest("bodies") // 3, self._largest("parsing") // JSON_PARSING)
 
     @property

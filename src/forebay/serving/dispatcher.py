@@ -57,7 +57,7 @@ class Dispatcher:
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds) as self._starting[generation]:
-                    while generation.unfinished and generation.digests is None:
+                    while generation.unfinished and not generation.handed_over:
                         await (self._submit(generation) if self._open.is_set() else self._open.wait())
         finally:
             del self._starting[generation]

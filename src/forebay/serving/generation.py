@@ -42,8 +42,9 @@ class Generation:
         self.unfinished = sum(not choice.finish for choice in choices)
         self.admitted = False
         """Whether it has the memory for its output."""
-        self.digests: list[bytes] | None = None
-        """Of its soft prompt and adapter, once an engine has been given it."""
+        self.handed_over = False
+        self.digests: list[bytes] = []
+        """Of the soft prompt and adapter that an engine was given with it."""
         self.suspicion: Suspicion | None = None
         self.while_running = ExitStack()
         """What it holds until the engine has been told that it is over."""

@@ -64,9 +64,9 @@ class Handover:
         if generation not in self._under_way:  # Abandoning takes a turn of the event loop to arrive.
             return []
         digests = [each.digest for each in (soft, adapter) if each]
-        if generation.digests not in (None, digests):
+        if generation.handed_over and generation.digests != digests:
             raise EngineFailure(REPLACED)
-        generation.digests = digests
+        generation.handed_over, generation.digests = True, digests
         generation.while_running.push(held.pop_all())
         return _submissions(generation, given, adapter, guidance)
 

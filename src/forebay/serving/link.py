@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 Boot = Callable[[EngineProcess, int], Awaitable[Ready]]
 """Loads the model into another process, which counts its steps from the given one. `EngineFailure` is final."""
 STALLED = "it stopped making steps"
+RESTARTING = "The engine has ended ({}), and is being restarted."
 
 
 class Link:
@@ -136,13 +137,13 @@ class Link:
         self.send([Resize(pages, min(pages, self._plan.pages))])
 
     def _on_stall(self) -> None:
-        self._outage = f"The engine has ended ({STALLED}), and is being restarted."
+        self._outage = RESTARTING.format(STALLED)
         self._engine.kill()
 
     def _let_go(self, cause: str) -> int:
         """Returns the points of blame."""
         self._engine.close()
-        self._outage = f"The engine has ended ({cause}), and is being restarted."
+        self._outage = RESTARTING.format(cause)
         self._receive(Report(applied=self._sent))  # Nothing runs any more, and nothing is owed.
         self.crashes.add(points := KILL if self._engine.killed else FAULT)
         return points

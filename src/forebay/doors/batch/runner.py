@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message
 
 from forebay.doors.batch.lines import Fault, Request
 from forebay.doors.batch.output import Output
+from forebay.doors.http.inside import ask
 from forebay.doors.openai.errors import explain
 from forebay.memory.limits import CONNECTION
 from forebay.serving.site import Site
@@ -57,8 +58,7 @@ class Runner:
 
     async def _post(self, request: Request, body: IO[bytes]) -> int:
         """Returns the status."""
-        status, incoming = 0, asyncio.Queue[Message]()
-        incoming.put_nowait({"type": "http.request", "body": request.body, "more_body": False})
+        status = 0
 
         def begin(new_status: int) -> None:
             nonlocal status
@@ -72,10 +72,8 @@ class Runner:
             else:
                 body.write(message["body"])
 
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(request.body))]
-        scope = {"type": "http", "method": "POST", "path": request.url, "query_string": b"", "headers": headers}
         try:
-            await self.app(scope, incoming.get, send)
+            await ask(self.app, "POST", request.url, b"", [(b"content-type", b"application/json")], request.body, send)
         except OSError:
             raise
         except Exception:  # As over HTTP, a bug fails only its own request.
