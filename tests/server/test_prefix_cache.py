@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.server import serving, until
+from tests.support.server import events, serving, until
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +23,15 @@ def test_a_repeated_prefix_is_cached_within_its_salt(server):
     salts = [None, None, "a", "a", "b", None]
     assert [cached(server, prompt, cache_salt=salt) for salt in salts] == [0, 128, 0, 128, 0, 128]
     assert cached(server, [*prompt[:64], *range(50)]) == 64
+
+
+def test_continuous_usage_depends_only_on_the_chunks_before_it(server):
+    """Or a stream could not go on in another replica."""
+    cached(server, prompt := list(range(5000, 5129)))
+    body = {"prompt": prompt, "n": 3, "max_tokens": 1, "stream": True}
+    response = server.http.post("/v1/completions", json=body | {"stream_options": {"continuous_usage_stats": True}})
+    usages = [event["usage"] for event in events(response.text.splitlines())]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0, 128]
 
 
 def test_a_burst_computes_its_cold_prefix_once(server):

@@ -65,21 +65,22 @@ class ChoicesAnswer(Answer):
     async def whole(self) -> Json:
         await self.generation.finished()
         choices = [self._whole_choice(choice) for choice in self.generation.choices]
-        usage = self._usage(sum(len(choice.tokens) for choice in self.generation.choices))
+        usage = self._usage(sum(len(choice.tokens) for choice in self.generation.choices), set(self.generation.choices))
         return self._head | {"object": self.whole_object, "choices": choices, "usage": usage, **self.lift(choices)}
 
     async def chunks(self, started: Awaitable[None]) -> AsyncIterator[Iterable[bytes]]:
-        options, sent = self._options, 0
+        options, sent, begun = self._options, 0, set[Choice]()
 
         def chunk(choices: list[Json]) -> Json:
             fields: Json = self._head | {"object": self.chunk_object, "choices": choices}
             if options.include_usage or options.continuous_usage_stats:
-                fields["usage"] = self._usage(sent) if options.continuous_usage_stats or not choices else None
+                fields["usage"] = self._usage(sent, begun) if options.continuous_usage_stats or not choices else None
             return fields
 
         try:
             await started
             async for event in self.generation:
+                begun.add(event.choice)
                 for opening in () if event.place else self.opening(event.choice):
                     yield [encode(chunk([opening]))]
                 sent += event.token is not None
@@ -114,16 +115,20 @@ class ChoicesAnswer(Answer):
                 fields["prompt_token_ids"] = Items(choice.prompt)
         return fields
 
-    def _usage(self, output: int) -> Json:
-        """A prompt counts once, however many choices it has, and is cached as far as none of them computed it."""
+    def _usage(self, output: int, begun: set[Choice]) -> Json:
+        """A prompt counts once, however many choices it has, and is cached as far as none of them computed it.
+
+        That counts once all have `begun`, so a chunk does not depend on how far ahead of its reader the engine is.
+        """
         choices = self.generation.choices
         groups = [choices[start : start + self._n] for start in range(0, len(choices), self._n)]
         prompt = sum(len(group[0].prompt) for group in groups)
+        cached = sum(min(choice.cached for choice in group) for group in groups if begun.issuperset(group))
         return {
             "prompt_tokens": prompt,
             "completion_tokens": output,
             "total_tokens": prompt + output,
-            "prompt_tokens_details": {"cached_tokens": sum(min(c.cached for c in group) for group in groups)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
 
