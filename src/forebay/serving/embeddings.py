@@ -31,7 +31,7 @@ async def encoder_prompts(
             )
         rules.check_ids(ids, FIELD)
         kept = Ids(ids[:keep])
-        if closed and kept:
+        if closed and kept and ids[-1] in tokenizer.special_ids:
             kept[-1] = ids[-1]
         return Prompt(kept, FIELD)
 
