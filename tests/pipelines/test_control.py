@@ -126,6 +126,7 @@ def test_versions_and_a_config_in_the_call(triton, protocol):
         ('default_model_filename: "../../echo/1/model.py"', "not a file inside"),
         ("max_batchsize: 4", "max_batchsize"),
         ("instance_group { count: 200 }", "It needs at least"),
+        ('model_warmup { batch_size: 2000000000 inputs { key: "X" value { dims: 1 zero_data: true } } }', "batch_size"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_fails_by_name(triton, config, cause):

@@ -138,8 +138,8 @@ class Launcher:
             signature.check_input(
                 name, datatype := signature.inputs[name].datatype if name in signature.inputs else "", shape
             )
-            if prod(shape) > self._commons.room.tensors.limit // 8:
-                raise invalid(f"The warm-up input {name!r} is too large for the memory budget. Shrink its dims.")
+            if prod(shape) * max(1, sample.batch_size) > self._commons.room.tensors.limit // 8:
+                raise invalid(f"The warm-up input {name!r} is too large for the budget. Shrink its dims or batch_size.")
             if given.input_data_file:
                 data = _read(configs.inside(self._source.folder / "warmup", given.input_data_file, "input_data_file"))
                 inputs[name] = tensors.Tensor(datatype, shape, tensors.Blob(data))
