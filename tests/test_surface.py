@@ -9,7 +9,8 @@ import inspect
 from pathlib import Path
 
 import forebay
-from forebay.cli import app
+from forebay.cli import app, launcher
+from forebay.options import flag
 
 COMMANDS = "serve", "chat", "batch", "plan", "bench"
 
@@ -46,6 +47,8 @@ def flags(command):
 def surface():
     parts = {name: members(getattr(forebay, name)) for name in forebay.__all__ if name != "__version__"}
     parts |= {f"forebay {command}": sorted(flags(command)) for command in COMMANDS}
+    settings = (launcher.SETTINGS | launcher.OWN_SETTINGS).items()
+    parts["text-generation-launcher"] = sorted(f"{flag(name)} = {default!r}" for name, (_, default, _) in settings)
     return [line for name, lines in parts.items() for line in (name, *(f"    {each}" for each in lines))]
 
 
