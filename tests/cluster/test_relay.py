@@ -1,12 +1,14 @@
 """What needs no cluster: routing keys, joining two replicas' answers, and refused flags."""
 
 import asyncio
+import gc
 import json
 import random
 from types import SimpleNamespace
 
 import pytest
 from ray.exceptions import RayActorError
+from ray.serve.exceptions import RequestCancelledError
 
 from forebay.cluster.hop import Call, Piece
 from forebay.cluster.relay import Relay
@@ -96,6 +98,23 @@ def test_a_stream_with_no_replica_gets_comments_but_only_between_events(monkeypa
     asyncio.run(Relay(handle, "", Call("POST", "/", b"", [], b"", "", 0, []), send).run())
     assert sent.replace(COMMENT, b"") == 2 * EVENT
     assert sent.startswith(EVENT + (COMMENT if kind == b"text/event-stream" else EVENT))
+
+
+def test_a_client_that_leaves_during_a_wait_logs_nothing(caplog):
+    async def pieces(_):
+        try:
+            yield await asyncio.Future()
+        except asyncio.CancelledError:
+            raise RequestCancelledError from None
+
+    async def leave():
+        handle = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=pieces))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(Relay(handle, "", Call("POST", "/", b"", [], b"", "", 0, []), None).run(), 0.01)
+
+    asyncio.run(leave())
+    gc.collect()
+    assert not caplog.records
 
 
 def test_keys_follow_long_openings_and_whole_chats():

@@ -98,7 +98,8 @@ class Relay:
                     break
             return await task
         finally:
-            task.cancel()
+            if task.cancel():  # Ray turns that into an error of its own, which asyncio would log if nobody took it.
+                task.add_done_callback(lambda _: task.cancelled() or task.exception())
 
     async def _begin(self, piece: Piece) -> None:
         if piece.start and piece.start[0] == 429:
