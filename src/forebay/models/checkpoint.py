@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from forebay.errors import StartupError
 from forebay.models.cache import state_of
 from forebay.models.files import shards
-from forebay.models.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, Format, Rows
+from forebay.models.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, Format, TensorData
 from forebay.models.gguf import weights as gguf_weights
 from forebay.models.json_files import read_json
 from forebay.models.ops import Tensor, plain_name
@@ -40,7 +40,7 @@ class Source(Protocol):
 
     def format_of(self, tensor: Tensor) -> Format: ...
 
-    def read(self, tensor: Tensor) -> Rows: ...
+    def read(self, tensor: Tensor) -> TensorData: ...
 
 
 class Declared:
@@ -55,7 +55,7 @@ class Declared:
     def format_of(self, tensor: Tensor) -> Format:
         return self.format
 
-    def read(self, tensor: Tensor) -> Rows:
+    def read(self, tensor: Tensor) -> TensorData:
         raise LookupError(f"{tensor.name} is only declared")
 
 
@@ -90,7 +90,7 @@ class Checkpoint:
         file, name = self._stored[tensor]
         return DTYPES[file.get_slice(name).get_dtype()]
 
-    def read(self, tensor: Tensor) -> Rows:
+    def read(self, tensor: Tensor) -> TensorData:
         file, name = self._stored[tensor]
         tied = self._second_copy if name.endswith(EMBEDDINGS) else None
         expected = _checksum(tied[0].get_tensor(tied[1])) if tied else None  # First, to hold one at a time.

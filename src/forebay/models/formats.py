@@ -53,7 +53,7 @@ class Blocks:
     """[rows, blocks, the scales and then any offset]"""
 
 
-class Rows(Protocol):
+class TensorData(Protocol):
     """A tensor that has been read. An array is one."""
 
     def __getitem__(self, rows: slice, /) -> NDArray[Any] | Blocks: ...

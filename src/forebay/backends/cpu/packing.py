@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from forebay.backends.cpu.operands import Operand
 from forebay.backends.cpu.program import Grid, Program, Team
 from forebay.backends.cpu.target import host
-from forebay.models.formats import BFLOAT16, BLOCK, Blocks, Format, Rows
+from forebay.models.formats import BFLOAT16, BLOCK, Blocks, Format, TensorData
 
 STRIP = 1 << 18
 """Weights at a time. Their copies stay in the second-level cache."""
@@ -21,7 +21,7 @@ def strip_rows(inputs: int) -> int:
     return host().padded(max(1, STRIP // inputs))
 
 
-def pack(panels: NDArray[Any], operand: Operand, matrix: Rows, team: Team) -> None:
+def pack(panels: NDArray[Any], operand: Operand, matrix: TensorData, team: Team) -> None:
     """Raises OverflowError for a weight that the format cannot hold."""
     panel, blocks, kept = host().panel, panels.shape[1], operand.format
     rows = strip_rows(blocks * BLOCK)

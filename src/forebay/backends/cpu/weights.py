@@ -16,7 +16,7 @@ from forebay.backends.cpu.program import Team
 from forebay.backends.cpu.target import host
 from forebay.errors import StartupError
 from forebay.models.checkpoint import Source
-from forebay.models.formats import BLOCK, Rows
+from forebay.models.formats import BLOCK, TensorData
 from forebay.models.ops import Linear, Tensor
 
 
@@ -116,6 +116,6 @@ class Weights:
         return Packed(weights, operand, panels, bias)
 
 
-def _spread(out: NDArray[np.float32], vector: Rows) -> None:
+def _spread(out: NDArray[np.float32], vector: TensorData) -> None:
     values = np.asarray(vector[:], np.float32).ravel()
     out.flat[: len(values)] = values

@@ -49,7 +49,7 @@ class Gain(NamedTuple):
     eps: float
 
 
-class Rows(NamedTuple):
+class RowSettings(NamedTuple):
     """The settings of rows of logits."""
 
     whole: Tensor
@@ -93,14 +93,14 @@ class Kernels(Protocol):
     def attend(self, out: Tensor, queries: Tensor, kv: Tensor, batch: Batch, tables: Tensor, layer: Attention) -> None:
         """Rows of padding are left as they are."""
 
-    def penalize(self, logits: Tensor, counts: Tensor, rows: Rows, tables: Tensor, tokens: Tensor) -> None:
+    def penalize(self, logits: Tensor, counts: Tensor, rows: RowSettings, tables: Tensor, tokens: Tensor) -> None:
         """By the `tokens` in each row's slots, except negative ones. `counts` is zero before and after."""
 
     def restrict(self, logits: Tensor, masks: Tensor) -> None:
         """A mask is a row's index, then words with a bit for each token. Finite logits without one become MASKED."""
 
-    def sample(self, tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: Rows) -> None:
+    def sample(self, tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: RowSettings) -> None:
         """From the `adjusted`, or -1 if any is not finite. A FINAL row's `logits` become those that it was drawn by."""
 
-    def score(self, records: Tensor, logits: Tensor, tokens: Tensor, rows: Rows) -> None:
+    def score(self, records: Tensor, logits: Tensor, tokens: Tensor, rows: RowSettings) -> None:
         """Records are [rows, 1 + alternatives, 2] as in `scores.py`, with a rank of 0 if the logits are not finite."""

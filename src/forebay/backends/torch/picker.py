@@ -13,7 +13,7 @@ from torch import Tensor
 from forebay.backends.protocol import Sampler
 from forebay.backends.rows import Row
 from forebay.backends.scores import LOWEST, MOST_ALTERNATIVES, MOST_FAVOUR
-from forebay.backends.torch.operands import LEAST_GAP, Kernels, Real, Rows, Whole
+from forebay.backends.torch.operands import LEAST_GAP, Kernels, Real, RowSettings, Whole
 from forebay.backends.torch.sizes import mask_words
 from forebay.backends.torch.staging import Staging
 
@@ -40,16 +40,18 @@ class Picker:
         self._penalties, self._top = False, -1
         """Of the rows last described: whether any has a penalty, and the most alternatives to score."""
 
-    def describe(self, rows: Sequence[Row], first_place: int, table_of: NDArray[np.int64]) -> Rows:
+    def describe(self, rows: Sequence[Row], first_place: int, table_of: NDArray[np.int64]) -> RowSettings:
         whole = np.array([_whole(row) for row in rows], np.int64)
         whole[:, Whole.TABLE] = table_of[whole[:, Whole.PLACE]]
         whole[:, Whole.PLACE] -= first_place
         real = np.array([_real(row.draw.sampler if row.draw else _PLAIN, self._vocab) for row in rows], np.float32)
         self._penalties = bool((real[:, Real.REPETITION :] != (1, 0, 0)).any())
         self._top = int(whole[:, Whole.TOP].max())
-        return Rows(self._staging.send(whole, self._whole), self._staging.send(real, self._real))
+        return RowSettings(self._staging.send(whole, self._whole), self._staging.send(real, self._real))
 
-    def pick(self, rows: Sequence[Row], described: Rows, page_tables: Tensor, history: Tensor) -> Callable[[], None]:
+    def pick(
+        self, rows: Sequence[Row], described: RowSettings, page_tables: Tensor, history: Tensor
+    ) -> Callable[[], None]:
         """Returns what fills in the rows' outcomes, once the device has got this far."""
         logits = adjusted = self._logits[: len(rows)]
         tokens, records = self.tokens[: len(rows)], None

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from forebay.backends.scores import LOWEST, MASKED
 from forebay.backends.torch.batch import Batch
-from forebay.backends.torch.operands import LEAST_GAP, Adaptation, Gain, Real, Rows, Whole
+from forebay.backends.torch.operands import LEAST_GAP, Adaptation, Gain, Real, RowSettings, Whole
 from forebay.backends.torch.sizes import PAGE
 from forebay.models import lora
 from forebay.models.ops import Activation, Attention
@@ -91,7 +91,7 @@ def attend(out: Tensor, queries: Tensor, kv: Tensor, batch: Batch, tables: Tenso
             out[token, :, head] = (scores.softmax(-1) @ v).transpose(0, 1).to(out)
 
 
-def penalize(logits: Tensor, counts: Tensor, rows: Rows, tables: Tensor, tokens: Tensor) -> None:
+def penalize(logits: Tensor, counts: Tensor, rows: RowSettings, tables: Tensor, tokens: Tensor) -> None:
     for row, whole, real in zip(logits, rows.whole.tolist(), rows.real.tolist(), strict=True):
         at = torch.arange(whole[Whole.POSITION] + 1)
         own = tokens[tables[whole[Whole.TABLE] + at // PAGE] * PAGE + at % PAGE]
@@ -107,7 +107,7 @@ def restrict(logits: Tensor, masks: Tensor) -> None:
         row.copy_(row.where(torch.from_numpy(bits.view(bool)), row * 0 + MASKED))
 
 
-def sample(tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: Rows) -> None:
+def sample(tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: RowSettings) -> None:
     for index, (whole, real) in enumerate(zip(rows.whole.tolist(), rows.real.tolist(), strict=True)):
         row, token = adjusted[index], whole[Whole.TOKEN]
         if token < 0 and row.isfinite().all():
@@ -124,7 +124,7 @@ def sample(tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: Rows) -> None
         tokens[index] = token
 
 
-def score(records: Tensor, logits: Tensor, tokens: Tensor, rows: Rows) -> None:
+def score(records: Tensor, logits: Tensor, tokens: Tensor, rows: RowSettings) -> None:
     for record, row, token, top in zip(
         records, logits, tokens.tolist(), rows.whole[:, Whole.TOP].tolist(), strict=True
     ):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from forebay.errors import StartupError
 from forebay.models.cache import state_of
-from forebay.models.formats import Blocks, Format, Rows
+from forebay.models.formats import Blocks, Format, TensorData
 from forebay.models.gguf.blocks import KINDS, Kind
 from forebay.models.json_files import read_json
 from forebay.models.ops import Tensor
@@ -52,7 +52,7 @@ class GgufWeights:
     def format_of(self, tensor: Tensor) -> Format:
         return KINDS[self._places[tensor.name].kind].format
 
-    def read(self, tensor: Tensor) -> Rows:
+    def read(self, tensor: Tensor) -> TensorData:
         place, order = self._places[tensor.name], np.arange(tensor.shape[0])
         size = prod(tensor.shape) // (kind := KINDS[place.kind]).weights * kind.size
         try:

@@ -14,7 +14,7 @@ from forebay.backends.torch.kernels.settings import (
     TABLE,
     setting,
 )
-from forebay.backends.torch.operands import Rows
+from forebay.backends.torch.operands import RowSettings
 from forebay.backends.torch.sizes import PAGE
 
 BLOCK = 2048
@@ -63,7 +63,7 @@ def _penalize(logits: tl.tensor, counts: tl.tensor, real: tl.tensor, vocab: int,
         tl.store(counts + at, 0, count != 0)
 
 
-def penalize(logits: Tensor, counts: Tensor, rows: Rows, tables: Tensor, tokens: Tensor) -> None:
+def penalize(logits: Tensor, counts: Tensor, rows: RowSettings, tables: Tensor, tokens: Tensor) -> None:
     count, vocab = logits.shape
     _count[(count,)](counts, *rows, tables, tokens, vocab, PAGE, BLOCK)
     _penalize[count, triton.cdiv(vocab, BLOCK)](logits, counts, rows.real, vocab, BLOCK)

@@ -19,7 +19,7 @@ from forebay.backends.torch.kernels.settings import (
     TYPICAL_P,
     setting,
 )
-from forebay.backends.torch.operands import Rows
+from forebay.backends.torch.operands import RowSettings
 
 BLOCK, WARPS = 4096, 16
 INFINITY, LN_2 = tl.constexpr(float("inf")), tl.constexpr(0.6931471805599453)
@@ -171,7 +171,7 @@ def _sample(
             tl.store(logits + tl.program_id(0) * vocab + token, x, token < vocab)
 
 
-def sample(tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: Rows) -> None:
+def sample(tokens: Tensor, logits: Tensor, adjusted: Tensor, rows: RowSettings) -> None:
     # Fusing a multiply into an add would let two sweeps round one token's distance differently.
     options = {"num_warps": WARPS, "enable_fp_fusion": False}
     _sample[(len(logits),)](tokens, logits, adjusted, *rows, logits.shape[1], BLOCK, **options)
@@ -206,6 +206,6 @@ def _score(
         tl.store(record + 2 * place + 1, (logit - top - log_mass).to(tl.int32, bitcast=True))
 
 
-def score(records: Tensor, logits: Tensor, tokens: Tensor, rows: Rows) -> None:
+def score(records: Tensor, logits: Tensor, tokens: Tensor, rows: RowSettings) -> None:
     count, vocab = logits.shape
     _score[(count,)](records, logits, tokens, rows.whole, records.stride(0), vocab, BLOCK, num_warps=WARPS)
