@@ -236,6 +236,17 @@ def test_request_ids_are_returned_and_logged(keyed):
     assert keyed.bare.get("/", headers={"long": "a" * 20_000}).headers["x-request-id"]
 
 
+def test_unlogged_grpc_calls_give_an_id_if_they_sent_one_or_failed(server):
+    with tgis.connect(server) as client:
+        ask = client.stub.ModelInfo.with_call
+        assert not ask(tgis.pb.ModelInfoRequest())[1].trailing_metadata()
+        own = ask(tgis.pb.ModelInfoRequest(), metadata=[("x-request-id", "7")])[1]
+        assert dict(own.trailing_metadata()) == {"x-request-id": "7"}
+        with pytest.raises(grpc.RpcError) as failed:
+            client.generate(prefix_id="absent")
+        assert len(dict(failed.value.trailing_metadata())["x-request-id"]) == 32
+
+
 def test_the_log_is_json_and_holds_no_prompt_or_key(keyed):
     keyed.complete(SECRET)
     keyed.http.post("/v1/completions", content=f'{{"prompt": "{SECRET}')

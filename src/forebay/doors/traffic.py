@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+import random
 import re
-import secrets
 import time
 from contextlib import suppress
 from typing import Any
@@ -16,21 +16,24 @@ ID = "x-request-id"
 STOPPING = "The server is stopping. Send the request again once it is back."
 _SANE = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
 
+_IDS = random.Random()
+"""An id is no secret, and asking the system for each would give up the GIL."""
+
 
 def new_id() -> str:
-    return secrets.token_hex(16)
+    return _IDS.randbytes(16).hex()
 
 
 class Traffic:
     """A request is the task that serves it. A context variable would also mark what it starts that outlives it."""
 
     def __init__(self, logged: bool = False) -> None:
-        self.stopping, self._logged = False, logged
+        self.stopping, self.logged = False, logged
         self.work: set[asyncio.Task[Any]] = set()
         self._ids: WeakKeyDictionary[asyncio.Task[Any], str] = WeakKeyDictionary()
 
     def identify(self, given: str) -> str:
-        id = self._ids[_task()] = given if _SANE.fullmatch(given) else new_id()
+        id = self._ids[_task()] = given if given and _SANE.fullmatch(given) else new_id()
         return id
 
     def stamp(self, record: logging.LogRecord) -> bool:
@@ -53,7 +56,7 @@ class Traffic:
             await asyncio.wait(self.work, timeout=seconds)
 
     def record(self, method: str, path: str, status: int | str, began: float) -> None:
-        if self._logged:
+        if self.logged:
             path, seconds = path[:200], round(time.monotonic() - began, 4)
             fields = {"method": method, "path": path, "status": status, "seconds": seconds}
             log.info("%s %a %s in %g s", method, path, status, seconds, extra={"fields": fields})

@@ -114,14 +114,14 @@ class Call:
 
         def look() -> None:
             nonlocal check
-            if self._ledger["messages"].waiting and not timer.expired():
+            if (left := began + self._timeout - loop.time()) <= 0 or self._ledger["messages"].waiting:
                 timer.reschedule(0)
             else:
-                check = loop.call_later(CROWDED_SECONDS, look)
+                check = loop.call_later(min(left, CROWDED_SECONDS), look)
 
-        check, began = loop.call_later(CROWDED_SECONDS, look), loop.time()
+        check, began = loop.call_later(min(self._timeout, CROWDED_SECONDS), look), loop.time()
         try:
-            async with asyncio.timeout(self._timeout) as timer:
+            async with asyncio.timeout(None) as timer:
                 return None if (data := await self.context.read()) is grpc.aio.EOF else data
         except TimeoutError:
             raise TooSlow(f"The request did not arrive within {loop.time() - began:.0f} s. Send it again.") from None

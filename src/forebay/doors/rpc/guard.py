@@ -39,11 +39,13 @@ class Guard:
 
         async def guarded(requests: object, context: Any) -> bytes | None:
             began, given, status = time.monotonic(), dict(context.invocation_metadata() or ()), "CANCELLED"
-            # Initial metadata would cost a unary call another round in gRPC's core.
-            context.set_trailing_metadata([(ID, traffic.identify(given.get(ID, "")))])
+            id = traffic.identify(given.get(ID, ""))
             try:
                 reply = await answer(given.get("authorization", ""), requests, context)
                 status = (context.code() or grpc.StatusCode.OK).name
+                # Trailing metadata costs a small call about 7%, and initial metadata a whole round in gRPC's core.
+                if status != "OK" or ID in given or traffic.logged:
+                    context.set_trailing_metadata([(ID, id)])
                 return reply
             finally:
                 traffic.record("gRPC", path, status, began)
