@@ -4,7 +4,6 @@ import hashlib
 import hmac
 import ipaddress
 from enum import Enum, auto
-from functools import lru_cache
 
 from forebay.errors import ForebayError, StartupError
 from forebay.server_options import AccessOptions
@@ -75,7 +74,6 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
-@lru_cache(maxsize=8)
 def _is_address(name: str) -> bool:
     try:
         return bool(ipaddress.ip_address(name))

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import random
 import re
+import secrets
 import time
 from contextlib import suppress
 from typing import Any
@@ -16,12 +16,9 @@ ID = "x-request-id"
 STOPPING = "The server is stopping. Send the request again once it is back."
 _SANE = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
 
-_IDS = random.Random()
-"""An id is no secret, and asking the system for each would give up the GIL."""
-
 
 def new_id() -> str:
-    return _IDS.randbytes(16).hex()
+    return secrets.token_hex(16)
 
 
 class Traffic:
@@ -33,7 +30,7 @@ class Traffic:
         self._ids: WeakKeyDictionary[asyncio.Task[Any], str] = WeakKeyDictionary()
 
     def identify(self, given: str) -> str:
-        id = self._ids[_task()] = given if given and _SANE.fullmatch(given) else new_id()
+        id = self._ids[_task()] = given if _SANE.fullmatch(given) else new_id()
         return id
 
     def stamp(self, record: logging.LogRecord) -> bool:
