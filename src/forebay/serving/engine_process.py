@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
+from forebay.children import wait_for_exit
 from forebay.engine.messages import LENGTH_BYTES, Command, Failed, Load, Measured, Ready, Report, Start, encode, frame
 from forebay.errors import StartupError
 from forebay.tether import tether
@@ -25,16 +26,21 @@ class EngineProcess:
     """Creating it starts the process, which gets on with its imports while the front finds the model."""
 
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", MODULE, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the front to handle.
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads would spin at start-up.
-            )
-        self.pid, self._signalled, self._tether = self._process.pid, False, tether(self._process.pid)
+        try:
+            self._socket, theirs = socket.socketpair()
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", MODULE, str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the front to handle.
+                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads would spin at start-up.
+                )
+            self._tether = tether(self._process.pid)
+        except OSError as error:
+            raise StartupError(f"Cannot start the engine's process: {error.strerror}. Check `ulimit -a`.") from None
+        self.pid = self._process.pid
+        self._signalled = False
         self.killed = False
         """Whether something else told it to end."""
         self._writer: asyncio.StreamWriter | None = None
@@ -67,7 +73,7 @@ class EngineProcess:
         """Pass on every report until the engine ends, then say how it did."""
         while (message := await self._receive()) is not None:
             receive(_REPORTS.decode(message))
-        return self._cause()
+        return await self._cause()
 
     def kill(self) -> None:
         """With any compiler that it has started. It holds nothing that needs saving."""
@@ -76,7 +82,14 @@ class EngineProcess:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
 
+    async def stop(self) -> None:
+        """Kill the engine and wait until it has exited, which takes as long as the system needs to free its memory."""
+        self.kill()
+        await wait_for_exit(self._process)
+        self.close()
+
     def close(self) -> None:
+        """Like `stop`, but blocking. Await `stop` first if the event loop has anything else to serve."""
         self.kill()
         self._tether.close()
         self._process.wait()
@@ -94,7 +107,7 @@ class EngineProcess:
     async def _answer(self, kind: type[T]) -> T:
         message = await self._receive()
         if message is None:
-            raise StartupError(f"The engine ended while starting ({self._cause()}).")
+            raise StartupError(f"The engine ended while starting ({await self._cause()}).")
         answer: T | Failed = msgspec.msgpack.decode(message, type=kind | Failed)
         if isinstance(answer, Failed):
             raise StartupError(answer.message)
@@ -106,8 +119,8 @@ class EngineProcess:
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
 
-    def _cause(self) -> str:
-        status = self._process.wait()
+    async def _cause(self) -> str:
+        status = await wait_for_exit(self._process)
         self.killed = -status in (signal.SIGKILL, signal.SIGTERM) and not self._signalled
         if status == -signal.SIGKILL:
             return "it was killed; if the system ran out of memory, lower --memory"

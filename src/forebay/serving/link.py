@@ -25,6 +25,7 @@ Boot = Callable[[EngineProcess, int], Awaitable[Ready]]
 """Loads the model into another process, which counts its steps from the given one. `EngineFailure` is final."""
 STALLED = "it stopped making steps"
 RESTARTING = "The engine has ended ({}), and is being restarted."
+UNLOADED = "The model has been unloaded."
 
 
 class Link:
@@ -42,6 +43,7 @@ class Link:
         self._engine, self._plan, self._boot = engine, plan, boot
         self._watchdog = Watchdog(step_seconds, self._on_stall)
         self._outage: str | None = None
+        self._stopped = False
         self._sent = self._applied = self._steps = self._next_id = self._first_id = self._loan = 0
         self._most_pages = plan.pages_with(plan.budget)
         self._settings: dict[type, Announce | Profile] = {}
@@ -116,10 +118,11 @@ class Link:
         try:
             while not self.ended:
                 cause = await self._engine.listen(self._receive)
-                await self._replace(STALLED if self._outage else cause)
+                if not self._stopped:
+                    await self._replace(STALLED if self._outage else cause)
         except Exception:
             log.exception("Handling the engine's report failed.")
-            self._let_go("an internal error")
+            await self._let_go("an internal error")
             self.end("The engine was stopped after an internal error, which is in the log. Restart Forebay.")
 
     def end(self, reason: str) -> None:
@@ -128,6 +131,12 @@ class Link:
         self._changed.set()
         for observer in self.on_end:
             observer(self.ended)
+
+    async def stop(self) -> None:
+        """End the engine for good, and wait until its memory is free. `close` then has nothing to block on."""
+        self._stopped = True
+        self.end(UNLOADED)
+        await self._engine.stop()
 
     def close(self) -> None:
         self._engine.close()
@@ -140,9 +149,9 @@ class Link:
         self._outage = RESTARTING.format(STALLED)
         self._engine.kill()
 
-    def _let_go(self, cause: str) -> int:
+    async def _let_go(self, cause: str) -> int:
         """Returns the points of blame."""
-        self._engine.close()
+        await self._engine.stop()
         self._outage = RESTARTING.format(cause)
         self._receive(Report(applied=self._sent))  # Nothing runs any more, and nothing is owed.
         self.crashes.add(points := KILL if self._engine.killed else FAULT)
@@ -150,20 +159,25 @@ class Link:
 
     async def _replace(self, cause: str) -> None:
         log.error("The engine has ended: %s.", cause)
-        points = self._let_go(cause)
+        points = await self._let_go(cause)
         for observer in self.on_crash:
             observer(points)
         while not (self.ended or self.crashes.looping):
             await asyncio.sleep(self.crashes.pause)
-            self._engine = EngineProcess()
+            if self._stopped:
+                return
             try:
+                self._engine = EngineProcess()
                 self._adopt(await self._boot(self._engine, self._steps))
                 return
             except StartupError as error:
+                if self._stopped:
+                    return
                 log.error("Restarting failed. %s", error)
-                self._let_go(cause := str(error).rstrip("."))
+                cause = str(error).rstrip(".")
+                await self._let_go(cause)
             except EngineFailure as error:
-                self._engine.close()
+                await self._engine.stop()
                 self.end(str(error))
         if not self.ended:
             self.end(

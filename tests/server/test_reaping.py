@@ -1,0 +1,83 @@
+"""Ending and replacing an engine must leave the event loop free for other models' streams."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+from unittest.mock import AsyncMock, Mock
+
+import psutil
+import pytest
+
+from forebay.children import wait_for_exit
+from forebay.engine.messages import Start
+from forebay.errors import StartupError
+from forebay.serving.engine_process import EngineProcess
+from forebay.serving.link import UNLOADED, Link
+from forebay.serving.reboot import Reboot
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    """The engine processes that get started. A blocking wait for one that has not been reaped fails the test."""
+    started = []
+
+    class NeverBlocking(subprocess.Popen):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+            started.append(self)
+
+        def wait(self, timeout=None):
+            assert self.returncode is not None, "Popen.wait() would have blocked the event loop."
+            return self.returncode
+
+    monkeypatch.setattr(subprocess, "Popen", NeverBlocking)
+    yield started
+    for process in started:
+        process.kill()
+
+
+def test_the_loop_runs_while_a_child_is_awaited():
+    async def main():
+        with subprocess.Popen([sys.executable, "-c", "exit(len(input()))"], stdin=subprocess.PIPE) as child:
+            # The child exits only if the loop runs this callback.
+            asyncio.get_running_loop().call_later(0.01, child.stdin.raw.write, b"abc\n")
+            return await wait_for_exit(child)
+
+    assert asyncio.run(main()) == 3
+
+
+def test_a_stall_a_failed_restart_and_an_unload_never_block(engines):
+    async def main():
+        third_start = asyncio.Event()
+
+        async def boot(engine, step):
+            if len(engines) == 2:
+                raise StartupError("It did not fit.")
+            third_start.set()
+            await engine.measured()
+
+        engine = EngineProcess()
+        engine._reader, engine._writer = await asyncio.open_connection(sock=engine._socket)
+        link = Link(engine, Mock(pages=1, pages_with=lambda _: 1), 0.01, boot)
+        supervising = asyncio.create_task(link.supervise())
+        link._on_stall()
+        await asyncio.wait([supervising, asyncio.create_task(third_start.wait())], return_when=asyncio.FIRST_COMPLETED)
+        await link.stop()
+        assert not any(psutil.pid_exists(process.pid) for process in engines)
+        link.close()
+        await supervising
+        return link.ended
+
+    assert asyncio.run(main()) == UNLOADED
+    assert len(engines) == 3
+
+
+def test_a_restart_builds_the_vocabulary_on_another_thread():
+    engine = AsyncMock(start=Mock())
+    engine.load.return_value.footprint.gpu = None
+    required = Start.__struct_fields__[: len(Start.__struct_fields__) - len(Start.__struct_defaults__)]
+    reboot = Reboot([None, None], None, Start(**dict.fromkeys(required)))
+    asyncio.run(reboot.boot(lambda: [threading.current_thread()], 16, engine, 0))
+    [thread] = engine.load.call_args.args[0]
+    assert thread is not threading.current_thread()
