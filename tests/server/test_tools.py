@@ -107,11 +107,9 @@ def test_trap_parallel_calls_count_up_and_a_cut_one_reports_length(server):
     assert choice.finish_reason == "length"
 
 
-def test_auto_and_none_leave_other_text_alone(thinker):
+def test_auto_leaves_other_text_alone(thinker):
     bias = {"logit_bias": {IDS["<tool_call>"]: 100}, "max_tokens": 2, "tools": [PICK]}
     assert both_ways(thinker, **bias)[0].message.content == "<tool_call>" * 2
-    [choice] = both_ways(thinker, **bias, tool_choice="none", skip_special_tokens=False)
-    assert (choice.message.content, choice.message.tool_calls) == ("<tool_call>" * 2, None)
 
 
 def test_the_prompt_is_what_transformers_makes(thinker, marked):

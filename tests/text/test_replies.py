@@ -11,9 +11,10 @@ from hypothesis import given, settings, strategies
 
 from forebay.engine.guides import SPECIAL, allows, compile_grammar, index_vocabulary
 from forebay.serving.vetter import define
+from forebay.text.dialects import dialect_of
 from forebay.text.grammars import Constraint
 from forebay.text.parser import Parser
-from forebay.text.replies import Style
+from forebay.text.replies import Calling, Style
 from forebay.text.templates import ChatTemplates
 from forebay.text.tools import read_tools
 from tests.support.tool_templates import MARKERS, TEMPLATES, THINKING, function
@@ -140,7 +141,7 @@ def test_the_end_of_the_prompt_says_whether_thinking_has_begun():
     assert read(style_of(THINKING), f"\n<think>\n{thought}\n</think>\n\n <think>") == wanted
     assert read(style_of(THINKING, eager=True), f"{thought}\n</think>\n\n <think>") == wanted
     assert read(style_of(THINKING, None), " <thin </think>") == [("content", " <thin </think>")]
-    assert style_of(THINKING, None, enable_thinking=False) is style_of(TEMPLATES["hermes"], choice="none") is None
+    assert style_of(THINKING, None, enable_thinking=False) is None
     for said, thinking in (("<think>So", "begun"), ("<think>So</think>It", "no")):
         assert BARE.expect("", {"content": said}, THINKING, None) == (thinking, None)
 
@@ -244,3 +245,46 @@ def test_a_constraint_begins_when_thinking_ends(tokens):
     assert accepts(style, "no\n</think>\n\n yes", answer) and accepts(style, "</think>yes", answer)
     assert not any(accepts(style, text, answer) for text in ("yes", "</think>no", "</think>no</think>yes"))
     assert not matcher_of(style, answer).consume_tokens(list(b"</think>no"))
+
+
+@pytest.mark.parametrize("tokens", [{}, AS_TOKENS], ids=["spelt", "tokens"])
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_tool_choice_none_keeps_the_model_from_writing_a_call(family, tokens):
+    calling = Calling.of(read_tools(TOOLS, "none", None), dialect_of(TEMPLATES[family]))
+    style, call = Style.of("possible", calling, tokens), written(TEMPLATES[family], CALLS[1:])
+    for thought in ("", "<think>\nHm.\n</think>\n\n"):
+        assert accepts(style, thought + "It is [1] <b> {so}.") and not accepts(style, thought + call)
+        assert not matcher_of(style).consume_tokens(list(f"{thought}{call}".encode()))
+        assert accepts(style, thought + '{"name": "now"}', ANSWER) and not accepts(style, thought + call, ANSWER)
+    assert read(style, '{"name": "now"}') == [("content", '{"name": "now"}')]
+
+
+TEXT, DEFINED = {"type": "string"}, {"$ref": "#/$defs/text"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (DEFINED, "75011", "75011"),
+        ({"$ref": "#/properties/first"}, "true", "true"),
+        ({"$ref": "#named"}, "1", "1"),
+        ({"allOf": [DEFINED], "description": "As pydantic 1 writes it"}, "[1]", "[1]"),
+        ({"allOf": [{"type": ["string", "integer"]}, {"minLength": 1}, TEXT]}, "1", "1"),
+        ({"anyOf": [DEFINED, {"type": "null"}]}, "75011", "75011"),
+        ({"anyOf": [DEFINED, {"type": "null"}]}, "None", None),
+        ({"anyOf": [{"not": {}}, TEXT]}, "1", "1"),
+        ({"oneOf": [TEXT, {"type": "integer"}]}, "1.5", "1.5"),
+        ({"$ref": "#/$defs/count"}, "7", 7),
+        ({"$ref": "#"}, '{"first": "a"}', {"first": "a"}),
+        ({"$ref": "#/$defs/loop"}, "7", 7),
+        ({"$ref": "#/missing"}, "7", 7),
+    ],
+)
+def test_an_xml_argument_takes_its_type_through_references_and_unions(schema, text, value):
+    definitions = {"text": TEXT | {"$anchor": "named"}, "count": {"type": "number"}, "loop": {"$ref": "#/$defs/loop"}}
+    fields = {"properties": {"first": TEXT, "it": schema}}
+    for indirect in ({}, {"$ref": "#/$defs/all"}, {"allOf": [fields]}, {"anyOf": [fields, {"required": ["other"]}]}):
+        parameters = {"properties": {"first": TEXT}} | (indirect or fields) | {"$defs": definitions | {"all": fields}}
+        style = style_of(TEMPLATES["coder"], [{"function": {"name": "f", "parameters": parameters}}])
+        [(_, arguments)] = parse(style, f"<tool_call><function=f><parameter=it>\n{text}\n</parameter></function>")
+        assert json.loads(arguments) == {"it": value}

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 THINK, END_THINK = "<think>", "</think>"
 CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
+XML_FUNCTION = "<function="
 ID_PATTERN = "[A-Za-z0-9]{9}"
 """Mistral's templates refuse any other id."""
 

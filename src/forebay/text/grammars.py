@@ -18,6 +18,8 @@ class Constraint:
     source: str
     field: str
     """What an error calls it."""
+    strict: bool = True
+    """Whether a schema's keyword that no grammar can enforce is refused. Otherwise only that keyword is relaxed."""
 
 
 @dataclass(frozen=True)

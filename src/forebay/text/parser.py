@@ -12,7 +12,7 @@ from typing import Literal
 
 import msgspec
 
-from forebay.text.dialects import ARGS, CALL_ID, END_THINK, THINK
+from forebay.text.dialects import ARGS, CALL_ID, END_THINK, THINK, XML_FUNCTION
 from forebay.text.replies import Calling, Style
 from forebay.text.scanner import SPACE, Scanner, Steps
 from forebay.text.tools import NAME, is_name
@@ -22,7 +22,7 @@ Kind = Literal["reasoning", "content", "call"]
 _NEWLINES, _IN_TAG = re.compile(r"\n+"), re.compile(r"[^<>\n]+")
 _ARGUMENTS = '"arguments"', '"parameters"'
 _KEYS = (*_ARGUMENTS, '"name"', '"type"', '"id"')
-_FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
+_END_FUNCTION, _PARAMETER, _END_PARAMETER = "</function>", "<parameter=", "</parameter>"
 # Models sometimes forget to close a parameter.
 _VALUE_ENDS = f"\n{_END_PARAMETER}", _END_PARAMETER, f"\n{_PARAMETER}", f"\n{_END_FUNCTION}"
 
@@ -74,7 +74,8 @@ class _Reply:
     def read(self) -> Steps[None]:
         scan = self.scan
         yield from self._thought()
-        if not (calling := self._style.calling):
+        calling = self._style.calling
+        if not calling or calling.forbidden:
             self._say("content", scan.release())
             yield from scan.until((), partial(self._say, "content"))
             return
@@ -101,7 +102,7 @@ class _Reply:
         """Read the calls that follow one marker, or none."""
         scan, dialect, before = self.scan, calling.dialect, self._calls
         marked = yield from scan.accept(dialect.opener)
-        if dialect.xml and (yield from scan.accept_spaced(_FUNCTION)):
+        if dialect.xml and (yield from scan.accept_spaced(XML_FUNCTION)):
             yield from self._xml_call(calling)
         elif dialect.form == "named":
             yield from self._named_call(calling)

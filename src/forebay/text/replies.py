@@ -4,10 +4,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
-from forebay.text.dialects import ARGS, CALL_ID, END_THINK, ID_PATTERN, THINK, Dialect
+from forebay.text.dialects import ARGS, CALL_ID, END_THINK, ID_PATTERN, THINK, XML_FUNCTION, Dialect
 from forebay.text.grammars import Constraint, Grammar
-from forebay.text.tools import Function, Schema, Tools
-from forebay.text.xml_values import Types, types_of
+from forebay.text.schema_document import Types
+from forebay.text.tools import Schema, Tools
+from forebay.text.xml_values import parameter_types
 
 Thinking = Literal["no", "possible", "begun"]
 _ANYTHING = "/(?s:.*)/"
@@ -30,17 +31,20 @@ class Calling:
 
     @staticmethod
     def of(tools: Tools, dialect: Dialect) -> "Calling":
-        def types(function: Function) -> dict[str, Types]:
-            properties = function.parameters.get("properties", {}) if dialect.xml else {}
-            return {name: types_of(schema) for name, schema in properties.items()}
-
         schemas = {
             function.name: _schema(function.name, function.closed(), dialect, function.field)
             for function in tools.callable
             if tools.forced or function.strict
         }
-        typed = {function.name: types(function) for function in tools.callable}
+        typed = {
+            function.name: parameter_types(function.parameters) if dialect.xml else {} for function in tools.callable
+        }
         return Calling(dialect, typed, schemas, tools.forced, tools.choice == "named", tools.parallel)
+
+    @property
+    def forbidden(self) -> bool:
+        """Whether the model has been shown tools and may call none of them."""
+        return not self.types
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,9 @@ class Style:
         calling, rules = self.calling, _Rules(self.tokens)
         if calling and calling.forced:
             body = rules.calls(calling)
-        elif calling and answer:
+        elif calling and calling.forbidden and not answer:
+            body = rules.text_without_calls(calling.dialect)
+        elif calling and not calling.forbidden and answer:
             body = f"{rules.calls(calling)} | {rules.part(answer)}"
         elif calling and calling.schemas:
             body = rules.text_or_calls(calling)
@@ -111,9 +117,20 @@ class _Rules:
     def text_or_calls(self, calling: Calling) -> str:
         opener = calling.dialect.opener
         if calling.dialect.form == "bare":
-            self.lines.append(rf"PROSE: /\s*[^{{\s](?s:.*)/ & {self._without(opener)}")
-            return f"PROSE? | {self.calls(calling)}"
+            return f"{self.text_without_calls(calling.dialect)} | {self.calls(calling)}"
         return f"{self._without(opener)}? | {self._through(opener)} {self._after_opener(calling)}"
+
+    def text_without_calls(self, dialect: Dialect) -> str:
+        """Text with none of the dialect's markers. Where a call needs no marker, the text may not open an object."""
+        conditions = [self._without(marker) for marker in dialect.markers]
+        if dialect.xml:
+            conditions.append(self._without(XML_FUNCTION))
+        if dialect.form == "bare":
+            conditions.append(r"/\s*[^{\s](?s:.*)/")
+            if END_THINK in self._tokens:  # The parser would look for a call after a thought that is spelt out.
+                conditions.append(self._without(END_THINK))
+        self.lines.append("PROSE: " + " & ".join(conditions))
+        return "PROSE?"
 
     def _after_opener(self, calling: Calling) -> str:
         dialect, opener = calling.dialect, self._marker(calling.dialect.opener)
