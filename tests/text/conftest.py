@@ -1,8 +1,9 @@
-"""Each kind of tokenizer, beside transformers' reading of the same folder."""
+"""Each kind of tokenizer, beside the tokenizers library's and transformers' readings of the same folder."""
 
 from dataclasses import dataclass
 
 import pytest
+import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from forebay.text.tokenizer import Tokenizer
@@ -15,10 +16,12 @@ class Pair:
     name: str
     ours: Tokenizer
     theirs: PreTrainedTokenizerBase
+    library: tokenizers.Tokenizer
 
 
 @pytest.fixture(scope="session", params=[*HUB, *BUILT])
 def pair(request, tmp_path_factory) -> Pair:
     name = request.param
     folder = hub_folder(HUB[name]) if name in HUB else BUILT[name](tmp_path_factory.mktemp(name))
-    return Pair(name, Tokenizer(folder), AutoTokenizer.from_pretrained(folder))
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return Pair(name, Tokenizer(folder), AutoTokenizer.from_pretrained(folder), library)

@@ -66,7 +66,9 @@ def write_folder(folder: Path, backend: tokenizers.Tokenizer, model_type: str = 
 
 BUILT = {
     "llama2": lambda folder: write_folder(folder, sentencepiece(), tokenizer_class="LlamaTokenizer"),
-    "mistral": lambda folder: write_folder(folder, sentencepiece(True), "mistral", tokenizer_class="LlamaTokenizer"),
+    "mistral": lambda folder: write_folder(
+        folder, sentencepiece(True), "mistral", tokenizer_class="LlamaTokenizer", unk_token="<unk>"
+    ),
     "metaspace": lambda folder: write_folder(folder, sentencepiece(True, byte_fallback=False)),
     "llama3": lambda folder: write_folder(folder, byte_level()),
 }

@@ -31,11 +31,20 @@ def assert_folder_agrees(folder):
     assert (ours.size, ours.eos_token_id) == (len(theirs), theirs.eos_token_id)
 
 
+def assert_library_agrees(ours, library, text):
+    for add in (False, True):
+        ids = ours.encode(text, add_special_tokens=add)
+        assert ids == library.encode(text, add_special_tokens=add).ids
+        for skip in (False, True):
+            assert ours.decode(ids, skip) == library.decode(ids, skip_special_tokens=skip)
+
+
 @SEEDED
 @given(text=TEXTS)
 @example(text="Steps:\n\n1.  2 cups")
-def test_ids_and_text_equal_transformers(pair, text):
-    assert_agree(pair.ours, pair.theirs, text)
+@example(text="a = [\n    1,\n    22,\n]")
+def test_ids_and_text_equal_the_tokenizers_librarys(pair, text):
+    assert_library_agrees(pair.ours, pair.library, text)
 
 
 def test_special_tokens_and_size_equal_transformers(pair):
@@ -54,9 +63,6 @@ def test_special_tokens_and_size_equal_transformers(pair):
         {"added_tokens_decoder": {"999": NEW}, "eos_token": "<new>"},
         {"bos_token": None, "eos_token": None},
         {"split_special_tokens": True},
-        {"tokenizer_class": "LlamaTokenizerFast", "legacy": True},
-        {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False},
-        {"tokenizer_class": "LlamaTokenizer", "model_type": "mistral"},
     ],
     ids=str,
 )
@@ -64,12 +70,26 @@ def test_settings_count_as_in_transformers(tmp_path, build, config):
     assert_folder_agrees(write_folder(tmp_path, build(), **config))
 
 
-def test_the_gpt2_class_counts_as_in_transformers(tmp_path):
-    assert_folder_agrees(write_folder(tmp_path, byte_level(), tokenizer_class="GPT2Tokenizer", add_prefix_space=True))
+@pytest.mark.parametrize("build", [sentencepiece, byte_level])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True},
+        {"tokenizer_class": "LlamaTokenizerFast", "legacy": True},
+        {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False},
+        {"added_tokens_decoder": {"2": NEW | {"content": "</s>"}}},
+    ],
+    ids=str,
+)
+def test_no_setting_overrules_tokenizer_json(tmp_path, build, config):
+    library = build()
+    assert_library_agrees(Tokenizer(write_folder(tmp_path, library, **config)), library, "the </s> water<s>flows  12")
 
 
 def test_qwen_has_its_default_special_tokens(tmp_path):
-    write_folder(tmp_path, byte_level(), "qwen2", tokenizer_class="Qwen2Tokenizer")
+    backend = byte_level()
+    backend.add_special_tokens(["<|endoftext|>"])
+    write_folder(tmp_path, backend, "qwen2", tokenizer_class="Qwen2Tokenizer")
     assert Tokenizer(tmp_path).special_tokens == AutoTokenizer.from_pretrained(tmp_path).special_tokens_map
 
 

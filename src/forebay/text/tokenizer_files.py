@@ -1,14 +1,14 @@
-"""Builds a `tokenizers.Tokenizer` from a model folder, so that it gives the ids that transformers' AutoTokenizer gives.
+"""Loads a model folder's tokenizer.json, which alone decides how text is split.
 
-tokenizer.json is not the whole story: the files beside it declare more tokens, and the tokenizer class that they name
-overrules parts of it. Their add_bos_token and add_eos_token count for nothing, here as there: the post-processor in
-tokenizer.json decides.
+The files beside it name the special tokens, and may declare tokens that it lacks. Their tokenizer_class, legacy,
+add_prefix_space, add_bos_token and add_eos_token change no ids. transformers rebuilds some tokenizers from the class,
+which drops steps that the model was trained with, such as SmolLM2's splitting of digits.
 """
 
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models
 
 from forebay.errors import StartupError
 from forebay.models.json_files import read_settings
@@ -32,10 +32,8 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     if "added_tokens_decoder" not in settings:
         settings |= read_settings(folder / "special_tokens_map.json")
     try:
-        class_name = _class_name(tokenizer, settings, read_settings(folder / "config.json"))
-        _apply_class(tokenizer, class_name, settings)
-        named = _named_tokens(_DEFAULT_TOKENS.get(class_name, {}) | settings)
-        _add_tokens(tokenizer, _numbered_tokens(tokenizer, settings, folder), named, settings)
+        named = _named_tokens(_default_tokens(tokenizer, settings, read_settings(folder / "config.json")) | settings)
+        _add_tokens(tokenizer, _numbered_tokens(settings, folder), named, settings)
         tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(
@@ -62,32 +60,12 @@ def _parse(path: Path) -> Tokenizer:
     return tokenizer
 
 
-def _class_name(tokenizer: Tokenizer, settings: dict[str, Any], model: dict[str, Any]) -> str:
-    """The class that AutoTokenizer would choose; empty where it distrusts the one declared."""
-    model_type = model.get("model_type", "")
-    declared = settings.get("tokenizer_class") or model.get("tokenizer_class") or _CLASS_OF_MODEL.get(model_type, "")
-    name: str = declared.removesuffix("Fast")
-    if model_type in ("mistral", "phi3") or (
-        name == "LlamaTokenizer" and isinstance(tokenizer.decoder, decoders.ByteLevel)
-    ):
-        return ""
-    return name
-
-
-def _apply_class(tokenizer: Tokenizer, class_name: str, settings: dict[str, Any]) -> None:
-    """These two classes keep the vocabulary and merges of tokenizer.json, but split text in their own way."""
-    prefix_space = settings.get("add_prefix_space")
-    if class_name == "GPT2Tokenizer":
-        tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    elif class_name == "LlamaTokenizer":
-        scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
-        strip = decoders.Strip(" ", left=0 if scheme == "never" else 1)
-        tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        tokenizer.decoder = decoders.Sequence(
-            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), strip]
-        )
+def _default_tokens(tokenizer: Tokenizer, settings: dict[str, Any], model: dict[str, Any]) -> dict[str, str]:
+    """The special tokens that a folder may leave unnamed, because its tokenizer class in transformers names them."""
+    declared = settings.get("tokenizer_class") or model.get("tokenizer_class")
+    class_name = declared or _CLASS_OF_MODEL.get(model.get("model_type", ""), "")
+    defaults = _DEFAULT_TOKENS.get(class_name.removesuffix("Fast"), {})
+    return {name: token for name, token in defaults.items() if tokenizer.token_to_id(token) is not None}
 
 
 def _token(entry: str | dict[str, Any], **flags: bool) -> AddedToken:
@@ -103,13 +81,12 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, AddedToken]:
     return {name: _token(entry, special=True) for name, entry in entries.items() if isinstance(entry, str | dict)}
 
 
-def _numbered_tokens(tokenizer: Tokenizer, settings: dict[str, Any], folder: Path) -> dict[int, AddedToken]:
+def _numbered_tokens(settings: dict[str, Any], folder: Path) -> dict[int, AddedToken]:
     if "added_tokens_decoder" in settings:
         return {int(number): _token(entry) for number, entry in settings["added_tokens_decoder"].items()}
     special = {token.content for token in _unnamed_tokens(settings)}
     listed = read_settings(folder / "added_tokens.json")
-    tokens = {number: _token(text, special=text in special) for text, number in listed.items()}
-    return tokens | dict(tokenizer.get_added_tokens_decoder())
+    return {number: _token(text, special=text in special) for text, number in listed.items()}
 
 
 def _unnamed_tokens(settings: dict[str, Any]) -> list[AddedToken]:
@@ -120,12 +97,15 @@ def _unnamed_tokens(settings: dict[str, Any]) -> list[AddedToken]:
 def _add_tokens(
     tokenizer: Tokenizer, numbered: dict[int, AddedToken], named: dict[str, AddedToken], settings: dict[str, Any]
 ) -> None:
+    in_file = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     tokens = [numbered[number] for number in sorted(numbered)]
-    has_name = {token.content for token in named.values()}
+    special = {token.content for token in (*named.values(), *tokens) if token.special}
+    tokens += [*in_file.values(), *named.values(), *_unnamed_tokens(settings)]
+    # The first declaration of a token decides how it is matched, unless tokenizer.json has one.
+    declared: dict[str, AddedToken] = {}
     for token in tokens:
-        if token.content in has_name:
+        declared.setdefault(token.content, in_file.get(token.content, token))
+    for token in declared.values():
+        if token.content in special:
             token.special = True
-    # Adding a token again would overwrite the flags of its fuller declaration.
-    known = {token.content for token in (*tokens, *tokenizer.get_added_tokens_decoder().values())}
-    tokens += [token for token in (*named.values(), *_unnamed_tokens(settings)) if token.content not in known]
-    tokenizer.add_tokens(tokens)
+    tokenizer.add_tokens(list(declared.values()))
