@@ -71,3 +71,10 @@ def test_min_tokens_masks_eos_and_stop_ids(server, token):
 def test_every_eos_of_the_generation_config_and_the_tokenizer_stops(narrow, token):
     assert narrow.ids(logit_bias={token: 100}) == [token]
     assert narrow.ids(logit_bias={token: 100}, ignore_eos=True, max_tokens=3) == [token] * 3
+
+
+def test_a_stop_string_may_spell_a_special_token(smol):
+    prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>"
+    assert outcome(smol, prompt, stop="<|im_start|>") == ("\n", "stop", "<|im_start|>")
+    assert outcome(smol, prompt, stop="<|im_start|>", include_stop_str_in_output=True)[0] == "\n<|im_start|>"
+    assert outcome(smol, prompt, stop="<|im_start|>nobody", max_tokens=4) == outcome(smol, prompt, max_tokens=4)

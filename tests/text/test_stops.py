@@ -1,3 +1,6 @@
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -44,3 +47,17 @@ def test_the_most_and_longest_stops():
     finder = StopStrings(stops, include_in_output=False)
     assert "".join(map(finder.push, "a" * 1500 + "63 and on")) == "a" * 478
     assert finder.matched == stops[63]
+
+
+@pytest.mark.parametrize("include", [False, True])
+def test_a_skipped_token_counts_in_a_stop_and_shows_only_as_part_of_one(include):
+    chance = random.Random(0)
+    for _ in range(2000):
+        pieces = chance.choices(["a", "b", "<s>"], k=8)
+        stop = "".join(chance.choices(["a", "b", "<s>"], k=chance.randint(1, 3)))
+        stops = StopStrings([stop], include)
+        output = "".join(stops.push_hidden(piece) if piece == "<s>" else stops.push(piece) for piece in pieces)
+        searched = "".join(piece for piece in pieces if piece != "<s>" or piece in stop)
+        before, found, _ = searched.partition(stop)
+        assert output + stops.flush() == before.replace("<s>", "") + (found if include else "")
+        assert stops.matched == (found or None)

@@ -168,7 +168,7 @@ class Reader:
             event.token = choice.tokens[self.count]
             self.count += 1
             if cut != "stop" or choice.sampling.include_stop_token_in_output:
-                self._add(event, self._detokenizer.push(event.token), cut)
+                self._add_token(event, event.token, cut)
         if cut and self.stops.matched is None:
             self._add(event, self._detokenizer.flush(), cut)
             event.text += self.stops.flush()
@@ -177,11 +177,19 @@ class Reader:
             event.parsed = self._parser.push(event.text, self.done)
         return event
 
+    def _add_token(self, event: Event, token: int, cut: Cut | None) -> None:
+        if self._detokenizer.skips(token):
+            event.text += self.stops.push_hidden(self._choice.tokenizer.piece(token), self._stops_count(cut))
+        self._add(event, self._detokenizer.push(token), cut)
+
     def _add(self, event: Event, text: str, cut: Cut | None) -> None:
-        sampling = self._choice.sampling
-        past = self.count - sampling.min_tokens
-        active = past >= 0 and not cut if sampling.limits_first else past > 0
         self._length += len(text)
-        event.text += self.stops.push(text, active)
+        event.text += self.stops.push(text, self._stops_count(cut))
         if self.stops.matched is not None:
             event.finish = "stop"
+
+    def _stops_count(self, cut: Cut | None) -> bool:
+        """Whether a stop string may end in the token that was just read."""
+        sampling = self._choice.sampling
+        past = self.count - sampling.min_tokens
+        return past >= 0 and not cut if sampling.limits_first else past > 0

@@ -44,8 +44,12 @@ class Detokenizer:
         """Ends the stream. An unfinished character comes out as U+FFFD."""
         return self._without_remnant(self._utf8.decode(b"", final=True))
 
+    def skips(self, token: int) -> bool:
+        """Whether the token is a special one that adds no text."""
+        return token in self._skipped and token not in self._kept
+
     def _bytes(self, token: int) -> bytes:
-        return b"" if token in self._skipped and token not in self._kept else self._tokenizer.token_bytes(token)
+        return b"" if self.skips(token) else self._tokenizer.token_bytes(token)
 
     def _without_remnant(self, text: str) -> str:
         if text:
