@@ -1,7 +1,7 @@
 """Request bodies, and their translation. Null is the same as leaving a field out, and unknown fields are ignored."""
 
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,6 +18,11 @@ Schema = dict[str, Any] | bool | str
 Constraints = dict[str, tuple[str, object]]
 """For each field that asks for one, its name in FullSampling and its value."""
 
+# A request that lists llama.cpp's default samplers asks for no more than one that leaves the field out.
+_LLAMA_CPP_DEFAULT_SAMPLERS = (
+    ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+    ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+)
 # Fields that would change the answer and are not implemented, with the values that ask for nothing.
 UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
@@ -36,7 +41,50 @@ UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
+    "moderation": (),
+    "verbosity": ("medium",),
+    # vLLM
+    "include_reasoning": (True,),
+    "logprob_token_ids": ([],),
+    "repetition_detection": (),
+    "thinking_token_budget": (-1,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+    # llama.cpp. Settings such as mirostat_tau and dry_base do nothing while their sampler is off, so they may pass.
+    "adaptive_target": (-1,),
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "grammar_lazy": (False,),
+    "lora": ([],),
+    "min_keep": (0, 1),
+    "mirostat": (0,),
+    "n_cmpl": (1,),
+    "n_indent": (0,),
+    "n_probs": (0,),
+    "post_sampling_probs": (False,),
+    "reasoning_budget_tokens": (-1,),
+    "reasoning_format": ("auto", "deepseek"),
+    "samplers": ([], "", *_LLAMA_CPP_DEFAULT_SAMPLERS),
+    "t_max_predict_ms": (0, -1),
+    "tfs_z": (1,),
+    "thinking_budget_tokens": (-1,),
+    "top_n_sigma": (0, -1),
+    "xtc_probability": (0,),
+    # Other servers, whose fields clients that are written for several of them send too.
+    "do_sample": (True,),
+    "ebnf": ("",),
+    "mirostat_mode": (0,),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "regex": ("",),
+    "stop_regex": ("", []),
+    "system": ("",),
+    "top_a": (0,),
 }
+SYNONYMS = {"repeat_penalty": "repetition_penalty", "min_new_tokens": "min_tokens", "stop_sequences": "stop"}
+"""Other servers' names for fields of Sampling."""
+# A body's fields of these four names are refused or are read as constraints, so they are not copied.
+_SAMPLING_FIELDS = {field.name for field in fields(Sampling)} - {"lora", "regex", "json_schema", "grammar"}
 if TYPE_CHECKING:
     _Unimplemented = Struct
 else:
@@ -50,11 +98,13 @@ def refuse(name: str, value: object, *harmless: object) -> None:
 
 def schema_format(name: str, kind: str, schema: Schema | None) -> Constraints:
     match kind:
-        case "text":
+        case "text" if schema is None:
             return {}
-        case "json_object":
+        case "text":
+            raise InvalidRequest(f"{name} has a schema, but its type is text. Set the type to json_schema.", name)
+        case "json_object" if schema is None or schema == {}:
             return {name: ("json_schema", {"type": "object"})}
-        case "json_schema" if schema is not None:
+        case "json_object" | "json_schema" if schema is not None:
             return {name: ("json_schema", schema)}
         case "json_schema":
             raise InvalidRequest(f"{name} has type json_schema, but no schema. Add one.", name)
@@ -71,6 +121,19 @@ class Body(_Unimplemented, kw_only=True):
             refuse(name, getattr(self, name), *harmless)
 
 
+class Reasoning(Struct):
+    effort: str | None = None
+    summary: str | None = None
+    enabled: bool | None = None
+    exclude: bool | None = None
+    max_tokens: int | None = None
+
+
+class ThinkingSwitch(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+
+
 class Prompted(Body, kw_only=True):
     """The fields that shape a prompt."""
 
@@ -81,21 +144,40 @@ class Prompted(Body, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Any = None
     reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+    enable_thinking: bool | None = None
+    thinking: ThinkingSwitch | bool | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: Choice | None = None
     parallel_tool_calls: bool | None = None
 
     def effort(self) -> str | None:
-        return self.reasoning_effort
+        return (self.reasoning and self.reasoning.effort) or self.reasoning_effort
+
+    def wants_thinking(self) -> bool | None:
+        """What the first of the fields that turn thinking on or off says, if the request has any."""
+        thinking = self.thinking.type != "disabled" if isinstance(self.thinking, ThinkingSwitch) else self.thinking
+        switches = (self.enable_thinking, thinking, self.reasoning.enabled if self.reasoning else None)
+        return False if self.effort() == "none" else next((on for on in switches if on is not None), None)
+
+    def refuse_unimplemented(self) -> None:
+        super().refuse_unimplemented()
+        if self.reasoning:
+            refuse("reasoning.max_tokens", self.reasoning.max_tokens)
+            refuse("reasoning.exclude", self.reasoning.exclude, False)
+        if isinstance(self.thinking, ThinkingSwitch):
+            refuse("thinking.budget_tokens", self.thinking.budget_tokens)
 
     def offer(self) -> tuple[list[dict[str, Any]] | None, Choice | None]:
         """tools and tool_choice, as a chat spells them."""
         return self.tools, self.tool_choice
 
     def chat(self, messages: list[Turn]) -> Chat:
-        variables: dict[str, Any] = {"documents": self.documents, "reasoning_effort": self.effort()}
-        if self.effort() == "none":
-            variables["enable_thinking"] = False
+        variables = {
+            "documents": self.documents,
+            "reasoning_effort": self.effort(),
+            "enable_thinking": self.wants_thinking(),
+        }
         return Chat(
             as_messages(messages),
             add_generation_prompt=self.add_generation_prompt is not False,
@@ -119,6 +201,14 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: str
     json_schema: NamedSchema | None = None
+    schema: Schema | None = None
+    """Where llama.cpp's clients put it."""
+
+    def given_schema(self) -> Schema | None:
+        nested = self.json_schema.schema if self.json_schema else None
+        if nested is not None and self.schema not in (None, nested):
+            raise InvalidRequest("response_format has two different schemas. Leave one out.", "response_format")
+        return self.schema if nested is None else nested
 
 
 class StructuredOutputs(Struct):
@@ -134,7 +224,11 @@ class Generate(Prompted, kw_only=True):
     best_of: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: Annotated[int, Meta(ge=0)] | None = None
+    max_new_tokens: Annotated[int, Meta(ge=0)] | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    n_predict: Annotated[int, Meta(ge=-2)] | None = None
     min_tokens: int | None = None
+    min_new_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -142,10 +236,13 @@ class Generate(Prompted, kw_only=True):
     typical_p: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     stop: str | list[str] | None = None
+    stop_sequences: list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -164,21 +261,26 @@ class Generate(Prompted, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    json_schema: Schema | None = None
+    grammar: str | None = None
 
     def sampling(self) -> FullSampling:
         if self.best_of not in (None, self.n or 1):
             raise InvalidRequest("Forebay does not implement best_of. Leave it out, or make it equal n.", "best_of")
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequest("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
-        settings: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Sampling)}
+        settings: dict[str, Any] = {name: getattr(self, name, None) for name in _SAMPLING_FIELDS}
         settings |= self.settings() | {"include_stop_token_in_output": self.include_stop_str_in_output}
-        if self.max_completion_tokens is not None:
-            settings["max_tokens"] = self.max_completion_tokens
-        if settings["max_tokens"] == 0 and not self.echo:
-            name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-            raise InvalidRequest(f"{name} must be at least 1, unless a completion has echo set.", name)
+        settings["max_tokens"] = self._token_limit()
         if isinstance(self.stop, str):
             settings["stop"] = [self.stop] if self.stop else []
+        self._apply_synonyms(settings)
+        penalized = settings["repetition_penalty"] not in (None, 1) or self.frequency_penalty or self.presence_penalty
+        if penalized and self.repeat_last_n not in (None, -1):
+            raise InvalidRequest(
+                "Forebay does not implement repeat_last_n: penalties have no window. Leave it out, or set it to -1.",
+                "repeat_last_n",
+            )
         if len(constraints := self.constraints()) > 1:
             first, second, *_ = constraints
             raise InvalidRequest(f"{first} and {second} both constrain the output. Leave one out.", second)
@@ -188,7 +290,27 @@ class Generate(Prompted, kw_only=True):
 
     def settings(self) -> dict[str, Any]:
         """Those of Sampling's fields that each API spells in its own way."""
-        raise NotImplementedError
+        return {}
+
+    def _token_limit(self) -> int | None:
+        """The lowest of the limits that are given, except that max_completion_tokens replaces max_tokens."""
+        standard = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        limits = {name: getattr(self, name) for name in (standard, "max_output_tokens", "max_new_tokens")}
+        if self.n_predict is not None and self.n_predict >= 0:  # A negative n_predict means no limit.
+            limits["n_predict"] = self.n_predict
+        for name, limit in limits.items():
+            if limit == 0 and not self.echo:
+                raise InvalidRequest(f"{name} must be at least 1, unless a completion has echo set.", name)
+        return min((limit for limit in limits.values() if limit is not None), default=None)
+
+    def _apply_synonyms(self, settings: dict[str, Any]) -> None:
+        for synonym, name in SYNONYMS.items():
+            value = getattr(self, synonym)
+            if value is None or value == []:
+                continue
+            if settings[name] not in (None, [], value):
+                raise InvalidRequest(f"{synonym} is another name for {name}, but they differ. Leave one out.", synonym)
+            settings[name] = value
 
     def constraints(self) -> Constraints:
         for name, value in (self.structured_outputs or {}).items():
@@ -200,12 +322,14 @@ class Generate(Prompted, kw_only=True):
             raise invalid_field(error, within="structured_outputs") from None
         asked: Constraints = {}
         if format := self.response_format:
-            asked |= schema_format("response_format", format.type, (format.json_schema or NamedSchema()).schema)
+            asked |= schema_format("response_format", format.type, format.given_schema())
         if options.json_object:
             asked |= schema_format("structured_outputs.json_object", "json_object", None)
         for name, kind in {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}.items():
             asked[f"structured_outputs.{name}"] = kind, getattr(options, name)
             asked[f"guided_{name}"] = kind, getattr(self, f"guided_{name}")
+        asked["json_schema"] = "json_schema", self.json_schema
+        asked["grammar"] = "grammar", self.grammar or None  # llama.cpp's clients send "" for no grammar.
         return {name: (kind, value) for name, (kind, value) in asked.items() if value is not None}
 
 

@@ -1,8 +1,8 @@
 """The body of /v1/responses, as the chat that it amounts to. Nothing is stored, so all that refers back is refused."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from forebay.doors.openai.requests import Constraints, Generate, Schema, refuse, schema_format
 from forebay.errors import InvalidRequest
@@ -18,7 +18,6 @@ REFUSED: dict[str, tuple[object, ...]] = {
     "background": (False,),
     "prompt": (),
     "context_management": ([],),
-    "moderation": (),
     "max_tool_calls": (),
     "truncation": ("disabled",),
     "include": ([], ["reasoning.encrypted_content"]),  # Reasoning comes in the clear, and can be sent back so.
@@ -54,17 +53,10 @@ class TextOptions(Struct):
     verbosity: str | None = None
 
 
-class Reasoning(Struct):
-    effort: str | None = None
-    summary: str | None = None
-
-
 class CreateResponse(Generate, kw_only=True):
     input: str | list[Item]
     instructions: str | None = None
-    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     text: TextOptions | None = None
-    reasoning: Reasoning | None = None
     metadata: dict[str, str] | None = None
     previous_response_id: Any = None
     conversation: Any = None
@@ -72,7 +64,6 @@ class CreateResponse(Generate, kw_only=True):
     background: Any = None
     prompt: Any = None
     context_management: Any = None
-    moderation: Any = None
     max_tool_calls: Any = None
     truncation: Any = None
     include: Any = None
@@ -85,15 +76,9 @@ class CreateResponse(Generate, kw_only=True):
         refuse("text.verbosity", self.text and self.text.verbosity, "medium")
         refuse("reasoning.summary", self.reasoning and self.reasoning.summary, "auto")
 
-    def settings(self) -> dict[str, Any]:
-        return {} if self.max_output_tokens is None else {"max_tokens": self.max_output_tokens}
-
     def constraints(self) -> Constraints:
         format = self.text and self.text.format
         return super().constraints() | (schema_format("text.format", format.type, format.schema) if format else {})
-
-    def effort(self) -> str | None:
-        return (self.reasoning and self.reasoning.effort) or self.reasoning_effort
 
     def offer(self) -> tuple[list[dict[str, Any]] | None, Choice | None]:
         def nested(flat: dict[str, Any]) -> dict[str, Any]:
