@@ -21,7 +21,7 @@ class Holdings:
         self._loras: set[int] = set()
         self._grammars: dict[int, Future[LLMatcher]] = {}
         self._compiled: deque[tuple[int, str]] = deque()
-        self._compilers = ThreadPoolExecutor(2, "grammars")  # So that a large one holds up no other.
+        self._compilers = ThreadPoolExecutor(2, "grammars")  # The front sends one slow grammar at a time.
 
     def apply(self, command: Holding) -> None:
         match command:
@@ -39,8 +39,9 @@ class Holdings:
                 self._backend.drop_lora(id)
             case Drop(id):
                 self._rows.pop(id, None)
-                if grammar := self._grammars.pop(id, None):
-                    grammar.cancel()
+                grammar = self._grammars.pop(id, None)
+                if grammar and grammar.cancel():  # The front waits for a report of every grammar that it sent.
+                    self._compiled.append((id, ""))
 
     def rows(self, request: Submit) -> Rows | None:
         return self._rows[request.embeddings.id] if request.embeddings else None

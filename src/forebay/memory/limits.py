@@ -23,6 +23,8 @@ TEXT_PER_TOKEN = 8
 CONCURRENT_MESSAGES = 16
 VETTER, QUICK_VETTING = 20 * MIB, 6 * MIB
 """A process that tries grammars, and what the quick one of the two may take for each."""
+MIN_PATIENT_VETTING = 26 * MIB
+"""128 tools of ten parameters each take up to 18 MiB to compile, and then 13 MiB of the `grammars` account."""
 SLOWEST = 64 * KIB
 """Bytes a second. A large transfer holds its charge only until it is the client timeout behind this rate."""
 
@@ -55,8 +57,8 @@ HTTP_ACCOUNTS = {
 ACCOUNTS = {
     "tokenizing": Share(3, 16, 512, TEXT_PER_TOKEN * TOKENIZING),
     "queue": Share(3, 16, 512, 256),
-    "vetting": Share(1.5, (2 * VETTER + 2 * QUICK_VETTING) // MIB, 256),
-    "grammars": Share(1, 8, 256),
+    "vetting": Share(1.5, (2 * VETTER + QUICK_VETTING + MIN_PATIENT_VETTING) // MIB, 256),
+    "grammars": Share(1, 24, 256),
     "output": Share(4, 40, 1024, 1536),  # Also enough for 128 requests that set no max_tokens.
 }
 GRPC_ACCOUNTS = {

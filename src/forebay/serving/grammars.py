@@ -15,14 +15,23 @@ from forebay.text.grammars import Grammar, Verdict
 
 MATCHER = 128 * KIB
 """What a real vocabulary adds to a matcher, which is vetted with one of single bytes."""
+HEADROOM_SHARE = 1 / 4
+"""The part of the cache that large grammars leave to smaller ones."""
+MAX_QUICK_COMPILE_SECONDS = 0.02
+"""The engine compiles on two threads. Grammars that took longer than this to vet use only one of them at a time."""
 
 
 class Grammars:
     def __init__(self, ledger: Ledger, link: Link) -> None:
-        self._shelf, self._vetting, self._link = Shelf(ledger["grammars"], link), Vetting(ledger["vetting"]), link
+        self._link = link
         self._compiling: dict[int, asyncio.Future[str]] = {}
+        self._slow_compile = asyncio.Lock()
+        self._first_id = 0
+        """Lower ids were made for an engine that has ended."""
         link.on_report.append(lambda report: self._settle(report.compiled))
-        link.on_restart.append(lambda: self._settle(dict.fromkeys(self._compiling, "")))
+        link.on_restart.append(self._on_restart)
+        self._shelf = Shelf(ledger["grammars"], link, HEADROOM_SHARE)
+        self._vetting = Vetting(ledger["vetting"])
 
     async def pin(self, grammar: Grammar, held: ExitStack) -> tuple[int, int]:
         """Returns its id, and the bytes that a sequence's matcher starts with."""
@@ -30,10 +39,11 @@ class Grammars:
         if not item:
             verdict = await self._vetting.vet(grammar)
             size = MATCHER + verdict.compiling + 4 * grammar.length + 3 * len(verdict.definition)
-            if size > self._shelf.capacity:
+            max_size = self._shelf.capacity - self._shelf.headroom
+            if size > max_size:
                 raise TooLarge(
-                    f"{grammar.field} takes {format_size(size)} once compiled, and this server gives grammars "
-                    f"{format_size(self._shelf.capacity)}. Simplify it, or raise --memory.",
+                    f"{grammar.field} takes {format_size(size)} once compiled, and this server gives one grammar "
+                    f"{format_size(max_size)}. Simplify it, or raise --memory.",
                     grammar.field,
                 )
             item = Item(grammar, size, (grammar.field, verdict), self._compile)
@@ -44,17 +54,26 @@ class Grammars:
 
     async def _compile(self, about: tuple[str, Verdict], id: int) -> tuple[int, int]:
         field, verdict = about
-        done = self._compiling[id] = asyncio.get_running_loop().create_future()
-        try:
+        done: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        if verdict.seconds > MAX_QUICK_COMPILE_SECONDS:
+            await self._slow_compile.acquire()
+            # The engine's thread stays busy until it reports, even if this request is cancelled.
+            done.add_done_callback(lambda _: self._slow_compile.release())
+        if id < self._first_id:
+            done.set_result("")
+        else:
+            self._compiling[id] = done
             self._link.send([AddGrammar(id, verdict.definition)])
-            if error := await done:
-                cause = error.partition("\n")[0][:400]
-                raise InvalidRequest(f"{field} cannot be enforced with this model's tokens: {cause}. Mend it.", field)
-        finally:
-            del self._compiling[id]
+        if error := await asyncio.shield(done):
+            cause = error.partition("\n")[0][:400]
+            raise InvalidRequest(f"{field} cannot be enforced with this model's tokens: {cause}. Mend it.", field)
         return id, MATCHER + verdict.copy
+
+    def _on_restart(self) -> None:
+        self._first_id = self._link.new_id()
+        self._settle(dict.fromkeys(self._compiling, ""))
 
     def _settle(self, errors: dict[int, str]) -> None:
         for id, error in errors.items():
-            if (done := self._compiling.get(id)) and not done.done():
+            if done := self._compiling.pop(id, None):
                 done.set_result(error)

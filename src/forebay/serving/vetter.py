@@ -5,11 +5,13 @@ ended by the system if one takes more than that.
 """
 
 import json
+import os
 import re
 import resource
 import signal
 import sys
 import threading
+import time
 from typing import Any
 
 import msgspec
@@ -18,7 +20,7 @@ from llguidance import LLTokenizer, grammar_from, regex_to_lark
 
 from forebay.engine.guides import compile_grammar
 from forebay.memory import heap
-from forebay.text.grammars import Constraint, Grammar, Verdict
+from forebay.text.grammars import VETTER_READY, Constraint, Grammar, Verdict
 from forebay.text.schemas import respell
 
 LENGTH_BYTES = 4
@@ -36,6 +38,8 @@ PLAINER = {
     "unknown special token": "a token must be named by its id, as <[2]>",
 }
 """For errors that would mean nothing, or would list the stand-in's tokens."""
+WARM_UP = {"properties": {"a": {"pattern": r"^\s$", "maxLength": 1}, "b": {"minimum": 1}, "c": {"$ref": "#"}}}
+"""Compiling this pages the library in, which would otherwise be charged to the first grammar."""
 
 
 def define(grammar: Grammar) -> str:
@@ -63,20 +67,23 @@ def _part(part: Constraint) -> Any:
 
 
 def judge(vocabulary: LLTokenizer, grammar: Grammar) -> Verdict:
-    heap.trim()
-    before = heap.resident()
     try:
-        matcher = compile_grammar(vocabulary, TOKEN_IDS.sub("<[256]>", definition := define(grammar)))
+        definition = define(grammar)
+        heap.trim()
+        before = heap.resident()
+        began = time.process_time()
+        matcher = compile_grammar(vocabulary, TOKEN_IDS.sub("<[256]>", definition))
         matcher.compute_bitmask()
         error = matcher.get_error()
     except (ValueError, RecursionError) as fault:
         error = str(fault)
     if error:
         return _blame(vocabulary, grammar, error)
+    seconds = time.process_time() - began
     compiling = heap.resident() - before
     heap.trim()
     before, copies = heap.resident(), [matcher.deep_copy() for _ in range(2)]
-    return Verdict(definition, max(0, compiling), max(0, heap.resident() - before) // len(copies))
+    return Verdict(definition, max(0, compiling), max(0, heap.resident() - before) // len(copies), seconds)
 
 
 def _blame(vocabulary: LLTokenizer, grammar: Grammar, error: str) -> Verdict:
@@ -91,13 +98,23 @@ def _blame(vocabulary: LLTokenizer, grammar: Grammar, error: str) -> Verdict:
 
 def serve(size: int, seconds: float) -> None:
     vocabulary = LLTokenizer("byte")
-    judge(vocabulary, Grammar("start: @g0", (Constraint("json_schema", "{}", ""),)))  # It pages the library in.
+    judge(vocabulary, Grammar("start: @g0", (Constraint("json_schema", json.dumps(WARM_UP), ""),)))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + size,) * 2)
+    # Python's tracebacks still reach the server's log. What Rust prints when a grammar runs into a limit does not.
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     source, sink = sys.stdin.buffer, sys.stdout.buffer
+    sink.write(VETTER_READY)
+    sink.flush()
     while length := int.from_bytes(source.read(LENGTH_BYTES)):
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        answer = msgspec.msgpack.encode(judge(vocabulary, msgspec.msgpack.decode(source.read(length), type=Grammar)))
+        try:
+            grammar = msgspec.msgpack.decode(source.read(length), type=Grammar)
+            answer = msgspec.msgpack.encode(judge(vocabulary, grammar))
+        except MemoryError:
+            os.abort()  # Rust does the same, so the server has one signal to look for.
+        signal.setitimer(signal.ITIMER_PROF, 0)
         sink.write(len(answer).to_bytes(LENGTH_BYTES) + answer)
         sink.flush()
 

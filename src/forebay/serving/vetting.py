@@ -1,26 +1,38 @@
 """The processes that try new grammars. One that is long, or too much for the quick process, goes to the patient one."""
 
 import asyncio
+import itertools
+import logging
+import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 import msgspec
 
+from forebay.children import wait_for_exit
 from forebay.engine.messages import LENGTH_BYTES, frame
-from forebay.errors import InvalidRequest
-from forebay.memory.ledger import Account
+from forebay.errors import EngineFailure, InvalidRequest
+from forebay.memory.ledger import Account, Charge
 from forebay.memory.limits import KIB, QUICK_VETTING, VETTER
 from forebay.sizes import format_size
 from forebay.tether import tether
-from forebay.text.grammars import Grammar, Verdict
+from forebay.text.grammars import VETTER_READY, Grammar, Verdict
 
+log = logging.getLogger(__name__)
 QUICK_LENGTH, QUICK_SECONDS, PATIENT_SECONDS = 32 * KIB, 0.1, 3
 """The seconds are of CPU time, so load does not change a verdict."""
 IDLE_SECONDS = 2
+LIMIT_SIGNALS = signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS
+"""These end a process that is out of CPU time, of memory or of stack. macOS sends SIGBUS for the stack."""
+MAX_ATTEMPTS = 3
+MAX_ANSWER_SECONDS = 60
+"""A process that is silent for this long by the clock has been stopped from outside, and is replaced."""
+UNAVAILABLE = "The server could not check the request's grammar. The cause is in its log. Send the request again."
 
 
 @dataclass
@@ -59,53 +71,144 @@ class Vetting:
         return verdict or await self._patient.judge(grammar) or Verdict(error=too_much, field=grammar.field)
 
 
+class _Turns:
+    """A lock that goes in rotation to the shortest waiting grammar, the newest and the oldest.
+
+    Nothing shows beforehand which grammars are slow. In order of arrival, a burst of them would hold up all behind it.
+    """
+
+    def __init__(self) -> None:
+        self._taken = False
+        self._waiting: dict[asyncio.Future[None], int] = {}
+        self._rules = itertools.cycle(("shortest", "newest", "oldest"))
+
+    @asynccontextmanager
+    async def take(self, length: int) -> AsyncIterator[None]:
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting[turn] = length
+        try:
+            self._grant()
+            await turn
+            yield
+        finally:
+            del self._waiting[turn]
+            if turn.done() and not turn.cancelled():
+                self._taken = False
+                self._grant()
+
+    def _grant(self) -> None:
+        if self._taken:
+            return
+        if waiting := [turn for turn in self._waiting if not turn.done()]:
+            shortest = min(waiting, key=self._waiting.__getitem__)
+            turns = {"shortest": shortest, "newest": waiting[-1], "oldest": waiting[0]}
+            turns[next(self._rules)].set_result(None)
+            self._taken = True
+
+
 class _Lane:
     """Its process starts when it is needed, and ends when it has been idle for a while."""
 
     def __init__(self, account: Account, size: int, seconds: float) -> None:
-        self._account, self.size, self._arguments = account, size, [str(size), str(seconds)]
-        self._turn, self._running = asyncio.Lock(), ExitStack()
-        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self.size = size
+        self._account = account
+        self._command = [sys.executable, "-P", "-m", "forebay.serving.vetter", str(size), str(seconds)]
+        self._turns = _Turns()
+        self._worker: _Worker | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     async def judge(self, grammar: Grammar) -> Verdict | None:
-        """None if it was too much."""
-        async with self._turn:
+        """Returns None if the grammar ran into one of the process's limits."""
+        async with self._turns.take(grammar.length):
             if self._timer:
                 self._timer.cancel()
-            try:
-                reader, writer = self._streams = self._streams or await self._start()
-                writer.write(frame(grammar))
-                answer = await reader.readexactly(int.from_bytes(await reader.readexactly(LENGTH_BYTES)))
-            except (asyncio.IncompleteReadError, ConnectionError):
-                self.close()
-                return None
-            except BaseException:
-                self.close()
-                raise
-            self._timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.close)
-            return msgspec.msgpack.decode(answer, type=Verdict)
+            for _ in range(MAX_ATTEMPTS):
+                try:
+                    return await self._attempt(grammar)
+                except OSError as error:
+                    log.warning("The process that checks grammars failed: %s.", str(error) or "it did not answer")
+            raise EngineFailure(UNAVAILABLE)
 
     def close(self) -> None:
-        self._streams = None
-        self._running.close()
+        if self._worker:
+            self._worker.kill()
 
-    async def _start(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        self._running.enter_context(await self._account.reserve(VETTER + self.size))
-        ours, theirs = socket.socketpair()
-        self._running.enter_context(ours)
-        with theirs:
-            command = [sys.executable, "-P", "-m", "forebay.serving.vetter", *self._arguments]
-            process = subprocess.Popen(
-                command,
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        self._running.callback(process.wait)
-        self._running.callback(process.kill)
-        self._running.enter_context(tether(process.pid))
-        reader, writer = await asyncio.open_connection(sock=ours.dup())
-        self._running.enter_context(closing(writer))
+    async def _attempt(self, grammar: Grammar) -> Verdict | None:
+        verdict = None
+        try:
+            if not self._worker or self._worker.killed:
+                await self._start()
+            assert self._worker
+            async with asyncio.timeout(MAX_ANSWER_SECONDS):
+                verdict = await self._worker.judge(grammar)
+            self._timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._worker.kill)
+        finally:
+            if self._worker and not verdict:
+                self._worker.kill()
+        return verdict
+
+    async def _start(self) -> None:
+        if self._worker:  # Otherwise the new process could take the memory of the other lane.
+            await self._worker.wait_until_reaped()
+        charge = await self._account.reserve(VETTER + self.size)
+        try:
+            self._worker = _Worker(self._command, charge)
+        except BaseException:
+            charge.release()
+            raise
+
+
+class _Worker:
+    """One process. It keeps its memory charge until it has been reaped."""
+
+    def __init__(self, command: list[str], charge: Charge) -> None:
+        self._charge = charge
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._reaping: asyncio.Task[int] | None = None
+        with ExitStack() as resources:
+            self._socket, theirs = socket.socketpair()
+            resources.enter_context(self._socket)
+            with theirs:
+                descriptor = theirs.fileno()
+                self.process = subprocess.Popen(command, stdin=descriptor, stdout=descriptor, start_new_session=True)
+            self._resources = resources.pop_all()
+
+    @property
+    def killed(self) -> bool:
+        return self._reaping is not None
+
+    async def judge(self, grammar: Grammar) -> Verdict | None:
+        """Returns None if the grammar ran into a limit. Raises OSError if the process failed for another reason."""
+        try:
+            reader, writer = self._streams = self._streams or await self._connect()
+            writer.write(frame(grammar))
+            answer = await reader.readexactly(int.from_bytes(await reader.readexactly(LENGTH_BYTES)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            status = await wait_for_exit(self.process)
+            if self._streams and -status in LIMIT_SIGNALS:
+                return None
+            raise ChildProcessError(f"it ended with status {status}") from None
+        return msgspec.msgpack.decode(answer, type=Verdict)
+
+    def kill(self) -> None:
+        if not self._reaping:
+            self.process.kill()
+            self._resources.close()
+            self._reaping = asyncio.create_task(wait_for_exit(self.process))
+            self._reaping.add_done_callback(self._release)
+
+    async def wait_until_reaped(self) -> None:
+        assert self._reaping
+        await asyncio.shield(self._reaping)
+
+    def _release(self, reaping: "asyncio.Task[int]") -> None:
+        if reaping.cancelled():  # The event loop is shutting down, so blocking it holds up nobody.
+            self.process.wait()
+        self._charge.release()
+
+    async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        self._resources.enter_context(tether(self.process.pid))
+        reader, writer = await asyncio.open_connection(sock=self._socket.dup())
+        self._resources.enter_context(closing(writer))
+        await reader.readexactly(len(VETTER_READY))
         return reader, writer

@@ -7,6 +7,8 @@ import msgspec
 
 LONGEST = 512 << 10
 """Characters in a grammar and its parts."""
+VETTER_READY = b"R"
+"""What the process that tries grammars writes once it has started and its limits are in place."""
 Kind = Literal["json_schema", "regex", "choice", "grammar"]
 
 
@@ -52,5 +54,7 @@ class Verdict(msgspec.Struct, frozen=True):
     """The bytes that compiling it takes."""
     copy: int = 0
     """The bytes of each sequence's own matcher, at first."""
+    seconds: float = 0
+    """The CPU time that compiling it takes."""
     error: str = ""
     field: str = ""
