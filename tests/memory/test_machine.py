@@ -35,6 +35,8 @@ def test_cores_obey_affinity_and_quota(tmp_path, monkeypatch, cgroup, files, cor
     ("cgroup", "files"),
     [
         ("0::/pod/app\n", {"pod/memory.max": 123_456, "pod/app/memory.max": "max"}),
+        ("0::/pod/app\n", {"pod/memory.max": 999_999, "pod/app/memory.high": 123_456}),
+        ("0::/\n", {"memory.max": 123_456, "memory.high": "max"}),
         (V1, {"memory/docker/abc/memory.limit_in_bytes": 123_456, "memory/memory.limit_in_bytes": 2**63 - 4096}),
     ],
 )
@@ -47,6 +49,9 @@ def test_memory_obeys_the_tightest_cgroup(tmp_path, cgroup, files):
     [
         ("0::/\n", {"memory.max": "max", "memory.current": 5}, 900 << 10),
         ("0::/\n", {"memory.max": 5000, "memory.current": 3000, "memory.stat": "anon 9\ninactive_file 70"}, 2070),
+        ("0::/\n", {"memory.max": "max", "memory.high": 4000, "memory.current": 3000}, 1000),
+        ("0::/\n", {"memory.max": 5000, "memory.high": 4000, "memory.current": 3000}, 1000),
+        ("0::/\n", {"memory.max": 5000, "memory.high": 4000, "memory.current": 4500}, 0),
         (
             V1,
             {

@@ -4,6 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+MEMORY_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"
+"""Past `memory.high` a process is not killed, but the kernel throttles it until it all but stops."""
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
@@ -15,7 +18,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    limits = [n for group in _groups(root, "memory") for n in _numbers(group, "memory.max", "memory.limit_in_bytes")]
+    limits = [limit for group in _groups(root, "memory") for limit in _numbers(group, *MEMORY_LIMITS)]
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
 
 
@@ -23,11 +26,12 @@ def free_memory(root: Path = Path("/")) -> int:
     """What can be had without swapping. Cached files count as free, since the system gives them up."""
     free = [usable_memory(root), *(kib << 10 for kib in _entries(root / "proc/meminfo", "MemAvailable:"))]
     for group in _groups(root, "memory"):
-        match _numbers(group, "memory.max", "memory.current", "memory.limit_in_bytes", "memory.usage_in_bytes"):
-            case [limit, used]:
-                stat = group / "memory.stat"
-                files = _entries(stat, "total_active_file", "total_inactive_file")  # Version 1 counts children apart.
-                free.append(limit - used + sum(files or _entries(stat, "active_file", "inactive_file")))
+        limits = _numbers(group, *MEMORY_LIMITS)
+        usage = _numbers(group, "memory.current", "memory.usage_in_bytes")
+        if limits and usage:
+            stat = group / "memory.stat"
+            files = _entries(stat, "total_active_file", "total_inactive_file")  # Version 1 counts children apart.
+            free.append(min(limits) - usage[0] + sum(files or _entries(stat, "active_file", "inactive_file")))
     return max(0, min(free))
 
 
