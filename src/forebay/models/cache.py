@@ -1,8 +1,16 @@
-"""The cache folder. Whatever is in it can be made again, and is named by all that it was made from."""
+"""The cache folder. Whatever is in it can be made again, and is named by all that it was made from.
 
+Several processes may use it at once. Only names that Forebay makes are ever deleted, since FOREBAY_CACHE_DIR may be a
+folder that holds a user's own files too.
+"""
+
+import fcntl
 import hashlib
 import os
+import re
 import shutil
+import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,20 +19,69 @@ from typing import BinaryIO
 import platformdirs
 
 MOST_DIGESTS = 1024
+MAX_UNUSED_SECONDS = 30 * 24 * 3600
+SUBFOLDERS = "weights", "gguf", "digests"
+_ENTRY = re.compile(r"(kernels-)?[0-9a-f]{32}")
+_PARTIAL = re.compile(r".+\.[0-9a-f]{16}")
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("FOREBAY_CACHE_DIR") or platformdirs.user_cache_dir("forebay"))
 
 
+def entries(folder: Path) -> dict[Path, os.stat_result]:
+    """The cache's entries in a folder, most recently used first. Files that are being written are not entries."""
+    found = {}
+    for path in _list(folder, _ENTRY):
+        with suppress(OSError):  # Another process may have deleted it.
+            found[path] = path.stat()
+    return dict(sorted(found.items(), key=lambda item: -item[1].st_mtime_ns))
+
+
 def prune(folder: Path, keep: int) -> None:
-    """Deletes all but the entries that were used last."""
-    with suppress(OSError):  # Another process may be doing the same.
-        for entry in sorted(folder.iterdir(), key=lambda entry: -entry.stat().st_mtime_ns)[keep:]:
-            if entry.is_dir():
-                shutil.rmtree(entry)
-            else:
-                entry.unlink()
+    """Delete all but the `keep` most recently used entries of one of the `SUBFOLDERS`, and the cache's leftovers."""
+    for entry in list(entries(folder))[keep:]:
+        _delete(entry)
+    remove_leftovers(folder.parent)
+
+
+def remove_leftovers(root: Path) -> None:
+    """Delete what a killed process left half written, and every entry that has not been used for 30 days.
+
+    That is how the entries of deleted models and of older versions of Forebay go.
+    """
+    found = {path: status for path, status in entries(root).items() if path.name.startswith("kernels-")}
+    for name in SUBFOLDERS:
+        found |= entries(root / name)
+        _remove_torn_files(root / name)
+    for entry, status in found.items():
+        if time.time() - status.st_mtime > MAX_UNUSED_SECONDS:
+            _delete(entry)
+        elif stat.S_ISDIR(status.st_mode):
+            _remove_torn_files(entry)
+
+
+def _remove_torn_files(folder: Path) -> None:
+    """A writer holds a lock on its partial file, and the system releases that lock however the writer ends."""
+    for partial in _list(folder, _PARTIAL):
+        with suppress(OSError), partial.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            partial.unlink()
+
+
+def _list(folder: Path, names: re.Pattern[str]) -> list[Path]:
+    try:
+        return [path for path in folder.iterdir() if names.fullmatch(path.name)]
+    except OSError:
+        return []
+
+
+def _delete(entry: Path) -> None:
+    with suppress(OSError):  # Another process may be doing the same, or the cache may be read-only.
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
 
 
 def mark_used(entry: Path) -> None:
@@ -36,13 +93,20 @@ def mark_used(entry: Path) -> None:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Readers see the old file or the whole new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.urandom(8).hex()}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    while True:
+        partial = path.with_suffix(f".{os.urandom(8).hex()}")
+        try:
+            with partial.open("wb") as file:
+                with suppress(OSError):  # On a file system without locks, nobody can take the file for torn either.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if not partial.exists():  # Another process removed it as torn before we had the lock.
+                    continue
+                yield file
+                file.flush()
+                partial.replace(path)
+                return
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_sealed(path: Path, body: bytes) -> None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from forebay.engine.messages import Ready, Start
 from forebay.errors import EngineFailure, StartupError
+from forebay.models.cache import cache_folder, mark_used
 from forebay.models.hub import locate
 from forebay.serving.engine_process import EngineProcess
 
@@ -41,6 +42,8 @@ class Reboot:
 
     def _check_files(self) -> None:
         for source, revision, folder, state in self._models:
+            if folder.is_relative_to(cache_folder()):  # A GGUF file's description must not expire while it is read.
+                mark_used(folder)
             if not folder.is_dir():  # A cache may have been deleted.
                 locate(source, revision)
             if _state(source, folder) != state:

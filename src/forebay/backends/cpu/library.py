@@ -23,7 +23,7 @@ from forebay.backends import scores
 from forebay.backends.cpu import operands, target
 from forebay.errors import StartupError
 from forebay.models import formats, lora, ops
-from forebay.models.cache import cache_folder, read_sealed, write_sealed
+from forebay.models.cache import cache_folder, mark_used, read_sealed, write_sealed
 
 log = logging.getLogger(__name__)
 SYMBOL = "forebay_kernel"
@@ -55,6 +55,7 @@ def prepare(names: Iterable[str]) -> None:
     """Make these kernels ready in `linked`."""
     wanted = sorted(set(names) - set(linked))
     folder = _folder()
+    mark_used(folder)
     builds = {name: build for name in wanted if (build := _read(folder / name))}
     if missing := [name for name in wanted if name not in builds]:
         builds |= (made := _compile(missing))

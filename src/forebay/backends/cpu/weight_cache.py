@@ -21,7 +21,16 @@ from forebay.backends.cpu.arena import HUGE_PAGE, Arena
 from forebay.errors import StartupError
 from forebay.memory.mapped import prefer_huge_pages
 from forebay.models import checkpoint
-from forebay.models.cache import cache_folder, digest_of, mark_used, name_for, replacing, state_of
+from forebay.models.cache import (
+    cache_folder,
+    digest_of,
+    entries,
+    mark_used,
+    name_for,
+    remove_leftovers,
+    replacing,
+    state_of,
+)
 
 log = logging.getLogger(__name__)
 LEAST = 32 << 20
@@ -36,6 +45,13 @@ def fill_or_map(
     arena: Arena, files: dict[Path, str], layout: object, most_bytes: int, fill: Callable[[], None]
 ) -> None:
     """`files` has each one's state from before it was opened. Past `most_bytes`, those used longest ago make room."""
+    _fill_or_map(arena, files, layout, most_bytes, fill)
+    remove_leftovers(cache_folder())  # Last, when all that this start needs has been marked as used.
+
+
+def _fill_or_map(
+    arena: Arena, files: dict[Path, str], layout: object, most_bytes: int, fill: Callable[[], None]
+) -> None:
     if not LEAST <= arena.used <= most_bytes:
         return fill()
     try:
@@ -81,11 +97,10 @@ def _checksum(stretches: Iterable[NDArray[np.uint8]]) -> bytes:
 
 def _write(path: Path, arena: Arena, most_bytes: int) -> None:
     *starts, end = _starts(arena)
-    others = sorted(((each.stat(), each) for each in path.parent.glob("*")), key=lambda entry: -entry[0].st_mtime)
-    totals = accumulate(found.st_size for found, _ in others)
-    evicted = {
-        other: found.st_size for total, (found, other) in zip(totals, others, strict=True) if total + end > most_bytes
-    }
+    remove_leftovers(cache_folder())
+    sizes = {other: status.st_size for other, status in entries(path.parent).items()}
+    totals = accumulate(sizes.values())
+    evicted = {other: sizes[other] for other, total in zip(sizes, totals, strict=True) if total + end > most_bytes}
     if shutil.disk_usage(cache_folder()).free + sum(evicted.values()) < 2 * end:
         raise OSError(f"they would take over half of the free space in {cache_folder()}")
     for other in evicted:
