@@ -4,10 +4,8 @@ import asyncio
 import gc
 import ipaddress
 import logging
-import resource
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
@@ -16,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from forebay import logs
+from forebay.cli.descriptors import Connections, fit_connections, raise_open_file_limit
 from forebay.cli.signals import exit_at_once_on_signals
 from forebay.doors.access import Access
 from forebay.doors.front import Offer
@@ -69,8 +68,7 @@ class Listener:
         tls = read_context(doors.access)
         self.doors, self.tls = doors, None if doors.monitoring_only else tls
         self.connection = TLS_CONNECTION if self.tls else CONNECTION
-        with suppress(ValueError, OSError):  # The usual soft limit, 1,024, is below the connections that we plan for.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        raise_open_file_limit()
         self.socket = bind(doors.host, doors.port, "--port")
         address, self.port = self.socket.getsockname()[:2]
         self.url = f"http{'s' * bool(self.tls)}://{doors.address(self.port)}"
@@ -84,7 +82,18 @@ class Listener:
 class Server(uvicorn.Server):
     """On a signal, new work is refused, and the rest gets a while and then an error. A second signal does not wait."""
 
-    def __init__(self, listener: Listener, offer: Offer, tenant: Tenant, stop_grpc: Stop | None = None) -> None:
+    def __init__(
+        self,
+        listener: Listener,
+        offer: Offer,
+        tenant: Tenant,
+        stop_grpc: Stop | None = None,
+        max_connections: int | None = None,
+    ) -> None:
+        """A gateway has no memory plan, and leaves `max_connections` to follow from its account."""
+        account = tenant.ledger["connections"]
+        if max_connections is None:
+            max_connections = fit_connections(Connections(account.limit // listener.connection), has_workers=True).http
         settings = uvicorn.Config(
             guard(tenant.app, listener.access, listener.traffic, offer.explain),
             lifespan="off",
@@ -104,8 +113,9 @@ class Server(uvicorn.Server):
             raise StartupError(f"The port was taken while the model loaded: {error.strerror}. Change --port.") from None
         self._acceptor = Acceptor(
             listener.socket,
-            tenant.ledger["connections"],
+            account,
             listener.connection,
+            max_connections,
             settings,
             self.server_state,
             offer.options.client_timeout,

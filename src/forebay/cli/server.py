@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import uvloop
 
+from forebay.cli.descriptors import Connections, fit_connections
 from forebay.cli.listener import Doors, Listener, Server, Stop, bind
 from forebay.doors.front import Front, Offer, refuse_without_model
 from forebay.doors.traffic import STOPPING
@@ -22,11 +23,16 @@ def run(offer: Offer, doors: Doors) -> None:
         async with AsyncExitStack() as held:
             front = await Front.open(offer, held, bool(open_grpc), doors.monitoring_only)
             site = front.site
+            limits = replace(site.limits, connection=listener.connection)
             if listener.tls:
-                site.limits = replace(site.limits, connection=listener.connection)
-                log.info("With TLS there is room for %d HTTP connections.", site.limits.connections)
-            stop_grpc = await open_grpc(front, offer.options.client_timeout) if open_grpc else None
-            server = Server(listener, offer, front, stop_grpc)
+                log.info("With TLS there is room for %d HTTP connections.", limits.connections)
+            planned = Connections(limits.connections, limits.grpc_connections)
+            connections = fit_connections(planned, has_workers=front.wing is not None)
+            # A repository shares the HTTP connections among its models by this figure.
+            accounts = limits.accounts | {"connections": connections.http * listener.connection}
+            site.limits = replace(limits, accounts=accounts)
+            stop_grpc = await open_grpc(front, offer.options.client_timeout, connections.grpc) if open_grpc else None
+            server = Server(listener, offer, front, stop_grpc, connections.http)
             if site.main:
                 site.main.link.on_end.append(lambda _: server.stop())
             await server.serve([])
@@ -47,7 +53,7 @@ def run(offer: Offer, doors: Doors) -> None:
         uvloop.run(serve())
 
 
-def _prepare_grpc(listener: Listener, placeholder: socket.socket) -> Callable[[Front, float], Awaitable[Stop]]:
+def _prepare_grpc(listener: Listener, placeholder: socket.socket) -> Callable[[Front, float, int], Awaitable[Stop]]:
     """Imported only if wanted, and before the runtime is measured."""
     from forebay.doors.rpc.guard import Guard
     from forebay.doors.rpc.port import open_port, read_credentials
@@ -57,11 +63,11 @@ def _prepare_grpc(listener: Listener, placeholder: socket.socket) -> Callable[[F
     doors, guard = listener.doors, Guard(listener.access, listener.traffic)
     credentials, address = read_credentials(doors.access), doors.address(placeholder.getsockname()[1])
 
-    async def open_grpc(front: Front, timeout: float) -> Stop:
+    async def open_grpc(front: Front, timeout: float, max_connections: int) -> Stop:
         placeholder.close()
         site, wing = front.site, front.wing
         services = ({SERVICE: Door(site.main, doors.grpc).methods} if site.main else {}) | (wing.grpc() if wing else {})
-        server = await open_port(site, services, address, credentials, guard, timeout)
+        server = await open_port(site, services, address, credentials, guard, timeout, max_connections)
         log.info("Serving gRPC on %s%s", address, " with TLS" if credentials else "")
         stop: Stop = server.stop
         return stop

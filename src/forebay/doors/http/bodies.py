@@ -5,7 +5,6 @@ import codecs
 import json
 import math
 import re
-import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -17,7 +16,9 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
+from forebay.doors.client_timer import client_timeout
 from forebay.doors.http.connections import BUFFER
+from forebay.doors.http.surrogates import replace_lone_surrogates
 from forebay.errors import InvalidRequest
 from forebay.memory.ledger import Account
 from forebay.memory.limits import JSON_PARSING, SLOWEST
@@ -31,7 +32,6 @@ VALUE_BYTES, CONTAINER_BYTES = 96, 512
 """What decoding makes of a list's item or half a pair, and of an array or object, with the copy that a door takes."""
 LONGEST_PATH = 256
 _EXPLAINER = ThreadPoolExecutor(1, "explain")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -71,18 +71,20 @@ class BodyReader:
 async def pieces(request: Request, most_bytes: int, timeout: float) -> AsyncIterator[bytes]:
     """A body as it arrives. Only the time spent waiting for the client counts against it."""
     check_length(int(request.headers.get("content-length", 0)), most_bytes)
-    size, waited, more = 0, 0.0, True
+    size = 0
+    seconds_left = timeout
+    more = True
     while more:
-        began = time.monotonic()
         try:
-            async with asyncio.timeout(timeout + size / SLOWEST - waited):
+            async with client_timeout(seconds_left) as timer:
                 message = await request.receive()
         except TimeoutError:
             late = f"The request body did not arrive within {timeout + size / SLOWEST:.0f} s. Send it again."
             raise HTTPException(408, late, {"Connection": "close"}) from None
         if message["type"] != "http.request":
             raise ClientDisconnect
-        waited, more = waited + time.monotonic() - began, message["more_body"]
+        seconds_left = timer.seconds_left + len(message["body"]) / SLOWEST
+        more = message["more_body"]
         check_length(size := size + len(message["body"]), most_bytes)
         yield message["body"]
 
@@ -93,9 +95,24 @@ def check_length(length: int, most_bytes: int) -> None:
 
 
 async def decode(body: bytes | bytearray | memoryview, kind: type[T], explain: bool) -> T:
-    """To `explain` a fault is to find its field, which takes the memory of decoding everything."""
+    """A lone surrogate's escape becomes U+FFFD, and is overwritten in `body` if that is writable.
+
+    To `explain` a fault is to find its field, which takes the memory of decoding everything.
+    """
+    source = memoryview(body)
+    if bytes(source[: len(codecs.BOM_UTF8)]) == codecs.BOM_UTF8:
+        source = source[len(codecs.BOM_UTF8) :]
     try:
-        return msgspec.json.decode(memoryview(body)[3 * (body[:3] == codecs.BOM_UTF8) :], type=kind)
+        try:
+            return msgspec.json.decode(source, type=kind)
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:  # Only a body that fails pays for the search.
+            if source.readonly:
+                body = source = memoryview(bytearray(source))
+        for _ in replace_lone_surrogates(source):
+            await asyncio.sleep(0)
+        return msgspec.json.decode(source, type=kind)
     except msgspec.ValidationError as error:
         raise invalid_field(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -130,7 +147,7 @@ def invalid_field(error: msgspec.ValidationError, within: str = "") -> InvalidRe
 
 
 def _explain(body: bytes | bytearray | memoryview, error: str) -> InvalidRequest:
-    """Many clients write NaN and lone surrogates. Python's lenient parser can tell which field holds one."""
+    """Many clients write NaN. Python's lenient parser can tell which field holds one."""
     try:
         text = str(body, "utf-8-sig")
     except UnicodeDecodeError as fault:
@@ -145,11 +162,8 @@ def _explain(body: bytes | bytearray | memoryview, error: str) -> InvalidRequest
 def _faults(value: object, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, float) and not math.isfinite(value):
         yield path, "NaN or an infinity, which JSON does not allow"
-    elif isinstance(value, str) and _SURROGATE.search(value):
-        yield path, "a lone surrogate, which is not a character"
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from _faults(key, path)
             yield from _faults(item, f"{path}.{key[:64]}"[:LONGEST_PATH])
     elif isinstance(value, list):
         for index, item in enumerate(value):

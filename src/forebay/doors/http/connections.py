@@ -1,11 +1,14 @@
-"""Accepting connections only while there is memory for them, and keeping each one to its share."""
+"""Accepting connections only while there are memory and descriptors for them, and keeping each one to its share."""
 
 import asyncio
+import errno
+import select
 import socket
 import ssl
 import struct
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -14,11 +17,12 @@ from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from forebay.doors.client_timer import ClientTimer
 from forebay.doors.http.encrypted import Encrypted
 from forebay.doors.http.guard import Explain
 from forebay.doors.traffic import ID, new_id
 from forebay.errors import EngineFailure
-from forebay.memory.ledger import Account, Charge
+from forebay.memory.ledger import Account
 
 BUFFER = 16 << 10
 """Of a socket, each way. Linux doubles it, and left alone would let it grow to megabytes."""
@@ -32,13 +36,14 @@ FULL = "The server has no room for another connection. Retry shortly."
 
 
 class Acceptor:
-    """Each connection is charged `size` bytes of the account."""
+    """Each connection is charged `size` bytes of the account. `max_connections` includes the visitors."""
 
     def __init__(
         self,
         listener: socket.socket,
         account: Account,
         size: int,
+        max_connections: int,
         config: Config,
         state: ServerState,
         timeout: float,
@@ -48,9 +53,11 @@ class Acceptor:
         self.config, self.state, self.timeout, self.explain = config, state, timeout, explain
         self.idle: dict[Connection, float] = {}
         """Since when, longest first."""
+        self.silent: dict[Connection, None] = {}
+        """The idle connections that have sent no byte in their first `IDLE_SECONDS`, oldest first."""
         self._listener, self._account, self._loop = listener, account, asyncio.get_running_loop()
         self._size, self._tls = size, tls
-        self._room = {False: account.limit // size - VISITORS, True: VISITORS}
+        self._room = {False: max_connections - VISITORS, True: VISITORS}
         self._opening: set[asyncio.Task[None]] = set()
         self._pause: asyncio.TimerHandle | None = None
         listener.setblocking(False)
@@ -72,22 +79,46 @@ class Acceptor:
     def _accept(self) -> None:
         """Those that find no place wait in the system's backlog."""
         while True:
-            oldest = next(iter(self.idle), None)
-            spare = oldest if oldest and time.monotonic() - self.idle[oldest] >= IDLE_SECONDS else None
+            spare = None if self._room[False] else self._choose_to_evict()
             if not (spare or any(self._room.values())):
                 return self._wait()
             try:
                 link, _ = self._listener.accept()
             except BlockingIOError:
                 return None
-            except OSError:  # Most often there is no file descriptor left.
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE) and (idle := self._choose_to_evict()):
+                    idle.evict()  # Something other than connections has used up the descriptors.
                 return self._wait()
-            if spare and not self._room[False]:
+            if spare:
                 spare.evict()
             visitor = not self._room[False]
             self._room[visitor] -= 1
             self._opening.add(task := asyncio.create_task(self._open(link, visitor)))
             task.add_done_callback(self._opening.discard)
+
+    def _choose_to_evict(self) -> "Connection | None":
+        """The connection that should give up its place to a new one, if any.
+
+        Silent connections go first, and the newest of them first, so that a flood of them displaces itself and not
+        the pools that other clients opened before it.
+        """
+        while self.silent:
+            connection = next(reversed(self.silent))
+            if not connection.has_unread_input():
+                return connection
+            del self.silent[connection]
+        now = time.monotonic()
+        while self.idle:
+            connection, since = next(iter(self.idle.items()))
+            if now - since < IDLE_SECONDS:
+                break
+            if not connection.has_unread_input():
+                return connection
+            # Its client is not idle: we are behind, as after a pause. It goes to the back of the line.
+            del self.idle[connection]
+            self.idle[connection] = now
+        return None
 
     def _wait(self) -> None:
         self._loop.remove_reader(self._listener)
@@ -100,25 +131,30 @@ class Acceptor:
             self._loop.add_reader(self._listener, self._accept)
 
     async def _open(self, link: socket.socket, visitor: bool) -> None:
-        charge = None
-        with suppress(EngineFailure):  # A stuck engine gives no pages back, and /health has to be able to say so.
-            charge = await self._account.reserve(self._size)
-        connection = TlsConnection(self, charge, visitor, self._tls) if self._tls else Connection(self, charge, visitor)
-        try:
+        """However this fails, the socket is closed, and its place and its charge are given back once."""
+        with ExitStack() as undo, suppress(OSError):  # Most often the client has left already.
+            undo.enter_context(link)
+            place = undo.enter_context(ExitStack())
+            place.callback(self.vacate, visitor)
+            with suppress(EngineFailure):  # A stuck engine gives no pages back, and /health has to be able to say so.
+                place.enter_context(await self._account.reserve(self._size))
+            connection = (
+                TlsConnection(self, place, visitor, self._tls) if self._tls else Connection(self, place, visitor)
+            )
+            undo.callback(connection.leave)
             await self._loop.connect_accepted_socket(lambda: connection, link)
-        except OSError:
-            link.close()
-            connection.leave()
+            undo.pop_all()
 
 
 class Connection(HttpToolsProtocol):
     """uvicorn's protocol, with bounds on headers, buffers and a client's silences. Its end cancels its request."""
 
-    def __init__(self, acceptor: Acceptor, charge: Charge | None, visitor: bool) -> None:
+    def __init__(self, acceptor: Acceptor, place: ExitStack, visitor: bool) -> None:
+        """Closing `place` gives back the connection's place and its charge."""
         super().__init__(acceptor.config, acceptor.state, {})
-        self._acceptor, self._charge, self._visitor = acceptor, charge, visitor
+        self._acceptor, self._place, self._visitor = acceptor, place, visitor
         self._placed, self._deaf, self._since_body = True, False, 0
-        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._timers: dict[str, ClientTimer] = {}
         self._request: asyncio.Task[Any] | None = None
         self.url = b""
 
@@ -127,10 +163,11 @@ class Connection(HttpToolsProtocol):
         self.app = self._serve
         transport.set_write_buffer_limits(0)
         if self._visitor:
-            self._timers["visit"] = self.loop.call_later(VISIT_SECONDS, self.evict)
+            self._timers["visit"] = ClientTimer(VISIT_SECONDS, self.evict)
         else:
             self._acceptor.idle[self] = time.monotonic()
-            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+            self._timers["silence"] = ClientTimer(IDLE_SECONDS, partial(self._acceptor.silent.setdefault, self))
+            self._start_keep_alive_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -146,9 +183,15 @@ class Connection(HttpToolsProtocol):
         if self._placed:
             self._placed = False
             self._acceptor.idle.pop(self, None)
-            self._acceptor.vacate(self._visitor)
-            if self._charge:
-                self._charge.release()
+            self._acceptor.silent.pop(self, None)
+            self._place.close()
+
+    def has_unread_input(self) -> bool:
+        if self._deaf or self.transport.is_closing():
+            return False
+        poll = select.poll()
+        poll.register(self.transport.get_extra_info("socket").fileno(), select.POLLIN)
+        return bool(poll.poll(0))
 
     def evict(self) -> None:
         if self.cycle is None:
@@ -157,6 +200,7 @@ class Connection(HttpToolsProtocol):
         self.leave()
 
     def data_received(self, data: bytes) -> None:
+        self._note_input()
         if self._deaf:
             return
         self._since_body += len(data)
@@ -177,7 +221,7 @@ class Connection(HttpToolsProtocol):
             self._deaf, self.cycle.keep_alive = True, False
         elif "head" not in self._timers:
             late = f"The request's headers did not arrive within {self._acceptor.timeout:g} s. Send it again."
-            self._timers["head"] = self.loop.call_later(self._acceptor.timeout, self._refuse, 408, late)
+            self._timers["head"] = ClientTimer(self._acceptor.timeout, partial(self._refuse, 408, late))
         super().on_message_begin()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -213,11 +257,13 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
+        if self.timeout_keep_alive_task:
+            self._start_keep_alive_timer()
         self._note_if_idle()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._timers["write"] = self.loop.call_later(self._acceptor.timeout, self._drop)
+        self._timers["write"] = ClientTimer(self._acceptor.timeout, self._drop)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -240,6 +286,17 @@ class Connection(HttpToolsProtocol):
         head += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
         self.parser.feed_data(b"\r\n".join([*head, b"", rest]))
+
+    def _start_keep_alive_timer(self) -> None:
+        """Ours takes the place of uvicorn's, which would count a pause of the server."""
+        self._unset_keepalive_if_required()
+        timer = ClientTimer(self.timeout_keep_alive, self.transport.close)
+        self.timeout_keep_alive_task = cast(asyncio.TimerHandle, timer)  # uvicorn only ever cancels it.
+
+    def _note_input(self) -> None:
+        if timer := self._timers.pop("silence", None):
+            timer.cancel()
+            self._acceptor.silent.pop(self, None)
 
     def _note_if_idle(self) -> None:
         if (
@@ -273,22 +330,23 @@ class Connection(HttpToolsProtocol):
         head = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", "content-type: application/json", "connection: close"]
         head += [f"content-length: {len(body)}", f"{ID}: {new_id()}", *["retry-after: 1"] * (status == 429)]
         self.transport.write("\r\n".join([*head, "", ""]).encode() + body)
-        self._timers["linger"] = self.loop.call_later(VISIT_SECONDS, self.transport.abort)
+        self._timers["linger"] = ClientTimer(VISIT_SECONDS, self.transport.abort)
 
 
 class TlsConnection(Connection):
     """It has its place, and can lose it, from before its handshake."""
 
-    def __init__(self, acceptor: Acceptor, charge: Charge | None, visitor: bool, context: ssl.SSLContext) -> None:
-        super().__init__(acceptor, charge, visitor)
+    def __init__(self, acceptor: Acceptor, place: ExitStack, visitor: bool, context: ssl.SSLContext) -> None:
+        super().__init__(acceptor, place, visitor)
         self._context = context
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._tls = Encrypted(transport, self._context)
         super().connection_made(cast(asyncio.Transport, self._tls))
-        self._timers["handshake"] = self.loop.call_later(self._acceptor.timeout, transport.abort)
+        self._timers["handshake"] = ClientTimer(self._acceptor.timeout, transport.abort)
 
     def data_received(self, data: bytes) -> None:
+        self._note_input()
         clear = self._tls.decrypt(data)
         if self._tls.established and (timer := self._timers.pop("handshake", None)):
             timer.cancel()

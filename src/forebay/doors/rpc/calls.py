@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from forebay.doors.client_timer import ClientTimer
 from forebay.doors.rpc.guard import Respond
 from forebay.doors.rpc.hang_up import hang_up
 from forebay.doors.rpc.wire import append
@@ -109,28 +110,29 @@ class Call:
 
     async def read(self) -> bytes | None:
         """A pending read holds room for the largest message, so a silent client gives way to those that wait."""
-        loop = asyncio.get_running_loop()
-        check: asyncio.TimerHandle
+        allowed = min(self._timeout, CROWDED_SECONDS)
+        check: ClientTimer
 
         def look() -> None:
-            nonlocal check
-            if (left := began + self._timeout - loop.time()) <= 0 or self._ledger["messages"].waiting:
+            nonlocal allowed, check
+            if allowed >= self._timeout or self._ledger["messages"].waiting:
                 timer.reschedule(0)
             else:
-                check = loop.call_later(min(left, CROWDED_SECONDS), look)
+                check = ClientTimer(min(self._timeout - allowed, CROWDED_SECONDS), look)
+                allowed = min(self._timeout, allowed + CROWDED_SECONDS)
 
-        check, began = loop.call_later(min(self._timeout, CROWDED_SECONDS), look), loop.time()
+        check = ClientTimer(allowed, look)
         try:
             async with asyncio.timeout(None) as timer:
                 return None if (data := await self.context.read()) is grpc.aio.EOF else data
         except TimeoutError:
-            raise TooSlow(f"The request did not arrive within {loop.time() - began:.0f} s. Send it again.") from None
+            raise TooSlow(f"The request did not arrive within {allowed:.0f} s. Send it again.") from None
         finally:
             check.cancel()
 
-    def _watch(self, data: bytes) -> asyncio.TimerHandle:
+    def _watch(self, data: bytes) -> ClientTimer:
         seconds, context, port = self._timeout + len(data) / SLOWEST, self.context, self._port
-        return asyncio.get_running_loop().call_later(seconds, lambda: hang_up(port, context.peer()))
+        return ClientTimer(seconds, lambda: hang_up(port, context.peer()))
 
     async def _try(self, writer: Writer, allowed: int) -> bool:
         out = bytearray()

@@ -27,7 +27,13 @@ def read_credentials(options: AccessOptions) -> Any:
 
 
 async def open_port(
-    site: Site, doors: dict[Any, Methods], address: str, credentials: Any, guard: Guard, timeout: float
+    site: Site,
+    doors: dict[Any, Methods],
+    address: str,
+    credentials: Any,
+    guard: Guard,
+    timeout: float,
+    max_connections: int,
 ) -> grpc.aio.Server:
     """`doors` maps each service's descriptor to its methods."""
     limits = site.limits
@@ -41,7 +47,7 @@ async def open_port(
         "http2.lookahead_bytes": WINDOW,
         "tcp_receive_buffer_size": 2 * WINDOW,
         "max_concurrent_streams": min(limits.streams + site.plan.fixed.get("repository", 0) // QUEUED_CALL, 2**30),
-        "max_allowed_incoming_connections": limits.grpc_connections,
+        "max_allowed_incoming_connections": max_connections,
         "server.max_pending_requests": limits.grpc_backlog,
         "server.max_pending_requests_hard_limit": limits.grpc_backlog,
         "server_handshake_timeout_ms": int(1000 * timeout),
