@@ -15,7 +15,9 @@ import pytest
 from forebay.doors.batch.index import Index
 from forebay.doors.batch.lines import LONGEST_LINE
 from forebay.doors.batch.output import Output
+from forebay.doors.batch.provenance import Provenance
 from forebay.errors import StartupError
+from forebay.options import Options
 from tests.server.conftest import EXACT
 from tests.support.checkpoints import MINILM, hub_folder
 from tests.support.embedded import kill_for_good
@@ -147,7 +149,7 @@ def test_it_resumes_after_a_kill_a_full_disk_ctrl_c_and_a_lost_engine(own_tiny, 
     assert status == 130 and "Stopped" in words
 
     source.write_bytes(source.read_bytes().rpartition(b"\n")[0])
-    status, _, errors = forebay("batch", source, "-o", target, "--memory", "1MiB")  # No model would start in that.
+    status, _, errors = forebay("batch", source, "-o", target, *FLAGS, "--memory", "1MiB")  # No model fits in that.
     assert status == 0, errors
     assert kept <= whole_lines()
     assert sorted(each["custom_id"] for each in results(target)) == sorted(f"n{i}" for i in range(330))
@@ -172,10 +174,11 @@ def test_the_model_must_be_clear_and_an_adapter_is_not_one(source, target):
         assert status == 1 and cause in errors and "--model" in errors and not target.exists()
 
 
-def fill(source, target, model="m", status=lambda: 200):
+def fill(source, target, model=None, status=lambda: 200, **options):
     """A run with stand-in answers. Returns the custom_ids that it ran."""
+    provenance = Provenance(str(model or hub_folder(MINILM)), Options(**options))
     with ExitStack() as stack:
-        output, ran = Output(target, index := Index(source, stack), model, stack), []
+        output, ran = Output(target, index := Index(source, stack), provenance, stack), []
         for fault in index.faults():
             output.add_fault(*fault)
         for number, request in index.pending():
@@ -224,15 +227,14 @@ def test_an_output_that_holds_something_else_is_left_alone(source, target):
     fill(source, target)
     ours = target.read_bytes()
     source.write_bytes(line("a"))
-    for content, model, cause in [
-        (ours, "m", "result for 'b'"),
-        (ours, "another", "another model"),
-        (b"My notes", "m", "not a result"),
-        (line("a") + b"\n", "m", "not a result"),
+    for content, cause in [
+        (ours, "result for 'b'"),
+        (b"My notes", "not a result"),
+        (line("a") + b"\n", "not a result"),
     ]:
         target.write_bytes(content)
         with pytest.raises(StartupError, match=cause):
-            fill(source, target, model)
+            fill(source, target)
         assert target.read_bytes() == content
     (link := target.with_name("link")).hardlink_to(source)
     for path, cause in {link: "is the input", target.parent: "regular file", link / "x": "Cannot write"}.items():

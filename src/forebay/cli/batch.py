@@ -15,6 +15,7 @@ from tqdm import tqdm
 from forebay.doors.batch.index import Index
 from forebay.doors.batch.lines import Fault
 from forebay.doors.batch.output import Output
+from forebay.doors.batch.provenance import Provenance
 from forebay.doors.batch.runner import Runner
 from forebay.doors.openai.app import create_app
 from forebay.errors import EngineFailure, ForebayError, StartupError
@@ -56,9 +57,16 @@ def run(source: Path, target: Path, model: str | None, name: str | None, options
         with ExitStack() as stack:
             index = Index(source, stack)
             model = _choose_model(index, model, name, options)
-            output, progress = Output(target, index, model, stack), Progress(index)
+            output = Output(target, index, Provenance(model, options), stack)
+            progress = Progress(index)
             if kept := index.finished:
                 log.info("%s already has %d of %d results.", target, kept, index.total)
+            if output.unverified:
+                log.warning(
+                    "%d of them are from an older Forebay, which recorded only the model's name. "
+                    "If the files behind that name have changed since, delete the output and run again.",
+                    output.unverified,
+                )
             for line, fault in index.faults():
                 output.add_fault(line, fault)
                 progress.report(line, fault)
@@ -82,7 +90,9 @@ async def _answer(
     index: Index, output: Output, progress: Progress, model: str, name: str | None, options: Options
 ) -> None:
     with ExitStack() as stack:
+        output.provenance.fingerprint(None, None)  # Hash the model's files before the engine reads them.
         site = await open_site(model, name, options, False, None, stack)
+        output.provenance.check_unchanged()
         runner = Runner(site, create_app(site, options.client_timeout), output, progress.report)
         gc.freeze()
         with closing(progress.show()):

@@ -15,7 +15,9 @@ from forebay.models.reading import encoding_of
 
 SCHEMA = """
 pragma journal_mode = off;
-create table lines (number integer primary key, offset, size, custom_id text unique, digest, model, code, message);
+create table lines (
+    number integer primary key, offset, size, custom_id text unique, digest, model, prefix_id, code, message
+);
 create table finished (number integer primary key, offset, size);
 """
 PENDING = "from lines where number not in (select number from finished)"
@@ -56,6 +58,12 @@ class Index:
     def has(self, custom_id: str) -> bool:
         return self._number(custom_id) is not None
 
+    def adapter_fields(self, custom_id: str, digest: str) -> tuple[str | None, str | None] | None:
+        """The `model` and `prefix_id` of that line's body, or None if the line has been edited."""
+        query = "select model, prefix_id from lines where custom_id = ? and digest = ?"
+        row: tuple[str | None, str | None] | None = self._db.execute(query, [custom_id, digest]).fetchone()
+        return row
+
     def finish(self, custom_id: str, digest: str, result: Line) -> bool:
         """Whether it is the first result for that line as it now reads."""
         query = "insert or ignore into finished select number, ?, ? from lines where custom_id = ? and digest = ?"
@@ -86,10 +94,11 @@ class Index:
                 "duplicate_custom_id", f"Line {first} has the custom_id {parsed.custom_id!r} too. Change one."
             )
         if isinstance(parsed, Fault):
-            rest: list[str | None] = [None, None, parsed.code, parsed.message]
+            rest: list[str | None] = [None, None, None, parsed.code, parsed.message]
         else:
-            rest = [parsed.digest, parsed.model and parsed.model[: 4 * LONGEST_ID], None, None]
-        self._db.execute("insert into lines values (?, ?, ?, ?, ?, ?, ?, ?)", [*line[:3], parsed.custom_id, *rest])
+            names = [name and name[: 4 * LONGEST_ID] for name in (parsed.model, parsed.prefix_id)]
+            rest = [parsed.digest, *names, None, None]
+        self._db.execute("insert into lines values (?, ?, ?, ?, ?, ?, ?, ?, ?)", [*line[:3], parsed.custom_id, *rest])
 
     def _number(self, custom_id: str) -> int | None:
         row = self._db.execute("select number from lines where custom_id = ?", [custom_id]).fetchone()

@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 from msgspec import Raw
 
+from forebay.doors.http.surrogates import replace_lone_surrogates
 from forebay.memory.limits import MIB
 from forebay.sizes import format_size
 
@@ -31,6 +32,7 @@ class Request:
     url: str
     body: bytes
     model: str | None
+    prefix_id: str | None
 
     @property
     def digest(self) -> str:
@@ -55,6 +57,7 @@ class _Envelope(msgspec.Struct):
 
 class _Body(msgspec.Struct):
     model: Raw = NULL
+    prefix_id: Raw = NULL
     stream: Raw = NULL
 
 
@@ -74,7 +77,7 @@ def parse(line: Line) -> Request | Fault:
     if line.size > len(line.head):
         return Fault("line_too_long", f"The line is over the limit of {format_size(LONGEST_LINE)}. Send less at once.")
     try:
-        fields = msgspec.json.decode(line.head.decode("utf-8-sig"), type=_Envelope)
+        fields = _decode(line.head)
     except UnicodeDecodeError as error:
         return Fault("invalid_encoding", f"The line is not UTF-8 (byte {error.start}). Save the file as UTF-8.")
     except (msgspec.DecodeError, RecursionError) as error:
@@ -94,7 +97,18 @@ def parse(line: Line) -> Request | Fault:
     asked = msgspec.json.decode(body, type=_Body)
     if asked.stream == Raw(b"true"):
         return Fault("invalid_body", "A batch cannot stream. Leave stream out of the body.", custom_id)
-    return Request(custom_id, url, body, _text(asked.model) or None)
+    return Request(custom_id, url, body, _text(asked.model) or None, _text(asked.prefix_id) or None)
+
+
+def _decode(source: bytes) -> _Envelope:
+    """A lone surrogate's escape becomes U+FFFD, as it does over HTTP."""
+    try:
+        return msgspec.json.decode(source.decode("utf-8-sig"), type=_Envelope)
+    except msgspec.DecodeError:
+        repaired = bytearray(source.removeprefix(codecs.BOM_UTF8))
+    for _ in replace_lone_surrogates(memoryview(repaired)):
+        pass
+    return msgspec.json.decode(repaired, type=_Envelope)
 
 
 def _text(value: Raw) -> str:

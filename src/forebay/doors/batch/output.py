@@ -1,4 +1,8 @@
-"""The file of results, which is also the record of progress. Killed at any moment, it is whole lines and a torn one."""
+"""The file of results, which is also the record of progress. Killed at any moment, it is whole lines and a torn one.
+
+A result's `id` holds a hash of the model's name, a digest of the request and, since format 2, the `Fingerprint` of
+what answered it. Results of format 1 have no fingerprint, and are matched by the name alone.
+"""
 
 import codecs
 import fcntl
@@ -18,6 +22,7 @@ import msgspec
 
 from forebay.doors.batch.index import Index
 from forebay.doors.batch.lines import LONGEST_ID, Fault, Line, Request, read_lines
+from forebay.doors.batch.provenance import DIFFERENCES, Fingerprint, Provenance
 from forebay.doors.http.answers import encode
 from forebay.errors import StartupError
 
@@ -25,7 +30,9 @@ PIECE = 8 * LONGEST_ID
 """Enough for a result's start, with every character of its custom_id escaped."""
 OPENING = b'{"id":"batch_req_'
 START = re.compile(
-    re.escape(OPENING) + rb'(?P<model>\w{8})_(?P<digest>\w+)","custom_id":(?P<custom_id>null|"(?:[^"\\]|\\.)*"),'
+    re.escape(OPENING)
+    + rb'(?P<name>\w{8})_(?P<digest>line_\d+|[0-9a-f]+)(?:_(?P<fingerprint>[0-9a-f]+(?:_[0-9a-f]+){4}))?",'
+    rb'"custom_id":(?P<custom_id>null|"(?:[^"\\]|\\.)*"),'
     rb'"response":(?:null|\{"status_code":(?P<status>\d+))'
 )
 ELSEWHERE = "Give another --output, or delete it."
@@ -34,9 +41,12 @@ ELSEWHERE = "Give another --output, or delete it."
 class Output:
     """Opening it drops all but the results that still stand, and enters those in the index."""
 
-    def __init__(self, path: Path, index: Index, model: str, stack: ExitStack) -> None:
+    def __init__(self, path: Path, index: Index, provenance: Provenance, stack: ExitStack) -> None:
         self.path, self._stack = path, stack
-        self._model = hashlib.sha256(os.fsencode(model)).hexdigest()[:8]
+        self.provenance = provenance
+        self.unverified = 0
+        """How many of the kept results are of format 1."""
+        self._name = hashlib.sha256(os.fsencode(provenance.model)).hexdigest()[:8]
         if path.exists() and not path.is_file():
             raise StartupError(f"{path} is not a regular file, which resuming needs. Give another --output.")
         if path.exists() and path.samefile(index.path):
@@ -54,15 +64,16 @@ class Output:
     def add_response(self, number: int, request: Request, status: int, body: IO[bytes], fault: Fault | None) -> None:
         digest = request.digest
         response = b'{"status_code":%d,"request_id":"req_%b","body":' % (status, digest.encode())
-        start = self._start(digest, request.custom_id) + response
+        fingerprint = self.provenance.fingerprint(request.model, request.prefix_id)
+        start = self._start("_".join([digest, *fingerprint]), request.custom_id) + response
         body.seek(0)
         self._append(chain([start], iter(partial(body.read, PIECE), b""), [b"}" + _end(number, fault)]))
 
     def sync(self) -> None:
         os.fsync(self._file)
 
-    def _start(self, digest: str, custom_id: str | None) -> bytes:
-        return OPENING + f'{self._model}_{digest}","custom_id":'.encode() + encode(custom_id) + b',"response":'
+    def _start(self, id_suffix: str, custom_id: str | None) -> bytes:
+        return OPENING + f'{self._name}_{id_suffix}","custom_id":'.encode() + encode(custom_id) + b',"response":'
 
     def _append(self, pieces: Iterable[bytes]) -> None:
         """All or nothing, so that no line ever follows a torn one."""
@@ -100,14 +111,36 @@ class Output:
             custom_id = msgspec.json.decode(result["custom_id"], type=str)
         except ValueError:
             return False
-        if result["model"].decode() != self._model:
+        digest = result["digest"].decode()
+        if result["fingerprint"]:
+            stored = Fingerprint(*result["fingerprint"].decode().split("_"))
+            self._check_fingerprint(line, stored, index.adapter_fields(custom_id, digest))
+        elif result["name"].decode() != self._name:
             raise StartupError(f"{self.path} holds the results of another model. {ELSEWHERE}")
         if not index.has(custom_id):
             raise StartupError(
                 f"Line {line.number} of {self.path} is the result for {custom_id!r}, which {index.path} does not have. "
                 f"{ELSEWHERE}"
             )
-        return index.finish(custom_id, result["digest"].decode(), line)
+        stands = index.finish(custom_id, digest, line)
+        if stands and not result["fingerprint"]:
+            self.unverified += 1
+        return stands
+
+    def _check_fingerprint(
+        self, line: Line, stored: Fingerprint, adapter_fields: tuple[str | None, str | None] | None
+    ) -> None:
+        if adapter_fields:
+            current = self.provenance.fingerprint(*adapter_fields)
+        else:  # An edited line is run again, and may name another adapter now.
+            current = self.provenance.fingerprint(None, None)._replace(adapter=stored.adapter)
+        differences = [text for text, old, new in zip(DIFFERENCES, stored, current, strict=True) if old != new]
+        if differences:
+            raise StartupError(
+                f"Line {line.number} of {self.path} was answered with {' and '.join(differences)} than this run of "
+                f"{self.provenance.model} has, so resuming would mix two models' answers. Restore what it was "
+                "answered with, give another --output, or delete it."
+            )
 
     def _keep_only(self, results: Iterable[tuple[int, int]]) -> None:
         """The new file is locked and whole before it takes the old one's name."""

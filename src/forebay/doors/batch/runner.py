@@ -44,6 +44,8 @@ class Runner:
 
     async def _answer(self, number: int, request: Request, held: ExitStack) -> None:
         with held, SpooledTemporaryFile(CONNECTION // 2, dir=str(self.output.path.parent)) as body:
+            # Hash the adapter before it is used, so that a change in the meantime is noticed.
+            self.output.provenance.fingerprint(request.model, request.prefix_id)
             wait, fault = FIRST_WAIT, None
             while (status := await self._post(request, body)) == 429:
                 await asyncio.sleep(wait)

@@ -1,0 +1,141 @@
+"""A batch resumes over the answers of the same model only, wherever that model's files are now."""
+
+import json
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from forebay.doors.batch.index import Index
+from forebay.doors.batch.output import Output
+from forebay.doors.batch.provenance import Provenance
+from forebay.errors import ForebayError, StartupError
+from forebay.options import Options
+from tests.server.test_batch import fill, line
+from tests.support.checkpoints import SMOL
+from tests.support.server import forebay
+
+FORMAT_1 = Path(__file__).with_name("batch_format_1")
+"""An input, and the output that commit c971663 wrote for it."""
+FILES = {
+    "model/config.json": "{}",
+    "model/generation_config.json": "{}",
+    "model/tokenizer.json": "{}",
+    "model/chat_template.jinja": "{{ messages }}",
+    "model/model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}),
+    "model/1.safetensors": "first",
+    "model/2.safetensors": "second",
+    "lora/adapter_config.json": "{}",
+    "lora/adapter_model.safetensors": "lora",
+    "prefixes/polite/decoder.pt": "rows",
+}
+LINES = [line("base"), line("adapted", model="tuned"), line("prefixed", prefix_id="polite")]
+
+
+class Batch:
+    """Stand-in files and a finished output. One more line is then left to run."""
+
+    def __init__(self, folder):
+        self.root = folder / "files"
+        self.source = folder / "in.jsonl"
+        self.target = folder / "out.jsonl"
+        for name, text in FILES.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_text(text)
+        self.source.write_bytes(b"\n".join(LINES))
+        self.run()
+        with self.target.open("ab") as file:
+            file.write(b'{"id":"batch_r')  # A run that goes on would drop this torn line.
+        self.source.write_bytes(b"\n".join([*LINES, line("new")]))
+
+    def run(self, **options):
+        adapters = {"lora_modules": (f"tuned={self.root / 'lora'}",), "prefix_store_path": str(self.root / "prefixes")}
+        return fill(self.source, self.target, self.root / "model", **adapters | options)
+
+    def check_refused(self, cause, **options):
+        before = self.target.read_bytes()
+        with pytest.raises(StartupError, match=cause):
+            self.run(**options)
+        assert self.target.read_bytes() == before
+
+
+@pytest.fixture
+def batch(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CACHE_DIR", str(tmp_path / "cache"))
+    return Batch(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("model/2.safetensors", "Line 1 .* other weights than"),
+        ("model/config.json", "another config"),
+        ("model/generation_config.json", "generation config"),
+        ("model/tokenizer.json", "tokenizer"),
+        ("model/chat_template.jinja", "another chat template"),
+        ("lora/adapter_model.safetensors", "Line 2 .* LoRA adapter"),
+        ("lora/adapter_config.json", "Line 2 .* LoRA adapter"),
+        ("prefixes/polite/decoder.pt", "Line 3 .* soft prompt"),
+    ],
+)
+def test_a_changed_file_is_refused_until_it_is_restored(batch, name, cause):
+    (batch.root / name).write_text(FILES[name] + " ")
+    batch.check_refused(cause)
+    (batch.root / name).write_text(FILES[name])
+    assert batch.run() == ["new"]
+
+
+def test_options_that_change_answers_are_refused_and_others_are_not(batch, tmp_path):
+    for options in {"quantize": "int8"}, {"dtype": "float32"}, {"kv_cache_dtype": "int8"}, {"activations": "float32"}:
+        batch.check_refused("other values of --dtype", **options)
+    (tmp_path / "own.jinja").write_text("Other")
+    batch.check_refused("another chat template", chat_template=tmp_path / "own.jinja")
+    batch.check_refused("LoRA adapter", lora_modules=())
+    adapters = f"tuned={batch.root / 'lora'}", "unused=nowhere"
+    assert batch.run(threads=3, memory="1GiB", max_model_len=99, lora_modules=adapters) == ["new"]
+
+
+def test_the_same_files_elsewhere_resume_without_a_cache(batch, tmp_path):
+    batch.root = shutil.copytree(batch.root, tmp_path / "moved", copy_function=shutil.copyfile)
+    (batch.root / "model/README.md").write_text("Notes")
+    shutil.rmtree(tmp_path / "cache")
+    assert batch.run() == ["new"]
+
+
+def test_a_line_may_be_edited_to_use_another_adapter(batch):
+    batch.source.write_bytes(b"\n".join([line("base", model="tuned"), line("adapted"), LINES[2]]))
+    assert batch.run() == ["base", "adapted"]
+
+
+def test_files_that_change_during_a_run_stop_it(batch):
+    provenance = Provenance(str(batch.root / "model"), Options(lora_modules=(f"tuned={batch.root / 'lora'}",)))
+    provenance.fingerprint("tuned", None)
+    (batch.root / "model/1.safetensors").write_text("retrained")
+    with pytest.raises(ForebayError, match=r"1\.safetensors changed"):
+        provenance.check_unchanged()
+    (batch.root / "lora/adapter_model.safetensors").write_text("retrained")
+    with pytest.raises(ForebayError, match=r"adapter_model\.safetensors changed"):
+        provenance.fingerprint("tuned", None)
+
+
+def test_the_command_exits_1_even_with_nothing_left_to_run(batch):
+    batch.source.write_bytes(b"\n".join(LINES))
+    before = batch.target.read_bytes()
+    (batch.root / "model/1.safetensors").write_text("retrained")
+    status, _, errors = forebay("batch", batch.source, "-o", batch.target, "--model", batch.root / "model")
+    assert status == 1 and "other weights" in errors and batch.target.read_bytes() == before
+
+
+def test_format_1_resumes_under_its_model_name_only(tmp_path):
+    target = tmp_path / "out.jsonl"
+    kept = b"".join((FORMAT_1 / "out.jsonl").read_bytes().splitlines(keepends=True)[:2])
+    target.write_bytes(kept)
+    with pytest.raises(StartupError, match="another model"):
+        fill(FORMAT_1 / "in.jsonl", target, "another")
+    assert fill(FORMAT_1 / "in.jsonl", target, SMOL) == ["c"]
+    assert target.read_bytes().startswith(kept)
+    with ExitStack() as stack:
+        index = Index(FORMAT_1 / "in.jsonl", stack)
+        assert Output(target, index, Provenance(SMOL, Options()), stack).unverified == 2
+        assert index.finished == 3
