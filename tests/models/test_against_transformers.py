@@ -163,3 +163,31 @@ def test_longrope_takes_its_long_factors_only_for_a_long_context(tmp_path):
     assert error(tmp_path, oracle, list(range(100))) < WIDE
     assert read_model(tmp_path, 101).shape.context == 700
     assert error(tmp_path, oracle, max_model_len=300) < 2 * WIDE  # Its frequencies round differently.
+
+
+def test_dynamic_scaling_grows_its_base_only_for_a_long_context(tmp_path):
+    oracle = save_random(
+        tmp_path, dtype="float32", max_position_embeddings=100, **rope(rope_type="dynamic", factor=4.0)
+    )
+    assert [read_model(tmp_path, asked).shape.context for asked in (None, 100, 101, 9000)] == [100, 100, 400, 400]
+    assert error(tmp_path, oracle, list(range(100))) < WIDE
+    assert error(tmp_path, oracle, max_model_len=300) < 2 * WIDE  # Its frequencies round differently.
+
+
+def test_dynamic_scaling_gives_the_same_bits_wherever_a_prompt_is_cut(tmp_path):
+    save_random(tmp_path, max_position_embeddings=40, **rope(rope_type="dynamic", factor=4.0))
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, 211, 130).tolist()
+    with open_backend(tmp_path, max_model_len=160) as backend:
+        whole = all_logits(backend, ids)
+        assert np.array_equal(all_logits(backend, ids[:30]), whole[:30])
+        for cut in rng.integers(1, 130, 6).tolist():
+            assert np.array_equal(all_logits(backend, ids, first=cut), whole[cut:])
+
+
+def test_attn_factor_multiplies_yarns_magnitude(tmp_path):
+    """transformers ignores the field, so it is given the product. DeepSeek-R1-0528-Qwen3-8B cancels the magnitude."""
+    oracle = save_random(tmp_path, "qwen3", "float32", **rope(**YARN, attention_factor=1.0))
+    scaling = YARN | {"attn_factor": 1 / (1 + 0.1 * np.log(4)), "extrapolation_factor": 1}
+    rewrite_config(tmp_path, ["rope_parameters"], rope_theta=5000, rope_scaling=scaling)
+    assert error(tmp_path, oracle) < WIDE

@@ -135,6 +135,7 @@ def test_the_context_is_the_tuned_length_unless_more_is_asked_for(tmp_path):
         ("modules.json", {"type": "models.Transformer"}, "modules.json"),
         ("modules.json", [{"type": "Transformer"}, {"type": "Pooling", "path": "absent"}], "absent/config.json"),
         ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "default_prompt_name 'query'"),
+        ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim 8"),
         ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "weightedmean"),
         ("1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "'cls', 'mean'"),
         ("1_Pooling/config.json", {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, "max_tokens"),

@@ -2,6 +2,9 @@
 
 import io
 import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -13,9 +16,12 @@ import transformers
 from benchmarks.backend import all_logits, divergence
 from benchmarks.quality import TEXT as PROSE
 from forebay.errors import StartupError
+from forebay.models.gguf import config as gguf_config
+from forebay.models.gguf import folder as gguf_folder
 from forebay.models.gguf import vocabulary
 from forebay.models.gguf.blocks import KINDS
 from forebay.models.hub import locate
+from forebay.models.registry import build_model
 from tests.support.checkpoints import GPT2, SMOL, hub_folder, save_random
 from tests.support.engines import open_backend
 from tests.support.gguf_files import Kind, encoded, smol_vocabulary, write_gguf
@@ -72,6 +78,103 @@ def test_scaled_rotary_embeddings(tmp_path, scaling):
     }
     extra = {"metadata": yarn} if scaling == "yarn" else {"more": {"rope_freqs.weight": divisors}}
     np.testing.assert_allclose(*logits(write_gguf(tmp_path / "model.gguf", model, **extra), model), atol=3e-4)
+
+
+def rotary_of(divisors=None, **settings):
+    sizes = {"embedding_length": 8, "feed_forward_length": 8, "block_count": 1, "attention.head_count": 1}
+    own = sizes | {"context_length": 700} | {f"rope.{key.replace('__', '.')}": value for key, value in settings.items()}
+    tensors = {"token_embd.weight": SimpleNamespace(shape=(8, 3))}
+    if divisors:
+        tensors["rope_freqs.weight"] = SimpleNamespace(data=np.array(divisors))
+    metadata = {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in own.items()}
+    return build_model(gguf_config.model_config(metadata, tensors)).blocks[0].attention.rotary
+
+
+@pytest.mark.parametrize(
+    ("settings", "slowed_by", "magnitude"),
+    [
+        ({"scaling__factor": 4.0}, 4, 1),
+        ({"scale_linear": 4.0}, 4, 1),
+        ({"scaling__factor": 2.0, "scale_linear": 4.0}, 2, 1),
+        ({"scaling__type": "linear", "scale_linear": 4.0, "scaling__finetuned": True}, 4, 1),
+        ({"scaling__type": "none", "scaling__factor": 4.0, "scale_linear": 4.0}, 1, 1),
+        ({"scaling__type": "linear", "scaling__factor": 0.0}, 1, 1),
+        ({"scaling__type": "yarn", "scaling__original_context_length": 175}, 1, 1),
+        ({"scaling__attn_factor": 0.8}, 1, 0.8),
+        ({"scaling__factor": 2.0, "divisors": [1.0, 2.0, 3.0, 4.0]}, [2, 4, 6, 8], 1),
+    ],
+    ids=str,
+)
+def test_the_scaling_factor_is_read_as_llama_cpp_reads_it(settings, slowed_by, magnitude):
+    rotary = rotary_of(**settings)
+    np.testing.assert_allclose(rotary.frequencies, np.array([1, 0.1, 0.01, 0.001]) / slowed_by, rtol=1e-6)
+    assert rotary.magnitude == magnitude
+
+
+def test_the_factors_on_yarns_magnitude():
+    def magnitude(**settings):
+        return rotary_of(scaling__type="yarn", scaling__factor=4.0, **settings).magnitude
+
+    usual = float(1 + 0.1 * np.log(4))
+    assert magnitude(scaling__attn_factor=0.5) == pytest.approx(usual / 2)
+    assert magnitude(scaling__yarn_attn_factor=usual) == pytest.approx(usual)
+    assert magnitude(scaling__yarn_attn_factor=1 / usual) == pytest.approx(1)
+    with pytest.raises(StartupError, match=r"yarn_attn_factor is 0\.5"):
+        magnitude(scaling__yarn_attn_factor=0.5)
+
+
+def words(model="llama", template=None, **more):
+    pieces = ["<unk>", "<s>", "</s>", "a", "▁", "▁a"]
+    given = {"model": model, "tokens": pieces, "scores": [0.0] * 6, "token_type": [2, 3, 3, 1, 1, 1], "merges": []}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in (given | more).items()}
+    return metadata | ({"tokenizer.chat_template": template} if template else {})
+
+
+@pytest.mark.parametrize(
+    ("settings", "ids"),
+    [
+        ({}, [1, 5]),
+        ({"add_bos_token": False, "add_eos_token": True}, [5, 2]),
+        ({"bos_token_id": 2**32 - 1}, [1, 5]),
+        ({"model": "gpt2", "pre": "llama-bpe", "bos_token_id": 2}, [2, 3]),
+        ({"model": "gpt2", "pre": "qwen2", "bos_token_id": 2}, [3]),
+        ({"model": "gpt2", "pre": "qwen2", "bos_token_id": 2, "add_bos_token": True}, [2, 3]),
+    ],
+    ids=str,
+)
+def test_bos_is_added_as_llama_cpp_adds_it(settings, ids):
+    assert vocabulary.tokenizer(words(**settings)).encode("a").ids == ids
+
+
+@pytest.mark.parametrize(
+    ("template", "adds_bos", "prompt"),
+    [
+        ("  {% if true %}\n{{ messages[0].content }}{% endif %}", True, "<s>a"),
+        ("{{ bos_token }}{{ messages[0].content }}", True, "<s>a"),
+        ("<s>{{ messages[0].content }}", True, "<s>a"),
+        ("{{ messages[0].content }}", False, "a"),
+    ],
+)
+def test_a_chat_begins_with_one_bos_if_the_file_adds_it(template, adds_bos, prompt):
+    metadata = words(template=template, add_bos_token=adds_bos, padding_token_id=2**32 - 1)
+    settings = vocabulary.tokenizer_config(metadata)
+    oracle = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary.tokenizer(metadata), **settings)
+    assert oracle.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == prompt
+
+
+def test_end_tokens_are_known_by_their_text_and_are_control_tokens():
+    kinds = {"<unk>": 2, "<s>": 3, "</s>": 3, "<|end|>": 4, "<|im_end|>": 1, "<|file_sep|>": 3, "<|user|>": 3, "x": 3}
+    metadata = words(tokens=list(kinds), token_type=list(kinds.values()), scores=[0.0] * 8, fim_pad_token_id=7)
+    assert gguf_config.generation_config(metadata)["eos_token_id"] == [2, 3, 4, 5, 7]
+    built = vocabulary.tokenizer(metadata)
+    assert built.encode("<|end|><|im_end|>").ids == [1, 3, 4]
+    assert built.decode([3, 4]) == ""
+
+
+def test_ordinary_text_that_looks_like_an_end_token_ends_nothing():
+    pieces = ["</", "s>", "</s>", "<|endoftext|>"]
+    metadata = words("gpt2", pre="qwen2", tokens=pieces, token_type=[1, 1, 1, 3], merges=["</ s>"])
+    assert gguf_config.generation_config(metadata)["eos_token_id"] == [3]
 
 
 def test_a_file_of_mixed_kinds_stays_quantized(tmp_path):
@@ -151,6 +254,7 @@ def test_a_sentencepiece_vocabulary():
     [
         ({"metadata": {"llama.expert_count": 8}}, "mixture of experts"),
         ({"metadata": {"tokenizer.ggml.pre": "other"}}, "tokenizer.ggml.pre is 'other'"),
+        ({"metadata": {"llama.pooling_type": 3}}, "pooling_type, so it is an embedding model"),
         ({"metadata": {"split.count": 3}}, "--merge"),
         ({"metadata": {"llama.feed_forward_length": 9}}, "metadata implies"),
         ({"more": {"blk.0.extra.weight": np.ones(4, np.float32)}}, "blk.0.extra.weight"),
@@ -175,6 +279,18 @@ def test_a_file_is_described_again_when_it_or_the_cache_changes(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(StartupError, match="cut off, damaged or not GGUF"):
             locate(str(path), None)
+
+
+def test_a_description_that_other_code_wrote_is_not_used(tmp_path, monkeypatch):
+    (path := tmp_path / "model.gguf").touch()
+    code = shutil.copytree(Path(gguf_folder.__file__).parents[1], tmp_path / "models")
+    monkeypatch.setattr(gguf_folder, "__file__", str(code / "gguf/folder.py"))
+    monkeypatch.setattr(gguf_folder, "_describe", lambda _: dict.fromkeys(gguf_folder.FILES, b"old"))
+    locate(str(path), None)
+    monkeypatch.setattr(gguf_folder, "_describe", lambda _: dict.fromkeys(gguf_folder.FILES, b"new"))
+    assert (locate(str(path), None) / "config.json").read_bytes() == b"old"
+    (code / "gguf/special_tokens.py").write_text("# Another version.")
+    assert (locate(str(path), None) / "config.json").read_bytes() == b"new"
 
 
 def test_descriptions_are_few_and_need_no_cache(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.checkpoints import save_random
+from tests.support.checkpoints import save_encoder, save_pooling, save_random
 from tests.support.gguf_files import write_gguf
 from tests.support.server import PATIENCE, environment, forebay, serving
 
@@ -27,6 +27,8 @@ class Handler(BaseHTTPRequestHandler):
             case ["tree", _] if hub.stuck:
                 hub.stuck = False
                 self.rfile.read()  # Until the client gives up.
+            case ["tree", _] if hub.listings and hub.listings.pop(0) == 429:
+                self.answer(429, b"", {"RateLimit": '"api";r=0;t=41'})
             case ["tree", _] if hub.unlisted:
                 self.answer(501, b"")
             case _ if hub.busy:
@@ -43,9 +45,9 @@ class Handler(BaseHTTPRequestHandler):
             case ["tree", revision]:
                 files = hub.files[COMMITS.get(revision, revision)].items()
                 self.answer(200, [{"type": "file", "path": n, "size": len(b), "oid": digest(b)} for n, b in files])
-            case ["resolve", revision, name] if name in hub.files[COMMITS.get(revision, revision)]:
+            case ["resolve", revision, *parts] if "/".join(parts) in hub.files[COMMITS.get(revision, revision)]:
                 commit = COMMITS.get(revision, revision)
-                data = hub.files[commit][name]
+                data = hub.files[commit]["/".join(parts)]
                 self.answer(200, data, {"X-Repo-Commit": commit, "ETag": f'"{digest(data)}"'})
             case _:
                 self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMITS["main"]})
@@ -76,6 +78,7 @@ def hub(tiny, tmp_path):
         hub.files = {COMMITS["main"]: files, COMMITS["v2"]: files | {"chat_template.jinja": b"second"}}
         hub.asked, hub.down, hub.cache, hub.index = [], False, tmp_path / "hub", dict(COMMITS)
         hub.stuck = hub.unlisted = hub.busy = False
+        hub.listings = []  # The statuses of the next requests for a list of files.
         hub.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": tmp_path,
@@ -191,3 +194,81 @@ def test_a_gguf_file_by_its_name_or_its_kind_and_then_without_the_hub(hub, tmp_p
     assert found(":f32") == data
     hub.down = True
     assert found(":F32") == found("/tiny-F32.gguf") == data
+
+
+LOCATOR = """
+import json, sys, time
+from forebay.models import hub
+waits = []
+real_time = time.monotonic
+time.sleep = waits.append
+time.monotonic = lambda: real_time() + sum(waits)
+hub.described = lambda file: file
+for name in sys.stdin:
+    waits.clear()
+    try:
+        found = hub.locate(name.strip(), None)
+        found = sorted(path.name for path in found.iterdir()) if found.is_dir() else found.name
+    except hub.StartupError as error:
+        found = str(error)
+    print(json.dumps([found, waits]), flush=True)
+"""
+
+
+@pytest.fixture
+def outcome(hub):
+    """Locates a model. It returns the files that were found or the error, and the waits, which take no real time."""
+
+    def ask(name=MODEL):
+        print(name, file=child.stdin, flush=True)
+        return json.loads(child.stdout.readline())
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", LOCATOR], env=environment(**hub.variables), **pipes) as child:
+        yield ask
+
+
+def test_a_rate_limit_on_the_listing_is_waited_for_and_named_if_it_lasts(hub, outcome):
+    hub.listings = [429] * 99
+    message, waits = outcome()
+    assert "429 Too Many Requests. Wait a few minutes, or set HF_TOKEN" in message and 1 <= len(waits) <= 5
+    hub.listings = [200] + [429] * 99
+    assert "fetching it from the hub failed" in outcome()[0]
+    hub.listings = [429, 200, 429]
+    found, waits = outcome()
+    assert "model.safetensors" in found and waits == [42, 42]
+
+
+def test_a_stale_index_beside_a_whole_file(hub, outcome):
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    hub.files[COMMITS["main"]]["model.safetensors.index.json"] = json.dumps(index).encode()
+    for hub.down in False, True:
+        assert "model.safetensors" in outcome()[0]
+
+
+def test_a_tag_with_a_dash_and_the_plain_tag_that_it_ends_in(hub, outcome):
+    hub.files[COMMITS["main"]] = dict.fromkeys(["m-UD-Q4_K_XL.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf"], b"GGUF")
+    assert outcome(f"{MODEL}/m-UD-Q4_K_M.gguf")[0] == "m-UD-Q4_K_M.gguf"
+    assert outcome(f"{MODEL}:Q4_K_M")[0] == "m-Q4_K_M.gguf"
+    assert outcome(f"{MODEL}:UD-Q4_K_XL")[0] == "m-UD-Q4_K_XL.gguf"
+    hub.down = True
+    assert outcome(f"{MODEL}:q4_k_xl")[0] == "m-UD-Q4_K_XL.gguf"
+
+
+@pytest.mark.parametrize(("family", "cause"), [("llama", "this decoder is an embedding model"), ("bert", "Dense")])
+def test_an_embedder_that_transformers_cached_keeps_its_modules(hub, outcome, tmp_path, family, cause):
+    folder = tmp_path / "source"
+    save_encoder(folder, family, tie_word_embeddings=True)
+    save_pooling(folder, "Dense", pooling_mode="lasttoken")
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    hub.files[COMMITS["main"]] |= files
+    cached = hub.cache / "models--team--tiny"
+    (snapshot := cached / "snapshots" / COMMITS["main"]).mkdir(parents=True)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(COMMITS["main"])
+    for name in "config.json", "model.safetensors", "tokenizer.json":
+        (snapshot / name).write_bytes(hub.files[COMMITS["main"]][name])
+    hub.down = True
+    assert "is cached without modules.json" in outcome()[0]
+    hub.down = False
+    assert cause in outcome()[0]

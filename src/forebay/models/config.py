@@ -19,6 +19,7 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "relu": Activation.RELU,
 }
+SERVED_TASKS = "Forebay serves only text generation, and embeddings from BERT and RoBERTa encoders."
 
 
 def unsupported(field: str, value: object, remedy: str = "Choose a model without it.") -> StartupError:

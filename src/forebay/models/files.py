@@ -31,10 +31,14 @@ class _EndTokens(msgspec.Struct):
 
 
 def shards(folder: Path) -> list[str]:
-    """The names of the weight files that the folder should hold."""
+    """The names of the weight files that the folder should hold. As in transformers, a whole file comes first."""
     if (folder / INDEX).exists() and not (folder / SINGLE).exists():
-        return sorted(set(read_json(folder / INDEX, _Index).weight_map.values()))
+        return indexed_shards(folder)
     return [SINGLE]
+
+
+def indexed_shards(folder: Path) -> list[str]:
+    return sorted(set(read_json(folder / INDEX, _Index).weight_map.values()))
 
 
 def generation_config(folder: Path) -> GenerationConfig:

@@ -75,7 +75,12 @@ class Gemma3(Gemma2, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         by_kind = self.rope_parameters or {}
-        local = {"rope_theta": self.rope_local_base_freq, "rope_parameters": by_kind.get("sliding_attention")}
+        local = {
+            "rope_theta": self.rope_local_base_freq,
+            "rope_parameters": by_kind.get("sliding_attention"),
+            "max_position_embeddings": self.max_position_embeddings,
+            "max_model_len": self.max_model_len,
+        }
         self.local = msgspec.convert(local, RotaryFields)
         self.rope_parameters = msgspec.convert(by_kind.get("full_attention"), dict[str, Any] | None)
         if self.rope_scaling:  # In this family alone, it adds to the parameters and does not replace them.

@@ -1,19 +1,28 @@
 """From a model's name to a folder that holds it. A complete copy in the hub's cache is used without the network."""
 
-import errno
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from forebay.errors import StartupError
 from forebay.models import pooling
-from forebay.models.files import INDEX, shards
+from forebay.models.checkpoint import stored_names
+from forebay.models.files import INDEX, SINGLE, indexed_shards, shards
 from forebay.models.gguf.folder import described
+from forebay.models.hub_client import (
+    cached_file,
+    cached_listing,
+    download_exactly,
+    download_file,
+    download_snapshot,
+    explaining_failures,
+    is_settled,
+    list_files,
+)
 from forebay.models.registry import is_encoder, read_model
 
 log = logging.getLogger(__name__)
@@ -33,8 +42,7 @@ SMALL_FILES = [
 PROCESSOR_FILES = {"chat_template.json", "processor_config.json"}
 """transformers does not fetch these for a text model, so a copy is complete without them."""
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
-_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR
-_GGUF_ON_HUB = re.compile(r"([^/:]+/[^/:]+)(?:/(.+\.gguf)|:(\w+))")
+_GGUF_ON_HUB = re.compile(r"([^/:]+/[^/:]+)(?:/(.+\.gguf)|:([\w.-]+))")
 
 
 def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
@@ -48,25 +56,30 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
         if revision:
             here = "a folder" if folder.is_dir() else "a file"
             raise StartupError(f"--revision chooses a version on the hub, but {model} is {here}. Leave it out.")
-        if (
-            folder.is_dir()
-            and not (folder / "config.json").exists()
-            and (file := min(folder.glob("*.gguf"), default=None))
-        ):
-            raise StartupError(f"{model} holds GGUF files. Name one, such as {file}.")
-        return folder.resolve() if folder.is_dir() else described(folder)
+        if not folder.is_dir():
+            return described(folder)
+        _check_folder(model, folder)
+        return folder.resolve()
     file_on_hub = _GGUF_ON_HUB.fullmatch(model)
     if os.path.exists(folder) or model.startswith(("/", ".", "~")) or (model.count("/") > 1 and not file_on_hub):  # noqa: PTH110
         raise StartupError(
             f"{model} is not a folder or a GGUF file. Give the folder that holds config.json, or a hub id."
         )
     lacking: list[str] = []
-    with _fetching(model, lacking):
+    with explaining_failures(model, lacking):
         if not file_on_hub:
             if config_only:
                 return _config_folder(model, revision)
             cached, lacking[:] = _cached(model, revision)
-            return cached if cached and not lacking else _download(model, revision)
+            folder = cached if cached and not lacking else _download(model, revision)
+            if ADAPTER_FILES[0] in (cached_listing(model, folder.name) or ()):
+                log.warning(
+                    "%s also holds a LoRA adapter, which is not applied. If the weights there do not have it merged "
+                    "in already, add --lora-modules NAME=%s.",
+                    model,
+                    model,
+                )
+            return folder
         file = _fetch_gguf(file_on_hub[1], file_on_hub[2], file_on_hub[3], revision)
     return described(file)
 
@@ -77,7 +90,7 @@ def locate_adapter(name: str) -> Path:
 
     def fetch(file: str, commit: str | None) -> Path:
         try:
-            return (_cached_file(name, file, commit) or _file(name, file, commit)).parent
+            return (cached_file(name, file, commit) or download_file(name, file, commit)).parent
         except RemoteEntryNotFoundError:
             raise StartupError(
                 f"{name} has no {file}. Give a LoRA adapter that PEFT saved as safetensors; pickles are never read."
@@ -89,88 +102,33 @@ def locate_adapter(name: str) -> Path:
     if not name or os.path.exists(folder) or name.startswith(("/", ".", "~")) or name.count("/") > 1:  # noqa: PTH110
         raise StartupError(f"{name!r} is not a folder. Give the folder that holds {ADAPTER_FILES[0]}, or a hub id.")
     config, weights = ADAPTER_FILES
-    with _fetching(name, []):
+    with explaining_failures(name, []):
         return fetch(weights, fetch(config, None).name)
 
 
-@contextmanager
-def _fetching(name: str, lacking: list[str]) -> Iterator[None]:
-    """`lacking` may be filled meanwhile."""
-    try:
-        yield
-    except StartupError:
-        raise
-    except Exception as error:  # The hub's client also passes on whatever its transport raises.
-        state = f"is cached without {', '.join(lacking)}" if lacking else "is not a folder"
-        raise StartupError(f"{name} {state}, and fetching it from the hub failed: {_explain(error)}") from None
-
-
-def _explain(error: BaseException) -> str:
-    from huggingface_hub import constants
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
-    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        return f"{os.strerror(error.errno)}. Make room to write in {constants.HF_HUB_CACHE}, or set HF_HOME."
-    if isinstance(error, UnicodeDecodeError):
-        return f"its entry in {constants.HF_HUB_CACHE} is damaged. Delete the folder named refs in that."
-    if isinstance(error, LocalEntryNotFoundError):  # Its own message is the same for every cause.
-        error = error.__cause__ or error
-    cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-    return f"{cause}. Check the name and the way to {constants.ENDPOINT}, and set HF_TOKEN for a gated model."
-
-
-@contextmanager
-def _impatient() -> Iterator[None]:
-    """By itself, the hub's client gives a silent hub six minutes for a file, and for ever for a list of files.
-
-    It also logs two lines for every retry, and our one message has their cause.
-    """
-    from huggingface_hub import constants, get_session
-
-    def limit(request: Any) -> None:
-        request.extensions["timeout"] = dict.fromkeys(request.extensions["timeout"], seconds)
-
-    def worth_saying(record: logging.LogRecord) -> bool:
-        return not re.search("thrown while requesting|^Retrying in", record.getMessage())
-
-    seconds = max(constants.HF_HUB_ETAG_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    (hooks := get_session().event_hooks["request"]).append(limit)
-    (theirs := logging.getLogger("huggingface_hub.utils._http")).addFilter(worth_saying)
-    try:
-        yield
-    finally:
-        hooks.remove(limit)
-        theirs.removeFilter(worth_saying)
-
-
-def _cached_file(model: str, name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(model, name, revision=revision)
-    return Path(found) if isinstance(found, str) else None
-
-
-@_impatient()
-def _file(model: str, name: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(model, name, revision=revision))
-
-
-@_impatient()
-def _list(model: str, revision: str | None) -> list[str]:
-    from huggingface_hub import HfApi
-
-    return HfApi().list_repo_files(model, revision=revision)
-
-
-@_impatient()
-def _snapshot(model: str, commit: str, files: Iterable[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    if not _listed_small_files(model, commit):
-        _list(model, commit)  # It raises, where `snapshot_download` would return whatever is there so far.
-    return Path(snapshot_download(model, revision=commit, allow_patterns=list(files)))
+def _check_folder(model: str, folder: Path) -> None:
+    """Names the weights in a local folder that would go unused."""
+    has_config = (folder / "config.json").exists()
+    if not has_config and (file := min(folder.glob("*.gguf"), default=None)):
+        raise StartupError(f"{model} holds GGUF files. Name one, such as {file}.")
+    if (folder / ADAPTER_FILES[0]).exists() and not any(folder.glob("model*.safetensors")):
+        raise StartupError(f"{model} holds only an adapter. Serve its base model, with --lora-modules NAME={model}.")
+    if (folder / ADAPTER_FILES[0]).exists() and any(folder.glob("adapter_model.*")):
+        raise StartupError(
+            f"{model} holds both whole weights and an adapter, and nothing says whether that is merged into them. "
+            f"Move {ADAPTER_FILES[0]} and adapter_model.* to another folder. If the adapter is not merged, give that "
+            "folder to --lora-modules."
+        )
+    with suppress(StartupError):  # There is no index, or a damaged one that may not be needed.
+        if (folder / SINGLE).exists():
+            others = set(indexed_shards(folder)) - {SINGLE}
+            if others and all((folder / name).exists() for name in others):
+                log.warning(
+                    "%s holds both %s and a whole set of shards. The former is served, as in transformers. "
+                    "Delete it if the shards are newer.",
+                    model,
+                    SINGLE,
+                )
 
 
 def _is_gguf(path: Path) -> bool:
@@ -182,52 +140,81 @@ def _is_gguf(path: Path) -> bool:
     return False
 
 
-def _fetch_gguf(repository: str, name: str | None, kind: str | None, revision: str | None) -> Path:
-    """By its `name`, or by its `kind`, such as Q4_K_M."""
+def _fetch_gguf(repository: str, name: str | None, tag: str | None, revision: str | None) -> Path:
+    """Finds the file by its `name`, or by a `tag` such as Q4_K_M or UD-Q4_K_XL."""
+    known = name or _tagged(tag or "", cached_listing(repository, revision) or _cached_ggufs(repository, tag or ""))
+    if known and (path := cached_file(repository, known, revision)):
+        return path
+    if name:
+        log.info("Downloading %s from %s", name, repository)
+        return download_file(repository, name, revision)
+    files = list_files(repository, revision)
+    if not (name := _tagged(tag or "", files)):
+        others = ", ".join(file for file in files if file.endswith(".gguf")) or "none"
+        raise StartupError(f"{repository} has no GGUF file of the kind {tag}. It has {others}.")
+    log.info("Downloading %s from %s", name, repository)
+    path = download_file(repository, name, revision)
+    commit = path.parents[name.count("/")].name
+    download_exactly(repository, commit, [name])  # This caches the listing, by which later starts resolve the tag.
+    return path
+
+
+def _tagged(tag: str, files: Iterable[str]) -> str | None:
+    """Returns the shortest name that ends in the tag, so that Q4_K_M means UD-Q4_K_M only if there is no other."""
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}\.gguf$", re.IGNORECASE)
+    models = (file for file in files if "mmproj" not in file.lower())  # Those are their image encoders.
+    return min(filter(ending.search, models), key=len, default=None)
+
+
+def _cached_ggufs(repository: str, tag: str) -> list[str]:
+    """Stands in for the listing. It leaves out Unsloth's variant of the tag, since the hub may have the plain one."""
     from huggingface_hub import constants
 
-    def find(files: Iterable[str]) -> str | None:
-        ending = re.compile(rf"(^|[-._/]){kind}\.gguf$", re.IGNORECASE)
-        models = (file for file in files if "mmproj" not in file.lower())  # Those are their image encoders.
-        return min(filter(ending.search, models), key=len, default=None)
-
     held = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*/*.gguf")
-    if (known := name or find(file.name for file in held)) and (path := _cached_file(repository, known, revision)):
-        return path
-    if not (name := name or find(files := _list(repository, revision))):
-        others = ", ".join(file for file in files if file.endswith(".gguf")) or "none"
-        raise StartupError(f"{repository} has no GGUF file of the kind {kind}. It has {others}.")
-    log.info("Downloading %s from %s", name, repository)
-    return _file(repository, name, revision)
+    return [file.name for file in held if not file.name.lower().endswith(f"ud-{tag.lower()}.gguf")]
 
 
 def _config_folder(model: str, revision: str | None) -> Path:
-    folder = (_cached_file(model, "config.json", revision) or _file(model, "config.json", revision)).parent
+    folder = (cached_file(model, "config.json", revision) or download_file(model, "config.json", revision)).parent
     if is_encoder(folder) and _cached(model, revision) != (folder, []):  # Its pooling files set its context.
-        _snapshot(model, folder.name, pooling.FILES)
+        download_snapshot(model, folder.name, pooling.FILES)
     return folder
 
 
 def _cached(model: str, revision: str | None) -> tuple[Path | None, list[str]]:
     """Its folder, and the files that are not there yet."""
-    if config := _cached_file(model, "config.json", revision):
+    if config := cached_file(model, "config.json", revision):
         folder = config.parent
         with suppress(StartupError):
-            needed = ["tokenizer.json", *shards(folder), *_listed_small_files(model, folder.name)]
+            needed = ["tokenizer.json", *_weight_files(model, folder), *_small_files(model, folder)]
             return folder, sorted({name for name in needed if not (folder / name).exists()})
     return None, []
 
 
-def _listed_small_files(model: str, commit: str) -> list[str]:
-    """Another program's download may have stopped with the weights there and the chat template or end tokens not."""
-    from huggingface_hub import get_cached_repo_tree
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+def _weight_files(model: str, folder: Path) -> list[str]:
+    """The listing decides, since a repository may keep the index of shards that a whole file has replaced."""
+    return [SINGLE] if SINGLE in (cached_listing(model, folder.name) or ()) else shards(folder)
 
-    try:
-        names = {file.path for file in get_cached_repo_tree(model, revision=commit)} - PROCESSOR_FILES
-    except CachedRepoTreeNotFoundError:
+
+def _small_files(model: str, folder: Path) -> list[str]:
+    """Another program's download may have stopped with the weights there and the chat template or end tokens not."""
+    listing = cached_listing(model, folder.name)
+    if listing is None:
+        return _unsettled_pooling_files(model, folder)
+    unneeded = PROCESSOR_FILES | {INDEX} if SINGLE in listing else PROCESSOR_FILES
+    return [name for name in set(listing) - unneeded if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+
+
+def _unsettled_pooling_files(model: str, folder: Path) -> list[str]:
+    """transformers never fetches sentence-transformers' files, without which an embedding model would be misread.
+
+    sentence-transformers saves a decoder through AutoModel, which leaves "model." out of the tensors' names.
+    """
+    if not (is_encoder(folder) or "embed_tokens.weight" in stored_names(folder)):
         return []
-    return [name for name in names if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+    has_modules = (folder / pooling.MODULES).exists()
+    names = [pooling.SETTINGS, pooling.PROMPTS] if has_modules else [pooling.MODULES]
+    return [name for name in names if not is_settled(model, name, folder.name)]
 
 
 def _download(model: str, revision: str | None) -> Path:
@@ -236,13 +223,13 @@ def _download(model: str, revision: str | None) -> Path:
 
     log.info("Downloading %s", model)
     try:
-        commit = _file(model, "config.json", revision).parent.name
+        commit = download_file(model, "config.json", revision).parent.name
     except RemoteEntryNotFoundError:
         raise StartupError(
             f"{model} has no config.json. If it has GGUF files, name one, as in {model}:Q4_K_M."
         ) from None
-    folder = _snapshot(model, commit, SMALL_FILES)
+    folder = download_snapshot(model, commit, SMALL_FILES)
     read_model(folder)  # Refuse what cannot run before fetching gigabytes of it.
     if not (folder / "tokenizer.json").exists():
         raise StartupError(f"{model} has no tokenizer.json. Save a copy with transformers, and give that folder.")
-    return _snapshot(model, commit, shards(folder))
+    return download_exactly(model, commit, _weight_files(model, folder))

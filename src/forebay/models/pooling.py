@@ -58,6 +58,8 @@ def read_pooling(folder: Path) -> Pooling:
         raise _unsupported(MODULES, f"the modules {', '.join(kinds)}", "Transformer, Pooling and perhaps Normalize")
     if prompt := optional(PROMPTS).get("default_prompt_name"):
         raise _unsupported(PROMPTS, f"the default_prompt_name {prompt!r}", "none, and send the prompt in each text")
+    if dimensions := optional(PROMPTS).get("truncate_dim"):
+        raise _unsupported(PROMPTS, f"the truncate_dim {dimensions}", "none, and send `dimensions` in each request")
     pooling = read_json(folder / modules[1].path / "config.json", dict[str, Any])
     flags = [
         name.removeprefix("pooling_mode_") for name in pooling if name.startswith("pooling_mode_") and pooling[name]
@@ -69,6 +71,18 @@ def read_pooling(folder: Path) -> Pooling:
     settings = optional(SETTINGS, _Settings)
     longest = settings.max_seq_length or optional("tokenizer_config.json").get("model_max_length")
     return Pooling(mode, len(kinds) == 3, settings.do_lower_case, longest if isinstance(longest, int) else None)
+
+
+def refuse_pooled_decoder(folder: Path) -> None:
+    """A decoder that sentence-transformers saved, such as Qwen3-Embedding, was not trained to write text."""
+    if not (folder / MODULES).exists():
+        return
+    kinds = [module.type.rpartition(".")[2] for module in read_json(folder / MODULES, list[_Module])]
+    if kinds:
+        raise StartupError(
+            f"{folder / MODULES} has the modules {', '.join(kinds)}, so this decoder is an embedding model or a "
+            "reranker. Forebay serves only text generation from a decoder. For embeddings, use a BERT or RoBERTa model."
+        )
 
 
 def _unsupported(file: str, what: str, instead: str) -> StartupError:

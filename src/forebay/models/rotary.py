@@ -33,6 +33,10 @@ class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     rope_theta: Annotated[float, msgspec.Meta(gt=1)]
     original_max_position_embeddings: Count
     factor: Positive = 1
+    attn_factor: Positive = 1
+    """It multiplies the scaling's own magnitude, as in vLLM and llama.cpp. An `attention_factor` replaces both."""
+    divisors: list[Positive] | None = None
+    """GGUF stores what Llama 3's scaling does to each frequency, and not its rule."""
 
     def scaled(self, frequency: float, index: int, half: int) -> float:
         slowed = self.slowed(frequency, index, half)
@@ -43,13 +47,14 @@ class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
         return 0
 
     def magnitude(self) -> float:
-        return 1.0
+        return self.attn_factor
 
     def reach(self, context: int) -> int:
         """The positions that it makes usable, given max_position_embeddings."""
         return context
 
-    def serving(self, length: int | None, half: int) -> Self:
+    def serving(self, length: int | None, context: int, half: int) -> Self:
+        """Returns the scaling for a server whose --max-model-len is `length`."""
         return self
 
 
@@ -58,6 +63,26 @@ class LinearScaling(Unscaled, kw_only=True):
 
     def slowed(self, frequency: float, index: int, half: int) -> float:
         return 1
+
+
+class DynamicScaling(Unscaled, kw_only=True):
+    """transformers raises the base with a text's length, once that exceeds max_position_embeddings.
+
+    A token's KV must not depend on what follows it, or on where a prompt was cut. So the base is fixed at start-up:
+    unchanged by default, and that of the longest allowed text if a longer context is asked for.
+    """
+
+    factor: Positive
+
+    def serving(self, length: int | None, context: int, half: int) -> Self:
+        longest = min(length or 0, int(self.factor * context))
+        if longest <= context:
+            return msgspec.structs.replace(self, factor=1)
+        growth = self.factor * longest / context - (self.factor - 1)
+        return msgspec.structs.replace(self, rope_theta=self.rope_theta * growth ** (half / max(half - 1, 1)))
+
+    def reach(self, context: int) -> int:
+        return int(self.factor * context)
 
 
 class Llama3Scaling(Unscaled, kw_only=True):
@@ -79,6 +104,7 @@ class YarnScaling(Unscaled, kw_only=True):
     beta_slow: Positive = 1
     truncate: bool | None = True
     finetuned: bool = False  # Early YaRN checkpoints record this; it takes no part in the maths.
+    extrapolation_factor: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1  # Other values are not implemented.
 
     def slowed(self, frequency: float, index: int, half: int) -> float:
         low, high = (
@@ -94,8 +120,8 @@ class YarnScaling(Unscaled, kw_only=True):
             return self.attention_factor
         growth = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
-            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return 1 + growth
+            return self.attn_factor * (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return self.attn_factor * (1 + growth)
 
     def reach(self, context: int) -> int:
         return max(context, int(self.factor * self.original_max_position_embeddings))
@@ -112,7 +138,7 @@ class LongRope(Unscaled, kw_only=True):
     attention_factor: float | None = None
     long: bool = False
 
-    def serving(self, length: int | None, half: int) -> Self:
+    def serving(self, length: int | None, context: int, half: int) -> Self:
         for name in ("short_factor", "long_factor"):
             if len(factors := getattr(self, name)) != half:
                 raise unsupported(name, factors, f"It must have {half} numbers.")
@@ -124,24 +150,16 @@ class LongRope(Unscaled, kw_only=True):
     def magnitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
-        return math.sqrt(1 + math.log(max(self.factor, 1), max(self.original_max_position_embeddings, 2)))
+        growth = math.log(max(self.factor, 1), max(self.original_max_position_embeddings, 2))
+        return self.attn_factor * math.sqrt(1 + growth)
 
     def reach(self, context: int) -> int:
         return context if self.long else min(context, self.original_max_position_embeddings)
 
 
-class Divided(Unscaled, kw_only=True):
-    """GGUF stores what a scaling does to each frequency, not its rule."""
-
-    divisors: list[Positive]
-
-    def scaled(self, frequency: float, index: int, half: int) -> float:
-        return frequency / self.divisors[index]
-
-
 SCALINGS: dict[str, type[Unscaled]] = {
     "default": Unscaled,
-    "divided": Divided,
+    "dynamic": DynamicScaling,
     "linear": LinearScaling,
     "llama3": Llama3Scaling,
     "longrope": LongRope,
@@ -179,10 +197,14 @@ def read_rotary(config: RotaryFields, head_size: int) -> tuple[Rotary, int]:
             {name: settings[name] for name in Unscaled.__struct_fields__ if name in settings}, Unscaled, where
         )
         settings["factor"] = context / trained.original_max_position_embeddings
-    scaling = parse(settings, SCALINGS[kind], where).serving(config.max_model_len, size // 2)
+    half = size // 2
+    scaling = parse(settings, SCALINGS[kind], where).serving(config.max_model_len, context, half)
+    divisors = scaling.divisors or [1.0] * half
+    if len(divisors) != half:
+        raise unsupported(f"{field}.divisors", divisors, f"It must have {half} numbers.")
     frequencies = []
-    for index in range(size // 2):
+    for index in range(half):
         wavelength = c_float(scaling.rope_theta ** c_float(2 * index / size).value).value
         frequency = c_float(1 / wavelength).value
-        frequencies.append(scaling.scaled(frequency, index, size // 2))
+        frequencies.append(scaling.scaled(frequency, index, half) / divisors[index])
     return Rotary(tuple(frequencies), scaling.magnitude()), scaling.reach(context)

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from forebay.errors import StartupError
 from forebay.models.cache import state_of
+from forebay.models.extents import FLOAT_TYPES, Extent
 from forebay.models.formats import Blocks, Format, TensorData
 from forebay.models.gguf.blocks import KINDS, Kind
 from forebay.models.json_files import read_json
+from forebay.models.names import plain_name
 from forebay.models.ops import Tensor
 
 INDEX = "gguf.json"
@@ -51,6 +53,15 @@ class GgufWeights:
 
     def format_of(self, tensor: Tensor) -> Format:
         return KINDS[self._places[tensor.name].kind].format
+
+    def extents(self, tensors: list[Tensor]) -> dict[str, Extent]:
+        """Returns, by plain name, the tensors that are stored as a checkpoint has them: not quantized or reordered."""
+        found = {}
+        for tensor in tensors:
+            place = self._places[tensor.name]
+            if place.kind in FLOAT_TYPES and not place.paired and not tensor.transposed:
+                found[plain_name(tensor.name)] = Extent(self._path, place.offset, place.kind, tensor.shape)
+        return found
 
     def read(self, tensor: Tensor) -> TensorData:
         place, order = self._places[tensor.name], np.arange(tensor.shape[0])
