@@ -9,6 +9,8 @@ import tracemalloc
 import numpy as np
 import peft
 import pytest
+import safetensors.torch
+import torch
 from safetensors.numpy import load_file, save_file
 
 from forebay.adapters import lora as module
@@ -16,9 +18,11 @@ from forebay.adapters.files import Replaced
 from forebay.adapters.lora import CONFIG, PICKLED, WEIGHTS, LoraReader
 from forebay.adapters.lora_config import UNSUPPORTED, LoraConfig
 from forebay.errors import InvalidRequest
+from forebay.models.hub import locate
 from forebay.models.registry import build_model, read_model
 from tests.support.checkpoints import SMALL, save_random
-from tests.support.loras import save_lora
+from tests.support.gguf_files import Kind, write_gguf
+from tests.support.loras import peft_model, save_lora
 
 A, B = (f"base_model.model.model.layers.1.self_attn.q_proj.lora_{side}.weight" for side in "AB")
 
@@ -32,7 +36,7 @@ def base(tmp_path_factory):
 
 @pytest.fixture
 def reader(base):
-    return LoraReader(read_model(base), 8)
+    return LoraReader(read_model(base), 8, base)
 
 
 @pytest.fixture
@@ -76,6 +80,7 @@ INITS = ["pissa", "pissa_niter_4", "OLoRA", "corda", "astra", "loftq", "lora_ga"
         *(({name: [1]}, f"sets {name}") for name in UNSUPPORTED),
         *(({"init_lora_weights": name}, f"{name}, which changes the base") for name in INITS),
         ({"peft_type": "IA3"}, "peft_type IA3"),
+        ({"task_type": "FEATURE_EXTRACTION"}, "task_type FEATURE_EXTRACTION"),
         ({"bias": "lora_only"}, "bias to lora_only"),
         ({"r": 0}, r"damaged adapter_config.json: .*\$\.r"),
         ({"r": 5}, r"shape \[4, 83\] .* imply \[5, 83\]"),
@@ -101,6 +106,8 @@ def test_configs_that_are_refused(reader, folder, fields, words):
         (lambda t: t | {A.replace("lora_A.weight", "lora_magnitude_vector"): t[A]}, "magnitude.* matches no module"),
         (lambda t: {key: t[key] for key in t if key != B}, "exactly one lora_A and one lora_B"),
         (lambda t: t | {key.replace("model.model", "model"): t[key] for key in (A, B)}, "exactly one"),
+        (lambda t: t | {key.replace(".weight", ".other.weight"): t[key] for key in (A, B)}, "several adapters"),
+        (lambda t: t | {"base_model.model.model.norm.weight": np.ones(60, np.float32)}, "norm.weight, which differs"),
         (lambda t: t | {B: t[B][1:]}, r"shape \[59, 4\] .* imply \[60, 4\]"),
         (lambda t: t | {A: t[A].astype(np.int8)}, "as I8"),
         (lambda t: t | {B: t[B] * np.nan}, "NaN or infinite"),
@@ -150,6 +157,54 @@ def test_the_same_adapter_saved_in_other_ways_gives_the_same_blob(reader, folder
     assert blob(reader, folder) == expected
     retensor(folder, lambda t: {key: t[key] * 2.0 ** (30 if "lora_A" in key else -30) for key in t})  # Past float16.
     assert blob(reader, folder) == expected
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda key: key.replace(".weight", ".default.weight"),
+        lambda key: f"module.{key}",
+        lambda key: f"_orig_mod.{key}",
+        lambda key: f"pretrained_model.{key}",
+        lambda key: key.replace(".self_attn", "._fsdp_wrapped_module._checkpoint_wrapped_module.self_attn"),
+    ],
+)
+def test_the_names_that_trainers_leave(reader, folder, rename):
+    plain = blob(reader, folder)
+    configure(folder, alpha_pattern={"^model.layers.1.self_attn.q_proj": 32})
+    expected = blob(reader, folder)
+    value_head = {"v_head.summary.bias": np.ones(1)}
+    retensor(folder, lambda tensors: {rename(key): value for key, value in tensors.items()} | value_head)
+    assert blob(reader, folder) == expected != plain
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_whole_state_dict_with_untouched_copies_of_the_model(reader, base, folder, dtype):
+    expected = blob(reader, folder)
+    state = peft_model(base, folder).state_dict()
+    state = {key: value if ".lora_" in key else value.to(dtype) for key, value in state.items()}
+    safetensors.torch.save_file(state, folder / WEIGHTS)
+    assert blob(reader, folder) == expected
+    state["base_model.model.lm_head.weight"][-1, -1] += 0.01
+    safetensors.torch.save_file(state, folder / WEIGHTS)
+    refused(reader, folder, "lm_head.weight, which differs from the model's")
+
+
+def test_copies_of_tied_embeddings_are_compared_with_a_checkpoint_or_a_gguf_file(tmp_path, monkeypatch):
+    def reader_of(name):
+        model = locate(str(tmp_path / name), None)
+        return LoraReader(read_model(model), 8, model)
+
+    monkeypatch.setenv("FOREBAY_CACHE_DIR", str(tmp_path / "cache"))
+    model = save_random(tmp_path / "base", tie_word_embeddings=True, hidden_size=96)
+    folder = save_lora(tmp_path / "base", tmp_path / "lora")
+    expected = blob(reader_of("base"), folder)
+    peft_model(tmp_path / "base", folder).save_pretrained(folder, save_embedding_layers=True)
+    assert "base_model.model.lm_head.weight" in load_file(folder / WEIGHTS)
+    write_gguf(tmp_path / "plain.gguf", model, lambda name: Kind.F16)
+    write_gguf(tmp_path / "quantized.gguf", model, lambda name: Kind.Q8_0 if "embed" in name else Kind.F16)
+    assert blob(reader_of("base"), folder) == blob(reader_of("plain.gguf"), folder) == expected
+    refused(reader_of("quantized.gguf"), folder, "cannot be compared.*save_embedding_layers=False")
 
 
 @pytest.mark.parametrize("name", [CONFIG, WEIGHTS])

@@ -78,11 +78,17 @@ def test_parameters_and_views(folder, tensor, protocol):
     assert np.array_equal(load(folder)[0], tensor.detach())
 
 
-def test_a_state_dict_with_more_in_it(folder):
-    state = OrderedDict(other=torch.ones(3, dtype=torch.int64), prompt_embeddings=ROWS)
+def test_a_state_dict_with_more_than_tensors_in_it(folder):
+    state = OrderedDict(step=3, prompt_embeddings=ROWS)
     state._metadata = OrderedDict({"": {"version": 1}})
     torch.save(state, folder / "adapter_model.bin")
     assert np.array_equal(load(folder)[0], ROWS)
+
+
+@pytest.mark.parametrize(("name", "write"), [(NAMES[0], save_file), (NAMES[1], torch.save)])
+def test_further_tensors_that_peft_would_use_are_named(folder, name, write):
+    write({"prompt_embeddings": ROWS, "prefix_task_cols": torch.ones(2, 5, 1)}, folder / name)
+    assert "also holds prefix_task_cols" in problem(folder)
 
 
 def test_peft_wins_and_the_digest_follows_the_values(folder):

@@ -1,6 +1,7 @@
 """What the readers of adapters share. Their files are not trusted, and may be replaced at any moment."""
 
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,13 @@ class Unreadable(Exception):
 
 class Replaced(Exception):
     """The file is no longer the version that was found."""
+
+
+def refuse_other_tensors(names: Iterable[str], wanted: str) -> None:
+    """Multitask prompt tuning and `modules_to_save` store more beside a soft prompt, and peft would use it."""
+    for name in names:
+        if name != wanted:
+            raise Unreadable(f"also holds {name:.200}, and only plain prompt tuning is supported")
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:

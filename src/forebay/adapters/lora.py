@@ -14,9 +14,13 @@ from safetensors import SafetensorError
 
 from forebay.adapters.files import FLOATS, ITEM_BYTES, Replaced, Unreadable, open_safetensors, stamp_of
 from forebay.adapters.lora_config import CONFIG, MERGE, parse_config
-from forebay.errors import InvalidRequest
+from forebay.errors import InvalidRequest, StartupError
+from forebay.models.checkpoint import model_extents
+from forebay.models.extents import read_extents, same_values
 from forebay.models.lora import adaptable, layout, pack, padded
-from forebay.models.ops import Model, Tensor, plain_name
+from forebay.models.names import HEAD, NOT_USED_FOR_TEXT, plain_name, unwrapped_name
+from forebay.models.ops import Model, Tensor
+from forebay.models.ops import tensors as tensors_of
 
 FIELD = "lora_path"
 WEIGHTS, PICKLED = "adapter_model.safetensors", "adapter_model.bin"
@@ -28,9 +32,9 @@ PARSED = 32
 PEAK_EXPONENT = 8
 """Each matrix is scaled by a power of two to peak below 2 to this, so that float16's range costs it nothing."""
 MOST_CHANGE = float(np.finfo(np.float16).max)
-_MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
+_MATRIX = re.compile(r"(?P<module>.+)\.lora_[AB](?P<adapter>\.[^.]+|)\.weight")
+"""peft takes the adapter's name out of the keys. A trainer that writes its own state dict leaves it in."""
 _VOCABULARY = re.compile(r"(lm_head|embed_tokens|wte|wpe)\.")
-_IMAGES = re.compile(r"(vision_tower|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,11 @@ class Lora:
 
 
 class LoraReader:
-    def __init__(self, model: Model, most_rank: int) -> None:
+    def __init__(self, model: Model, most_rank: int, base: Path | None = None) -> None:
+        """`base` is the model's folder. Without it, an adapter that holds copies of the model's weights is refused."""
+        self._base = base
+        self._base_tensors = tensors_of(model)
+        self._base_names = {HEAD, *(plain_name(tensor.name) for tensor in self._base_tensors)}
         self._weights, self._most_rank = adaptable(model), most_rank
         self._modules = {_module_of(weight): weight.whole_shape for weight in self._weights}
         self._most_metadata = MOST_METADATA + METADATA_PER_WEIGHT * len(self._weights)
@@ -87,6 +95,7 @@ class LoraReader:
             ranks, scales = zip(*(found.get(_module_of(weight), (0, 0.0)) for weight in self._weights), strict=True)
             if max(ranks) > self._most_rank:
                 raise Unreadable(f"has rank {max(ranks)}, but --max-lora-rank is {self._most_rank}. Raise it")
+            self._check_copies(files, [key for key in tensors.keys() if plain_name(key) in self._base_names])  # noqa: SIM118
         return Lora(files, ranks, layout(self._weights, ranks).size, scales)
 
     def parts(self, lora: Lora) -> Iterator[bytes]:
@@ -111,21 +120,56 @@ class LoraReader:
     def _keys(self, tensors: Any) -> dict[str, tuple[str, str, str]]:
         """For each adapted module: its name to PEFT, and the keys of its A and its B."""
         found: dict[str, tuple[str, str, str]] = {}
-        keys = dict.fromkeys(key for key in tensors.keys() if not _IMAGES.match(plain_name(key)))  # noqa: SIM118
+        keys = dict.fromkeys(tensors.keys())
+        adapters = set()
         for key in keys:
-            if _VOCABULARY.match(plain_name(key)):
+            name = plain_name(key)
+            if NOT_USED_FOR_TEXT.match(name) or name in self._base_names:
+                continue
+            if _VOCABULARY.match(name):
                 raise Unreadable(
                     f"holds {key:.200}, but the embeddings and lm_head cannot be adapted. "
                     f"Leave them out of target_modules, or {MERGE}"
                 )
-            if not (match := _MATRIX.fullmatch(key)) or (module := plain_name(match[1])) not in self._modules:
+            if not (match := _MATRIX.fullmatch(key)) or (module := plain_name(match["module"])) not in self._modules:
                 raise Unreadable(f"holds {key:.200}, which matches no module of this model. Use one trained for it")
-            a, b = (f"{key[: match.end(1)]}.lora_{side}.weight" for side in "AB")
-            if a not in keys or b not in keys or found.setdefault(module, (match[1], a, b))[1] != a:
+            adapters.add(match["adapter"].removeprefix("."))
+            if len(adapters) > 1:
+                raise Unreadable(
+                    f"holds several adapters, {sorted(adapters)!s:.200}. Save each with peft's save_pretrained"
+                )
+            a, b = (f"{match['module']}.lora_{side}{match['adapter']}.weight" for side in "AB")
+            entry = unwrapped_name(match["module"]), a, b
+            if a not in keys or b not in keys or found.setdefault(module, entry) != entry:
                 raise Unreadable(f"does not hold exactly one lora_A and one lora_B for {module}. Save it again")
         if not found:
             raise Unreadable("adapts no module of this model, so it would change nothing. Use one trained for it")
         return found
+
+    def _check_copies(self, files: LoraFiles, keys: list[str]) -> None:
+        """peft would load these tensors over the model's own, so they may be left out only if they are the same.
+
+        A trainer may have held the model at another precision than the checkpoint's, which rounds its copies.
+        """
+        if not keys:
+            return
+        copies = read_extents(files.folder / WEIGHTS)
+        try:
+            originals = model_extents(self._base, self._base_tensors) if self._base else {}
+        except (OSError, StartupError):
+            originals = {}
+        for key in keys:
+            original = originals.get(plain_name(key))
+            if original is None:
+                raise Unreadable(
+                    f"holds {key:.200}, which cannot be compared with the model's, since that is quantized or its "
+                    "files are gone. If it was not trained, save the adapter with save_embedding_layers=False"
+                )
+            if key not in copies or not same_values(copies[key], original, allow_rounding=True):
+                raise Unreadable(
+                    f"holds {key:.200}, which differs from the model's, and an adapter cannot replace whole weights. "
+                    f"Serve the model that it was trained on, or {MERGE}"
+                )
 
     @contextmanager
     def _refusing(self, files: LoraFiles) -> Iterator[None]:

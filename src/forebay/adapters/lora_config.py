@@ -30,6 +30,8 @@ UNSUPPORTED = (
     "kasa_config",
     "megatron_config",
 )
+OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
+"""An adapter for one of these makes a classifier, a reward model or an embedding model of its base."""
 HARMLESS_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 """The others, such as PiSSA, take the adapter's first values out of the base weights."""
 MOST_BRANCHING = 16
@@ -63,6 +65,8 @@ def parse_config(text: bytes) -> LoraConfig:
 def _check(fields: dict[str, Any]) -> None:
     if (kind := fields.get("peft_type")) != "LORA":
         raise Unreadable(f"has peft_type {kind!s:.40}. Only LORA adapters can be loaded this way")
+    if (task := fields.get("task_type")) in OTHER_TASKS:
+        raise Unreadable(f"has task_type {task}, so it was not trained to generate text. Use one for CAUSAL_LM")
     for name in UNSUPPORTED:
         if fields.get(name):
             raise Unreadable(f"sets {name}, which is not supported. Train it without, or {MERGE}")

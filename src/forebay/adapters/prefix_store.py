@@ -13,7 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.adapters.files import FLOATS, ITEM_BYTES, Replaced, Unreadable, open_safetensors, stamp_of
+from forebay.adapters.files import (
+    FLOATS,
+    ITEM_BYTES,
+    Replaced,
+    Unreadable,
+    open_safetensors,
+    refuse_other_tensors,
+    stamp_of,
+)
 from forebay.adapters.torch_file import MOST_METADATA, TorchTensor
 from forebay.errors import InvalidRequest
 
@@ -39,6 +47,7 @@ class _SafeTensor:
         self._tensors = open_safetensors(path, MOST_METADATA, "is damaged, or holds far more than a soft prompt")
         if PEFT_KEY not in self._tensors.keys():  # noqa: SIM118
             raise Unreadable(f"has no tensor named {PEFT_KEY}")
+        refuse_other_tensors(self._tensors.keys(), PEFT_KEY)
         header = self._tensors.get_slice(PEFT_KEY)
         if header.get_dtype() not in ITEM_BYTES:
             raise Unreadable(f"does not hold {FLOATS} values")

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.adapters.files import FLOATS, Unreadable
+from forebay.adapters.files import FLOATS, Unreadable, refuse_other_tensors
 
 MOST_METADATA = 64 << 10
 STORAGES: dict[str, np.dtype[Any]] = {
@@ -51,7 +51,10 @@ class TorchTensor:
             raise Unreadable("was saved on a big-endian machine")
         saved = _parse(self._zip.read(pickled))
         if key is not None:
-            saved = saved.get(key) if isinstance(saved, dict) else None
+            entries = saved if isinstance(saved, dict) else {}
+            saved = entries.get(key)
+            if saved is not None:
+                refuse_other_tensors((name for name, value in entries.items() if _is_tensor(value)), key)
         match saved:  # Those with Python attributes are wrapped, as parameters are.
             case _Call("torch._utils _rebuild_parameter" | "torch._utils _rebuild_parameter_with_state", (inner, *_)):
                 saved = inner
@@ -75,6 +78,10 @@ class TorchTensor:
         if min(self._offset, *self._strides) < 0 or (last + 1) * size > len(data):
             raise Unreadable("describes more values than it holds")
         return np.ndarray(self.shape, self._dtype, data, self._offset * size, [step * size for step in self._strides])
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, _Call) and isinstance(value.function, str) and value.function.startswith("torch.")
 
 
 class _BoundedReads(io.RawIOBase):
