@@ -109,14 +109,32 @@ def test_on_a_real_card(folder, caplog):
     device.tidy()
 
 
-@pytest.mark.skipif(ON_GPU, reason="it needs Triton's driver to fail")
-def test_a_card_without_a_c_compiler_is_refused_before_loading(monkeypatch):
+@pytest.fixture
+def triton_driver(monkeypatch):
+    """Stands in for a card, and returns the mock of the call that builds Triton's driver."""
     triton = pytest.importorskip("triton")
     card = {"is_available": True, "device_count": 1, "get_device_capability": (9, 0), "mem_get_info": (1, 1)}
     for name in [*card, "get_device_name", "set_device", "set_stream", "Stream", "synchronize", "memory_reserved"]:
         monkeypatch.setattr(torch.cuda, name, Mock(return_value=card.get(name)))
-    monkeypatch.setattr(
-        triton.runtime, "driver", Mock(**{"active.get_current_target.side_effect": RuntimeError("no cc")})
-    )
-    with pytest.raises(Unsuited, match=r"\(no cc\)\. Install gcc"):
+    monkeypatch.setattr(triton.runtime, "driver", Mock())
+    return triton.runtime.driver.active.get_current_target
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs Triton's driver to fail")
+@pytest.mark.parametrize(
+    ("failure", "remedy"),
+    [(RuntimeError("no cc"), r"\(no cc\)\. Install gcc"), (AssertionError(), r"libcuda\.so\.1.*TRITON_LIBCUDA_PATH")],
+)
+def test_a_card_without_a_c_compiler_or_libcuda_is_refused_before_loading(triton_driver, failure, remedy):
+    triton_driver.side_effect = failure
+    with pytest.raises(Unsuited, match=remedy):
         Cuda(0)
+
+
+def test_opening_a_card_turns_off_reduced_precision_reductions(triton_driver):
+    matmul = torch.backends.cuda.matmul
+    flags = [f"allow_{name}_reduced_precision_reduction" for name in ("bf16", "fp16")] + ["allow_fp16_accumulation"]
+    for flag in flags:
+        setattr(matmul, flag, True)
+    Cuda(0)
+    assert not any(getattr(matmul, flag) for flag in flags)

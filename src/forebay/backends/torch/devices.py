@@ -95,10 +95,16 @@ class Cuda(Device):
             ) from None
         try:
             triton.runtime.driver.active.get_current_target()  # It builds its driver on first use.
+        except AssertionError:  # Triton asserts that it has found the library to link with.
+            raise Unsuited(
+                "Triton cannot find libcuda.so.1. Run ldconfig, set TRITON_LIBCUDA_PATH to the folder that holds it, "
+                "or use --device cpu."
+            ) from None
         except (RuntimeError, OSError, SubprocessError) as error:
             raise Unsuited(
                 f"Triton cannot build its driver ({error}). Install gcc and Python's headers, or use --device cpu."
             ) from None
+        _accumulate_in_float32()
         self.card, self.kernels = Card(name, total, self._free), kernels
 
     def pinned(self, size: int) -> Tensor:
@@ -141,6 +147,14 @@ class Cuda(Device):
         super().tidy()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+
+
+def _accumulate_in_float32() -> None:
+    """By default PyTorch lets cuBLAS add up the parts of a split product in 16 bits."""
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_bf16_reduced_precision_reduction = False
+    matmul.allow_fp16_reduced_precision_reduction = False
+    matmul.allow_fp16_accumulation = False
 
 
 def out_of_memory(error: RuntimeError) -> bool:
