@@ -52,7 +52,7 @@ class _Entry:
 
 
 class Shelf:
-    def __init__(self, account: Account, link: Link, headroom_share: float = 1 / 8) -> None:
+    def __init__(self, account: Account, link: Link, headroom_share: float = 1 / 16) -> None:
         self.capacity = account.largest = account.limit
         self.headroom = int(self.capacity * headroom_share)
         """The most that is kept unpinned for smaller entries. Only an entry that is pinned alone may take it."""
