@@ -13,7 +13,8 @@ from forebay.doors.batch.provenance import Provenance
 from forebay.errors import ForebayError, StartupError
 from forebay.options import Options
 from tests.server.test_batch import fill, line
-from tests.support.checkpoints import SMOL
+from tests.support.checkpoints import SMOL, save_random
+from tests.support.gguf_files import write_gguf
 from tests.support.server import forebay
 
 FORMAT_1 = Path(__file__).with_name("batch_format_1")
@@ -101,6 +102,26 @@ def test_the_same_files_elsewhere_resume_without_a_cache(batch, tmp_path):
     (batch.root / "model/README.md").write_text("Notes")
     shutil.rmtree(tmp_path / "cache")
     assert batch.run() == ["new"]
+
+
+def test_a_gguf_file_counts_by_its_content(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CACHE_DIR", str(tmp_path / "cache"))
+    source = tmp_path / "in.jsonl"
+    target = tmp_path / "out.jsonl"
+    source.write_bytes(line("a"))
+    file = write_gguf(tmp_path / "model.gguf", save_random(tmp_path / "model"))
+    assert fill(source, target, file) == ["a"]
+    file = file.rename(tmp_path / "moved.gguf")
+    assert fill(source, target, file) == []
+    file.write_bytes(file.read_bytes()[:-64] + bytes(64))
+    with pytest.raises(StartupError, match="other weights"):
+        fill(source, target, file)
+
+
+def test_the_hashes_in_an_output_keep_their_meaning(batch):
+    """If this fails, outputs that users have stored no longer resume."""
+    adapted = json.loads(batch.target.read_bytes().splitlines()[1])
+    assert adapted["id"].split("_", 4)[4] == "56dde56b8771_3eddbd2e56e3_07355d7f6dba_2925a7b52010_5ca46b3ac584"
 
 
 def test_a_line_may_be_edited_to_use_another_adapter(batch):

@@ -20,8 +20,19 @@ from forebay.text.template_files import read_override, stored_templates
 HASH_DIGITS = 12
 DECISIVE_OPTIONS = (*(field.name for field in fields(Precision)), "chat_template_content_format")
 """The options that change a finished answer. The others change its speed, or which requests fit."""
-_NOT_HASHED = (files.INDEX, "chat_template", "additional_chat_templates", "processor_config.json")
-"""These files count through the weights that they list and the templates that they hold."""
+CONFIGURATION_FILES = (
+    "added_tokens.json",
+    "config.json",
+    "config_sentence_transformers.json",
+    "generation_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "*Pooling/config.json",
+)
+"""Adding a pattern here stops the outputs of models that have such a file from resuming."""
 
 
 class Fingerprint(NamedTuple):
@@ -77,8 +88,7 @@ class Provenance:
             configuration = []
         else:
             weights = [folder / name for name in files.shards(folder)]
-            patterns = [pattern for pattern in hub.SMALL_FILES if not pattern.startswith(_NOT_HASHED)]
-            configuration = sorted({path for pattern in patterns for path in folder.glob(pattern)})
+            configuration = [path for pattern in CONFIGURATION_FILES for path in sorted(folder.glob(pattern))]
         override = options.chat_template
         templates = read_override(override) if override else sorted(stored_templates(folder).items())
         # Options at their defaults are left out, so that adding an option to Forebay keeps old outputs valid.
@@ -95,7 +105,7 @@ class Provenance:
         if name is None:
             return []
         folder = hub.locate_adapter(self._options.loras[name])
-        return sorted(path for path in folder.glob("adapter_*") if path.is_file())
+        return [folder / file for file in hub.ADAPTER_FILES]
 
     def _soft_prompt_files(self, prefix_id: str | None) -> list[Path]:
         if prefix_id is None or not self._options.prefix_store_path:
@@ -113,7 +123,7 @@ class Provenance:
         try:
             return _hash([digest_of(path).hex() for path in paths])
         except OSError as error:
-            raise StartupError(f"Cannot read {error.filename}: {error.strerror}. Check the model's files.") from None
+            raise StartupError(f"Cannot read {error.filename}: {error.strerror}. Check the model or adapter.") from None
 
     def _check_unchanged(self, paths: list[Path]) -> None:
         for path in paths:
