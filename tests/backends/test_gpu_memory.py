@@ -123,7 +123,11 @@ def triton_driver(monkeypatch):
 @pytest.mark.skipif(ON_GPU, reason="it needs Triton's driver to fail")
 @pytest.mark.parametrize(
     ("failure", "remedy"),
-    [(RuntimeError("no cc"), r"\(no cc\)\. Install gcc"), (AssertionError(), r"libcuda\.so\.1.*TRITON_LIBCUDA_PATH")],
+    [
+        (RuntimeError("no cc"), r"\(no cc\)\. Install gcc"),
+        (AssertionError(), r"libcuda\.so\.1.*TRITON_LIBCUDA_PATH"),
+        (ImportError("failed to map segment"), "failed to map segment.*TRITON_CACHE_DIR"),
+    ],
 )
 def test_a_card_without_a_c_compiler_or_libcuda_is_refused_before_loading(triton_driver, failure, remedy):
     triton_driver.side_effect = failure

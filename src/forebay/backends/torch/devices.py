@@ -100,6 +100,11 @@ class Cuda(Device):
                 "Triton cannot find libcuda.so.1. Run ldconfig, set TRITON_LIBCUDA_PATH to the folder that holds it, "
                 "or use --device cpu."
             ) from None
+        except ImportError as error:
+            raise Unsuited(
+                f"Triton cannot load the driver that it built ({error}). Set TRITON_CACHE_DIR to a folder that is not "
+                "mounted noexec, update NVIDIA's driver, or use --device cpu."
+            ) from None
         except (RuntimeError, OSError, SubprocessError) as error:
             raise Unsuited(
                 f"Triton cannot build its driver ({error}). Install gcc and Python's headers, or use --device cpu."
