@@ -8,7 +8,9 @@ COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src
 RUN pip install --no-cache-dir "/source$EXTRAS" && useradd --uid 1000 --create-home forebay && install -d -o forebay /cache
 USER 1000
-ENV FOREBAY_HOST=0.0.0.0 XDG_CACHE_HOME=/cache
+ENV FOREBAY_HOST=0.0.0.0 XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
+# The host supplies libcuda.so.1. Some clusters mount it here without running ldconfig.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 VOLUME /cache
 EXPOSE 8000
 ENTRYPOINT ["forebay", "serve"]
