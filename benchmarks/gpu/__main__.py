@@ -71,7 +71,7 @@ def ratio(first: list[float], second: list[float]) -> float:
 def against_limits(ours: Ours, loads: dict[str, Load]) -> list[Figure]:
     (one, prefill, _), limits, demands = loads.values(), ours.roofline, ours.demands
     step = median(ours.run(one).step for _ in range(ROUNDS))
-    work = prefill.streams * prefill.prompt * (1 + demands.costs.attention * prefill.prompt / 2)
+    work = prefill.streams * demands.costs.work(0, prefill.prompt, 0)
     rate = 2 * demands.products * work / median(ours.seconds(prefill) for _ in range(ROUNDS))
     return [
         ("Measured bandwidth, GB/s", limits.bytes_per_second / 1e9, None),

@@ -1,12 +1,14 @@
 """The seam between the engine and a device: a step's chunks go in, and tokens come back."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
 import msgspec
 
-from forebay.models.ops import Shape
+from forebay.models.ops import Model, Shape
+from forebay.models.trace import ModelTrace
 
 
 class Sampler(msgspec.Struct, frozen=True):
@@ -94,16 +96,42 @@ class Costs:
     """Amounts of arithmetic, where taking one token through the layers' weights counts as 1."""
 
     attention: float
-    """For each earlier token that it attends to."""
+    """For each token that it attends to, in all the layers that have no sliding window."""
     logits: float
     """For its row of logits."""
     light: float = 8
     """Up to this much, a step takes no longer than reading the weights, on any device of the kind."""
+    windows: tuple[tuple[int, float], ...] = ()
+    """Each size of sliding window, with the cost of attending to one token in all the layers that have it."""
+    causal: bool = True
 
     @classmethod
-    def of(cls, shape: Shape, body: int, head: int) -> Self:
-        """From a row's multiply-adds in the model's `hidden`, and in its `logits`."""
-        return cls(2 * shape.layers * shape.heads * shape.head_size / body, head / body)
+    def of(cls, model: Model) -> Self:
+        shape = model.shape
+        trace = ModelTrace(model)
+        per_layer = 2 * shape.heads * shape.head_size / trace.body.products
+        layers = Counter(layer.window for layer in trace.body.attentions)
+        return cls(
+            attention=per_layer * layers[None],
+            logits=trace.head.products / trace.body.products,
+            windows=tuple((window, per_layer * count) for window, count in layers.items() if window),
+            causal=shape.pooling is None,
+        )
+
+    def work(self, start: int, count: int, logit_rows: int) -> float:
+        """The cost of computing `count` tokens of one sequence from position `start`."""
+        end = start + count
+        work = count + self.logits * logit_rows
+        work += self.attention * count * (start + count / 2 if self.causal else end)
+        for window, cost in self.windows:
+            work += cost * (_attended(end, window) - _attended(start, window))
+        return work
+
+
+def _attended(length: int, window: int) -> float:
+    """How many tokens the first `length` positions attend to in all."""
+    growing = min(length, window)
+    return growing * growing / 2 + (length - growing) * window
 
 
 Collect = Callable[[], list[Outcome]]

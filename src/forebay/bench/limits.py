@@ -10,8 +10,8 @@ def shares(model: Demands, machine: Roofline, workload: Workload, result: dict[s
     """Of bandwidth: the weights over the median step. Of arithmetic: the work needed over the whole time."""
     shared, served = workload.shared_tokens, workload.requests - result["failed"]
     length = shared + workload.prompt_tokens + workload.output_tokens - 1
-    tokens, pairs = shared + served * (length - shared), (shared**2 + served * (length**2 - shared**2)) / 2
-    work = tokens + model.costs.attention * pairs + model.costs.logits * result["output_tokens"]
+    work = model.costs.work(0, shared, 0) + served * model.costs.work(shared, length - shared, 0)
+    work += model.costs.logits * result["output_tokens"]
     step = result["inter_token_ms"]["p50"] / 1000
     return {
         "bandwidth_share": step and model.read / step / machine.bytes_per_second,

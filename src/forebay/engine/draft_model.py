@@ -46,7 +46,7 @@ class DraftModel:
     def floors(self, work: float) -> float:
         if time.monotonic() > self._used_at + STALE_SECONDS:
             self._forget()
-        return self._pace.floor * self._pace.floors(work)
+        return self._pace.seconds(work)
 
     def guess(self, offers: dict[Draft, Offer], floors: float) -> Iterable[int | None]:
         chunks: dict[Draft, Chunk] = {}

@@ -5,6 +5,7 @@ of work is one token's trip through them.
 """
 
 import math
+from bisect import bisect_right
 from collections import deque
 from statistics import median
 
@@ -32,12 +33,12 @@ class Pace:
         """The work that takes as long as the floor."""
 
     def work(self, start: int, count: int, logit_rows: int) -> float:
-        return count * (1 + self._costs.attention * (start + count / 2)) + self._costs.logits * logit_rows
+        return self._costs.work(start, count, logit_rows)
 
     def tokens_within(self, work: float, start: int, scoring: bool) -> int:
         """The longest chunk from `start` that takes no more than `work`."""
-        a, b = self._costs.attention, 1 + self._costs.attention * start + self._costs.logits * scoring
-        return int(2 * work / (b + math.sqrt(b * b + 2 * a * work))) if work > 0 else 0
+        counts = range(1, int(work) + 1)  # A token costs at least 1.
+        return bisect_right(counts, work, key=lambda count: self.work(start, count, count if scoring else 0))
 
     def allowance(self, decoding: float, streaming: bool) -> float:
         """The work of a whole step, of which `decoding` is owed to the running streams."""
@@ -48,6 +49,9 @@ class Pace:
     def floors(self, work: float) -> float:
         """How long that takes, in floors. Reading and arithmetic overlap in part, which rounds the corner."""
         return math.cbrt(1 + (work / self._knee) ** 3)
+
+    def seconds(self, work: float) -> float:
+        return self.floor * self.floors(work)
 
     def work_within(self, floors: float) -> float:
         return self._knee * math.cbrt(floors**3 - 1)

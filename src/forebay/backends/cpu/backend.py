@@ -66,7 +66,7 @@ class CpuBackend:
         self._body, self._head = body.program, head.program
         self._programs = (self._body, self._head, self._picker.sample, self._picker.score)
         self._scratch = workspace.zeros((threads, host().padded(max(p.scratch_floats for p in self._programs))))
-        self.costs = Costs.of(shape, body.products, head.products)
+        self.costs = Costs.of(model)
         self.products, self.read = body.products, body.read + head.read
         """The multiply-adds that `costs` counts as 1, and the bytes of weights that a step reads."""
         self._kernels = self._weights.kernels.union(*(program.kernels for program in self._programs))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from forebay.backends.protocol import Costs
 from forebay.backends.scores import MOST_ALTERNATIVES, record_size
 from forebay.models.lora import LINE, adaptable
-from forebay.models.ops import Attention, Linear, Model, Norm, Shape, tensors
+from forebay.models.ops import Model, tensors
+from forebay.models.trace import ModelTrace
 
 PAGE = 64
 """Attention takes one page at a time, and the matrix units want that many keys."""
@@ -32,38 +33,6 @@ def bucket(count: int) -> int:
 def mask_words(vocab: int) -> int:
     """With the index of its row."""
     return 1 + -(-vocab // 32)
-
-
-class Survey:
-    """The operations protocol over widths alone."""
-
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
-        self.layers: list[Linear] = []
-
-    @property
-    def products(self) -> int:
-        return sum(prod(weight.shape) for layer in self.layers for weight in layer.weights)
-
-    @property
-    def widest(self) -> int:
-        return max(layer.inputs + layer.outputs * (1 + 2 * layer.gated) for layer in self.layers)
-
-    def embed_tokens(self, table: Linear, given_scale: float = 1.0) -> int:
-        return table.inputs
-
-    def embed_positions(self, table: Linear, residual: int) -> int:
-        return residual
-
-    def norm(self, x: int, layer: Norm, residual: int | None = None) -> int:
-        return x
-
-    def linear(self, x: int, layer: Linear, residual: int | None = None) -> int:
-        self.layers.append(layer)
-        return layer.outputs
-
-    def attention(self, qkv: int, layer: Attention) -> int:
-        return self._shape.heads * self._shape.head_size
 
 
 @dataclass(frozen=True)
@@ -105,12 +74,12 @@ class Sizes:
         self.lora_rank, self.lora_bytes = lora_rank, lora_bytes // LINE * LINE * bool(lora_rank and adaptable(model))
         self.bounce = min(BOUNCE, self.lora_bytes)
         self.table_entries = sequences * -(-self.context // PAGE)
-        body, head = Survey(shape), Survey(shape)
-        self.hidden = model.hidden(body)
-        model.logits(head, self.hidden)
-        self.head = head.layers[-1] if head.layers else None
+        trace = ModelTrace(model)
+        body, head = trace.body, trace.head
+        self.hidden = trace.hidden_widths
+        self.head = head.linears[-1] if head.linears else None
         self.products, self.read = body.products, 2 * (body.products + head.products)
-        self.costs = replace(Costs.of(shape, body.products, head.products), light=LIGHT)
+        self.costs = replace(Costs.of(model), light=LIGHT)
 
         counts = [(prod(tensor.shape), len(tensor.shape)) for tensor in tensors(model)]
         inputs = 8 * self.table_entries + self.step_tokens * (512 + 4 * shape.hidden)
