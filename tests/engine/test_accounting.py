@@ -25,11 +25,12 @@ def audit(scheduler):
     assert not any(pool.filled(number) for number in pool._blank)
     assert all(page.mirrored <= page.filled for page in pool._touched)
     assert all(len(s.pages) <= len(pool.span(0, len(s.tokens))) for s in scheduler.running.values())
-    assert not any(sequence.pages for sequence in scheduler.waiting._by_rank)
+    assert not any(sequence.pages for sequence in scheduler.waiting)
     assert len(scheduler.running) + len(scheduler.waiting) == len(scheduler._sequences)
 
 
-def random_request(rng, id, stems, room, drafted):
+def random_request(rng, earlier, stems, room, drafted):
+    id = len(earlier)
     prompt = (rng.choice(stems)[: rng.randint(0, room)] + rng.choices(range(2), k=rng.randint(1, 4)))[: room - 1]
     request = Submit(
         id,
@@ -39,8 +40,12 @@ def random_request(rng, id, stems, room, drafted):
         stop_ids=rng.choice([(), (), (2,)]),
         prompt_logprobs=rng.choice([None, None, None, 0]),
         priority=rng.randint(-1, 1),
+        client=rng.randrange(3),
+        group=id,
         cache_salt=rng.choice(["", "", "other"]),
     )
+    if earlier and rng.random() < 0.5:  # Another choice of the request before.
+        request = replace(request, priority=earlier[-1].priority, client=earlier[-1].client, group=earlier[-1].group)
     if not drafted:
         return request
     right = expected(request)["tokens"][: rng.choice([0, 0, 3, 30])]
@@ -62,7 +67,7 @@ def run(seed, policy, guessing=False, overlaps=False):
     for step in range(20_000):
         while step < 80 and rng.random() < 0.35:
             drafted = guessing and not (overlaps and len(requests) % 8)  # No step overlaps while a draft waits.
-            requests.append(random_request(rng, len(requests), stems, room, drafted))
+            requests.append(random_request(rng, requests, stems, room, drafted))
             engine.apply(requests[-1])
         if requests and step < 100 and rng.random() < 0.1:
             cancelled.add(id := rng.randrange(len(requests)))
@@ -80,6 +85,7 @@ def run(seed, policy, guessing=False, overlaps=False):
             if step >= 80:
                 break
     assert engine.scheduler.idle and engine.scheduler.pool.held == 0
+    assert not (engine.scheduler.waiting._clients or engine.scheduler.waiting._requests)
     for request in requests:
         if request.id not in cancelled:
             assert answer(updates[request.id], request) == expected(request)

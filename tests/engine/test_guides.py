@@ -81,3 +81,32 @@ def test_bans_give_way_only_when_nothing_else_is_allowed():
     guide = Guide(compile_grammar(VOCABULARY, regex("[ab]b")), 3, [END])
     masks = [guide.allowed(tokens, 0, [END], [B, END])[0] for tokens in ([], [A], [A, B])]
     assert masks == [1 << A, 1 << B, 1 << END]
+
+
+@pytest.mark.parametrize("group", [0, None], ids=["one request", "many requests"])
+def test_slow_masks_take_at_most_half_the_time_and_fail_only_their_own(monkeypatch, group):
+    """Each of the slow grammar's masks seems to take 0.2 s in all, and a step of the model 0.01 s."""
+    clock, slow_masks, allowed = count(0, 0.1), [], Guide.allowed
+
+    def timed(self, tokens, *arguments):
+        slow_masks.append(len(tokens) < 50)
+        monkeypatch.setattr("forebay.engine.guides.thread_time", clock.__next__ if slow_masks[-1] else lambda: 0)
+        return allowed(self, tokens, *arguments)
+
+    monkeypatch.setattr(Guide, "allowed", timed)
+    engine, _ = simulate(most_running=128, vocabulary=VOCABULARY)
+    engine.warm_up()
+    for id in (0, 1):
+        engine.apply(AddGrammar(id, regex("[ab]{400}")))
+    for id in range(64):
+        engine.apply(Submit(id, Ids([A, B, A]), 9, group=group, guidance=Guidance(0, (END,))))
+    engine.apply(Submit(64, Ids([A] * 50), 100, guidance=Guidance(1, (END,))))
+    finishes, steps = {}, 0
+    while 64 not in finishes:
+        before = sum(slow_masks)
+        finishes |= {update.id: update.finish for update in engine.step() if update.finish}
+        assert sum(slow_masks) - before <= 1
+        steps += 1
+    assert finishes[64] == "length" and steps < 120
+    assert sum(slow_masks) * 0.2 <= steps * 0.01 + 0.4
+    assert group is None or finishes[0] == "stuck"

@@ -1,13 +1,19 @@
+import asyncio
 import random
 from itertools import count
 
 import pytest
+import transformers
 
 from forebay.backends.protocol import Costs
-from forebay.engine.messages import Cancel, Submit
+from forebay.engine.fairness import MAX_OVERTAKES
+from forebay.engine.messages import Cancel, Report, Submit
 from forebay.engine.pace import Pace
 from forebay.engine.policies import guaranteed_no_evict
-from forebay.engine.waiting import MOST_OVERTAKES
+from forebay.models.bert import Roberta
+from forebay.models.pooling import Pooling
+from forebay.models.registry import read_model
+from forebay.serving.watchdog import Watchdog
 from tests.engine.simulation import expected, simulate
 from tests.support.engines import answer, complete
 
@@ -129,7 +135,7 @@ def test_the_lowest_priority_finishes_under_a_flood_even_if_it_needs_the_whole_p
 
     flood()
     engine.apply(Submit(0, text(prompt, 0), output, priority=2**62))
-    assert steps_until(engine, 0, flood) < 12 * MOST_OVERTAKES
+    assert steps_until(engine, 0, flood) < 12 * MAX_OVERTAKES
 
 
 def test_a_long_prompt_is_not_preempted_for_ever_by_higher_priorities():
@@ -157,6 +163,54 @@ def test_the_pace_follows_measured_steps():
 
     assert allowance(floor=0.02, rate=0.002) == pytest.approx(40)
     assert allowance(floor=0.02, rate=0.0001) == pytest.approx(800)
+
+
+def test_an_encoders_input_is_costed_over_all_its_layers_and_in_both_directions():
+    config = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+    encoder = Roberta.build(config | {"max_position_embeddings": 8194}, Pooling())
+    assert Costs.of(encoder).work(0, 8192, 0) == pytest.approx(19_115, abs=1)
+
+
+def test_a_sliding_window_bounds_the_cost_of_attention(tmp_path):
+    """In the shape of Gemma 3 1B, where four layers of 26 see more than 512 tokens."""
+    config = transformers.Gemma3TextConfig(
+        architectures=["Gemma3ForCausalLM"],
+        hidden_size=1152,
+        intermediate_size=6912,
+        num_hidden_layers=26,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        head_dim=256,
+        sliding_window=512,
+        max_position_embeddings=32_768,
+    )
+    config.save_pretrained(tmp_path)
+    costs = Costs.of(read_model(tmp_path, None))
+    assert costs.work(30_000, 1, 0) == pytest.approx(1.40, abs=0.01)
+    assert costs.work(400, 300, 0) == pytest.approx(sum(costs.work(at, 1, 0) for at in range(400, 700)))
+
+
+def test_a_long_step_is_announced_and_the_watchdog_allows_for_it():
+    engine, _ = simulate(step_tokens=4000)
+    engine.warm_up()
+    reports = []
+    engine.apply(Submit(0, [0], 1))
+    engine.step(reports.append)
+    assert reports == []
+    engine.apply(Submit(1, text(4000, 1), 0, pooled=True))
+    engine.step(reports.append)
+    [report] = reports
+    assert report.expected_seconds > 12  # A simulated unit of work takes 1 ms.
+
+    async def ticks_until_stall(report):
+        stalls = []
+        watchdog = Watchdog(0.01, lambda: stalls.append(True))
+        watchdog.heard(report)
+        watchdog.expect_report()
+        return next(ticks for ticks in count(1) if watchdog._tick() or stalls)
+
+    assert asyncio.run(ticks_until_stall(report)) > 10 * report.expected_seconds
+    assert asyncio.run(ticks_until_stall(Report())) == 11
 
 
 @pytest.mark.parametrize("scoring", [False, True])

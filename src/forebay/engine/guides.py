@@ -48,7 +48,11 @@ class Guide:
         self._compiled, self._end, self._ends = compiled, end, ends
         self._matcher: LLMatcher | None = None
         self._count, self._overrun = 0, 0.0
+        self.seconds = 0.0
+        """The CPU time of the last call to `allowed`."""
         self.quick = True
+        self.slow = False
+        """Whether the last mask took more than is affordable."""
         self.last: int | None = None
         """The length of the output at which only an end token could follow."""
 
@@ -57,12 +61,16 @@ class Guide:
 
         `stops` are allowed wherever the output is whole. Bans give way if the grammar leaves nothing else.
         """
+        called = thread_time()
         matcher = self._matcher = self._matcher or self._compiled.deep_copy()
         matcher.consume_tokens(list(tokens[start + self._count :]))  # After a restart, all the output so far.
         self._count, began = len(tokens) - start, thread_time()
         mask = bytearray(matcher.compute_bitmask())
         spent = thread_time() - began
-        self.quick, self._overrun = spent < QUICK, max(0, self._overrun + spent - AFFORDABLE)
+        self.seconds = began - called + spent
+        self.quick = spent < QUICK
+        self.slow = spent > AFFORDABLE
+        self._overrun = max(0, self._overrun + spent - AFFORDABLE)
         whole, nothing = allows(mask, self._end), bytes(len(mask))
         _set(mask, [self._end], False)
         if matcher.is_error() or self._overrun > MOST_OVERRUN or (mask == nothing and not whole):
@@ -82,8 +90,13 @@ class Guide:
             if self._matcher.rollback(self._count - count):
                 self._count = count
             else:
-                self._matcher, self._count = None, 0
+                self.release()
             self.last = None
+
+    def release(self) -> None:
+        """Free the matcher, which grows with the output. The next mask builds another from the tokens."""
+        self._matcher = None
+        self._count = 0
 
 
 def allows(mask: bytes | bytearray, token: int) -> bool:

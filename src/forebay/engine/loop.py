@@ -35,6 +35,9 @@ from forebay.engine.scheduler import Plan, Scheduler
 from forebay.engine.speculation import Drafter, Speculator
 from forebay.memory import heap
 
+LONG_STEP_SECONDS = 1
+"""The front is told before a step that is expected to last longer than this."""
+
 
 @dataclass(frozen=True)
 class _Flight:
@@ -68,6 +71,7 @@ class Engine:
         self._applied = self._steps = 0
         self._announcing = False
         self._step: Step | None = None
+        self._prefilled: dict[int, int] = {}
         self._ahead: _Flight | None = None
         self._ended = 0.0
 
@@ -91,7 +95,7 @@ class Engine:
     def idle(self) -> bool:
         return self.scheduler.idle and not self._ahead
 
-    def step(self, announce: Callable[[Report], None] | None = None) -> list[Update]:
+    def step(self, send: Callable[[Report], None] | None = None) -> list[Update]:
         """Finish one step. If the back end and the plan allow it, the next is submitted before this one is awaited."""
         if self._ahead and not self._ahead.plan.live():  # All its sequences have ended since.
             self._ahead.collect()
@@ -102,10 +106,8 @@ class Engine:
         flight, self._ahead, overlaps = self._ahead, None, self._backend.overlaps
         spans = None if flight else self.profiler.begin(self._steps)
         plan = flight.plan if flight else self.scheduler.plan()
-        if announce:
-            reached = {s.request.id: chunk.end for s, chunk in zip(plan.sequences, plan.chunks, strict=True)}
-            paused = [sequence.request.id for sequence in self.scheduler.waiting if sequence.preemptions]
-            announce(self._report([], Begun(self._steps, reached, paused)))
+        if send:
+            self._announce(plan, send)
         if flight:
             drafts, drafted, collect = [], self._ended, flight.collect
         else:
@@ -122,11 +124,22 @@ class Engine:
             ended - began, plan.decodes, len(plan.chunks) - plan.decodes, plan.tokens - plan.decodes, layers
         )
         self._steps += 1
+        self._prefilled = {s.request.id: chunk.end for _, s, chunk in plan.live() if chunk.end < len(s.request.prompt)}
         updates = self.scheduler.record(plan, outcomes)
         self._speculator.learn(plan, drafts)
         if overlaps:
             self._pace.observe_host(waiting - began + time.perf_counter() - ended)
         return updates
+
+    def _announce(self, plan: Plan, send: Callable[[Report], None]) -> None:
+        """Report the start of a step, if the front has asked for that or the step will be long."""
+        seconds = self._pace.seconds(plan.work)
+        if self._announcing:
+            reached = {s.request.id: chunk.end for s, chunk in zip(plan.sequences, plan.chunks, strict=True)}
+            paused = [sequence.request.id for sequence in self.scheduler.waiting if sequence.preemptions]
+            send(self._report([], Begun(self._steps, reached, paused), seconds))
+        elif seconds > LONG_STEP_SECONDS:
+            send(self._report([], None, seconds))
 
     def _submit_ahead(self, running: Plan) -> None:
         if self.scheduler.foresee(running, unless=self._speculator.tempted) and not self.scheduler.idle:
@@ -160,7 +173,7 @@ class Engine:
                 self._take(inbox, None, send)
             for _ in range(inbox.qsize()):
                 self._take(inbox, 0, send)
-            send(self._report(self.step(send if self._announcing else None)))
+            send(self._report(self.step(send)))
 
     def _take(self, inbox: SimpleQueue[list[Command]], timeout: float | None, send: Callable[[Report], None]) -> bool:
         try:
@@ -180,8 +193,21 @@ class Engine:
             backend.keep_pages(pages, moves)
         heap.trim()
 
-    def _report(self, updates: list[Update], begun: Begun | None = None) -> Report:
-        s, pool, step = self.scheduler, self._pool, self._step
+    def _report(self, updates: list[Update], begun: Begun | None = None, expected_seconds: float = 0) -> Report:
+        step = self._step
+        prefilled = self._prefilled if step else {}
         self._step = None
-        counts = len(s.running), len(s.waiting), pool.held, len(pool.touched), s.preemptions
-        return Report(updates, step, self._applied, *counts, begun, self._held.take_compiled())
+        return Report(
+            updates=updates,
+            step=step,
+            applied=self._applied,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            pages_held=self._pool.held,
+            pages_touched=len(self._pool.touched),
+            preemptions=self.scheduler.preemptions,
+            begun=begun,
+            compiled=self._held.take_compiled(),
+            prefilled=prefilled,
+            expected_seconds=expected_seconds,
+        )

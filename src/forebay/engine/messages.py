@@ -98,7 +98,13 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
     scored_from: int = 0
     """Prompt tokens after this position are scored."""
     priority: int = 0
+    client: int = 0
+    """The engine is shared fairly between clients, and then between a client's groups."""
+    group: int | None = None
+    """The id of the first sequence of its request. None makes it a request of its own."""
+    cache_scope: bytes = b""
     cache_salt: str = ""
+    """Sequences share cached pages only if they have the same scope, which the server sets, and the same salt."""
     embeddings: Embeddings | None = None
     adapter: Adapter | None = None
     guidance: Guidance | None = None
@@ -234,6 +240,10 @@ class Report(msgspec.Struct, frozen=True, tag=True):
     begun: Begun | None = None
     compiled: dict[int, str] = {}
     """The grammars that are done since the last report, each with its error if it has one."""
+    prefilled: dict[int, int] = {}
+    """For each sequence that the step left in the middle of its prompt, how many tokens it has computed."""
+    expected_seconds: float = 0
+    """Set in the report that precedes a long step, so that the step is not mistaken for a stall."""
 
 
 def encode(message: object) -> bytes:

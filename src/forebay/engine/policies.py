@@ -9,6 +9,9 @@ from forebay.engine.sequence import Sequence
 
 
 class Policy(Protocol):
+    preempts: bool
+    """Whether a running sequence may be made to wait, so that another gets its fair share."""
+
     def admits(self, pool: PagePool, running: Collection[Sequence], newcomer: Sequence, pages: int) -> bool:
         """The newcomer needs that many `pages` now."""
         ...
@@ -19,6 +22,8 @@ class Policy(Protocol):
 
 
 class MaxUtilization:
+    preempts = True
+
     def admits(self, pool: PagePool, running: Collection[Sequence], newcomer: Sequence, pages: int) -> bool:
         """A spare page for each running sequence keeps the newcomer from being preempted at once."""
         return pages + len(running) <= pool.available
@@ -30,6 +35,8 @@ class MaxUtilization:
 class GuaranteedNoEvict:
     """The most that they will ever hold together must fit in the floor, counting shared pages for each holder."""
 
+    preempts = False
+
     def admits(self, pool: PagePool, running: Collection[Sequence], newcomer: Sequence, pages: int) -> bool:
         return self.lead(pool, (*running, newcomer)) >= 0
 
@@ -37,15 +44,16 @@ class GuaranteedNoEvict:
         """What their peak leaves of the floor. A sequence that gets ahead by a token raises the peak by at most one.
 
         Decoding sequences gain one token in every step, so their total peaks just as one of them ends. Nobody knows
-        when a prompt will be done, so until then its sequence counts at its final length.
+        when a prompt will be done, or how long a mask will be put off, so those sequences count at their final length.
         """
         size = pool.page_tokens
-        prompts = sum(-(-(len(s.tokens) + max(s.remaining - 1, 0)) // size) for s in running if s.gap > 1)
+        steady = [s for s in running if s.gap == 1 and not s.guide]
+        others = sum(-(-(len(s.tokens) + max(s.remaining - 1, 0)) // size) for s in running if s.gap > 1 or s.guide)
         tokens = peak = 0
-        for count, s in enumerate(sorted((s for s in running if s.gap == 1), key=lambda s: -s.remaining), 1):
+        for count, s in enumerate(sorted(steady, key=lambda s: -s.remaining), 1):
             tokens += len(s.tokens) + size - 1
             peak = max(peak, tokens + count * max(s.remaining - 1, 0))
-        return (pool.floor - prompts + 1) * size - 1 - peak
+        return (pool.floor - others + 1) * size - 1 - peak
 
 
 max_utilization, guaranteed_no_evict = MaxUtilization(), GuaranteedNoEvict()

@@ -7,22 +7,27 @@ may go to a later step while an earlier one still writes to it.
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 from forebay.backends.protocol import Chunk, Outcome
+from forebay.engine.fairness import MAX_OVERTAKES, FairQueue, may_precede
 from forebay.engine.guides import Guide
+from forebay.engine.mask_budget import MaskBudget
 from forebay.engine.messages import Submit, Update
-from forebay.engine.pace import Pace
+from forebay.engine.pace import STREAMING_STRETCH, Pace
 from forebay.engine.pages import PagePool
 from forebay.engine.policies import Policy
 from forebay.engine.rows import Rows
 from forebay.engine.sequence import Sequence
-from forebay.engine.waiting import WaitingQueue
 
 MOST_PASSES = 3
 """Short prompts go first, but the oldest prompt gets at least one step in every four."""
 MOST_PREEMPTIONS = 3
 """Then a sequence outranks all priorities. A long prompt could otherwise lose its pages before every first token."""
+MAX_CANDIDATES = 8
+"""How many waiting requests are tried before a step admits no more."""
+ASSURED_FRACTION = 8
+"""A client or a request may displace others until it has one in this many of the places."""
 
 
 @dataclass
@@ -34,7 +39,7 @@ class Plan:
     decodes: int = 0
     """Chunks that are just the last token of a sequence that has begun its output."""
     owed: float = 0
-    """The part of `work` that no allowance limits: that of single tokens."""
+    """The part of `work` that no allowance limits: that of the single tokens which fairness guarantees."""
     foreseen: list[tuple[int, Sequence, Chunk]] | None = None
 
     def live(self) -> list[tuple[int, Sequence, Chunk]]:
@@ -47,7 +52,8 @@ class Scheduler:
         self, pool: PagePool, pace: Pace, policy: Policy, most_running: int, step_tokens: int, lockstep: bool
     ) -> None:
         """In `lockstep`, nobody is admitted until all who were admitted together have ended."""
-        self.pool, self.waiting = pool, WaitingQueue()
+        self.pool = pool
+        self.waiting = FairQueue()
         self.running: dict[int, Sequence] = {}
         self.preemptions = 0
         self._pace, self._policy, self._most_running, self._step_tokens = pace, policy, most_running, step_tokens
@@ -55,6 +61,11 @@ class Scheduler:
         self._drafted: dict[int, Sequence] = {}
         self._arrivals = count()
         self._passes, self._lockstep = 0, lockstep
+        self._masks = MaskBudget()
+        self._plans = 0
+        self._planning_ahead = False
+        self._displacement_due = False
+        """Whether a plan that was made ahead has left a preemption to the next one."""
 
     @property
     def idle(self) -> bool:
@@ -72,8 +83,7 @@ class Scheduler:
         if sequence := self._sequences.pop(request_id, None):
             if request_id in self.running:
                 self._vacate(sequence)
-            else:
-                self.waiting.remove(sequence)
+            self.waiting.remove(sequence)
 
     def compact(self, pages: int) -> dict[int, int]:
         """Get everything into the pool's first pages, by preemption if eviction is not enough. Returns the moves."""
@@ -85,20 +95,25 @@ class Scheduler:
         return moves
 
     def plan(self) -> Plan:
+        self._plans += 1
+        self._displacement_due = False
         self._grow()
         if not (self._lockstep and self.running):
-            self._admit()
-        plan, prompts = Plan(), []
+            while self.waiting and self._admit_one():
+                pass
+        decodes, prompts = [], []
         for sequence in self.running.values():
             self._catch_up(sequence)
             if sequence.gap == 1:
-                self._include(plan, sequence, 1)
-                plan.decodes += sequence.generated > 0
+                decodes.append(sequence)
             else:
                 prompts.append(sequence)
-        plan.owed = plan.work
+        plan = Plan()
+        self._masks.begin_step(self.running.values(), STREAMING_STRETCH * self._pace.floor)
+        self._include_decodes(plan, decodes, beside_prompts=bool(prompts))
         if prompts:
             self._include_prompts(plan, prompts)
+        self._masks.end_step(self._pace.seconds(plan.work))
         return plan
 
     def room_for_guesses(self, plan: Plan) -> float:
@@ -110,6 +125,8 @@ class Scheduler:
         It refuses, and changes nothing, if what comes next depends on the step's tokens or needs a preemption.
         """
         live, size = plan.live(), self.pool.page_tokens
+        if self._displacement_due:
+            return False
         if not all(len(chunk.draws) <= 1 and sequence.foreseeable for _, sequence, chunk in live):
             return False
         if sum(len(sequence.tokens) == len(sequence.pages) * size for _, sequence, _ in live) > self.pool.available:
@@ -122,9 +139,11 @@ class Scheduler:
             if not sequence.gap:
                 self.remove(sequence.request.id)
         plan.foreseen = live
+        self._planning_ahead = True
         return True
 
     def record(self, plan: Plan, outcomes: list[Outcome]) -> list[Update]:
+        self._planning_ahead = False
         updates = []
         for place, sequence, chunk in plan.live() if plan.foreseen is None else plan.foreseen:
             if plan.foreseen:
@@ -159,31 +178,67 @@ class Scheduler:
                 sequence.pages.append(self.pool.claim())
 
     def _preempt_last(self) -> None:
+        """Free the pages of the last in the ranking, unless another client or request holds far more."""
+        last = max(self.running.values(), key=lambda s: s.rank)
+        victim = self.waiting.victim(last, _pages, 0, self._most_running) or last
+        victim.overdue |= victim.preemptions + 1 >= MOST_PREEMPTIONS
+        self._preempt(victim)
+
+    def _preempt(self, sequence: Sequence) -> None:
         """Its tokens and seed stay, so it resumes exactly, from whatever of its KV is still cached by then."""
-        sequence = max(self.running.values(), key=lambda s: s.rank)
         self._vacate(sequence)
         sequence.preemptions += 1
-        sequence.overdue |= sequence.preemptions >= MOST_PREEMPTIONS
-        self.waiting.add(sequence)
+        self.waiting.preempt(sequence)
         self.preemptions += 1
 
     def _vacate(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed = [], 0
+        if sequence.guide:  # The memory of its matcher is planned with its pages.
+            sequence.guide.release()
 
-    def _admit(self) -> None:
-        """Nobody passes a sequence that does not fit yet, or a large one could wait for ever."""
+    def _admit_one(self) -> bool:
+        """A new request may pass those that do not fit yet, but only so often, or a large one could wait for ever."""
+        passed: list[Sequence] = []
+        for sequence in list(islice(self.waiting.candidates(), MAX_CANDIDATES)):
+            stalled = not self.waiting.has_running(sequence)
+            may_pass = stalled and not sequence.preemptions and all(may_precede(sequence, other) for other in passed)
+            if (may_pass or not passed) and self._admit(sequence):
+                for other in passed:
+                    other.passed += 1
+                return True
+            if stalled and (sequence.overdue or sequence.preemptions or sequence.passed >= MAX_OVERTAKES):
+                break
+            passed.append(sequence)
+        return False
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Give it a place and its pages, displacing sequences that hold more than a fair share if it must."""
+        if len(self.running) >= self._most_running and not self._displace(sequence, _places, 1):
+            return False
         size = self.pool.page_tokens
-        while self.waiting and len(self.running) < self._most_running:
-            sequence = self.waiting.first
-            pages = len(self.pool.span(0, len(sequence.tokens)))
-            keys = [sequence.key(index, size) for index in range(sequence.skippable // size)]
-            if not self._policy.admits(self.pool, self.running.values(), sequence, pages - self.pool.count_held(keys)):
-                return
-            self.running[sequence.request.id] = self.waiting.pop()
-            sequence.pages = [*map(self.pool.claim, keys), *(self.pool.claim() for _ in range(pages - len(keys)))]
-            sequence.admitted_at = sequence.admitted_at or time.monotonic()
+        pages = len(self.pool.span(0, len(sequence.tokens)))
+        keys = [sequence.key(index, size) for index in range(sequence.skippable // size)]
+        while not self._policy.admits(self.pool, self.running.values(), sequence, pages - self.pool.count_held(keys)):
+            if not self._displace(sequence, _pages, pages):
+                return False
+        self.waiting.admit(sequence)
+        self.running[sequence.request.id] = sequence
+        sequence.pages = [*map(self.pool.claim, keys), *(self.pool.claim() for _ in range(pages - len(keys)))]
+        sequence.admitted_at = sequence.admitted_at or time.monotonic()
+        return True
+
+    def _displace(self, claimant: Sequence, size: Callable[[Sequence], int], need: int) -> bool:
+        assured = max(1, self._most_running // ASSURED_FRACTION)
+        victim = self.waiting.victim(claimant, size, need, assured) if self._policy.preempts else None
+        if victim is None:
+            return False
+        if self._planning_ahead:  # The victim may be in the running step.
+            self._displacement_due = True
+            return False
+        self._preempt(victim)
+        return True
 
     def _catch_up(self, sequence: Sequence) -> None:
         """Skip the tokens that the cache, or a sequence sharing its pages, has already computed."""
@@ -198,22 +253,54 @@ class Scheduler:
 
     def _include(self, plan: Plan, sequence: Sequence, tokens: int) -> Chunk:
         chunk = sequence.chunk(tokens)
+        sequence.last_step = self._plans
+        if chunk.draws:
+            self._masks.charge(sequence)
         plan.sequences.append(sequence)
         plan.chunks.append(chunk)
         plan.tokens += tokens
         plan.work += self._pace.work(chunk.start, tokens, len(chunk.scored) + len(chunk.draws))
         return chunk
 
+    def _include_decodes(self, plan: Plan, decodes: list[Sequence], beside_prompts: bool) -> None:
+        """Include the decodes that the step owes. The others take turns in its allowance, or in half of that."""
+
+        def include(sequence: Sequence) -> None:
+            if self._masks.allows(sequence):
+                self._include(plan, sequence, 1)
+                plan.decodes += sequence.generated > 0
+
+        # Choices with a slow grammar keep their order, so that the first reaches the limit that fails them all.
+        slow_steps: dict[int, int] = {}
+        for sequence in filter(self._masks.is_slow, decodes):
+            slow_steps[sequence.group] = max(sequence.last_step, slow_steps.get(sequence.group, -1))
+        decodes.sort(key=lambda s: slow_steps.get(s.group, s.last_step))
+        owed, optional = self.waiting.share_decodes(decodes) if self._policy.preempts else (decodes, [])
+        for sequence in owed:
+            include(sequence)
+        plan.owed = plan.work
+        limit = self._pace.allowance(plan.owed, streaming=True)
+        if beside_prompts:
+            limit = (plan.owed + limit) / 2
+        for sequence in optional:
+            if plan.work >= limit:
+                break
+            include(sequence)
+
     def _include_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
         size = self.pool.page_tokens
         allowance = self._pace.allowance(plan.owed, streaming=bool(plan.chunks))
         writing: set[int] = set()
-        for sequence in self._in_turn(prompts):
+        prompts = self._in_turn(prompts)
+        self.waiting.note_prefill(prompts[0])
+        for sequence in prompts:
             affordable = self._pace.tokens_within(allowance - plan.work, sequence.computed, sequence.scoring)
             least = sequence.gap if sequence.request.pooled else 1
             tokens = min(sequence.gap, self._step_tokens - plan.tokens, max(affordable, 0 if writing else least))
             if tokens < least:
                 break
+            if not self._masks.allows(sequence):  # Its last token needs a mask.
+                tokens = min(tokens, sequence.gap - 1)
             span = self.pool.span(sequence.computed, sequence.computed + tokens)
             for index in span:  # Stop short of a shared page that another sequence is writing or has begun.
                 page = sequence.pages[index]
@@ -225,10 +312,18 @@ class Scheduler:
                 allowance = self._pace.allowance(plan.owed, streaming=True)  # Its first token is not kept waiting.
 
     def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
-        prompts = sorted(prompts, key=lambda s: (*s.rank[:2], s.gap, s.arrival))
+        prompts = self.waiting.order_prompts(prompts)
         oldest = min(prompts, key=lambda s: s.arrival)
         if prompts[0] is not oldest and self._passes < MOST_PASSES:
             self._passes += 1
             return prompts
         self._passes = 0
         return [oldest, *(s for s in prompts if s is not oldest)]
+
+
+def _places(_: Sequence) -> int:
+    return 1
+
+
+def _pages(sequence: Sequence) -> int:
+    return len(sequence.pages)

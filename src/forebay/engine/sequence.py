@@ -15,7 +15,8 @@ from forebay.engine.words import WordList
 
 class Sequence:
     def __init__(self, request: Submit, arrival: int, rows: Rows | None, guide: Guide | None) -> None:
-        self.request, self.arrival, self._rows, self._guide = request, arrival, rows, guide
+        self.request, self.arrival, self._rows, self.guide = request, arrival, rows, guide
+        self.group = request.id if request.group is None else request.group
         self._stuck = False
         self.tokens = Ids(request.prompt)
         """From a step's planning until it is recorded, guesses may follow the known ones."""
@@ -28,6 +29,10 @@ class Sequence:
         """Prompt tokens that it never had to compute."""
         self.overdue = False
         self.preemptions = 0
+        self.passed = 0
+        """How many sequences were admitted ahead of it because it did not fit."""
+        self.last_step = -1
+        """The number of the last plan that included it."""
         self.admitted_at = 0.0
         self.odds = Odds(half_life=64)
         self._stop_words = WordList(request.stop_words) if request.stop_words else None
@@ -36,7 +41,9 @@ class Sequence:
         given = request.embeddings
         self._given, digest = (given.places or range(given.length), given.digest) if given else (range(0), b"")
         digest += request.adapter.digest if request.adapter else b""
-        self._root = hashlib.sha256(b"salt:" + digest.hex().encode() + b":" + request.cache_salt.encode()).digest()
+        self._root = hashlib.sha256(
+            f"{request.cache_scope.hex()}:{digest.hex()}:{request.cache_salt}".encode()
+        ).digest()
         self._keys: list[bytes] = []
 
     @property
@@ -63,7 +70,7 @@ class Sequence:
     @property
     def foreseeable(self) -> bool:
         """Whether its next chunk can be planned without knowing the token before it."""
-        return not (self._bad_words or self._guide)
+        return not (self._bad_words or self.guide)
 
     @property
     def skippable(self) -> int:
@@ -82,7 +89,7 @@ class Sequence:
     def chunk(self, count: int) -> Chunk:
         request, start, end = self.request, self.computed, self.computed + count
         draws = [self._draw()] if end == len(self.tokens) and request.max_tokens else []
-        self._stuck = bool(self._guide and draws and not draws[0].allowed)
+        self._stuck = bool(self.guide and draws and not draws[0].allowed)
         scored = range(max(start, self._unscored.start), min(end, self._unscored.stop))
         first, last = bisect_left(self._given, start), bisect_left(self._given, end)
         rows = self._rows.read(first, last) if self._rows and first < last else b""
@@ -94,7 +101,7 @@ class Sequence:
         """Append a guess at what `before` draws, and return the next draw. None if there could be no next."""
         if self.remaining < 2 or token in self.request.stop_ids:
             return None
-        guide = self._guide
+        guide = self.guide
         if guide and (self._stuck or guide.last is not None or not (guide.quick and allows(before.allowed, token))):
             return None
         self.tokens.append(token)
@@ -113,8 +120,8 @@ class Sequence:
         if self._bad_words:
             banned = (*banned, *self._bad_words.endings(self.tokens))
         allowed = b""
-        if self._guide:
-            banned, allowed = (), self._guide.allowed(self.tokens, len(request.prompt), request.stop_ids, banned)
+        if self.guide:
+            banned, allowed = (), self.guide.allowed(self.tokens, len(request.prompt), request.stop_ids, banned)
         return Draw(
             request.sampler,
             len(request.prompt),
@@ -167,8 +174,8 @@ class Sequence:
                 break
         tokens = self.tokens[known:].tolist()
         self.computed = min(chunk.end, len(self.tokens) - bool(tokens))
-        if self._guide:
-            self._guide.keep(self.generated - bool(tokens))
+        if self.guide:
+            self.guide.keep(self.generated - bool(tokens))
         if not (tokens or outcome.scores or finish):
             return None
         return Update(
@@ -186,7 +193,7 @@ class Sequence:
     def _append(self, token: int) -> Finish | None:
         request, words = self.request, self._stop_words
         ends_word = words and token in words.endings(self.tokens, len(request.prompt))
-        complete = self._guide and self._guide.last == self.generated
+        complete = self.guide and self.guide.last == self.generated
         self.tokens.append(token)
         if complete or token in request.stop_ids:
             return "stop"

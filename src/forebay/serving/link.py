@@ -197,7 +197,7 @@ class Link:
             observer()
 
     def _receive(self, report: Report) -> None:
-        self._watchdog.heard(report.step.seconds if report.step else None)
+        self._watchdog.heard(report)
         self._applied = report.applied
         if report.step:
             self._steps += 1

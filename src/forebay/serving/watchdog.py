@@ -3,10 +3,13 @@
 import asyncio
 from collections.abc import Callable
 
+from forebay.engine.messages import Report
+
 
 class Watchdog:
     def __init__(self, shortest_step: float, on_stall: Callable[[], None]) -> None:
         self._shortest_step = self._last_step = shortest_step
+        self._expected_step = 0.0
         self._on_stall = on_stall
         self._timer: asyncio.TimerHandle | None = None
         self._report_due = False
@@ -17,9 +20,12 @@ class Watchdog:
         self._report_due = True
         self._timer = self._timer or asyncio.get_running_loop().call_later(1, self._tick)
 
-    def heard(self, step_seconds: float | None) -> None:
+    def heard(self, report: Report) -> None:
         self._report_due = False
-        self._silent_seconds, self._last_step = 0, step_seconds or self._last_step
+        self._silent_seconds = 0
+        self._expected_step = report.expected_seconds
+        if report.step:
+            self._last_step = report.step.seconds
 
     def _tick(self) -> None:
         """Ticks are counted, not the clock, so that a pause of this process is not blamed on the engine."""
@@ -27,8 +33,9 @@ class Watchdog:
         if not self._report_due:
             return
         self._silent_seconds += 1
-        # No step is planned to last much over 32 of the shortest, or over 4 of the one before it.
-        if self._silent_seconds <= max(10, 200 * self._shortest_step, 20 * self._last_step):
+        # A step is planned to last at most about 32 of the shortest, or 4 of the one before it. An encoder's input
+        # cannot be cut to fit that, so the engine says beforehand how long it expects such a step to take.
+        if self._silent_seconds <= max(10, 200 * self._shortest_step, 20 * self._last_step, 20 * self._expected_step):
             self.expect_report()
         else:
             self._on_stall()
