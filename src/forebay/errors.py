@@ -2,6 +2,8 @@
 
 UNEXPECTED = "The server failed. The cause is in its log."
 """What a client is told of any other exception."""
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+"""OpenAI's code for a prompt that does not fit. Agents compact their history when they get it."""
 
 
 class ForebayError(Exception):
@@ -17,11 +19,15 @@ class Unsuited(StartupError):
 
 
 class InvalidRequest(ForebayError):
-    """A request that can never succeed as written. `field` names the part at fault."""
+    """A request that can never succeed as written.
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    `field` names the part at fault. `code` is OpenAI's string for the fault, if it is one that clients act on.
+    """
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+        self.code = code
 
 
 class UnknownModel(InvalidRequest):

@@ -13,10 +13,13 @@ from forebay.options import Checked, changed, flag, size, within
 
 @dataclass(frozen=True, kw_only=True)
 class AccessOptions(Checked):
-    api_key: str | None = field(default=None, repr=False)
-    """The bearer token that every call but a probe must bring. Prefer the variable, which ps does not show."""
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    """A bearer token, one of which every call but a probe must bring. It may be given more than once, or with one key
+    on each line. Prefer the variable, which ps does not show."""
     admin_key: str | None = field(default=None, repr=False)
     """Another, which calls that change the server then need."""
+    share_prefix_cache: bool = False
+    """Let all clients share cached prefixes. Each can then confirm guesses at the others' prompts."""
     allow_remote_admin: bool = False
     """Let anyone change a server that has no key and is not on loopback."""
     allow_origin: tuple[str, ...] = ()
@@ -32,17 +35,27 @@ class AccessOptions(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("api_key", "admin_key"):
-            if (key := getattr(self, name)) is not None:
-                object.__setattr__(self, name, key := key.strip())  # A secret's file often ends in a newline.
-                if not (key and key.isascii() and key.isprintable()):
-                    raise StartupError(f"{flag(name)} is empty, or is not one line of ASCII. Give one that is.")
-        if self.api_key and self.api_key == self.admin_key:
+        lines = [line for given in self.api_key for line in given.strip().split("\n")]
+        object.__setattr__(self, "api_key", tuple(_read_key("api_key", line) for line in lines))
+        if self.admin_key is not None:
+            object.__setattr__(self, "admin_key", _read_key("admin_key", self.admin_key))
+        if self.admin_key in self.api_key:
             raise StartupError("--api-key and --admin-key are the same. Change one, or leave --admin-key out.")
         if (self.tls_cert or self.tls_key or self.tls_client_ca) and not (self.tls_cert and self.tls_key):
             raise StartupError("TLS needs both a certificate and its key. Give --tls-cert and --tls-key.")
-        object.__setattr__(self, "allow_origin", tuple(map(_read_origin, self.allow_origin)))
-        object.__setattr__(self, "allow_host", tuple(map(_read_host, self.allow_host)))
+        object.__setattr__(self, "allow_origin", tuple(map(_read_origin, _words(self.allow_origin))))
+        object.__setattr__(self, "allow_host", tuple(map(_read_host, _words(self.allow_host))))
+
+
+def _words(texts: tuple[str, ...]) -> list[str]:
+    return " ".join(texts).split()
+
+
+def _read_key(name: str, text: str) -> str:
+    key = text.strip()  # A secret's file often ends in a newline.
+    if not (key and key.isascii() and key.isprintable()):
+        raise StartupError(f"{flag(name)} is empty, or is not one line of ASCII. Give one that is.")
+    return key
 
 
 def _read_origin(text: str) -> str:

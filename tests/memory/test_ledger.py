@@ -86,6 +86,22 @@ async def test_small_charges_pass_a_large_one_but_never_delay_it():
         await account.reserve(61)
 
 
+@in_loop
+async def test_a_client_that_holds_much_leaves_room_for_others_and_waits_behind_them():
+    account = Ledger({"a": 800}, 8 * MIB, Pool(), lambda: 0)["a"]
+    hog = [asyncio.create_task(account.reserve(50, -9, client=1)) for _ in range(30)]
+    await settle()
+    assert account.used == 700
+    small = await account.reserve(20, client=2)
+    large = asyncio.create_task(account.reserve(150, client=3))
+    await settle()
+    for task in hog[:2]:
+        task.result().release()
+    await settle()
+    assert large.done() and sum(task.done() for task in hog) == 14
+    small.release()
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_random_work_never_passes_the_total_and_leaves_nothing(seed):
     async def run():

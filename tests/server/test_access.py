@@ -175,7 +175,8 @@ def test_changes_are_off_beyond_loopback(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "key"), [({"allow_remote_admin": True}, ""), ({"api_key": KEY}, KEY), ({"admin_key": ADMIN}, ADMIN)]
+    ("given", "key"),
+    [({"allow_remote_admin": True}, ""), ({"api_key": ("other", KEY)}, KEY), ({"admin_key": ADMIN}, ADMIN)],
 )
 def test_what_turns_them_on(given, key):
     access = Access(AccessOptions(**given), "0.0.0.0", loopback=False)
@@ -307,21 +308,49 @@ def test_every_way_to_a_traceback_leaves_messages_out_unless_asked(kept):
 def test_help_shows_no_key():
     status, output, errors = forebay("serve", "--help", FOREBAY_API_KEY="hidden-1", FOREBAY_ADMIN_KEY="hidden-2")
     assert status == 0 and "--admin-key" in output and "hidden-" not in output + errors
-    assert KEY not in repr(AccessOptions(api_key=KEY))
+    assert KEY not in repr(AccessOptions(api_key=(KEY,)))
 
 
 def test_a_key_is_one_key_whatever_it_holds(monkeypatch):
     monkeypatch.setenv("FOREBAY_API_KEY", "two words,[and] more")
     access = app.parse_args(["serve", f"--admin-key={KEY}"])[1].arguments["access"]
-    assert (access.api_key, access.admin_key) == ("two words,[and] more", KEY)
+    assert (access.api_key, access.admin_key) == (("two words,[and] more",), KEY)
+
+
+def test_several_keys_come_from_repeated_flags_or_from_the_variables_lines(monkeypatch):
+    def keys(*flags):
+        return app.parse_args(["serve", *flags])[1].arguments["access"].api_key
+
+    assert keys("--api-key", "[1]", "--api-key", "b", "MODEL") == ("[1]", "b")
+    monkeypatch.setenv("FOREBAY_API_KEY", "a a\r\nb\r\n")
+    assert keys() == ("a a", "b")
+
+
+@pytest.mark.parametrize(
+    ("given", "scopes"),
+    [
+        ({}, [0, 0, 1, 2, 3]),
+        ({"admin_key": ADMIN}, [0, 0, 1, 2, 3]),
+        ({"api_key": ("a", "b")}, [0, 0, 0, 1, 1]),
+        ({"share_prefix_cache": True}, [0, 0, 0, 0, 0]),
+    ],
+    ids=str,
+)
+def test_which_callers_share_a_prefix_cache(given, scopes):
+    access = Access(AccessOptions(**given), "127.0.0.1", loopback=True)
+    callers = [("a", "127.0.0.1"), ("a", "::ffff:127.0.0.1"), ("a", "127.0.0.2"), ("b", "127.0.0.1"), ("b", "::1")]
+    clients = [access.identify(f"Bearer {token}", address) for token, address in callers]
+    distinct = list(dict.fromkeys(client.cache_scope for client in clients))
+    assert [distinct.index(client.cache_scope) for client in clients] == scopes
+    assert len({client.id for client in clients}) == 4
 
 
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        ({"api_key": " "}, "--api-key is empty"),
+        ({"api_key": (" ",)}, "--api-key is empty"),
         ({"admin_key": "\ufeffkey"}, "--admin-key .* ASCII"),
-        ({"api_key": "a", "admin_key": "a"}, "the same"),
+        ({"api_key": ("b", "a"), "admin_key": "a"}, "the same"),
         ({"allow_origin": ["app.example.com"]}, "https://example.com"),
         ({"allow_origin": [f"{FRIEND},{FRIEND}"]}, "Give one site"),
         ({"allow_host": ["llm:8000"]}, "no port"),

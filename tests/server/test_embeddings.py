@@ -5,7 +5,7 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from tests.support.checkpoints import MINILM, TEXT, hub_folder
-from tests.support.server import HELLO, refusal, serving
+from tests.support.server import HELLO, refusal, serving, until
 
 TEXTS = ["A cat sat.", "", "  Déjà vu, 日本語 🙂\n", TEXT, TEXT * 2, "a"]
 
@@ -55,6 +55,38 @@ def test_truncation_and_dimensions_are_as_in_the_library(encoder, library):
 
 
 @pytest.mark.parametrize(
+    "document", [TEXT * 400, " " * 9000 + TEXT * 400, "日本語の文。" * 9000], ids=["prose", "padded", "cjk"]
+)
+def test_a_document_of_any_length_is_truncated(encoder, library, document):
+    assert len(document.encode()) > 100_000
+    answer = encoder.post("/v1/embeddings", input=["a", document], truncate_prompt_tokens=-1)
+    assert answer["usage"]["prompt_tokens"] == 3 + 256
+    assert answer["data"][1]["embedding"] @ library.encode(document) > 0.9999
+
+
+def test_only_this_models_own_ids_are_taken(encoder):
+    own = encoder.post("/tokenize", prompt=TEXTS[0])["tokens"]
+    assert np.array_equal(vectors(encoder, [own]), vectors(encoder, TEXTS[0]))
+    for foreign in ([32, 8415, 7731, 13], [32, 99_000], own[:-1], own[1:]):
+        error = refusal(encoder.http.post("/v1/embeddings", json={"input": [own, foreign]}))
+        assert "input[1]" in error["message"] and "check_embedding_ctx_length=False" in error["message"]
+    bare = {"add_special_tokens": False}
+    assert np.array_equal(vectors(encoder, own[1:-1], extra_body=bare), vectors(encoder, TEXTS[0], extra_body=bare))
+
+
+def test_a_query_passes_a_batch_unless_its_priority_is_lower(encoder):
+    def inputs_left_after(**fields):
+        encoder.post("/v1/embeddings", input="a", **fields)
+        return encoder.metric("num_requests_waiting")
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(encoder.post, "/v1/embeddings", input=[TEXT[:100]] * 600, encoding_format="base64")
+        until(lambda: encoder.metric("num_requests_waiting"))
+        assert inputs_left_after() > 0
+        assert inputs_left_after(priority=5) == 0
+
+
+@pytest.mark.parametrize(
     ("fields", "cause"),
     [
         ({"input": TEXT * 9}, "maximum context length is 256"),
@@ -64,6 +96,8 @@ def test_truncation_and_dimensions_are_as_in_the_library(encoder, library):
         ({"input": [2**40]}, "token id"),
         ({"input": "a", "dimensions": 385}, "384"),
         ({"input": "a", "truncate_prompt_tokens": 257}, "256"),
+        ({"input": "a", "normalize": False}, "normalize"),
+        ({"input": "a", "truncation_side": "left"}, "truncation_side"),
         ({"input": "a", "encoding_format": "hex"}, "encoding_format"),
     ],
 )

@@ -2,6 +2,10 @@
 
 from collections import Counter
 
+import pytest
+
+from tests.support.server import CONTEXT, until
+
 PER_SEQUENCE = [
     "time_to_first_token_seconds",
     "request_time_per_output_token_seconds",
@@ -38,6 +42,29 @@ def test_a_request_moves_each_metric_by_its_share(server):
     assert {name: moved[name] for name in wanted} == wanted
     phases = [moved[f"request_{phase}_time_seconds_sum"] for phase in ("queue", "prefill", "decode")]
     assert min(phases) > 0 and abs(sum(phases) - moved["e2e_request_latency_seconds_sum"]) < 1e-6
+
+
+def test_prompt_tokens_are_counted_as_the_client_counts_them(server):
+    before = totals(server)
+    usage = server.complete([list(range(100, 1600)), list(range(40))], n=3, max_tokens=2).usage
+    assert (totals(server) - before)["prompt_tokens_total"] == usage.prompt_tokens == 1540
+
+
+def test_a_long_prompt_is_counted_while_it_is_computed(server):
+    before = server.metric("prompt_tokens_total")
+    with server.send(prompt=list(range(3, CONTEXT)), max_tokens=1):
+        counted = until(lambda: server.metric("prompt_tokens_total") - before)
+    assert counted < CONTEXT - 3
+    server.wait_until_idle()
+
+
+def test_inter_token_latency_is_for_each_token_under_speculation(server):
+    before = totals(server)
+    server.complete([5] * 40, max_tokens=200, logit_bias={5: 100})
+    moved = totals(server) - before
+    assert moved["spec_decode_num_accepted_tokens_total"] > 0
+    assert moved["inter_token_latency_seconds_count"] == 199
+    assert moved["inter_token_latency_seconds_sum"] == pytest.approx(moved["request_decode_time_seconds_sum"])
 
 
 def test_labels_and_what_routers_read(server):

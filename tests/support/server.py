@@ -190,5 +190,5 @@ def refusal(response, status=400):
     assert list(response.json()) == ["error"]
     error = response.json()["error"]
     assert set(error) == {"message", "type", "param", "code"}
-    assert error["code"] == status and error["message"] and error["type"]
+    assert isinstance(error["code"], str | None) and error["message"] and error["type"]
     return error

@@ -19,6 +19,8 @@ app = App(
     default_parameter=Parameter(negative=()),
 )
 FLAT = Parameter(name="*")
+UNSPLIT = Parameter(env_var_split=lambda _, text: [text])
+"""A key may hold spaces, so `AccessOptions` splits its own variables."""
 
 
 @app.command
@@ -31,7 +33,7 @@ def serve(
     options: Annotated[Options | None, FLAT] = None,
     grpc: Annotated[GrpcOptions | None, FLAT] = None,
     repository: Annotated[RepositoryOptions | None, FLAT] = None,
-    access: Annotated[AccessOptions | None, FLAT] = None,
+    access: Annotated[AccessOptions | None, FLAT, UNSPLIT] = None,
     running: Annotated[ProcessOptions | None, FLAT] = None,
     cluster: Annotated[ClusterOptions | None, FLAT] = None,
 ) -> None:

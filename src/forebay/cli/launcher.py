@@ -58,7 +58,8 @@ OWN_SETTINGS: dict[str, tuple[Callable[[str], Any], Any, str]] = {
     "batch_invariant": (switch, False, "whether a GPU gives the same bits under any load"),
     "scheduler_policy": (str, Options.scheduler_policy, "max-utilization or guaranteed-no-evict"),
     "client_timeout": (float, Options.client_timeout, "seconds that a client may go without reading"),
-    "api_key": (str, None, "the bearer token that every call but a probe must bring"),
+    "api_key": (str, None, "the bearer token that every call but a probe must bring, or several, one on each line"),
+    "share_prefix_cache": (switch, False, "whether clients share cached prefixes, and can so probe others' prompts"),
     "allow_host": (str, "", "names to answer to on loopback, with spaces between"),
     "log_requests": (switch, False, "whether each request gets a line in the log"),
     "log_exception_messages": (switch, False, "whether tracebacks keep messages, which may quote prompts"),
@@ -152,7 +153,8 @@ def launch() -> None:
         running.apply()
         options, grpc = translate(given)
         access = AccessOptions(
-            api_key=given.api_key,
+            api_key=() if given.api_key is None else (given.api_key,),
+            share_prefix_cache=given.share_prefix_cache,
             allow_host=tuple(given.allow_host.split()),
             tls_cert=given.tls_cert_path,
             tls_key=given.tls_key_path,

@@ -27,6 +27,7 @@ from forebay.doors.http.connections import BUFFER
 from forebay.doors.http.guard import LIVENESS, READINESS, kind_of, route_of
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import JSON_BODY, MIB, TENSOR_REQUEST
+from forebay.serving.client import CLIENT
 from forebay.serving.metrics import merged
 
 ACCOUNTS = {"connections": 512 * MIB, "bodies": 512 * MIB}
@@ -79,7 +80,8 @@ class Gateway:
                     self._open.add(wait)
                     held.callback(self._open.remove, wait)
                     call = await self._read(request, path, held)
-                    key = prefix_key(path, call.body) if call.method == "POST" else "one replica"
+                    posted = call.method == "POST"
+                    key = prefix_key(path, call.body, call.client.cache_scope) if posted else "one replica"
                     await (relay := Relay(self._answer, key, call, send)).run()
             return
         except ClientDisconnect:
@@ -151,4 +153,4 @@ class Gateway:
             body += piece
         headers = [(name, value) for name, value in request.headers.raw if name in PASSED]
         query, nonce = request.scope["query_string"], secrets.token_hex(16)
-        return Call(request.method, path, query, headers, bytes(body), nonce, int(time.time()), [])
+        return Call(request.method, path, query, headers, bytes(body), nonce, int(time.time()), [], CLIENT.get())

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from forebay.doors.http.inside import Headers
+from forebay.serving.client import LOCAL, Client
 
 TRANSPORT = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # The gateway limits bodies. Ray would, to 4 MiB.
@@ -24,6 +25,8 @@ class Call(NamedTuple):
     created: int
     marks: list[bytes]
     """Of its trail, from replicas that have died."""
+    client: Client = LOCAL
+    """As the gateway's guard identified it."""
 
 
 class Piece(NamedTuple):

@@ -27,7 +27,7 @@ class Ingress:
         """The key comes from its variable, since Ray shows a config to whoever asks."""
         key = os.environ.get("FOREBAY_API_KEY") or None
         # The gateway refuses every change itself. The guard's remedy would be a flag that does not exist here.
-        access = replace(access, api_key=key, allow_remote_admin=not key)
+        access = replace(access, api_key=(key,) if key else (), allow_remote_admin=not key)
         rules = Access(access, "localhost", loopback=False)
         self._app = guard(Gateway(replicas, offer).app, rules, Traffic(), offer.explain)
 
@@ -44,7 +44,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     counts = ClusterOptions(replicas=str(left.pop("replicas", 1))).counts
     model, name = left.pop("model", None), left.pop("served_model_name", None)
     options, repository = take(Options), take(RepositoryOptions)
-    access = take(AccessOptions, "allow_origin", "allow_host")
+    access = take(AccessOptions, "allow_origin", "allow_host", "share_prefix_cache")
     process = take(ProcessOptions, "log_format", "log_exception_messages", "exit_timeout_secs")
     if left:
         raise StartupError(f"A Serve config's args cannot have {next(iter(left))!r}. Leave it out.")

@@ -16,6 +16,7 @@ from forebay.doors.http.answers import COMMENT
 from forebay.doors.http.inside import Headers, ask
 from forebay.memory.limits import CONNECTION
 from forebay.server_options import ProcessOptions
+from forebay.serving.client import CLIENT
 from forebay.serving.trail import TRAIL, Trail
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Replica:
 
     async def _run(self, call: Call, outbox: "_Outbox") -> None:
         TRAIL.set(outbox.trail)
+        CLIENT.set(call.client)
         try:
             with await self._front.site.ledger["connections"].reserve(CONNECTION):
                 await ask(self._front.app, call.method, call.path, call.query, call.headers, call.body, outbox.send)

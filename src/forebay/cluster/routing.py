@@ -28,7 +28,7 @@ class _Prefix(msgspec.Struct):
     text_input: msgspec.Raw = _NONE
 
 
-def prefix_key(path: str, body: bytes) -> str:
+def prefix_key(path: str, body: bytes, cache_scope: bytes = b"") -> str:
     """The same for requests that begin alike, and for all turns of a chat. Empty for one with no prompt."""
     with suppress(msgspec.DecodeError, RecursionError):
         model, salt, prefix, *texts = (memoryview(raw) for raw in astuple(msgspec.json.decode(body, type=_Prefix)))
@@ -36,7 +36,7 @@ def prefix_key(path: str, body: bytes) -> str:
             opening, reply, _ = text[:PREFIX_BYTES].partition(b'"assistant"')
             if reply or len(text) < PREFIX_BYTES:
                 opening = opening.rpartition(b"}")[0] or opening
-            return hashlib.sha256(b"\0".join([model, salt, prefix, opening])).hexdigest()
+            return hashlib.sha256(b"\0".join([cache_scope, model, salt, prefix, opening])).hexdigest()
     return ""
 
 

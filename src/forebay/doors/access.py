@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from forebay.errors import ForebayError, StartupError
 from forebay.server_options import AccessOptions
+from forebay.serving.client import Client
 
 
 class Kind(Enum):
@@ -34,21 +35,24 @@ class Access:
                 "--allow-remote-admin is for a server with no key that is not on loopback. Leave it out."
             )
         self.origins = options.allow_origin
-        self._user, self._admin = (key and _digest(key) for key in (options.api_key, options.admin_key))
-        self._changeable = bool(loopback or options.allow_remote_admin or self._user or self._admin)
+        self._users = [_digest(key) for key in options.api_key]
+        self._admin = _digest(options.admin_key) if options.admin_key else b""
+        self._shares_cache = options.share_prefix_cache
+        self._changeable = bool(loopback or options.allow_remote_admin or self._users or self._admin)
         self._hosts = {"localhost", host.lower(), *options.allow_host} if loopback or options.allow_host else None
 
     def check_key(self, kind: Kind, authorization: str) -> None:
         if kind is Kind.OPEN:
             return
-        if self._user or self._admin:
+        if self._users or self._admin:
             scheme, _, key = authorization.partition(" ")
             given = _digest(key.strip() if scheme.lower() == "bearer" else "")
-            user, admin = (hmac.compare_digest(given, own or b"") for own in (self._user, self._admin))
+            user = any(hmac.compare_digest(given, own) for own in self._users)
+            admin = hmac.compare_digest(given, self._admin)
             if kind is Kind.CHANGE and self._admin and not admin:
                 needs = "This call changes the server, and needs its admin key. Send Authorization: Bearer KEY."
                 raise Refused(403 if user else 401, needs)
-            if self._user and not (user or admin):
+            if self._users and not (user or admin):
                 raise Refused(401, "The API key is missing or wrong. Send Authorization: Bearer KEY.")
         if kind is Kind.CHANGE and not self._changeable:
             raise Refused(
@@ -56,6 +60,16 @@ class Access:
                 "Calls that change the server are off, since it is not on loopback. "
                 "Start it with --admin-key, --api-key or --allow-remote-admin.",
             )
+
+    def identify(self, authorization: str, address: str) -> Client:
+        """The client of a call that has passed `check_key`.
+
+        Anyone can send a token that the server does not check, so without API keys a cache scope needs the address too.
+        """
+        token = _digest(authorization.partition(" ")[2].strip())
+        token_at_address = hashlib.sha256(token + address.removeprefix("::ffff:").encode()).digest()
+        scope = b"" if self._shares_cache else token if self._users else token_at_address
+        return Client(int.from_bytes(token_at_address[:8]), scope)
 
     def check_page(self, host: str, origin: str | None, fetch_site: str | None) -> None:
         """From headers that a page cannot forge. A site can point its own name at loopback, but not an address."""

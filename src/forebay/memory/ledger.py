@@ -6,8 +6,7 @@ and none too seldom. With no loan, the plan's worst case holds.
 """
 
 import asyncio
-import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -19,6 +18,8 @@ from forebay.memory.limits import MIB, largest
 REVIEW_SECONDS = 2
 """The loan grows again only by what stayed unused for this long, so that pages are not evicted for every request."""
 MOST_OVERTAKES = 32
+HEAVY_FRACTION, RESERVED_FRACTION = 32, 8
+"""A client that holds over a 32nd of an account must leave an eighth of it free for the others."""
 GARBAGE = 4 * MIB
 """Growth that no charge explains is collected once it reaches this."""
 
@@ -39,11 +40,12 @@ class Charge:
     size: int
     ticket: int
     priority: int
+    client: int | None
     overtaken: int = 0
 
     @property
-    def rank(self) -> tuple[float, int]:
-        return -math.inf if self.overtaken >= MOST_OVERTAKES else self.priority, self.ticket
+    def rank(self) -> tuple[bool, bool, int, int]:
+        return self.overtaken < MOST_OVERTAKES, self.account.is_heavy(self.client), self.priority, self.ticket
 
     def release(self) -> None:
         """Only the first call counts."""
@@ -59,12 +61,15 @@ class Charge:
 class Account:
     """Charges wait in order of priority, then arrival, though the oldest is overtaken only so often.
 
-    A small one may also take room that the first in line will not need.
+    Those of a client that already holds much go last. A small one may also take room that the first in line will not
+    need.
     """
 
     def __init__(self, limit: int, ledger: "Ledger") -> None:
         self.limit, self.largest, self.used = limit, largest(limit), 0
         self._ledger, self._tickets, self._used_by_large = ledger, count(), 0
+        self.on_release: list[Callable[[], None]] = []
+        self._by_client: Counter[int] = Counter()
         self._held: set[Charge] = set()
         self._waiting: dict[Charge, asyncio.Future[None]] = {}
 
@@ -72,16 +77,19 @@ class Account:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def has_room(self, size: int) -> bool:
-        return self.used + size <= self.limit and self._used_by_large + self._large(size) <= self.largest
+    def is_heavy(self, client: int | None) -> bool:
+        return client is not None and self._by_client[client] > self.limit // HEAVY_FRACTION
 
-    async def reserve(self, size: int, priority: int = 0) -> Charge:
+    def has_room(self, size: int, client: int | None = None) -> bool:
+        return self.used + size <= self._limit_for(client) and self._used_by_large + self._large(size) <= self.largest
+
+    async def reserve(self, size: int, priority: int = 0, client: int | None = None) -> Charge:
         """Returns once the memory is free to use. The caller has refused anything over `largest`."""
         if size > self.largest:
             raise ValueError(f"A charge of {size} bytes would wait for ever")
-        charge = Charge(self, size, next(self._tickets), priority)
+        charge = Charge(self, size, next(self._tickets), priority, client)
         try:
-            if self._waiting or not self.has_room(size):
+            if self._waiting or not self.has_room(size, client):
                 turn = self._waiting[charge] = asyncio.get_running_loop().create_future()
                 self._admit()
                 await turn
@@ -94,12 +102,19 @@ class Account:
             raise
         return charge
 
+    def _limit_for(self, client: int | None) -> int:
+        return self.limit - self.limit // RESERVED_FRACTION if self.is_heavy(client) else self.limit
+
     def _large(self, size: int) -> int:
         return size if size > self.limit // 8 else 0
 
     def _count(self, charge: Charge, sign: int) -> None:
         self.used += sign * charge.size
         self._used_by_large += sign * self._large(charge.size)
+        if charge.client is not None:
+            self._by_client[charge.client] += sign * charge.size
+            if not self._by_client[charge.client]:
+                del self._by_client[charge.client]
         self._ledger._note(sign * charge.size)
 
     def _release(self, charge: Charge) -> None:
@@ -107,6 +122,8 @@ class Account:
         if charge in self._held:
             self._held.remove(charge)
             self._count(charge, -1)
+            for observer in self.on_release:
+                observer()
         self._admit()
 
     def _admit(self) -> None:
@@ -114,7 +131,7 @@ class Account:
         for charge in sorted(self._waiting, key=lambda charge: charge.rank):
             if (turn := self._waiting[charge]).cancelled():
                 continue
-            if self.has_room(charge.size) and (
+            if self.has_room(charge.size, charge.client) and (
                 spare is None or (charge.size <= spare and not self._large(charge.size))
             ):
                 next(iter(self._waiting)).overtaken += spare is None
@@ -124,7 +141,8 @@ class Account:
                 spare = spare and spare - charge.size
                 turn.set_result(None)
             elif spare is None:
-                spare = self.limit - charge.size - sum(held.size for held in self._held if held.ticket > charge.ticket)
+                later = sum(held.size for held in self._held if held.ticket > charge.ticket)
+                spare = self.limit - charge.size - later
 
 
 class Ledger:

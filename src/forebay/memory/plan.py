@@ -16,6 +16,8 @@ from forebay.sizes import format_size
 LEAST_REPOSITORY = 96 * MIB
 PAGE_RECORD = 400
 """The engine's own record of a KV page, with its key."""
+MATCHED_TOKEN = 128
+"""What a grammar's matcher usually grows by for a token. A sequence has a matcher only while it holds its pages."""
 
 
 class Footprint(msgspec.Struct, frozen=True):
@@ -125,7 +127,8 @@ class MemoryPlan(Plan):
 
     @property
     def page_bytes(self) -> int:
-        return self.demand.footprint.page + PAGE_RECORD
+        footprint = self.demand.footprint
+        return footprint.page + PAGE_RECORD + MATCHED_TOKEN * footprint.page_tokens
 
     @property
     def gpu(self) -> GpuPlan | None:

@@ -12,6 +12,7 @@ from forebay.pipelines.model import Average, Commons, Model, Source
 from forebay.pipelines.queue import Rule
 from forebay.pipelines.request import CANCELLED, Request, Response
 from forebay.pipelines.resources import Hold
+from forebay.serving.client import CLIENT
 from forebay.serving.trail import TRAIL
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,10 @@ class Admitting(Model):
     async def _serve(self, request: Request) -> Response:
         """Returns the final response."""
 
+    def _extra(self) -> Request | None:
+        """A waiting request that may start although `_has_room` is false."""
+        return None
+
     def _overdue(self) -> Request | None:
         """Admitted work that must start whatever the limits, since those who use them up may be waiting for it."""
         return None if self.running else next(self.queue.admitted, None)
@@ -56,6 +61,9 @@ class Admitting(Model):
             request, hold = next(iter(self.queue)), None
             if self._has_room() or not (self.running or self.record.tensors.held):
                 refused = not (hold := resources.take(self._claim, borrowing=False))
+            elif extra := self._extra():
+                request, hold = extra, resources.take(self._claim, borrowing=False)
+                refused = not hold
             if not hold and (overdue := self._overdue()):
                 hold = resources.seize(self._claim) if self.LENDS else resources.take(self._claim, borrowing=True)
                 request, refused = overdue, not hold
@@ -76,6 +84,7 @@ class Admitting(Model):
 
     async def _respond(self, request: Request) -> Response:
         TRAIL.set(request.trail)  # The task has the context of whatever woke the queue.
+        CLIENT.set(request.client)
         try:
             return await self._serve(request)
         except Failure as failure:

@@ -15,6 +15,7 @@ from forebay.pipelines.process import WorkerProcess
 from forebay.pipelines.request import CANCELLED, Origin, Request, Response
 from forebay.pipelines.resources import Hold
 from forebay.pipelines.signature import Signature
+from forebay.serving.client import on_behalf_of
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -201,6 +202,7 @@ class Instance:
                 "caller. Add instances, or break the cycle of calls.",
             )
         request = Request(work.inputs, work.wanted, work.id, work.parameters, Origin.CALL)
+        request.client = on_behalf_of(own.client for own in self.requests.values())
         request.depth = max((own.depth for own in self.requests.values()), default=0)
         model.submit(request)
         for tensor in work.inputs.values():

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -89,6 +88,7 @@ class LanguageModel(Admitting):
         _complete(source.config)
         super().__init__(source, commons)
         self._stack, self._width = ExitStack(), 1
+        self._startup: Startup | None = None
 
     async def load(self) -> "LanguageModel":
         try:
@@ -110,7 +110,9 @@ class LanguageModel(Admitting):
 
     async def close(self) -> None:
         await super().close()
-        self._stack.close()
+        with self._stack:
+            if self._startup:
+                await self._startup.stop_engine()
 
     async def _load(self) -> None:
         source, room = self.source, self.commons.room
@@ -139,9 +141,16 @@ class LanguageModel(Admitting):
             max_num_seqs=given.max_num_seqs,
         )
         name = str(version / given.model) if (version / given.model).exists() else given.model
-        start = partial(
-            Startup, name, options, self._stack, guest=True, usual_gpu_memory=f"{share:%}" if share else None
-        )
+
+        def start() -> Startup:
+            usual_gpu_memory = f"{share:%}" if share else None
+            try:
+                self._startup = Startup(name, options, self._stack, guest=True, usual_gpu_memory=usual_gpu_memory)
+            except BaseException:
+                self._stack.close()  # This waits for the engine's end, which must not happen on the event loop.
+                raise
+            return self._startup
+
         startup = await in_thread(_STARTER, start)
         charge = Ticket(Tally(room.models))
         self._stack.callback(charge.set, 0)
@@ -153,6 +162,13 @@ class LanguageModel(Admitting):
 
     def _has_room(self) -> bool:
         return self.in_flight < self._width and self.record.tensors.held <= self.record.tensors.limit
+
+    def _extra(self) -> Request | None:
+        """A client with nothing running gets one request into the engine, which shares its places fairly."""
+        if self.in_flight >= 2 * self._width or self.record.tensors.held > self.record.tensors.limit:
+            return None
+        served = {request.client.id for request in self.running}
+        return next((request for request in self.queue if request.client.id not in served), None)
 
     async def _serve(self, request: Request) -> Response:
         """It never waits for its reader, since an answer's text is small and has a known end."""

@@ -12,6 +12,7 @@ from forebay.pipelines.failure import Code, Failure, invalid
 from forebay.pipelines.room import Tally, Ticket
 from forebay.pipelines.tensors import Tensors
 from forebay.pipelines.wire import Error, Parameters
+from forebay.serving.client import CLIENT
 from forebay.serving.trail import TRAIL
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Request:
         self.origin, self._ticket = origin, ticket
         self.priority, self.timeout = self._count("priority"), self._count("timeout") / 1e6
         self.rows, self.window, self.trail = 1, WINDOW, TRAIL.get()
+        self.client = CLIENT.get()
         self.feeds: Collection[Model] = ()
         """The models that must work for its reader to take more."""
         self.depth = 0

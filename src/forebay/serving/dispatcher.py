@@ -166,6 +166,9 @@ class Dispatcher:
         self._metrics.on_report(report)
         if report.step:
             self._queued = report.waiting
+        for id, computed in report.prefilled.items():
+            if id in self._live and not (choice := self._live[id][0]).tokens:
+                self._metrics.on_prefill(choice, computed - choice.prefix)
         for update in report.updates:
             if update.id not in self._live:  # It crossed with its cancellation.
                 continue

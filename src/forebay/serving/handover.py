@@ -71,16 +71,17 @@ class Handover:
         return _submissions(generation, given, adapter, guidance)
 
     async def _guide(self, generation: Generation, held: ExitStack) -> tuple[Guidance | None, int]:
-        """With the bytes of its matchers."""
+        """With the bytes that its matchers start with. What they grow by is planned with the KV pages."""
         if not generation.grammar:
             return None, 0
         id, matcher = await self.grammars.pin(generation.grammar, held)
-        size = costs.matchers(matcher, [choice.request.max_tokens for choice in generation.choices])
+        size = matcher * len(generation.choices)
         return Guidance(id, tuple(self.rules.eos_ids) or (self.rules.pad_id,)), size
 
     async def _admit(self, generation: Generation, size: int) -> None:
         costs.check(self.output, size, "answers")
-        charge = await self.output.reserve(size, generation.choices[0].request.priority)
+        request = generation.choices[0].request
+        charge = await self.output.reserve(size, request.priority, request.client)
         if generation in self._under_way:
             generation.while_kept.enter_context(charge)
             generation.admitted = True

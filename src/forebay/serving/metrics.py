@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import GaugeMetricFamily
@@ -114,7 +115,8 @@ class Metrics:
             soft.observers.append(lambda seconds: loads.inc(seconds is not None))
         self.restarts = counter("engine_restarts", "Engines that replaced another.", "forebay")
         self._preemptions = counter("num_preemptions", "Sequences that gave up their pages to resume later.")
-        self._prompt = counter("prompt_tokens", "Prompt tokens taken in.")
+        self._prompt = counter("prompt_tokens", "Prompt tokens taken in, once for all of a prompt's choices.")
+        self._prompt_counted: WeakKeyDictionary[Choice, int] = WeakKeyDictionary()
         self._generated = counter("generation_tokens", "Tokens generated.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens that did not have to be computed.")
@@ -153,13 +155,24 @@ class Metrics:
                 self._drafted.inc(update.drafted)
                 self._accepted.inc(max(0, len(update.tokens) - 1))
 
+    def on_prefill(self, choice: Choice, tokens: int) -> None:
+        """The first so many tokens of the prompt are computed or cached. Counting them now keeps the rate smooth."""
+        counted = self._prompt_counted.get(choice, 0)
+        if choice.index % choice.sampling.n == 0 and tokens > counted:
+            self._prompt.inc(tokens - counted)
+            self._prompt_counted[choice] = tokens
+
     def on_tokens(self, choice: Choice, had: int, previous_at: float) -> None:
-        self._generated.inc(len(choice.tokens) - had)
+        gained = len(choice.tokens) - had
+        self._generated.inc(gained)
         if had:
-            self._gap.observe(choice.last_at - previous_at)
+            for _ in range(gained):  # Under speculation one step gives several tokens, which share its time.
+                self._gap.observe((choice.last_at - previous_at) / gained)
         else:
+            for _ in range(gained - 1):
+                self._gap.observe(0)
             self._first_token.observe(choice.first_at - choice.arrived_at)
-            self._prompt.inc(len(choice.prompt))
+            self.on_prefill(choice, len(choice.prompt))
             self._queries.inc(len(choice.prompt))
             self._hits.inc(choice.cached)
         if choice.finish:

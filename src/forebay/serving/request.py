@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from forebay.backends.protocol import Sampler
 from forebay.engine.messages import Ids, Submit
-from forebay.errors import InvalidRequest
+from forebay.errors import CONTEXT_LENGTH_EXCEEDED, InvalidRequest
 from forebay.models.files import GenerationConfig
 from forebay.models.pooling import Pooling
-from forebay.serving.sampling import POOLED, FullSampling
+from forebay.serving.client import Client
+from forebay.serving.sampling import FullSampling
 from forebay.text.grammars import Grammar
 from forebay.text.replies import Style
 
@@ -72,13 +73,14 @@ class Rules:
     def too_long(self, size: str, name: str, at_fault: str | None = None) -> InvalidRequest:
         return InvalidRequest(  # Clients recognise an overflow by the first sentence.
             f"This model's maximum context length is {self.max_model_len} tokens. However, the request has {size}. "
-            f"Shorten the {name} or ask for fewer tokens.",
+            f"Shorten the {name}{f' or lower {at_fault}' if at_fault else ''}.",
             at_fault or name,
+            CONTEXT_LENGTH_EXCEEDED,
         )
 
     def check(self, prompts: list[Prompt], sampling: FullSampling, prefix: int, usual_tokens: int | None) -> list[int]:
         """Returns each prompt's max_tokens, for which `usual_tokens` is the door's default."""
-        self.check_task(embedding=sampling is POOLED)
+        self.check_task(embedding=sampling.pooled)
         lengths = [self._max_tokens(prompt, sampling, prefix, usual_tokens) for prompt in prompts]
         for prompt in prompts:
             self.check_ids(prompt.ids, prompt.field)
@@ -97,6 +99,7 @@ class Rules:
         most_tokens: list[int],
         sampling: FullSampling,
         prefix: int,
+        client: Client,
     ) -> list[Submit]:
         """One for each of each prompt's `n` choices, with `prefix` places left for a soft prompt."""
         seeds = [
@@ -140,9 +143,12 @@ class Rules:
                 prompt_logprobs=sampling.prompt_logprobs,
                 scored_from=0 if sampling.score_soft_prompt else prefix,
                 priority=sampling.priority,
+                client=client.id,
+                group=first_id,
+                cache_scope=client.cache_scope,
                 cache_salt=sampling.cache_salt,
                 draft=tuple(prompts[place].draft),
-                pooled=sampling is POOLED,
+                pooled=sampling.pooled,
             )
             for place, (ids, max_tokens, seed) in enumerate(zip(padded, most_tokens, seeds, strict=True))
             for choice in range(sampling.n)
@@ -152,15 +158,14 @@ class Rules:
         if not prompt.ids and not prefix:
             raise InvalidRequest(f"{prompt.field} is empty. Send at least one token.", prompt.field)
         room = self.max_model_len - prefix - len(prompt.ids)
-        wanted, flexible = sampling.max_tokens, sampling.max_tokens is None or sampling.lower_max_tokens
-        if wanted is None:
-            wanted = self.defaults.max_new_tokens or usual_tokens or room
-        if flexible:
-            wanted = max(min(wanted, room), sampling.min_tokens, 1)
-        if wanted > room:
-            at_fault = None if room < 1 else "min_tokens" if flexible else "max_tokens"
-            size = f"{len(prompt.ids)} prompt tokens" + (f" after a prefix of {prefix}" if prefix else "")
-            raise self.too_long(f"{size} and asks for {wanted} more", prompt.field, at_fault)
-        if sampling.min_tokens > wanted:
+        ceiling = sampling.max_tokens
+        if ceiling is None:
+            ceiling = max(self.defaults.max_new_tokens or usual_tokens or room, sampling.min_tokens, 1)
+        if sampling.min_tokens > ceiling:
             raise InvalidRequest(f"min_tokens is {sampling.min_tokens}, but must be at most max_tokens.", "min_tokens")
-        return wanted
+        needed = max(sampling.min_tokens, min(ceiling, 1))
+        if needed > room:
+            size = f"{len(prompt.ids)} prompt tokens" + (f" after a prefix of {prefix}" if prefix else "")
+            at_fault = "min_tokens" if room > 0 else None
+            raise self.too_long(f"{size} and needs room for {needed} more", prompt.field, at_fault)
+        return min(ceiling, room)

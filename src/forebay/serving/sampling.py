@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self, get_args
 
@@ -45,6 +45,7 @@ class Sampling:
 
     n: int = 1
     max_tokens: int | None = None
+    """A ceiling. It is lowered to what the context and the memory have room for."""
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -121,8 +122,8 @@ class Sampling:
 class FullSampling(Sampling):
     """What the service takes: the public settings, and those by which a door keeps to its protocol's rules."""
 
-    lower_max_tokens: bool = False
-    """Make do with what the context has left, where that is less than max_tokens."""
+    pooled: bool = False
+    """Ask an encoder for each prompt's vector, and generate nothing."""
     end_penalty: tuple[int, float] | None = None
     """After this many tokens, end tokens are favoured by a further factor of this for each token."""
     limits_first: bool = False
@@ -134,6 +135,8 @@ class FullSampling(Sampling):
     """Score a soft prompt's places too, as if they held the padding token."""
     constraint_field: str = ""
     """What errors call the constraint, if not by its name in Sampling."""
+    strict_schema: bool = True
+    """Refuse a keyword of `json_schema` that no grammar can enforce. Otherwise only that keyword is relaxed."""
 
     @classmethod
     def of(cls, sampling: Sampling) -> Self:
@@ -144,12 +147,9 @@ class FullSampling(Sampling):
 
     @cached_property
     def constraint(self) -> Constraint | None:
-        return self._read_constraint(self.constraint_field)
+        constraint = self._read_constraint(self.constraint_field)
+        return constraint and replace(constraint, strict=self.strict_schema)
 
     @property
     def words(self) -> dict[str, Words]:
         return {name: tuple(map(tuple, getattr(self, name))) for name in WORD_LISTS}
-
-
-POOLED = FullSampling(max_tokens=0)
-"""Asks an encoder for each prompt's vector."""

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from forebay.memory.plan import MemoryPlan
 from forebay.serving import costs
 from forebay.serving.adapters import Adapters
 from forebay.serving.choice import Choice
+from forebay.serving.client import CLIENT
 from forebay.serving.dispatcher import Dispatcher
 from forebay.serving.generation import Generation
 from forebay.serving.grammars import Grammars
@@ -27,6 +29,9 @@ from forebay.serving.soft_prompts import SoftPrompt, store_is_off
 from forebay.serving.trail import TRAIL
 from forebay.sizes import format_size
 from forebay.text.grammars import LONGEST
+
+OVERFLOW_FRACTION = 8
+"""A full queue still takes an eighth more sequences, from small requests whose clients have few others in it."""
 
 
 class Service:
@@ -54,7 +59,9 @@ class Service:
             self.metrics.watch_loras(capacity, self._dispatcher.unfinished)
         self._next_id = 0
         self._room = asyncio.Event()
+        self._requests_by_client: Counter[int] = Counter()
         link.on_end.append(lambda _: self._room.set())
+        ledger["queue"].on_release.append(self._room.set)  # Every request holds a charge there until it is closed.
 
     def check_room(self, sequences: int, field: str = "n") -> None:
         """Doors call this before preparing prompts too, so that an overloaded server refuses cheaply."""
@@ -65,17 +72,20 @@ class Service:
                 "Send it in parts.",
                 field,
             )
-        if self._dispatcher.sequences + sequences > self.capacity:
+        overflow = self.capacity // OVERFLOW_FRACTION
+        modest = self._requests_by_client[CLIENT.get().id] + sequences <= overflow // OVERFLOW_FRACTION
+        if self._dispatcher.sequences + sequences > self.capacity + (overflow if modest else 0):
             raise Overloaded(
                 f"The queue is full, with {self._dispatcher.sequences} sequences in the server. Retry shortly."
             )
 
     async def take_room(self, size: int, what: str) -> Charge:
         """In the queue's account, which refuses and never waits, since its callers still hold a decoded request."""
-        costs.check(self.ledger["queue"], size, what)
-        if not (queue := self.ledger["queue"]).has_room(size):
+        queue, client = self.ledger["queue"], CLIENT.get().id
+        costs.check(queue, size, what)
+        if not queue.has_room(size, client):
             raise Overloaded(f"The queue is full, with {format_size(queue.used)} of requests in it. Retry shortly.")
-        return await queue.reserve(size)
+        return await queue.reserve(size, client=client)
 
     async def find_soft_prompt(self, id: str | None) -> SoftPrompt | None:
         if id is None:
@@ -90,9 +100,10 @@ class Service:
         """Refuse what could never run. Returns each prompt's max_tokens, and the bytes for `queue` and for `output`."""
         most_tokens = self.rules.check(prompts, sampling, prefix, usual_tokens)
         lengths = [prefix + len(prompt.ids) for prompt in prompts]
-        output = costs.output(lengths, most_tokens, sampling, self.rules.width)
         queued = costs.queued(prompts, lengths, sampling)
+        room = self.ledger["output"].largest
         if grammar := prompts[0].grammar(sampling):
+            room //= 2  # The rest is for its matchers, whose size is not known yet.
             if grammar.length > LONGEST:
                 field = grammar.field
                 raise TooLarge(
@@ -102,6 +113,8 @@ class Service:
         queued += sum(prompt.style.size for prompt in prompts if prompt.style)
         if self._find_lora(sampling) and prefix:
             raise InvalidRequest("A request cannot have both a soft prompt and a LoRA adapter. Leave one out.", "lora")
+        most_tokens = costs.fit_output(lengths, most_tokens, sampling, self.rules.width, room)
+        output = costs.output(lengths, most_tokens, sampling, self.rules.width)
         costs.check(self.ledger["output"], output, "answers")
         costs.check(self.ledger["queue"], queued, "prompts and settings")
         return most_tokens, queued, output
@@ -122,12 +135,12 @@ class Service:
         count, prefix = len(prompts) * sampling.n, soft_prompt.length if soft_prompt else 0
         most_tokens, queued, output = self.check(prompts, sampling, prefix, usual_tokens)
         charge = await self.take_room(door_bytes + queued, "prompts and settings")
-        now, trail = time.monotonic(), TRAIL.get()
+        now, trail, client = time.monotonic(), TRAIL.get(), CLIENT.get()
         id = trail.name(_facts(self.name, prompts, sampling)) if trail else secrets.token_hex(16)
         try:
             self.check_room(count)
             lora, grammar = self._find_lora(sampling), prompts[0].grammar(sampling)
-            requests = self.rules.submissions(self._next_id, id, prompts, most_tokens, sampling, prefix)
+            requests = self.rules.submissions(self._next_id, id, prompts, most_tokens, sampling, prefix, client)
             choices = [
                 Choice(i, request, prefix, sampling, self.prompts.tokenizer, now, prompts[i // sampling.n].style, id)
                 for i, request in enumerate(requests)
@@ -140,8 +153,9 @@ class Service:
         self._next_id += count
         self._dispatcher.sequences += generation.unfinished
         generation.lora, generation.grammar = lora, grammar
-        generation.while_kept.callback(self._room.set)
         generation.while_kept.enter_context(charge)
+        self._requests_by_client[client.id] += 1
+        generation.while_kept.callback(self._forget_request, client.id)
         return generation
 
     async def enqueue_when_room(
@@ -166,6 +180,11 @@ class Service:
         At the `deadline`, on the monotonic clock, whatever is unfinished ends as it stands.
         """
         await self._dispatcher.start(generation, deadline)
+
+    def _forget_request(self, client: int) -> None:
+        self._requests_by_client[client] -= 1
+        if not self._requests_by_client[client]:
+            del self._requests_by_client[client]
 
     def _find_lora(self, sampling: FullSampling) -> Path | None:
         if sampling.lora is None:

@@ -68,6 +68,7 @@ class Startup:
                 self._threads,
                 cores,
             )
+        self._link: Link | None = None
         self._engine = stack.enter_context(closing(EngineProcess()))
         folder = locate(model, options.revision)
         shape = (described := read_model(folder, options.max_model_len)).shape
@@ -128,7 +129,7 @@ class Startup:
 
         words = partial(_vocabulary, self._tokenizer, self._defaults, shape)
         boot = partial(self._reboot.boot, words, plan.max_model_len)
-        link = stack.enter_context(closing(Link(engine, plan, ready.step_seconds, boot)))
+        link = self._link = stack.enter_context(closing(Link(engine, plan, ready.step_seconds, boot)))
         ledger = Ledger(plan.limits.accounts, plan.margin // 2, link, self._front)
         rules = _rules(self._defaults, self._tokenizer, shape, plan.max_model_len)
         trust = options.trust_request_chat_template
@@ -142,6 +143,10 @@ class Startup:
         if service.loras:
             await load_given(service.loras, options, service.name)
         return service
+
+    async def stop_engine(self) -> None:
+        """End the engine and wait for its memory to be freed. Closing the stack then does not block the event loop."""
+        await (self._link or self._engine).stop()
 
     def _front(self) -> int:
         return self._added if self._guest else heap.resident()

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forebay.doors.access import Access, Kind, Refused
 from forebay.doors.traffic import ID, Traffic
+from forebay.serving.client import CLIENT
 
 Explain = Callable[[str, int, str], bytes]
 """Makes the body of an error from its path, if that is known, its status and its message."""
@@ -78,11 +79,13 @@ class _Checked:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
-            path = route_of(scope)
+            path, headers = route_of(scope), Headers(scope=scope)
             try:
-                self._check(kind_of(scope.get("method", ""), path), path, Headers(scope=scope))
+                self._check(kind_of(scope.get("method", ""), path), path, headers)
             except Refused as refusal:
                 return await _refuse(refusal.status, self.explain(path, refusal.status, str(refusal)), receive, send)
+            address = scope["client"][0] if scope.get("client") else ""
+            CLIENT.set(self.access.identify(headers.get("authorization", ""), address))
         return await self.app(scope, receive, send)
 
     def _check(self, kind: Kind, path: str, headers: Headers) -> None:

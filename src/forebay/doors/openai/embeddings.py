@@ -12,12 +12,12 @@ from msgspec import Meta
 
 from forebay.doors.http.answers import Items
 from forebay.doors.http.bodies import invalid_field
-from forebay.doors.openai.requests import Body
+from forebay.doors.openai.requests import Body, refuse
 from forebay.errors import InvalidRequest
 from forebay.models.pooling import Pooling
 from forebay.serving.embeddings import encoder_prompts
 from forebay.serving.generation import Generation
-from forebay.serving.sampling import POOLED
+from forebay.serving.sampling import FullSampling
 from forebay.serving.service import Service
 
 
@@ -27,8 +27,17 @@ class Embed(Body, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     add_special_tokens: bool | None = None
+    priority: int | None = None
+    truncation_side: Any = None
+    normalize: Any = None
+    use_activation: Any = None
+    embed_dtype: Any = None
+    endianness: Any = None
 
     def refuse_unimplemented(self) -> None:
+        refuse("truncation_side", self.truncation_side, "right")
+        refuse("embed_dtype", self.embed_dtype, "float32")
+        refuse("endianness", self.endianness, "native", "little")
         if self.truncate_prompt_tokens == 0:
             raise InvalidRequest("truncate_prompt_tokens is 0. Give a length, or -1.", "truncate_prompt_tokens")
 
@@ -74,8 +83,11 @@ async def embed(service: Service, body: Embed, held: ExitStack) -> Vectors:
         raise InvalidRequest(
             f"dimensions is {body.dimensions}, but this model has {rules.width}. Lower it.", "dimensions"
         )
-    keep = rules.max_model_len if keep == -1 else keep
-    prompts = await encoder_prompts(service.prompts, batch, body.add_special_tokens is not False, keep)
-    generation = held.enter_context(await service.enqueue(prompts, POOLED))
     assert rules.pooling
+    refuse("normalize", body.normalize, rules.pooling.normalized)
+    refuse("use_activation", body.use_activation, True)
+    sampling = FullSampling(pooled=True, max_tokens=0, priority=body.priority or 0)
+    keep = rules.max_model_len if keep == -1 else keep
+    prompts = await encoder_prompts(service, batch, body.add_special_tokens is not False, keep)
+    generation = held.enter_context(await service.enqueue(prompts, sampling))
     return Vectors(service.name, generation, rules.pooling, body.dimensions, body.encoding_format == "base64")

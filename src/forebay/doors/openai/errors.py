@@ -18,18 +18,26 @@ TYPES = {
     500: "server_error",
     503: "server_error",
 }
+CODES = {
+    401: "invalid_api_key",
+    404: "unknown_url",
+    429: "rate_limit_exceeded",
+    500: "server_error",
+    503: "server_error",
+}
+"""For errors that have no code of their own. Any other has null, as most of OpenAI's do."""
+
+
+def status_of(error: Exception) -> int:
+    return error.status_code if isinstance(error, HTTPException) else STATUSES.get(type(error), 500)
 
 
 def error_body(error: Exception) -> dict[str, Any]:
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif type(error) in STATUSES:
-        status, message = STATUSES[type(error)], str(error)
-    else:
-        status, message = 500, UNEXPECTED
-    field = error.field if isinstance(error, InvalidRequest) else None
+    status = status_of(error)
+    message = error.detail if isinstance(error, HTTPException) else UNEXPECTED if status == 500 else str(error)
+    field, code = (error.field, error.code) if isinstance(error, InvalidRequest) else (None, None)
     kind = TYPES.get(status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": field, "code": status}}
+    return {"error": {"message": message, "type": kind, "param": field, "code": code or CODES.get(status)}}
 
 
 def explain(status: int, message: str) -> bytes:
@@ -44,4 +52,4 @@ async def error_response(request: Request, error: Exception) -> Response:
         asked = f"{request.method} {request.scope['path'][:200]}"
         body["error"]["message"] = f"There is no route {asked}. Use one of: {', '.join(routes)}."
     headers = {"Retry-After": "1"} if isinstance(error, Overloaded) else getattr(error, "headers", None)
-    return json_response(body, body["error"]["code"], headers)
+    return json_response(body, status_of(error), headers)

@@ -18,7 +18,7 @@ class Fault(Struct):
     message: str
     type: str
     param: str | None
-    code: int
+    code: str | None
 
 
 class OpenAIError(Struct):

@@ -39,6 +39,7 @@ class Language(Struct):
     waiting: int
     kv_usage: float
     prompt_tokens: int
+    queried_tokens: int
     cached_tokens: int
     generated_tokens: int
     first_token: list[tuple[float | None, int]]
@@ -129,7 +130,8 @@ def _language(service: Service, figures: _Figures) -> Language:
         running=figures.count("vllm:num_requests_running"),
         waiting=figures.count("vllm:num_requests_waiting"),
         kv_usage=figures.share("vllm:kv_cache_usage_perc"),
-        prompt_tokens=figures.count("vllm:prefix_cache_queries_total"),
+        prompt_tokens=figures.count("vllm:prompt_tokens_total"),
+        queried_tokens=figures.count("vllm:prefix_cache_queries_total"),
         cached_tokens=figures.count("vllm:prefix_cache_hits_total"),
         generated_tokens=figures.count("vllm:generation_tokens_total"),
         first_token=figures.histogram("vllm:time_to_first_token_seconds"),

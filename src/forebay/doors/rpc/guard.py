@@ -5,12 +5,14 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
 from forebay.doors.access import Access, Kind, Refused
 from forebay.doors.traffic import ID, Traffic
 from forebay.errors import UNEXPECTED
+from forebay.serving.client import CLIENT
 
 log = logging.getLogger(__name__)
 Respond = Callable[[object, Any], Awaitable[bytes | None]]
@@ -27,6 +29,11 @@ def kind_of(path: str) -> Kind:
     if path.startswith(OPEN):
         return Kind.OPEN
     return Kind.READ if path.startswith(READING) else Kind.CHANGE if path.startswith(CHANGING) else Kind.WORK
+
+
+def _address(peer: str) -> str:
+    """From gRPC's spelling, such as ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,7 @@ class Guard:
             try:
                 self.access.check_key(kind, authorization)
                 if kind in (Kind.WORK, Kind.CHANGE):
+                    CLIENT.set(self.access.identify(authorization, _address(context.peer())))
                     traffic.check_running()
                     if path != LASTING:
                         traffic.track()

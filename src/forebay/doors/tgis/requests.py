@@ -62,7 +62,6 @@ def read_sampling(request: Any, style: Style, options: GrpcOptions, most_new_tok
         lora=request.adapter_id or None,
         min_p=0,
         max_tokens=new_tokens,
-        lower_max_tokens=True,
         min_tokens=stopping.min_new_tokens,
         repetition_penalty=decoding.repetition_penalty or 1,
         end_penalty=penalty,

@@ -31,7 +31,7 @@ export async function* events(response) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Refusal(event.error.code, event.error.message);
+      if (event.error) throw new Refusal(500, event.error.message);
       yield event;
     }
   }

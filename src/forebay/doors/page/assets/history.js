@@ -38,7 +38,7 @@ function derive(kind, readings) {
     median: within(0.5, "first_token"),
     slow: within(0.95, "first_token"),
     gap: within(0.5, "between_tokens"),
-    hits: mean("cached_tokens", "prompt_tokens"),
+    hits: mean("cached_tokens", "queried_tokens"),
     kv: now.kv_usage,
   };
 }

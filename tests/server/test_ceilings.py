@@ -1,0 +1,98 @@
+"""max_tokens is a ceiling, errors carry OpenAI's codes, and a full queue still takes a small request."""
+
+import asyncio
+
+import openai
+import pytest
+
+from forebay.errors import Overloaded
+from forebay.options import Options
+from forebay.serving.client import CLIENT, Client
+from forebay.serving.request import Prompt
+from forebay.serving.sampling import FullSampling
+from forebay.serving.startup import open_service
+from tests.support.server import HELLO, Server, refusal
+
+CONTEXT = 64
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+
+@pytest.fixture(scope="module")
+def short(tiny):
+    flags = "--max-model-len", CONTEXT, "--api-key", "one", "--api-key", "two"
+    with Server(tiny, "--threads", 1, "--memory", "1GiB", *flags) as server:
+        server.ready("two")
+        server.client.api_key = "one"
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "Hello", "max_tokens": 64_000}),
+        ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 32_000}),
+        ("/v1/chat/completions", {"messages": HELLO, "max_completion_tokens": 2**62}),
+        ("/v1/responses", {"input": "Hello", "max_output_tokens": 64_000}),
+    ],
+)
+def test_a_ceiling_is_lowered_to_the_context(short, path, body):
+    assert short.post(path, **body, ignore_eos=True)["usage"]["total_tokens"] == CONTEXT
+
+
+def test_errors_have_the_codes_that_clients_act_on(short):
+    def code(call, **fields):
+        with pytest.raises(openai.APIStatusError) as caught:
+            call(**{"model": short.name} | fields)
+        return caught.value.status_code, caught.value.code
+
+    client, overflow = short.client, (400, "context_length_exceeded")
+    long = "word " * CONTEXT
+    assert code(client.completions.create, prompt=[5] * CONTEXT) == overflow
+    assert code(client.completions.create, prompt=long * 500) == overflow
+    assert code(client.chat.completions.create, messages=[{"role": "user", "content": long}], stream=True) == overflow
+    assert code(client.responses.create, input=long) == overflow
+    assert code(client.completions.create, prompt="a", model="other") == (404, "model_not_found")
+    assert code(client.with_options(api_key="three").completions.create, prompt="a") == (401, "invalid_api_key")
+    assert code(client.completions.create, prompt="a", temperature=-1) == (400, None)
+    assert refusal(short.http.get("/nowhere"), 404)["code"] == "unknown_url"
+    body = {"prompt": "a", "min_tokens": CONTEXT}
+    assert refusal(short.http.post("/v1/completions", json=body))["param"] == "min_tokens"
+
+
+def test_admission_in_the_front(tiny):
+    """These share one engine, which none of them needs to run."""
+    prompt, small = [Prompt([5])], FullSampling(max_tokens=1)
+
+    async def a_ceiling_is_lowered_to_the_memory(service):
+        [most], _, size = service.check(prompt, FullSampling(n=128, logprobs=20, max_tokens=30_000), 0)
+        assert 1 < most < 30_000 and 0.99 < size / service.ledger["output"].largest <= 1
+
+    async def a_full_queue_takes_a_few_small_requests_from_each_client(service):
+        with await service.enqueue(prompt * 9, FullSampling(n=128, max_tokens=1)):
+            taken = [await service.enqueue(prompt, small) for _ in range(17)]
+            with pytest.raises(Overloaded):
+                await service.enqueue(prompt, small)
+            CLIENT.set(Client(1, b""))
+            with pytest.raises(Overloaded):
+                await service.enqueue(prompt, FullSampling(n=64, max_tokens=1))
+            taken.append(await service.enqueue(prompt, small))
+            for generation in taken:
+                generation.__exit__()
+
+    async def room_that_is_no_requests_wakes_those_that_wait(service):
+        queue = service.ledger["queue"]
+        charges = [await queue.reserve(queue.limit // 8) for _ in range(8)]
+        waiting = asyncio.create_task(service.enqueue_when_room(prompt, small))
+        await asyncio.sleep(0)
+        assert not waiting.done()
+        for charge in charges:
+            charge.release()
+        (await asyncio.wait_for(waiting, 60)).__exit__()
+
+    async def run():
+        async with open_service(str(tiny), Options(memory="6GiB", threads=1)) as service:
+            await a_ceiling_is_lowered_to_the_memory(service)
+            await a_full_queue_takes_a_few_small_requests_from_each_client(service)
+            await room_that_is_no_requests_wakes_those_that_wait(service)
+
+    asyncio.run(run())
