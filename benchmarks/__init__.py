@@ -5,6 +5,7 @@ sizes      prefill and decode against llama.cpp at real sizes, with AVX2 alone, 
 gpu        the GPU's tests, then the engine against the device's limits and transformers
 quality    what quantizing and rounding cost
 features   what constraints and adapters cost, how schemas end, and embeddings against sentence-transformers
+fairness   how long a small request takes beside a client that asks for everything
 idle       what the scheduler and the protocol cost
 mixed      what a long prompt does to everyone else
 memory     the memory budget under hostile loads
