@@ -67,6 +67,15 @@ def test_a_prefix_stays_with_its_replica(gateway):
             assert (gateway.chat(messages, max_tokens=1).usage.prompt_tokens_details.cached_tokens > 700) == (turn > 0)
 
 
+def test_each_client_has_its_own_prefix_cache(gateway):
+    def cached(token):
+        body = {"prompt": list(range(9000, 9065)), "max_tokens": 1}
+        answer = gateway.http.post("/v1/completions", json=body, headers={"authorization": f"Bearer {token}"})
+        return answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(token) for token in "abcabc"] == [0] * 3 + [64] * 3  # Two of the three share a replica.
+
+
 def test_one_prefix_spills_over_then_queues_then_is_refused_and_leaving_cancels(gateway):
     with ExitStack() as clients:
         for count in range(1, 19):

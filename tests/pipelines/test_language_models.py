@@ -1,6 +1,7 @@
 """Language models in a repository, beside the server's own."""
 
 import json
+from contextlib import ExitStack
 
 import numpy as np
 import openai
@@ -11,6 +12,12 @@ from tests.support.server import ENDLESS, until
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 SHOUT = "def answer(self, r): return reply(Y=np.array([get(r)[0].decode().upper()]))"
+RELAY = """
+def answer(self, request):
+    inputs = [pb.Tensor("text_input", get(request, "text_input"))]
+    call = pb.InferenceRequest(model_name="first", requested_output_names=["text_output"], inputs=inputs)
+    return reply(Y=pb.get_output_tensor_by_name(next(call.exec(decoupled=True)), "text_output").as_numpy())
+"""
 
 
 def language_model(folder, name, **settings):
@@ -21,7 +28,8 @@ def language_model(folder, name, **settings):
 @pytest.fixture(scope="module")
 def shared(tiny, tmp_path_factory):
     folder = Folder(tmp_path_factory.mktemp("repository"))
-    language_model(folder, "first", model=str(tiny), disable_log_requests=True, enforce_eager="true")
+    language_model(folder, "first", model=str(tiny), disable_log_requests=True, enforce_eager="true", max_num_seqs=2)
+    folder.python("relay", RELAY, inputs="text_input:STRING:1", outputs="Y:STRING:-1")
     folder.python("shout", SHOUT, inputs="X:STRING:-1", outputs="Y:STRING:-1")
     steps = "first text_input=text_input stream=stream > text_output=text", "shout X=text > Y=Y"
     folder.ensemble("loud", *steps, inputs="text_input:STRING:1 stream?:BOOL:1", outputs="Y:STRING:-1")
@@ -79,6 +87,32 @@ def test_a_client_that_leaves_stops_its_generation(triton):
     body = {"text_input": "Once", "stream": True, "max_tokens": ENDLESS["max_tokens"], "ignore_eos": True}
     with triton.web.stream("POST", "/v2/models/loud/generate_stream", json=body) as response:
         next(response.iter_raw())
+    until(lambda: not triton.server.metric("num_requests_running", model_name="first"))
+
+
+@pytest.mark.parametrize(
+    ("model", "route"), [("first", "generate"), ("loud", "generate_stream"), ("relay", "generate")]
+)
+def test_a_client_keeps_its_own_prefix_cache_through_ensembles_and_calls(triton, model, route):
+    def hits(token):
+        before = triton.server.metric("prefix_cache_hits_total", model_name="first")
+        body = {"text_input": f"The {model} mill stood below the weir. " * 9}
+        headers = {"authorization": f"Bearer {token}"}
+        triton.web.post(f"/v2/models/{model}/{route}", json=body, headers=headers).raise_for_status()
+        return triton.server.metric("prefix_cache_hits_total", model_name="first") > before
+
+    assert [hits("a"), hits("b"), hits("a")] == [False, False, True]
+
+
+def test_a_client_is_answered_while_another_fills_the_model_and_its_queue(triton):
+    body = {"text_input": "Once", "stream": True, "max_tokens": ENDLESS["max_tokens"], "ignore_eos": True}
+    with ExitStack() as hog:
+        for _ in range(6):
+            hog.enter_context(triton.server.send("/v2/models/first/generate_stream", **body))
+        until(lambda: triton.load("first")["queued"] == 4)
+        other = {"authorization": "Bearer other"}
+        assert triton.web.post("/v2/models/first/generate", json={"text_input": "Hi"}, headers=other).is_success
+        assert triton.load("first")["queued"] == 4
     until(lambda: not triton.server.metric("num_requests_running", model_name="first"))
 
 

@@ -168,13 +168,11 @@ class Server:
         lasting = "kv", "gpu_kv", "connections", "adapters", "vetting", "grammars"
         return {name: size for name, size in used.items() if size and name not in lasting}
 
-    def send(self, **body):
-        """Posts a completion on a socket of its own, and reads nothing. Closing the socket is a client leaving."""
+    def send(self, path="/v1/completions", **body):
+        """Posts a request on a socket of its own, and reads nothing. Closing the socket is a client leaving."""
         data = json.dumps(body).encode()
         link = socket.create_connection(self.address, PATIENCE)
-        link.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
-        )
+        link.sendall(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
         return link
 
 
