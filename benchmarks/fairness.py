@@ -9,12 +9,13 @@ import json
 import os
 import random
 import re
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -31,6 +32,7 @@ TRIES = 3
 SETTLING_SECONDS = 2
 AMBIGUOUS = "start: e\ne: e e | e e e | e e e e | e e e e e | /[^\\n]/ | "
 PASSAGE = "Passage {}: the mill stood below the weir, where the river ran wide and slow. "
+BUSY = re.compile(r'^(?:vllm:num_requests_\S*|forebay:memory_used_bytes{account="parsing"\S*) (\S+)', re.MULTILINE)
 Body = dict[str, Any]
 
 
@@ -39,7 +41,7 @@ class Hog:
     name: str
     bodies: list[Body]
     """Sent at once, each on a connection of its own."""
-    route: str = "completions"
+    route: str = "/v1/completions"
 
     @property
     def token(self) -> str | None:
@@ -71,7 +73,8 @@ def text_hogs() -> list[Hog]:
         Hog("An ambiguous grammar with `n` = 64", [endless | {"n": 64, "guided_grammar": AMBIGUOUS}]),
         Hog("64 requests with that grammar", [endless | {"guided_grammar": AMBIGUOUS}] * 64),
         Hog("24 large schemas", [endless | {"guided_json": own_schema(number)} for number in range(24)]),
-        Hog("100 constrained chats", [chat | {"guided_regex": "[a-z ]{900000,}"}] * 100, "chat/completions"),
+        Hog("100 constrained chats", [chat | {"guided_regex": "[a-z ]{900000,}"}] * 100, "/v1/chat/completions"),
+        Hog("300 texts of 200 KB to tokenize", [{"prompt": PASSAGE * 2500}] * 300, "/tokenize"),
     ]
 
 
@@ -81,51 +84,66 @@ def embedding_hogs() -> list[Hog]:
         return {"input": texts, "encoding_format": "base64", "truncate_prompt_tokens": -1}
 
     return [
-        Hog("2,048 inputs to embed", [inputs(2048, 3)], "embeddings"),
-        Hog("200 documents of 16 KB to truncate", [inputs(200, 200)], "embeddings"),
-        Hog("300 requests of 16 inputs", [inputs(16, 3)] * 300, "embeddings"),
+        Hog("2,048 inputs to embed", [inputs(2048, 3)], "/v1/embeddings"),
+        Hog("200 documents of 16 KB to truncate", [inputs(200, 200)], "/v1/embeddings"),
+        Hog("300 requests of 16 inputs", [inputs(16, 3)] * 300, "/v1/embeddings"),
     ]
 
 
 def small_requests(hog: Hog, attempt: int) -> list[tuple[str, Body]]:
-    """A chat of 16 tokens, and one with a grammar that the server has never seen, or else a query to embed."""
-    if hog.route == "embeddings":
-        return [("embeddings", {"input": "What is a weir?"})]
+    """A chat of 16 tokens and one with a new grammar, or else a query to embed, and then 8 KB to tokenize."""
+    tokenize = "/tokenize", {"prompt": PASSAGE * 100}
+    if hog.route == "/v1/embeddings":
+        return [("/v1/embeddings", {"input": "What is a weir?"}), tokenize]
     messages = [{"role": "user", "content": f"Is {random.randrange(10**6)} a prime?"}]
     choices = [f"yes, {random.randrange(10**6)}", f"no, {attempt}"]
     return [
-        ("chat/completions", {"messages": messages, "max_tokens": 16, "ignore_eos": True}),
-        ("chat/completions", {"messages": messages, "guided_choice": choices}),
+        ("/v1/chat/completions", {"messages": messages, "max_tokens": 16, "ignore_eos": True}),
+        ("/v1/chat/completions", {"messages": messages, "guided_choice": choices}),
+        tokenize,
     ]
 
 
-def sequences(server: local.Server) -> float:
+def is_busy(server: local.Server) -> bool:
+    """Whether it has any request that it has decoded."""
     with urlopen(f"{server.endpoint.url}/metrics") as response:
-        found = re.findall(r"^vllm:num_requests_(?:running|waiting)\S* (\S+)", response.read().decode(), re.MULTILINE)
-    return sum(map(float, found))
+        return any(float(figure) for figure in BUSY.findall(response.read().decode()))
 
 
 @contextmanager
 def hogging(server: local.Server, hog: Hog) -> Iterator[None]:
-    """Closing the connections cancels the hog."""
-    with ExitStack() as connections:
-        for body in hog.bodies:
-            connection = connections.enter_context(closing(HTTPConnection("127.0.0.1", server.port)))
-            headers = {"Authorization": f"Bearer {hog.token}"} if hog.token else {}
-            connection.request("POST", f"/v1/{hog.route}", json.dumps(body), headers)
+    """Bodies are sent from threads, since the server reads only those that it has room for. Leaving cancels the hog."""
+    authorization = f"Authorization: Bearer {hog.token}\r\n" if hog.token else ""
+
+    def send(link: socket.socket, body: bytes) -> None:
+        head = f"POST {hog.route} HTTP/1.1\r\nHost: localhost\r\n{authorization}Content-Length: {len(body)}\r\n\r\n"
+        with suppress(OSError):
+            link.sendall(head.encode() + body)
+
+    bodies = [json.dumps(body).encode() for body in hog.bodies]
+    with ThreadPoolExecutor(len(bodies)) as senders, ExitStack() as links:
+        for body in bodies:
+            link = links.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            links.callback(hang_up, link)
+            senders.submit(send, link, body)
         deadline = time.monotonic() + 60
-        while not sequences(server):
+        while not is_busy(server):
             if time.monotonic() > deadline:
-                raise SystemExit(f"The hog never ran: {hog.name}. It got {connection.getresponse().read()[:300]!r}.")
+                raise SystemExit(f"The hog never ran: {hog.name}. It got {link.recv(1000)!r}.")
             time.sleep(0.02)
         yield
-    while sequences(server):
+    while is_busy(server):
         time.sleep(0.1)
+
+
+def hang_up(link: socket.socket) -> None:
+    with suppress(OSError):
+        link.shutdown(socket.SHUT_RDWR)
 
 
 def seconds_for(server: local.Server, route: str, body: Body) -> float:
     began = time.perf_counter()
-    with server.endpoint.open(route, body) as response:
+    with urlopen(f"{server.endpoint.url}{route}", json.dumps(body).encode()) as response:
         response.read()
     return time.perf_counter() - began
 
@@ -136,7 +154,7 @@ def worst_seconds(server: local.Server, hog: Hog) -> float:
     for attempt in range(TRIES):
         with hogging(server, hog):
             time.sleep(SETTLING_SECONDS * attempt / (TRIES - 1))
-            times += [seconds_for(server, *request) for request in small_requests(hog, attempt) if sequences(server)]
+            times += [seconds_for(server, *request) for request in small_requests(hog, attempt) if is_busy(server)]
     if not times:
         raise SystemExit(f"The hog was over before any small request was sent: {hog.name}.")
     return max(times)

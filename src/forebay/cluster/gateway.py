@@ -144,13 +144,15 @@ class Gateway:
 
     async def _read(self, request: Request, path: str, held: ExitStack) -> Call:
         body, account = bytearray(), self.ledger["bodies"]
+        client = CLIENT.get()
         largest = min(self._largest if path.startswith("/v2") else JSON_BODY, account.largest // BODY_COPIES)
         async for piece in pieces(request, largest, self._offer.options.client_timeout):
             if len(body) + len(piece) > BUFFER:
-                if not account.has_room(size := BODY_COPIES * len(piece)):
+                size = BODY_COPIES * len(piece)
+                if not account.has_room(size, client.id):
                     raise Refused(429, "Too many large requests are under way. Retry shortly.")
-                held.enter_context(await account.reserve(size))
+                held.enter_context(await account.reserve(size, client=client.id))
             body += piece
         headers = [(name, value) for name, value in request.headers.raw if name in PASSED]
         query, nonce = request.scope["query_string"], secrets.token_hex(16)
-        return Call(request.method, path, query, headers, bytes(body), nonce, int(time.time()), [], CLIENT.get())
+        return Call(request.method, path, query, headers, bytes(body), nonce, int(time.time()), [], client)

@@ -1,14 +1,18 @@
 """Text and chats to token ids. Anything large is prepared off the event loop, so that streams keep flowing."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest
 from forebay.memory.ledger import Account
 from forebay.memory.limits import TOKENIZING
+from forebay.serving.client import CLIENT
 from forebay.serving.request import Prompt, Rules
 from forebay.serving.threads import in_thread
 from forebay.text.detokenizer import spell
@@ -18,6 +22,10 @@ from forebay.text.tokenizer import Tokenizer
 from forebay.text.tools import Tools
 
 T = TypeVar("T")
+THREADS = 2
+"""Two keep one huge prompt from holding up the rest, without taking many cores from the engine."""
+BATCH_SIZE = 64 << 10
+"""A request's texts go to a thread about this many characters at a time, so that other requests get a turn."""
 SMALL = 4096
 """This many characters take about 2 ms to tokenize, which is not worth a trip to another thread."""
 TEXT_SIZE, ITEM_SIZE, TOKEN_SIZE = 64, 16, 8
@@ -59,8 +67,9 @@ class Prompts:
         self.tokenizer, self.templates = tokenizer, templates
         self.rules, self._account, self._trust_templates = rules, account, trust_templates
         self._most_text = account.largest // TOKENIZING
-        # Two threads keep one huge prompt from holding up the rest, without taking many cores from the engine.
-        self._threads = ThreadPoolExecutor(2, "text")
+        self._threads = ThreadPoolExecutor(THREADS, "text")
+        self._jobs_by_client: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
+        """A client has no more jobs in the threads' queue than there are threads, so clients take turns."""
 
     async def from_texts(
         self, texts: Sequence[str], add_special_tokens: bool, name: str = "prompt", keep: int | None = None
@@ -85,8 +94,10 @@ class Prompts:
         longest = max(map(len, texts), default=0)
         if longest > self._most_text or (longest := max(map(self.tokenizer.weigh, texts), default=0)) > self._most_text:
             raise self._too_much_text(name)
-        size = sum(TEXT_SIZE + len(text) for text in texts)
-        return await self._run(size, TOKENIZING * longest, lambda: list(map(tokenize, texts)))
+        results: list[T] = []
+        for batch, size in _batches(texts):
+            results += await self._run(size, TOKENIZING * longest, partial(list, map(tokenize, batch)))
+        return results
 
     async def from_chat(self, chat: Chat) -> Prompt:
         if chat.template is not None and not self._trust_templates:
@@ -129,5 +140,22 @@ class Prompts:
 
     async def _run(self, size: int, memory: int, work: Callable[[], T]) -> T:
         """Do work whose time is proportional to `size` characters."""
-        with await self._account.reserve(memory):
-            return work() if size <= SMALL else await in_thread(self._threads, work)
+        client = CLIENT.get().id
+        if size <= SMALL:
+            with await self._account.reserve(memory, client=client):
+                return work()
+        async with self._jobs_by_client.setdefault(client, asyncio.Semaphore(THREADS)):
+            with await self._account.reserve(memory, client=client):
+                return await in_thread(self._threads, work)
+
+
+def _batches(texts: Sequence[str]) -> Iterator[tuple[Sequence[str], int]]:
+    """Runs of texts, each with its size, which passes BATCH_SIZE by at most one text."""
+    start = 0
+    size = 0
+    for end, text in enumerate(texts, 1):
+        size += TEXT_SIZE + len(text)
+        if size >= BATCH_SIZE or end == len(texts):
+            yield texts[start:end], size
+            start = end
+            size = 0

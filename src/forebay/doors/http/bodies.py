@@ -22,6 +22,7 @@ from forebay.doors.http.surrogates import replace_lone_surrogates
 from forebay.errors import InvalidRequest
 from forebay.memory.ledger import Account
 from forebay.memory.limits import JSON_PARSING, SLOWEST
+from forebay.serving.client import CLIENT
 from forebay.serving.threads import in_thread
 from forebay.sizes import format_size
 
@@ -48,7 +49,8 @@ class BodyReader:
             narrow = body.isascii() and b"\\u" not in body  # One emoji makes every character of a string 4 bytes.
             text = len(body) * (JSON_PARSING // 2 if narrow else JSON_PARSING - 1)
             containers, size = weigh(body)
-            held.enter_context(await self.parsing.reserve(min(text + size, self.parsing.largest)))
+            charge = min(text + size, self.parsing.largest)
+            held.enter_context(await self.parsing.reserve(charge, client=CLIENT.get().id))
             if containers > MOST_CONTAINERS or text + size > self.parsing.largest:
                 containers, size = map(sum, zip(*map(weigh, _outside_strings(body)), strict=True))
                 if containers > MOST_CONTAINERS:
@@ -63,7 +65,8 @@ class BodyReader:
         async for piece in pieces(request, self.most_bytes, self.timeout):
             if len(body) <= BUFFER < len(body) + len(piece):
                 declared = int(request.headers.get("content-length", self.most_bytes))
-                held.enter_context(await self.bodies.reserve(declared * 9 // 8))  # As a bytearray grows.
+                size = declared * 9 // 8  # As a bytearray grows.
+                held.enter_context(await self.bodies.reserve(size, client=CLIENT.get().id))
             body += piece
         return body
 

@@ -21,6 +21,7 @@ from forebay.doors.traffic import Traffic
 from forebay.errors import EngineFailure, ForebayError, InvalidRequest, Overloaded, TooLarge
 from forebay.memory.ledger import Charge, Ledger
 from forebay.memory.limits import PROTOBUF_PARSING, REPLY_COPIES, SLOWEST, STREAM, Limits
+from forebay.serving.client import CLIENT
 from forebay.serving.site import Site
 from forebay.sizes import format_size
 
@@ -66,7 +67,8 @@ class Call:
                 return None
             if len(data) > (most := self._limits.message):
                 raise TooLarge(f"The request is over the limit of {format_size(most)}. Send less at once.")
-            self.parsed.enter_context(await self._ledger["parsing"].reserve(PROTOBUF_PARSING * len(data)))
+            size = PROTOBUF_PARSING * len(data)
+            self.parsed.enter_context(await self._ledger["parsing"].reserve(size, client=CLIENT.get().id))
             try:
                 return kind.FromString(data)
             except DecodeError:
@@ -88,7 +90,7 @@ class Call:
             if allowed >= most:
                 raise TooLarge(f"The reply would be over the limit of {format_size(most)}. Ask for less at once.")
             allowed = min(4 * allowed, most)
-            with await self._ledger["replies"].reserve(REPLY_COPIES * allowed):
+            with await self._ledger["replies"].reserve(REPLY_COPIES * allowed, client=CLIENT.get().id):
                 sent = await self._try(writer, allowed)
 
     async def room_to_read(self) -> Charge:
