@@ -28,7 +28,7 @@ STRINGS = {
     "dialect": """
 {% set ns = namespace(turns=0, seen=dict(a=dict.fromkeys('xy', 1))) %}
 {% for m in messages %}
-    {% if m.role == 'system' and not loop.last %}{% continue %}{% endif %}
+    {% if not m.content and not loop.last %}{% continue %}{% endif %}
     {% set ns.turns = ns.turns + 1 %}
     {% set note = 'outer' %}
     {% generation %}
@@ -53,9 +53,12 @@ FOR_ONE_ROLE = {
         "{% else %}{{ raise_exception('strings only') }}{% endif %}"
     ),
     "slices": each("{% if m.role == 'user' %}" + LOOP + "{% else %}{{ m.content[1:] }}{% endif %}"),
-    "indexes": each("{{ m.content[0]['text'] if m.role == 'user' else m.content }}"),
+    "indexes": each(
+        "{% if m.role == 'user' %}{{ m.content[0]['text'] }}{% for part in m.content[1:] %}{{ part.text }}{% endfor %}"
+        "{% else %}{{ m.content }}{% endif %}"
+    ),
     "picks first": "{% for m in messages if m.role != 'user' %}{{ m.content | trim }}{% endfor %}"
-    "{% for m in messages | selectattr('role', 'eq', 'user') %}" + LOOP + "{% endfor %}",
+    + each("{% if m.role == 'user' %}" + LOOP + "{% else %}{{ m.content }}{% endif %}"),
 }
 
 WORDS = st.text("ab é\n", max_size=5)
@@ -226,12 +229,19 @@ def test_variables_cannot_replace_what_the_server_sets(templates, name):
         "{% set ns = namespace() %}{% set ns._hidden = 1 %}",
         "{% include 'other' %}",
         "{{ range(10 ** 9) }}",
-        r"{{ '\ud800' }}",
     ],
     ids=lambda source: source[:40],
 )
 def test_a_requests_failing_template_is_blamed(templates, source):
     assert refusal(templates, template=source).field == "chat_template"
+
+
+def test_half_an_emoji_is_replaced_wherever_it_comes_from(templates):
+    call = {"id": "\ud83c", "function": {"name": "f", "arguments": r'{"q": "\ud83c"}'}}
+    chat = [{"role": "assistant", "content": "a\ud83c", "tool_calls": [call]}]
+    source = r"[TOOL_CALLS]{{ '\udf0a' }} {{ messages[0].content }} "
+    source += "{{ messages[0].tool_calls[0].function.arguments | tojson }}"
+    assert templates.render(chat, template=source + "{{ tools or '' }}") == '[TOOL_CALLS]\ufffd a\ufffd {"q": "\ufffd"}'
 
 
 def test_a_stored_templates_failure_blames_the_input(tmp_path):
@@ -256,7 +266,7 @@ def test_a_stored_templates_failure_blames_the_input(tmp_path):
         (
             [{"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": "{"}}]}],
             {},
-            "messages[0].tool_calls[0].function.arguments",
+            "messages[0].tool_calls[0]",
         ),
     ],
 )

@@ -14,6 +14,7 @@ from forebay.serving.request import Prompt
 from forebay.serving.sampling import FullSampling, Sampling
 from forebay.serving.service import Service
 from forebay.text.messages import Turn, as_messages
+from forebay.text.strings import map_strings, replace_surrogates
 from forebay.text.tools import Choice, read_tools
 from forebay.values import check_text, typed
 
@@ -42,19 +43,26 @@ def read_chats(
     tools: object = None,
     tool_choice: object = None,
     parallel: object = None,
+    split_special_tokens: object = True,
 ) -> tuple[list[Source], bool]:
     with refusing():
         value = typed("messages", given, list[Any])
         many = not value or isinstance(value[0], list)
-        chats = [as_messages(typed("messages", chat, list[Turn])) for chat in (value if many else [value])]
+        chats = value if many else [value]
+        for chat in chats:
+            typed("messages", chat, list[Turn])
+        split = typed("split_special_tokens", split_special_tokens, bool)
         known = typed("chat_template_kwargs", variables or {}, dict[str, Any])
         offer = read_tools(
-            typed("tools", tools, list[dict[str, Any]] | None),
+            map_strings(typed("tools", tools, list[dict[str, Any]] | None), replace_surrogates),
             typed("tool_choice", tool_choice, Choice | None),
             typed("parallel_tool_calls", parallel, bool | None),
         )
     opening = not continuing if generation_prompt is None else generation_prompt
-    return [Chat(chat, opening, continuing, None, known, tools=offer) for chat in chats], many
+    return [
+        Chat(as_messages(chat), opening, continuing, variables=known, tools=offer, split_special_tokens=split)
+        for chat in chats
+    ], many
 
 
 def read_one(given: object) -> Source:

@@ -100,6 +100,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        split_special_tokens: bool = True,
     ) -> Output: ...
 
     @overload
@@ -116,6 +117,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        split_special_tokens: bool = True,
         progress: bool | None = None,
     ) -> list[Output]: ...
 
@@ -132,11 +134,20 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        split_special_tokens: bool = True,
         progress: bool | None = None,
     ) -> Output | list[Output]:
         """Answer a list of messages, or each in a list of such lists. Otherwise it is like `generate`."""
-        offer = tools, tool_choice, parallel_tool_calls
-        chats = inputs.read_chats(messages, add_generation_prompt, continue_final_message, chat_template_kwargs, *offer)
+        chats = inputs.read_chats(
+            messages,
+            add_generation_prompt,
+            continue_final_message,
+            chat_template_kwargs,
+            tools,
+            tool_choice,
+            parallel_tool_calls,
+            split_special_tokens,
+        )
         return self._complete(*chats, sampling, streamer, prefix_id, progress)
 
     def start_chat(self, system: str | None = None) -> "Conversation":

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -15,6 +15,7 @@ from forebay.memory.limits import TOKENIZING
 from forebay.serving.client import CLIENT
 from forebay.serving.request import Prompt, Rules
 from forebay.serving.threads import in_thread
+from forebay.text.control_tokens import ESCAPE, ControlTokens
 from forebay.text.detokenizer import spell
 from forebay.text.replies import Style
 from forebay.text.templates import ChatTemplates
@@ -44,6 +45,8 @@ class Chat:
     add_special_tokens: bool = False
     """Off, because templates write their own."""
     tools: Tools | None = None
+    split_special_tokens: bool = True
+    """Control tokens that the chat's strings spell stay text."""
 
     def size(self, enough: int) -> int:
         """The characters in it, counted only until they pass `enough`."""
@@ -84,9 +87,8 @@ class Prompts:
                     ids[0] = self.tokenizer.added_bos_id
             return Prompt(ids, name)
 
-        characters = max(map(len, texts))
-        if not keep and characters > self.rules.max_model_len * self.tokenizer.longest_token:
-            raise self.rules.too_long(f"{characters} characters, which cannot fit however they are tokenized", name)
+        if not keep:
+            self._check_characters(max(map(len, texts)), name)
         return await self.tokenize_each(texts, encode, name)
 
     async def tokenize_each(self, texts: Sequence[str], tokenize: Callable[[str], T], name: str) -> list[T]:
@@ -107,7 +109,10 @@ class Prompts:
                 "chat_template",
             )
 
-        def render() -> tuple[str, Style | None]:
+        def render() -> tuple[str, Style | None, ControlTokens | None]:
+            controls = None
+            if chat.split_special_tokens:
+                controls = self.templates.control_tokens(self.tokenizer, chat.template, chat.tools)
             text = self.templates.render(
                 chat.messages,
                 add_generation_prompt=chat.add_generation_prompt,
@@ -115,17 +120,20 @@ class Prompts:
                 template=chat.template,
                 variables=chat.variables,
                 tools=chat.tools,
+                controls=controls,
             )
             continued = chat.messages[-1] if chat.continue_final_message else None
             thinking, calling = self.templates.expect(text, continued, chat.template, chat.tools)
-            return text, Style.of(thinking, calling, self.tokenizer.added_ids)
+            return text, Style.of(thinking, calling, self.tokenizer.added_ids), controls
 
         most = self._account.largest // RENDERING
         if (size := chat.size(most)) > most:
             raise self._too_much_text("messages")
-        text, style = await self._run(size, RENDERING * size, render)
-        [prompt] = await self.from_texts([text], chat.add_special_tokens, "messages")
-        return replace(prompt, style=style)
+        text, style, controls = await self._run(size, RENDERING * size, render)
+        self._check_characters(len(text) - len(ESCAPE) * text.count(ESCAPE), "messages")
+        encode = controls.encode if controls else self.tokenizer.encode
+        [ids] = await self.tokenize_each([text], lambda text: Ids(encode(text, chat.add_special_tokens)), "messages")
+        return Prompt(ids, "messages", style=style)
 
     async def spelt_lengths(self, prompts: list[Prompt]) -> list[int]:
         """The characters in each when it is decoded."""
@@ -134,6 +142,10 @@ class Prompts:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _check_characters(self, characters: int, name: str) -> None:
+        if characters > self.rules.max_model_len * self.tokenizer.longest_token:
+            raise self.rules.too_long(f"{characters} characters, which cannot fit however they are tokenized", name)
 
     def _too_much_text(self, name: str) -> InvalidRequest:
         return self.rules.too_long(f"more text than this server's limit of {self._most_text} bytes", name)

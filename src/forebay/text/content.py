@@ -18,7 +18,14 @@ def as_parts(content: str | list[Part]) -> list[Part]:
 
 
 def as_string(content: str | list[Part]) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    """Parts of other types than "text" are left out. `layout.parts_as_text` turns them into text where needed."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part["type"] == "text")
+
+
+def join_contents(*contents: str | list[Part]) -> str:
+    return "\n\n".join(filter(None, map(as_string, contents)))
 
 
 class TwoWayContent(str):

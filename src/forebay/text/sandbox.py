@@ -30,11 +30,15 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class CompiledTemplate:
+    source: str
     jinja: jinja2.Template
     reads_parts: bool
     knows_developer_role: bool
     knows_tool_role: bool
     reads_tool_calls: bool
+    reads_thoughts: bool
+    """Whether it looks for a message's thoughts in a field of their own."""
+    reads_documents: bool
     tools_variable: str | None
     """The name under which it takes a list of tools, if it does."""
     dialect: Dialect
@@ -122,11 +126,15 @@ def _compile(source: str) -> CompiledTemplate:
         words = {constant.value for constant in tree.find_all(nodes.Const)}
         names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
         tools_variable = next((name for name in ("tools", "xml_tools") if name in names), None)
+        fields = words | {field.attr for field in tree.find_all(nodes.Getattr)}
         return CompiledTemplate(
+            source=source,
             reads_parts=reads_parts(tree),
             knows_developer_role="developer" in words,
             knows_tool_role="tool" in words,
-            reads_tool_calls="tool_calls" in words | {field.attr for field in tree.find_all(nodes.Getattr)},
+            reads_tool_calls="tool_calls" in fields,
+            reads_thoughts=not fields.isdisjoint(("reasoning_content", "thinking")),
+            reads_documents="documents" in names,
             tools_variable=tools_variable,
             dialect=dialect_of(source) if tools_variable else TAUGHT,
             thinks=THINK in source or END_THINK in source,

@@ -1,20 +1,27 @@
-"""Renders a chat as a prompt, as transformers' apply_chat_template does.
+"""Renders a chat as a prompt, as transformers' apply_chat_template does, but loses no message (`folding.py`).
 
 Whatever goes wrong while rendering is an InvalidRequest that names the field at fault. Threads may share an instance.
 """
 
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from forebay.errors import InvalidRequest, StartupError
 from forebay.text.content import TwoWayContent, as_parts, as_string
+from forebay.text.control_tokens import ControlTokens, Escaper, find_control_tokens, find_reply_markup, unescape
 from forebay.text.dialects import END_THINK, THINK
-from forebay.text.messages import Message, normalize
+from forebay.text.folding import choose_rewrites, rewritten
+from forebay.text.layout import Layout, Rewrite
+from forebay.text.messages import THOUGHT_FIELDS, Message, is_named_call, normalize
 from forebay.text.replies import Calling, Thinking
 from forebay.text.sandbox import GLOBAL_NAMES, BadTemplate, CompiledTemplate, Refusal, compile_template
+from forebay.text.strings import map_strings, replace_surrogates
 from forebay.text.template_files import DEFAULT, TOOL_USE, read_override, stored_templates
-from forebay.text.tool_prompts import adapt
+from forebay.text.tokenizer import Tokenizer
 from forebay.text.tools import Tools
 
 ContentFormat = Literal["auto", "string", "openai"]
@@ -22,6 +29,7 @@ ContentFormat = Literal["auto", "string", "openai"]
 _RESERVED = GLOBAL_NAMES | {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
 # Shows where a continued message ends in the prompt. Its space goes missing if the template trims messages.
 _END_MARK = "FOREBAY_CONTINUES_FROM_HERE "
+_PLAIN_CHAT = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "user")]
 
 
 class ChatTemplates:
@@ -37,6 +45,8 @@ class ChatTemplates:
         self._content_format = content_format
         self._compiled: dict[str, CompiledTemplate] = {}
         """Kept here, so that requests' own templates can neither evict these nor make them wait for the compiler."""
+        self._controls: dict[str, ControlTokens] = {}
+        """By the source of a stored template."""
         self._for_tools = TOOL_USE if TOOL_USE in self._sources and override is None else DEFAULT
         if override is not None:
             self._sources[DEFAULT] = read_override(override)
@@ -59,37 +69,72 @@ class ChatTemplates:
         template: str | None = None,
         variables: dict[str, Any] | None = None,
         tools: Tools | None = None,
+        controls: ControlTokens | None = None,
     ) -> str:
-        """`template` is the name of a stored template, or else Jinja source."""
+        """`template` is the name of a stored template, or else Jinja source.
+
+        With `controls`, the chat's strings are escaped, and the prompt is for `controls.encode`.
+        """
         variables = variables or {}
         _check_request(messages, add_generation_prompt, continue_final_message, variables)
         compiled = self._choose(template, tools)
-        chat = adapt(normalize(messages, compiled.knows_developer_role), tools, compiled)
-        final_text = _mark_end(chat[-1]) if continue_final_message else None
-        context: dict[str, Any] = dict(self._special_tokens, tools=None, documents=None)
-        context["add_generation_prompt"] = add_generation_prompt
-        if tools and compiled.tools_variable:
-            context[compiled.tools_variable] = tools.given
+        layout = Layout(
+            template=compiled,
+            messages=normalize(messages, compiled.knows_developer_role),
+            variables=variables,
+            tools=tools.given if tools else None,
+            may_call=bool(tools and tools.callable),
+        )
+        _check_calls(layout)
         try:
-            prompt = self._run(compiled, chat, context | variables)
+            rewrites = choose_rewrites(layout, partial(self._run, add_generation_prompt=add_generation_prompt))
+            write = partial(self._write, rewrites, add_generation_prompt, continue_final_message)
+            if controls is None:
+                return write(layout)
+            tokens = controls.token_escaper()
+            prompt = write(_escaped(layout, tokens))
+            openers = controls.opener_escaper()
+            cautious_layout = _escaped(layout, openers)
+            if openers.count == tokens.count:
+                return prompt
+            # A template can make a control token of harmless strings, by joining parts or by deleting from a text.
+            # Escaping every opener rules that out, but also hides markup that the template may be looking for, so
+            # that prompt is used only where it has other control tokens.
+            cautious = write(cautious_layout)
+            return prompt if controls.written_in(prompt) == controls.written_in(cautious) else cautious
+        except InvalidRequest:
+            raise
         except Exception as error:  # A template can make Python raise anything.
             refused = isinstance(error, Refusal)
-            if variables and self._can_run(compiled, chat, context):
+            if variables and self._can_run(replace(layout, variables={}), add_generation_prompt):
                 field = "chat_template_kwargs"
             else:
                 field = "messages" if refused or template is None or template in self._sources else "chat_template"
             cause = f"refused the request: {error}" if refused else f"failed with {type(error).__name__}: {error}"
-            # The cause can quote the template, whose escapes can spell a lone surrogate.
-            cause = cause.encode(errors="replace").decode()
+            cause = replace_surrogates(unescape(cause))
             raise InvalidRequest(f"The chat template {cause.rstrip('.')}. Check {field}.", field) from error
-        return prompt if final_text is None else _cut_at_end_mark(prompt, final_text)
+
+    def control_tokens(self, tokenizer: Tokenizer, template: str | None, tools: Tools | None) -> ControlTokens:
+        """The tokens that only the template of such a chat may write."""
+        compiled = self._choose(template, tools)
+        if (controls := self._controls.get(compiled.source)) is None:
+            tokens = find_control_tokens(tokenizer, "".join((compiled.source, *self._sources.values())))
+            try:
+                plain_prompt = self._fold_and_run(Layout(compiled, _PLAIN_CHAT, {}, tools=None, may_call=False), True)
+            except Exception:  # A template can make Python raise anything.
+                plain_prompt = compiled.source
+            markup = find_reply_markup(tokenizer, tokens, compiled.dialect, plain_prompt)
+            controls = ControlTokens(tokenizer, tokens, markup)
+            if compiled.source in self._sources.values():  # Requests' own templates would fill the memory.
+                self._controls[compiled.source] = controls
+        return controls
 
     def expect(
         self, prompt: str, continued: Message | None, template: str | None, tools: Tools | None
     ) -> tuple[Thinking, Calling | None]:
         """What may follow a prompt that `render` made, perhaps by leaving its last message to be continued."""
         compiled, thinking = self._choose(template, tools), _thinking(prompt, continued)
-        calling = Calling.of(tools, compiled.dialect) if tools and tools.callable else None
+        calling = Calling.of(tools, compiled.dialect) if tools else None
         return thinking if compiled.thinks else "no", calling
 
     def _choose(self, template: str | None, tools: Tools | None) -> CompiledTemplate:
@@ -114,7 +159,25 @@ class ChatTemplates:
         except BadTemplate as error:
             raise InvalidRequest(f"chat_template is not a valid Jinja template ({error}).", "chat_template") from error
 
-    def _run(self, compiled: CompiledTemplate, chat: list[Message], context: dict[str, Any]) -> str:
+    def _write(
+        self, rewrites: Collection[Rewrite], add_generation_prompt: bool, continue_final_message: bool, layout: Layout
+    ) -> str:
+        folded = rewritten(layout, rewrites)
+        if not continue_final_message:
+            return self._run(folded, add_generation_prompt)
+        *earlier, last = folded.messages
+        prompt = self._run(folded.with_messages([*earlier, _with_end_mark(last)]), add_generation_prompt)
+        final_part = as_parts(layout.messages[-1]["content"])[-1]
+        return _cut_at_end_mark(prompt, replace_surrogates(as_string([final_part])))
+
+    def _run(self, layout: Layout, add_generation_prompt: bool) -> str:
+        compiled = layout.template
+        chat = layout.messages
+        context: dict[str, Any] = dict(self._special_tokens, tools=None, documents=None)
+        context["add_generation_prompt"] = add_generation_prompt
+        if layout.tools is not None and compiled.tools_variable:
+            context[compiled.tools_variable] = layout.tools
+        context |= layout.variables
         if self._content_format == "openai":
             return _fill(compiled, chat, [as_parts(message["content"]) for message in chat], context)
         if self._content_format == "string" or not compiled.reads_parts:
@@ -131,9 +194,13 @@ class ChatTemplates:
                 content.poses_as_list = content.read_as_list
         return _fill(compiled, chat, contents, context)
 
-    def _can_run(self, compiled: CompiledTemplate, chat: list[Message], context: dict[str, Any]) -> bool:
+    def _fold_and_run(self, layout: Layout, add_generation_prompt: bool) -> str:
+        run = partial(self._run, add_generation_prompt=add_generation_prompt)
+        return run(rewritten(layout, choose_rewrites(layout, run)))
+
+    def _can_run(self, layout: Layout, add_generation_prompt: bool) -> bool:
         try:
-            self._run(compiled, chat, context)
+            self._fold_and_run(layout, add_generation_prompt)
         except Exception:
             return False
         return True
@@ -159,6 +226,30 @@ def _check_request(
         raise InvalidRequest("The final message has no content to continue. Give it some.", "continue_final_message")
 
 
+def _check_calls(layout: Layout) -> None:
+    for index, message in enumerate(layout.messages):
+        for number, call in enumerate(message.get("tool_calls", ())):
+            if not is_named_call(call) and (layout.tools or "function" in call):
+                field = f"messages[{index}].tool_calls[{number}]"
+                raise InvalidRequest(f"{field} needs a function with a name.", field)
+
+
+def _escaped(layout: Layout, escaper: Escaper) -> Layout:
+    def escaped_message(message: Message) -> Message:
+        reply_fields = ("content", *THOUGHT_FIELDS) if message["role"] == "assistant" else ()
+        return {
+            escaper.text(key): map_strings(value, escaper.reply if key in reply_fields else escaper.text)
+            for key, value in message.items()
+        }
+
+    # A variable such as eos_token is there to name a token.
+    variables = {
+        name: value if name.endswith("_token") else map_strings(value, escaper.text)
+        for name, value in layout.variables.items()
+    }
+    return replace(layout.map(escaped_message), variables=variables, tools=map_strings(layout.tools, escaper.text))
+
+
 def _thinking(prompt: str, continued: Message | None) -> Thinking:
     if continued:
         said = as_string(continued["content"])
@@ -169,18 +260,16 @@ def _thinking(prompt: str, continued: Message | None) -> Thinking:
 
 def _fill(compiled: CompiledTemplate, chat: list[Message], contents: list[Any], context: dict[str, Any]) -> str:
     messages = [message | {"content": content} for message, content in zip(chat, contents, strict=True)]
-    prompt = compiled.jinja.render(context, messages=messages)
-    prompt.encode()  # Escapes in a template or in tool arguments can spell a lone surrogate, which no tokenizer takes.
-    return prompt
+    return replace_surrogates(compiled.jinja.render(context, messages=messages))
 
 
-def _mark_end(message: Message) -> str:
-    """Appends the mark to the message's last text, and returns that text as it was."""
+def _with_end_mark(message: Message) -> Message:
     content = message["content"]
-    *earlier, last = as_parts(content)
-    marked = last["text"] + _END_MARK
-    message["content"] = marked if isinstance(content, str) else [*earlier, last | {"text": marked}]
-    return last["text"]
+    if isinstance(content, str):
+        return message | {"content": content + _END_MARK}
+    *earlier, last = content
+    text_field = last["type"]
+    return message | {"content": [*earlier, last | {text_field: last[text_field] + _END_MARK}]}
 
 
 def _cut_at_end_mark(prompt: str, final_text: str) -> str:

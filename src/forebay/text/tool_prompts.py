@@ -1,15 +1,19 @@
-"""Puts into the messages themselves whatever a template cannot say about tools: their list, calls and results."""
+"""Rewrites for what a template cannot say about tools: their list, calls and results. See `layout.py`."""
 
 import json
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
-from forebay.errors import InvalidRequest
-from forebay.text.content import as_string
-from forebay.text.dialects import TAUGHT, Dialect, short_id
-from forebay.text.messages import Message
-from forebay.text.sandbox import CompiledTemplate
-from forebay.text.tools import Tools
+from forebay.text.content import as_string, join_contents
+from forebay.text.dialects import short_id
+from forebay.text.layout import Layout, add_instructions, as_user
+from forebay.text.messages import Message, is_named_call, without_thought
+from forebay.text.strings import replace_surrogates
 
+TOOL_RESPONSE = "<tool_response>"
+END_TOOL_RESPONSE = "</tool_response>"
 _INSTRUCTIONS = """\
 You can call these functions:
 <tools>
@@ -19,71 +23,150 @@ To call one, write its name and arguments like this, and end your message. The r
 {example}"""
 
 
-def adapt(chat: list[Message], tools: Tools | None, template: CompiledTemplate) -> list[Message]:
-    """Takes normalized messages, and may change them."""
-    if template.dialect.short_ids:
-        chat = list(map(_with_short_ids, chat))
-    if not tools:
-        return chat
-    # A template that cannot list tools has its model follow our instructions, so the history must follow them too.
-    if not (template.tools_variable and template.reads_tool_calls):
-        for index, message in enumerate(chat):
-            _write_calls(message, template.dialect, f"messages[{index}].tool_calls")
-    if not (template.tools_variable and template.knows_tool_role):
-        chat = _results_as_questions(chat)
-    if not template.tools_variable and tools.callable:
-        _instruct(chat, tools)
-    return chat
+def list_tools(layout: Layout) -> Layout:
+    """The first message lists the tools, if the model may call any, and the template gets none."""
+    if layout.tools and layout.may_call:
+        instructions = _INSTRUCTIONS.format(
+            functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in layout.tools),
+            example=layout.template.dialect.write([("function_name", {"parameter": "value"})]),
+        )
+        layout = add_instructions(layout, instructions)
+    return replace(layout, tools=None)
 
 
-def _join(*contents: Any) -> str:
-    return "\n\n".join(filter(None, map(as_string, contents)))
+def complete_tools(layout: Layout) -> Layout:
+    """Fills in the optional fields of a tool that some templates take for granted."""
+
+    def complete(tool: dict[str, Any]) -> dict[str, Any]:
+        function = dict(tool["function"])
+        function["description"] = function.get("description") or ""
+        parameters = function.get("parameters") or {}
+        properties = {
+            name: {"description": ""} | schema if isinstance(schema, dict) else schema
+            for name, schema in (parameters.get("properties") or {}).items()
+        }
+        function["parameters"] = {"type": "object"} | parameters | {"properties": properties}
+        return {"type": "function"} | tool | {"function": function}
+
+    return replace(layout, tools=list(map(complete, layout.tools))) if layout.tools else layout
 
 
-def _instruct(chat: list[Message], tools: Tools) -> None:
-    """No system message is added, since some templates refuse one."""
-    instructions = _INSTRUCTIONS.format(
-        functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.given),
-        example=TAUGHT.write([("function_name", {"parameter": "value"})]),
-    )
-    first = chat[0]
-    texts = first["content"], instructions
-    first["content"] = _join(*(texts if first["role"] in ("system", "developer") else reversed(texts)))
+def empty_tool_list(layout: Layout) -> Layout:
+    """For templates that loop over the tools even when there are none."""
+    return replace(layout, tools=layout.tools or [])
 
 
-def _write_calls(message: Message, dialect: Dialect, field: str) -> None:
-    calls = []
-    for number, call in enumerate(message.pop("tool_calls", ())):
-        match call:
-            case {"function": {"name": str(name)} as function}:
-                calls.append((name, function.get("arguments") or {}))
-            case _:
-                raise InvalidRequest(f"{field}[{number}] needs a function with a name.", f"{field}[{number}]")
-    if calls:
-        message["content"] = _join(message["content"], dialect.write(calls))
-
-
-def _results_as_questions(chat: list[Message]) -> list[Message]:
-    """Results join each other and a question that follows, since some templates insist that roles alternate."""
-    turns: list[Message] = []
-    texts: list[Any] = []
-    for message in chat:
-        if message["role"] == "tool":
-            texts.append(f"<tool_response>\n{as_string(message['content'])}\n</tool_response>")
-            continue
-        if texts and message["role"] == "user":
-            message["content"] = _join(*texts, message["content"])
-        elif texts:
-            turns.append({"role": "user", "content": _join(*texts)})
-        texts.clear()
-        turns.append(message)
-    return [*turns, {"role": "user", "content": _join(*texts)}] if texts else turns
-
-
-def _with_short_ids(message: Message) -> Message:
+def shorten_ids(layout: Layout) -> Layout:
     def shortened(holder: dict[str, Any], key: str) -> dict[str, Any]:
-        return holder | {key: short_id(holder[key])} if isinstance(holder.get(key), str) else holder
+        given = holder.get(key)
+        return holder | {key: short_id(replace_surrogates(given))} if isinstance(given, str) else holder
 
-    if "tool_calls" in message:
-        message["tool_calls"] = [shortened(call, "id") for call in message["tool_calls"]]
-    return shortened(message, "tool_call_id")
+    def rewrite(message: Message) -> Message:
+        if "tool_calls" in message:
+            message = message | {"tool_calls": [shortened(call, "id") for call in message["tool_calls"]]}
+        return shortened(message, "tool_call_id")
+
+    return layout.map(rewrite)
+
+
+def arguments_as_objects(layout: Layout) -> Layout:
+    """For templates that loop over the arguments, which may have been cut off or be no object."""
+    return layout.map(
+        lambda message: map_arguments(message, lambda given: given if isinstance(given, dict) else {"arguments": given})
+    )
+
+
+def arguments_as_strings(layout: Layout) -> Layout:
+    def as_json(given: object) -> str:
+        return given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+
+    return layout.map(lambda message: map_arguments(message, as_json))
+
+
+def one_call_per_turn(layout: Layout) -> Layout:
+    """Each call becomes a turn of its own, with its result after it."""
+    messages: list[Message] = []
+    for is_result, group in groupby(layout.messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if is_result:
+            messages += _interleave(messages.pop(), run) if messages else run
+        else:
+            messages += [turn for message in run[:-1] for turn in _interleave(message, [])]
+            messages.append(run[-1])
+    messages += _interleave(messages.pop(), [])
+    return layout.with_messages(messages)
+
+
+def content_before_calls(layout: Layout) -> Layout:
+    """For templates that write either a message's content or its calls."""
+    messages: list[Message] = []
+    for message in layout.messages:
+        if "tool_calls" in message and as_string(message["content"]).strip():
+            messages += [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
+        else:
+            messages.append(message)
+    return layout.with_messages(messages)
+
+
+def content_into_previous_turn(layout: Layout) -> Layout:
+    """For templates that also refuse the extra turn of `content_before_calls`, as Mistral's older ones do."""
+    messages: list[Message] = []
+    for message in layout.messages:
+        if "tool_calls" in message and len(messages) > 1:
+            previous, remark = messages[-2:]
+            if previous["role"] in ("user", "tool") and remark["role"] == "assistant" and "tool_calls" not in remark:
+                content = join_contents(previous["content"], f"assistant: {as_string(remark['content'])}")
+                messages[-2:] = [previous | {"content": content}]
+        messages.append(message)
+    return layout.with_messages(messages)
+
+
+def calls_as_content(layout: Layout) -> Layout:
+    def rewrite(message: Message) -> Message:
+        functions = [call["function"] for call in message.get("tool_calls", ()) if is_named_call(call)]
+        if not functions:
+            return message
+        calls = layout.template.dialect.write([(function["name"], function["arguments"]) for function in functions])
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        return others | {"content": join_contents(message["content"], calls)}
+
+    return layout.map(rewrite)
+
+
+def results_as_user(layout: Layout) -> Layout:
+    def tagged(message: Message) -> Message:
+        if message["role"] != "tool":
+            return message
+        return message | {"content": f"{TOOL_RESPONSE}\n{as_string(message['content'])}\n{END_TOOL_RESPONSE}"}
+
+    return layout.with_messages(as_user(list(map(tagged, layout.messages)), ("tool",)))
+
+
+def map_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        if not is_named_call(call):
+            return call
+        return call | {"function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
+
+    return message | {"tool_calls": list(map(changed, message["tool_calls"]))} if "tool_calls" in message else message
+
+
+def _interleave(message: Message, results: list[Message]) -> list[Message]:
+    """The results keep their order."""
+    calls = message.get("tool_calls", ())
+    if len(calls) < 2:
+        return [message, *results]
+    answered = {result.get("tool_call_id"): place for place, result in enumerate(results)}
+    calls_before: list[list[dict[str, Any]]] = [[] for _ in range(len(results) or 1)]
+    for number, call in enumerate(calls):
+        # Without ids that tell them apart, calls and results pair up in order.
+        place = answered.get(str(call.get("id")), 0) if len(answered) == len(results) else number
+        calls_before[min(place, len(calls_before) - 1)].append(call)
+    turns: list[Message] = []
+    fields = message
+    for place, group in enumerate(calls_before):
+        for call in group:
+            turns.append(fields | {"tool_calls": [call]})
+            fields = without_thought(message) | {"content": ""}
+        turns += results[place : place + 1]
+    return turns

@@ -10,7 +10,7 @@ from forebay.doors.http.bodies import invalid_field
 from forebay.errors import InvalidRequest
 from forebay.serving.prompts import Chat
 from forebay.serving.sampling import FullSampling, Sampling
-from forebay.text.messages import Turn, as_messages
+from forebay.text.messages import Message, Turn, as_messages
 from forebay.text.tools import Choice, read_tools
 
 TopCount = Annotated[int, Meta(ge=0, le=20)]
@@ -91,6 +91,30 @@ else:
     _Unimplemented = msgspec.defstruct("_Unimplemented", [(name, Any, None) for name in UNIMPLEMENTED], kw_only=True)
 
 
+def open_schema(kind: type[Struct]) -> Meta:
+    """Describes a dict by the fields of `kind`. Decoding it as `kind` would drop the other fields that it may have."""
+    _, schemas = msgspec.json.schema_components([kind])
+
+    def inlined(value: Any) -> Any:
+        if isinstance(value, dict) and "$ref" in value:
+            return inlined(schemas[value["$ref"].rpartition("/")[2]])
+        if isinstance(value, dict):
+            return {key: inlined(item) for key, item in value.items()}
+        return list(map(inlined, value)) if isinstance(value, list) else value
+
+    return Meta(extra_json_schema=inlined(schemas[kind.__name__]))
+
+
+Messages = list[Annotated[Message, open_schema(Turn)]]
+
+
+def check_shape(value: object, kind: Any, field: str) -> None:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise invalid_field(error, within=field) from None
+
+
 def refuse(name: str, value: object, *harmless: object) -> None:
     if value not in (None, *harmless):
         raise InvalidRequest(f"Forebay does not implement {name}. Leave it out.", name)
@@ -140,6 +164,7 @@ class Prompted(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
+    split_special_tokens: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Any = None
@@ -168,11 +193,19 @@ class Prompted(Body, kw_only=True):
         if isinstance(self.thinking, ThinkingSwitch):
             refuse("thinking.budget_tokens", self.thinking.budget_tokens)
 
+    def refuse_splitting(self) -> None:
+        """For a request with a plain prompt."""
+        if self.split_special_tokens:
+            raise InvalidRequest(
+                "split_special_tokens applies only to messages. Leave it out, or send a chat.", "split_special_tokens"
+            )
+
     def offer(self) -> tuple[list[dict[str, Any]] | None, Choice | None]:
         """tools and tool_choice, as a chat spells them."""
         return self.tools, self.tool_choice
 
-    def chat(self, messages: list[Turn]) -> Chat:
+    def chat(self, messages: list[Message]) -> Chat:
+        check_shape(messages, list[Turn], "messages")
         variables = {
             "documents": self.documents,
             "reasoning_effort": self.effort(),
@@ -186,6 +219,7 @@ class Prompted(Body, kw_only=True):
             variables={k: v for k, v in variables.items() if v is not None} | (self.chat_template_kwargs or {}),
             add_special_tokens=bool(self.add_special_tokens),
             tools=read_tools(*self.offer(), self.parallel_tool_calls),
+            split_special_tokens=self.split_special_tokens is not False,
         )
 
 
@@ -339,6 +373,7 @@ class Completion(Generate, kw_only=True):
 
     def refuse_unimplemented(self) -> None:
         super().refuse_unimplemented()
+        self.refuse_splitting()
         if self.tools or self.tool_choice not in (None, "none", "auto"):
             name = "tools" if self.tools else "tool_choice"
             raise InvalidRequest(f"A completion takes no {name}. Use /v1/chat/completions.", name)
@@ -361,7 +396,7 @@ class Completion(Generate, kw_only=True):
 
 
 class ChatCompletion(Generate, kw_only=True):
-    messages: list[Turn]
+    messages: Messages
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
 
@@ -375,11 +410,12 @@ class ChatCompletion(Generate, kw_only=True):
 
 class Tokenize(Prompted, kw_only=True):
     prompt: str | None = None
-    messages: list[Turn] | None = None
+    messages: Messages | None = None
     return_token_strs: bool | None = None
 
     def source(self) -> str | Chat:
         if self.prompt is not None and self.messages is None:
+            self.refuse_splitting()
             return self.prompt
         if self.messages is not None and self.prompt is None:
             return self.chat(self.messages)

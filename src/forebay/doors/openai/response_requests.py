@@ -1,16 +1,18 @@
 """The body of /v1/responses, as the chat that it amounts to. Nothing is stored, so all that refers back is refused."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from msgspec import Struct
 
-from forebay.doors.openai.requests import Constraints, Generate, Schema, refuse, schema_format
+from forebay.doors.openai.requests import Constraints, Generate, Schema, check_shape, open_schema, refuse, schema_format
 from forebay.errors import InvalidRequest
 from forebay.serving.prompts import Chat
-from forebay.text.messages import Part, Turn
+from forebay.text.content import as_string
+from forebay.text.messages import Message, Part, Turn, read_parts
 from forebay.text.tools import Choice
 
-_TEXT_PARTS = "input_text", "output_text", "reasoning_text", "summary_text", "text"
+_PROTOCOL_FIELDS = {"id", "status", "annotations", "logprobs"}
+"""Fields of items and parts that say nothing to a template."""
 REFUSED: dict[str, tuple[object, ...]] = {
     "previous_response_id": (),
     "conversation": (),
@@ -30,6 +32,8 @@ REFUSED: dict[str, tuple[object, ...]] = {
 
 
 class Item(Struct):
+    """The known fields of an item. A message's other fields reach the template too."""
+
     type: str | None = None
     role: str | None = None
     content: str | list[Part] | None = None
@@ -54,7 +58,7 @@ class TextOptions(Struct):
 
 
 class CreateResponse(Generate, kw_only=True):
-    input: str | list[Item]
+    input: str | list[Annotated[dict[str, Any], open_schema(Item)]]
     instructions: str | None = None
     text: TextOptions | None = None
     metadata: dict[str, str] | None = None
@@ -89,8 +93,9 @@ class CreateResponse(Generate, kw_only=True):
         return list(map(nested, self.tools or ())), choice
 
     def as_chat(self) -> Chat:
-        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        turns = [Turn("system", self.instructions)] if self.instructions else []
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        check_shape(items, list[Item], "input")
+        turns: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for index, item in enumerate(items):
             _add(turns, item, f"input[{index}]")
         return self.chat(turns)
@@ -111,34 +116,38 @@ class CreateResponse(Generate, kw_only=True):
         }
 
 
-def _add(turns: list[Turn], item: Item, field: str) -> None:
+def _add(turns: list[Message], item: dict[str, Any], field: str) -> None:
     """Reasoning, a message and calls are separate items, but one turn of the assistant's."""
 
     def needed(name: str) -> Any:
-        if (value := getattr(item, name)) is None:
+        if (value := item.get(name)) is None:
             raise InvalidRequest(f"{field}.{name} is missing. Add it.", f"{field}.{name}")
-        return _as_text(value, f"{field}.{name}")
+        return _as_content(value, f"{field}.{name}")
 
-    def assistant(*unsaid: str) -> Turn:
-        if not turns or turns[-1].role != "assistant" or any(getattr(turns[-1], name) for name in unsaid):
-            turns.append(Turn("assistant"))
+    def assistant(*unsaid: str) -> Message:
+        if not turns or turns[-1]["role"] != "assistant" or any(turns[-1].get(name) for name in unsaid):
+            turns.append({"role": "assistant"})
         return turns[-1]
 
-    match item.type or "message":
-        case "message" if item.role == "assistant":
-            assistant("content").content = needed("content")
+    match item.get("type") or "message":
         case "message":
-            turns.append(Turn(needed("role"), needed("content")))
+            message = _for_template(item) | {"role": needed("role"), "content": needed("content")}
+            message.pop("type", None)
+            check_shape(message, Turn, field)
+            if message["role"] == "assistant":
+                assistant(*(message.keys() - {"role"})).update(message)
+            else:
+                turns.append(message)
         case "reasoning":
-            if text := needed("content") if item.content else needed("summary") if item.summary else "":
-                assistant("reasoning", "content", "tool_calls").reasoning = text
+            if text := needed("content") if item.get("content") else needed("summary") if item.get("summary") else "":
+                thought = text if isinstance(text, str) else "\n".join(part[part["type"]] for part in text)
+                assistant("reasoning", "content", "tool_calls")["reasoning"] = thought
         case "function_call":
             function = {"name": needed("name"), "arguments": needed("arguments")}
-            turn = assistant()
-            turn.tool_calls = turn.tool_calls or []
-            turn.tool_calls.append({"id": needed("call_id"), "type": "function", "function": function})
+            call = {"id": needed("call_id"), "type": "function", "function": function}
+            assistant().setdefault("tool_calls", []).append(call)
         case "function_call_output":
-            turns.append(Turn("tool", needed("output"), tool_call_id=needed("call_id")))
+            turns.append({"role": "tool", "content": needed("output"), "tool_call_id": needed("call_id")})
         case kind:
             raise InvalidRequest(
                 f"Forebay does not implement items of type {kind[:64]}. "
@@ -147,11 +156,13 @@ def _add(turns: list[Turn], item: Item, field: str) -> None:
             )
 
 
-def _as_text(content: str | list[Part], field: str) -> str:
-    if isinstance(content, str):
-        return content
-    for place, part in enumerate(content):
-        if part.type not in _TEXT_PARTS or part.text is None:
-            where = f"{field}[{place}]"
-            raise InvalidRequest(f'{where} is not text. Send parts as {{"type": "input_text", "text": ...}}.', where)
-    return "\n".join(part.text or "" for part in content)
+def _as_content(given: str | list[dict[str, Any]], field: str) -> str | list[dict[str, Any]]:
+    """Parts that hold nothing but text are joined."""
+    if isinstance(given, str):
+        return given
+    parts = list(map(_for_template, read_parts(given, field)))
+    return as_string(parts) if all(part.keys() == {"type", "text"} for part in parts) else parts
+
+
+def _for_template(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None and key not in _PROTOCOL_FIELDS}

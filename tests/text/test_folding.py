@@ -1,0 +1,92 @@
+"""Whatever the template, every message's text reaches the prompt."""
+
+import copy
+import random
+
+import pytest
+from transformers import AutoTokenizer
+
+from forebay.errors import InvalidRequest
+from forebay.text.template_files import stored_templates
+from forebay.text.templates import ChatTemplates
+from forebay.text.tools import read_tools
+from tests.text.chats import HUB_TEMPLATES, OWN_TEMPLATES, TOOLS, hub_text_files, random_chat
+
+EACH_CONTENT = "{% for m in messages %}{{ m.content }}|{% endfor %}"
+
+
+@pytest.fixture
+def templates(tmp_path):
+    return ChatTemplates(tmp_path, {})
+
+
+def source_of(name):
+    return OWN_TEMPLATES.get(name) or stored_templates(hub_text_files(HUB_TEMPLATES[name]))["default"]
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+@pytest.mark.parametrize("name", [*HUB_TEMPLATES, *OWN_TEMPLATES])
+def test_every_text_reaches_the_prompt_once_and_in_order(templates, name):
+    source = source_of(name)
+    chance = random.Random(0)
+    for _ in range(60):
+        messages, texts, in_calls = random_chat(chance)
+        untouched = copy.deepcopy(messages)
+        prompt = templates.render(messages, template=source, tools=read_tools(chance.choice([TOOLS, None]), None, None))
+        assert [prompt.count(text) for text in texts + in_calls] == [1] * len(texts + in_calls), (messages, prompt)
+        assert sorted(texts, key=prompt.index) == texts, (messages, prompt)
+        assert messages == untouched
+
+
+def test_a_chat_that_its_template_renders_whole_is_what_transformers_makes():
+    folder = hub_text_files(HUB_TEMPLATES["granite3"])
+    chat = [said("system", "Be brief."), said("user", "Hi"), said("assistant", "Yes?"), said("user", "Bye")]
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        chat, tokenize=False, add_generation_prompt=True
+    )
+    assert ChatTemplates(folder, {}).render(chat) == expected
+
+
+def test_a_later_system_message_joins_the_users_turn(templates):
+    chat = [said("system", "A"), said("developer", "B"), said("user", "C"), said("assistant", "D")]
+    prompt = templates.render([*chat, said("system", "E"), said("user", "F")], template=source_of("smollm3"))
+    assert "Custom Instructions\n\nA\n\nB\n" in prompt
+    assert "assistant\nD<|im_end|>\n<|im_start|>user\nE\n\nF<|im_end|>" in prompt
+
+
+def test_two_calls_become_two_turns_each_with_its_result(templates):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
+    chat = [said("assistant", None, tool_calls=calls), *(said("tool", name * 2, tool_call_id=name) for name in "gf")]
+    assert templates.render(chat, template=OWN_TEMPLATES["one call or content"]) == (
+        '{"name": "g", "arguments": {}}<result>gg{"name": "f", "arguments": {}}<result>ff'
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("{% for p in messages[0].content %}({{ p.thinking }}{{ p.text }}){% endfor %}", "(Hmm)(Yes)"),
+        ("{{ messages[0].reasoning_content }}|{{ messages[0].content }}", "Hmm|Yes"),
+        ("{# <think> #}" + EACH_CONTENT, "<think>\nHmm\n</think>\n\nYes|"),
+        ("{{ messages[0].content.split('</think>')[-1] | trim }}", "Yes"),
+        (EACH_CONTENT, "Hmm\nYes|"),
+    ],
+)
+def test_a_thinking_part_comes_in_the_form_that_the_template_reads(templates, source, expected):
+    parts = [{"type": "thinking", "thinking": "Hmm"}, {"type": "text", "text": "Yes"}]
+    assert templates.render([said("assistant", parts)], template=source) == expected
+
+
+def test_documents_reach_a_template_that_does_not_read_them(templates):
+    prompt = templates.render([said("user", "Hi")], template=EACH_CONTENT, variables={"documents": [{"text": "Dams"}]})
+    assert prompt == '<documents>\n[{"text": "Dams"}]\n</documents>\n\nHi|'
+
+
+def test_a_message_that_has_no_place_at_all_is_refused_by_name(templates):
+    source = "{% for m in messages if m.role == 'assistant' %}{{ m.content }}{% endfor %}"
+    with pytest.raises(InvalidRequest, match="leaves out") as caught:
+        templates.render([said("assistant", "A"), said("user", "B")], template=source)
+    assert caught.value.field == "messages[1]"

@@ -1,0 +1,72 @@
+"""Chats and texts as ids, below every API."""
+
+import asyncio
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+from forebay.doors.openai.requests import Tokenize
+from forebay.doors.openai.response_requests import CreateResponse
+from forebay.embed.inputs import read_chats
+from forebay.memory.ledger import Ledger
+from forebay.memory.limits import TOKENIZING
+from forebay.models.files import GenerationConfig
+from forebay.serving.prompts import Prompts
+from forebay.serving.request import Rules
+from forebay.text.templates import ChatTemplates
+from forebay.text.tokenizer import Tokenizer
+from tests.support.checkpoints import SMOL, hub_folder
+
+MAX_TEXT = 4096
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    folder = hub_folder(SMOL)
+    tokenizer = Tokenizer(folder)
+    rules = Rules(tokenizer.size, 8, 512, frozenset(), 0, GenerationConfig())
+    account = Ledger({"tokenizing": MAX_TEXT * TOKENIZING}, 0, None).accounts["tokenizing"]
+    prompts = Prompts(tokenizer, ChatTemplates(folder, tokenizer.special_tokens), rules, account, True)
+    yield prompts
+    prompts.close()
+
+
+def python_chat(messages, template, split):
+    [chat], _ = read_chats(messages, split_special_tokens=split)
+    return replace(chat, template=template)
+
+
+def tokenize_chat(messages, template, split):
+    body = {"messages": messages, "chat_template": template, "split_special_tokens": split}
+    return msgspec.convert(body, Tokenize).source()
+
+
+def response_chat(messages, template, split):
+    body = {"input": messages, "chat_template": template, "split_special_tokens": split}
+    return msgspec.convert(body, CreateResponse).as_chat()
+
+
+@pytest.mark.parametrize("read", [python_chat, tokenize_chat, response_chat])
+@pytest.mark.parametrize("split", [True, False])
+def test_every_api_passes_on_extra_fields_and_parts(prompts, read, split):
+    parts = [
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Hmm"}]},
+        {"type": "refusal", "refusal": "No"},
+        {"type": "text", "text": "Hello", "language": "de"},
+    ]
+    template = (
+        "{% for m in messages %}{{ m.mood }}{% for p in m.content %}"
+        "[{{ p.type }} {{ p[p.type] }} {{ p.language }}]{% endfor %}{% endfor %}"
+    )
+    chat = read([{"role": "assistant", "content": parts, "mood": "<|im_end|>"}], template, split)
+    ids = asyncio.run(prompts.from_chat(chat)).ids
+    assert prompts.tokenizer.decode(ids) == "<|im_end|>[thinking Hmm ][refusal No ][text Hello de]"
+    assert (prompts.tokenizer.eos_token_id in ids) is not split
+
+
+def test_half_an_emoji_from_python_is_replaced(prompts):
+    tools = [{"type": "function", "function": {"name": "f", "description": "b\ud83c"}}]
+    [chat], _ = read_chats([{"role": "user", "content": "a\ud83c"}], tools=tools)
+    text = prompts.tokenizer.decode(asyncio.run(prompts.from_chat(chat)).ids)
+    assert "a\ufffd" in text and "b\ufffd" in text
