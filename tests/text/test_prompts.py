@@ -9,6 +9,7 @@ import pytest
 from forebay.doors.openai.requests import Tokenize
 from forebay.doors.openai.response_requests import CreateResponse
 from forebay.embed.inputs import read_chats
+from forebay.errors import InvalidRequest
 from forebay.memory.ledger import Ledger
 from forebay.memory.limits import TOKENIZING
 from forebay.models.files import GenerationConfig
@@ -16,7 +17,7 @@ from forebay.serving.prompts import Prompts
 from forebay.serving.request import Rules
 from forebay.text.templates import ChatTemplates
 from forebay.text.tokenizer import Tokenizer
-from tests.support.checkpoints import SMOL, hub_folder
+from tests.support.checkpoints import SMOL, TEXT, hub_folder
 
 MAX_TEXT = 4096
 
@@ -30,6 +31,17 @@ def prompts():
     prompts = Prompts(tokenizer, ChatTemplates(folder, tokenizer.special_tokens), rules, account, True)
     yield prompts
     prompts.close()
+
+
+@pytest.mark.parametrize("text", [TEXT * 500, "水は高きより低きに流れる。" * 5000], ids=["ascii", "wide"])
+def test_a_text_over_the_limit_is_taken_if_only_its_end_is_kept(prompts, text):
+    [prompt] = asyncio.run(prompts.from_texts([text], True, keep=300))
+    assert list(prompt.ids) == prompts.tokenizer.encode(text, True)[-300:]
+
+
+def test_an_end_that_is_itself_over_the_limit_is_refused(prompts):
+    with pytest.raises(InvalidRequest, match="more text than"):
+        asyncio.run(prompts.from_texts(["-" * 10**6], True, keep=300))
 
 
 def python_chat(messages, template, split):

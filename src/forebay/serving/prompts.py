@@ -31,6 +31,8 @@ SMALL = 4096
 """This many characters take about 2 ms to tokenize, which is not worth a trip to another thread."""
 TEXT_SIZE, ITEM_SIZE, TOKEN_SIZE = 64, 16, 8
 """Starting on a text, rendering a field, and decoding a token take as long as tokenizing about this many characters."""
+CUT_MARGIN = 64
+"""Tokens. Cutting a text may change this many after the cut, so they must not be among those that are kept."""
 RENDERING = TOKENIZING // 4
 """Bytes for each character of a chat. Rendering takes fewer, and this lets its fields outweigh its text threefold."""
 
@@ -81,6 +83,8 @@ class Prompts:
 
         def encode(text: str) -> Prompt:
             ids = Ids(self.tokenizer.encode(text, add_special_tokens))
+            if keep and text in cut and len(ids) < keep + CUT_MARGIN:
+                raise self._too_much_text(name)
             if keep and len(ids) > keep:
                 del ids[:-keep]
                 if add_special_tokens and self.tokenizer.added_bos_id is not None:
@@ -89,7 +93,9 @@ class Prompts:
 
         if not keep:
             self._check_characters(max(map(len, texts)), name)
-        return await self.tokenize_each(texts, encode, name)
+        ends = list(map(self._end_that_fits, texts)) if keep else texts
+        cut = {end for end, text in zip(ends, texts, strict=True) if len(end) < len(text)}
+        return await self.tokenize_each(ends, encode, name)
 
     async def tokenize_each(self, texts: Sequence[str], tokenize: Callable[[str], T], name: str) -> list[T]:
         """The results are the caller's to account for."""
@@ -146,6 +152,13 @@ class Prompts:
     def _check_characters(self, characters: int, name: str) -> None:
         if characters > self.rules.max_model_len * self.tokenizer.longest_token:
             raise self.rules.too_long(f"{characters} characters, which cannot fit however they are tokenized", name)
+
+    def _end_that_fits(self, text: str) -> str:
+        """The text, or about as much of its end as may be tokenized at once."""
+        end = text[-self._most_text :]
+        while self.tokenizer.weigh(end) > self._most_text:
+            end = end[len(end) // 4 + 1 :]
+        return end
 
     def _too_much_text(self, name: str) -> InvalidRequest:
         return self.rules.too_long(f"more text than this server's limit of {self._most_text} bytes", name)
