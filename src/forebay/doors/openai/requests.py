@@ -230,6 +230,7 @@ class StreamOptions(Struct):
 
 class NamedSchema(Struct):
     schema: Schema | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -319,12 +320,20 @@ class Generate(Prompted, kw_only=True):
             first, second, *_ = constraints
             raise InvalidRequest(f"{first} and {second} both constrain the output. Leave one out.", second)
         for name, (kind, value) in constraints.items():
-            settings |= {kind: value, "constraint_field": name}
+            settings |= {kind: value, "constraint_field": name, "strict_schema": self.is_strict(name)}
         return FullSampling(**{name: value for name, value in settings.items() if value is not None})
 
     def settings(self) -> dict[str, Any]:
         """Those of Sampling's fields that each API spells in its own way."""
         return {}
+
+    def is_strict(self, field: str) -> bool:
+        """Whether a schema in this field is refused, and not relaxed, where a grammar cannot enforce all of it."""
+        if field != "response_format":
+            return True
+        return bool(
+            self.response_format and self.response_format.json_schema and self.response_format.json_schema.strict
+        )
 
     def _token_limit(self) -> int | None:
         """The lowest of the limits that are given, except that max_completion_tokens replaces max_tokens."""

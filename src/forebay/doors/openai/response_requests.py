@@ -84,6 +84,11 @@ class CreateResponse(Generate, kw_only=True):
         format = self.text and self.text.format
         return super().constraints() | (schema_format("text.format", format.type, format.schema) if format else {})
 
+    def is_strict(self, field: str) -> bool:
+        if field != "text.format":
+            return super().is_strict(field)
+        return bool(self.text and self.text.format and self.text.format.strict)
+
     def offer(self) -> tuple[list[dict[str, Any]] | None, Choice | None]:
         def nested(flat: dict[str, Any]) -> dict[str, Any]:
             function = {key: value for key, value in flat.items() if key != "type" and value is not None}
