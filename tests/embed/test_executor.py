@@ -87,7 +87,7 @@ def test_draft_tokens_save_iterations_and_change_nothing(executor):
         ({"input_ids": "text"}, "input_ids has the wrong type"),
         ({"input_ids": [VOCAB]}, f"token id {VOCAB}"),
         ({"input_ids": [1] * 901}, "max_input_len is 900"),
-        ({"sampling": Sampling(max_tokens=10**6)}, "maximum context length"),
+        ({"sampling": Sampling(min_tokens=10**6)}, "maximum context length"),
         ({"sampling": Sampling(n=2)}, "n is 2"),
         ({"sampling": None}, "must be a Sampling"),
         ({"draft_tokens": [1] * 9}, "max_draft_len is 8"),

@@ -148,7 +148,7 @@ def test_a_soft_prompt_made_of_a_texts_embeddings_acts_as_that_text(saved, tmp_p
         (lambda llm: llm.generate(HELLO), "chat instead"),
         (lambda llm: llm.generate("a", {"max_tokens": 1}), "must be a Sampling"),
         (lambda llm: llm.generate(["a", "b"], [greedy(1)]), "each of the 2"),
-        (lambda llm: llm.generate("a", Sampling(max_tokens=10**6)), "maximum context length"),
+        (lambda llm: llm.generate("a", Sampling(min_tokens=10**6)), "maximum context length"),
         (lambda llm: llm.generate("a", Sampling(max_tokens=1.5)), "max_tokens has the wrong type"),
         (lambda llm: llm.generate("a", Sampling(cache_salt="\ud800")), "surrogate"),
         (lambda llm: llm.generate("a", Sampling(bad_words_ids=[[]])), "bad_words_ids"),
