@@ -157,7 +157,7 @@ def test_a_template_that_knows_nothing_of_tools_gets_them_as_text():
     assert all(json.dumps(tool["function"]) in question for tool in TOOLS) and question.endswith("\n\nHi")
     assert turn == "So.\n\n" + written(TEMPLATES["hermes"], CALLS).replace(">\n<", "><")
     assert after == "<tool_response>\nR0\n</tool_response>\n\n<tool_response>\nR1\n</tool_response>\n\nHi"
-    assert BARE.render(chat, template=plain) == "[user]Hi[assistant]So.[tool]R0[tool]R1[user]Hi"
+    assert BARE.render(chat, template=plain) == f"[user]Hi[assistant]{turn}[tool]R0[tool]R1[user]Hi"
     listing = BARE.render(chat, template="{{ xml_tools | length }}<|tool_call|>" + plain, tools=offer)
     assert listing.startswith(f"2<|tool_call|>[user]Hi[assistant]So.\n\n{written(TEMPLATES['granite'], CALLS)}[user]")
 
