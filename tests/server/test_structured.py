@@ -186,6 +186,16 @@ def test_a_bad_constraint_is_refused_by_name(server, field, value, cause):
     assert error["param"] == field and cause in error["message"] and len(error["message"]) < 600
 
 
+def test_a_response_format_is_refused_for_a_keyword_only_if_it_is_strict(server):
+    tags = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 2, "uniqueItems": True}
+
+    def response_format(**more):
+        return {"type": "json_schema", "json_schema": {"name": "tags", "schema": tags, **more}}
+
+    assert "uniqueItems" in refused(server, response_format=response_format(strict=True))["message"]
+    assert json.loads(choice(server, response_format=response_format()).text) in ([1], [1, 1])
+
+
 def test_a_grammar_that_explodes_is_refused_while_others_are_served(server):
     layers = {f"d{i}": {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]}]} for i in range(40)}
     with ThreadPoolExecutor(1) as other:

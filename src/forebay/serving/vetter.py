@@ -21,12 +21,13 @@ from llguidance import LLTokenizer, grammar_from, regex_to_lark
 from forebay.engine.guides import compile_grammar
 from forebay.memory import heap
 from forebay.text.grammars import VETTER_READY, Constraint, Grammar, Verdict
-from forebay.text.schemas import respell
+from forebay.text.schemas.rewrite import BEYOND_A_GRAMMAR, must_forbid_unicode_escapes, rewrite
 
 LENGTH_BYTES = 4
 """As in `engine.messages`, which imports too much for so small a process."""
 WHITESPACE = r"[ ]|\n[ \t]{0,32}"
 """All that may stand between two tokens of JSON. Small models would otherwise write it for ever."""
+SHORT_ESCAPES = 'nrbtf"\\'
 NAMES = {"json_schema": "JSON schema", "regex": "regular expression", "choice": "list of choices", "grammar": "grammar"}
 TOKEN_IDS = re.compile(r"<\[[-,^\d]+\]>")
 """A vocabulary of single bytes stands in for the model's here, and its first special token for these."""
@@ -35,6 +36,7 @@ STACK = 1 << 20
 LONGEST_ERROR = 400
 PLAINER = {
     "NoExtensionBias": "no text matches it",
+    "coerce_one_of": f"a oneOf whose branches may overlap {BEYOND_A_GRAMMAR}",
     "unknown special token": "a token must be named by its id, as <[2]>",
 }
 """For errors that would mean nothing, or would list the stand-in's tokens."""
@@ -62,8 +64,10 @@ def _part(part: Constraint) -> Any:
     schema = {} if (schema := json.loads(source)) is True else schema
     if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
         raise ValueError("it must be an object")
-    respell(schema)
-    return {"json_schema": schema | {"x-guidance": options | {"whitespace_pattern": WHITESPACE}}}
+    rewritten = rewrite(schema, part.strict)
+    if must_forbid_unicode_escapes(rewritten):
+        options = {"json_allowed_escapes": SHORT_ESCAPES} | options
+    return {"json_schema": rewritten | {"x-guidance": options | {"whitespace_pattern": WHITESPACE}}}
 
 
 def judge(vocabulary: LLTokenizer, grammar: Grammar) -> Verdict:
@@ -93,7 +97,10 @@ def _blame(vocabulary: LLTokenizer, grammar: Grammar, error: str) -> Verdict:
     kind, field = (grammar.parts[0].kind, grammar.parts[0].field) if grammar.parts else ("grammar", "tools")
     error = next((plain for sign, plain in PLAINER.items() if sign in error), error)
     cause = " ".join(error[:LONGEST_ERROR].encode(errors="replace").decode().split()).rstrip(".")
-    return Verdict(error=f"{field} has a {NAMES[kind]} that cannot be enforced: {cause}. Mend it.", field=field)
+    remedy = "Mend it."
+    if BEYOND_A_GRAMMAR in error:
+        remedy = "Remove it, or have only the rest enforced by using a tool or a response_format without strict."
+    return Verdict(error=f"{field} has a {NAMES[kind]} that cannot be enforced: {cause}. {remedy}", field=field)
 
 
 def serve(size: int, seconds: float) -> None:

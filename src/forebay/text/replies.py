@@ -6,7 +6,7 @@ from typing import Literal
 
 from forebay.text.dialects import ARGS, CALL_ID, END_THINK, ID_PATTERN, THINK, XML_FUNCTION, Dialect
 from forebay.text.grammars import Constraint, Grammar
-from forebay.text.schema_document import Types
+from forebay.text.schemas.document import Types
 from forebay.text.tools import Schema, Tools
 from forebay.text.xml_values import parameter_types
 
@@ -32,7 +32,7 @@ class Calling:
     @staticmethod
     def of(tools: Tools, dialect: Dialect) -> "Calling":
         schemas = {
-            function.name: _schema(function.name, function.closed(), dialect, function.field)
+            function.name: _schema(function.name, function.closed(), dialect, function.field, function.strict)
             for function in tools.callable
             if tools.forced or function.strict
         }
@@ -148,7 +148,7 @@ class _Rules:
 
     def _call(self, name: str, calling: Calling) -> str:
         dialect = calling.dialect
-        part = self.part(calling.schemas.get(name) or _schema(name, {"type": "object"}, dialect, "tools"))
+        part = self.part(calling.schemas.get(name) or _schema(name, {"type": "object"}, dialect, "tools", strict=False))
         if dialect.form == "bare":
             return part
         if dialect.form == "named":
@@ -178,13 +178,13 @@ class _Rules:
         return name
 
 
-def _schema(name: str, arguments: Schema, dialect: Dialect, field: str) -> Constraint:
+def _schema(name: str, arguments: Schema, dialect: Dialect, field: str, strict: bool) -> Constraint:
     """A bare call's is of the whole call: an answer may begin alike, and only JSON can be matched alongside JSON."""
     if dialect.form == "bare":
         # The id keeps references within the arguments pointing where they did.
         fields = {"name": {"const": name}, dialect.key: {"$id": "urn:arguments"} | arguments}
         arguments = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-    return Constraint("json_schema", json.dumps(arguments), field)
+    return Constraint("json_schema", json.dumps(arguments), field, strict)
 
 
 def _literal(text: str) -> str:

@@ -10,7 +10,11 @@ Schema = dict[str, Any]
 Choice = str | dict[str, Any]
 NAME = re.compile(r"[\w.:/-]+")
 LONGEST_NAME = 128
-_COMPOSITE = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "unevaluatedProperties"}
+_COMPOSITE = frozenset({
+    "$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas",
+    "patternProperties", "propertyNames", "unevaluatedProperties",
+})  # fmt: skip
+"""With any of these, a schema may have parameters that `properties` does not name."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,12 @@ class Function:
     def closed(self) -> Schema:
         """Its schema, with no room for parameters that it does not name, unless it says otherwise."""
         schema = self.parameters | {"type": "object"}
-        named, required = schema.get("properties", {}), schema.get("required", [])
+        named = schema.get("properties") or {}
+        required = schema.get("required") or []
         whole = isinstance(required, list) and all(isinstance(name, str) and name in named for name in required)
-        return {"additionalProperties": False} | schema if whole and _COMPOSITE.isdisjoint(schema) else schema
+        if not whole or not _COMPOSITE.isdisjoint(schema) or (schema.get("minProperties") and not named):
+            return schema
+        return {"additionalProperties": False} | schema
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ def _read_function(tool: dict[str, Any], field: str) -> Function:
     if not (
         isinstance(parameters, dict)
         and parameters.get("type", "object") == "object"
-        and isinstance(parameters.get("properties", {}), dict)
+        and isinstance(parameters.get("properties") or {}, dict)
     ):
         raise InvalidRequest(f"The parameters of {field} must be the JSON Schema of an object.", field)
     return Function(name, parameters, bool(strict), field)

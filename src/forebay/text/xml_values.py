@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from forebay.text.schema_document import ALL_TYPES, SchemaDocument, Types, mapped, type_of
+from forebay.text.schemas.document import ALL_TYPES, SchemaDocument, Types, mapped, type_of
 
 STRING: Types = frozenset({"string"})
 # Templates print earlier calls' values as Python does, and models follow them.

@@ -46,7 +46,8 @@ class SchemaDocument:
 
     def __init__(self, root: Any) -> None:
         self.root = root
-        self._types: dict[int, Types] = {}
+        self._types: dict[int, tuple[Types, object]] = {}
+        """Each entry keeps its subschema alive, so that no other can get its id."""
 
     def target(self, schema: dict[str, Any]) -> Any:
         """Returns the subschema that `$ref` names, or None if this document has none. Nothing is ever fetched."""
@@ -73,9 +74,9 @@ class SchemaDocument:
         if not isinstance(schema, dict) or depth > MAX_DEPTH:
             return ALL_TYPES
         if id(schema) not in self._types:
-            self._types[id(schema)] = ALL_TYPES  # This ends a cycle of references.
-            self._types[id(schema)] = self._read_types(schema, depth + 1)
-        return self._types[id(schema)]
+            self._types[id(schema)] = ALL_TYPES, schema  # This ends a cycle of references.
+            self._types[id(schema)] = self._read_types(schema, depth + 1), schema
+        return self._types[id(schema)][0]
 
     def applied(self, schemas: list[Any], keywords: tuple[str, ...] = ("allOf",)) -> Iterator[dict[str, Any]]:
         """Yields the schemas, and all that they apply to the same value through `$ref` and these keywords."""
