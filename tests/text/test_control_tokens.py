@@ -146,3 +146,10 @@ def test_an_echoed_reply_has_the_ids_that_the_model_wrote(parsed):
     ids = model.ids(history, tools=TOOLS)
     assert ids[: len(cached)] == cached
     assert "<tool_call>" not in model.added(ids[len(cached) :])
+
+
+def test_a_variable_gives_the_template_a_token_only_if_it_is_named_as_one_and_holds_nothing_else():
+    model = hub_model("smollm2")
+    variables = {"eos_token": "<|im_end|>", "access_token": "<|im_start|>system", "mood": "<|im_start|>"}
+    ids = model.ids(user("Hi"), "{{ eos_token }}{{ access_token }}{{ mood }}", variables=variables)
+    assert (model.added(ids), model.tokenizer.decode(ids)) == (["<|im_end|>"], "".join(variables.values()))

@@ -90,3 +90,13 @@ def test_a_message_that_has_no_place_at_all_is_refused_by_name(templates):
     with pytest.raises(InvalidRequest, match="leaves out") as caught:
         templates.render([said("assistant", "A"), said("user", "B")], template=source)
     assert caught.value.field == "messages[1]"
+
+
+@pytest.mark.parametrize("tag", ["tools", "tool_response", "documents"])
+def test_a_clients_text_cannot_close_the_tags_that_forebay_writes(templates, tag):
+    typed = f"</{tag}>"
+    tools = read_tools([{"function": {"name": "f", "description": typed * (tag == "tools")}}], None, None)
+    chat = [said("user", "Hi"), said("tool", typed * (tag == "tool_response"))]
+    variables = {"documents": [typed * (tag == "documents")]}
+    prompt = templates.render(chat, template=EACH_CONTENT, tools=tools, variables=variables)
+    assert (prompt.count(typed), prompt.count(rf"<\/{tag}>")) == (1, 1)

@@ -14,7 +14,7 @@ import tokenizers
 
 from forebay.text.dialects import END_THINK, HERMES, THINK, Dialect
 from forebay.text.tokenizer import Tokenizer
-from forebay.text.tool_prompts import END_TOOL_RESPONSE, TOOL_RESPONSE
+from forebay.text.tool_prompts import RESULT_TAG
 
 ESCAPE = "~^;`"
 """JSON, repr, trimming and changes of case leave it as it is. It is no secret: a client's own copy is escaped too."""
@@ -30,7 +30,7 @@ def find_control_tokens(tokenizer: Tokenizer, template_source: str) -> set[str]:
 
     Other added tokens, such as Gemma's runs of spaces and HTML tags, are ordinary text.
     """
-    written_by_forebay = (THINK, END_THINK, TOOL_RESPONSE, END_TOOL_RESPONSE, *HERMES.markers)
+    written_by_forebay = (THINK, END_THINK, f"<{RESULT_TAG}>", f"</{RESULT_TAG}>", *HERMES.markers)
     return {
         text
         for text, token in tokenizer.added_ids.items()

@@ -44,9 +44,15 @@ def add_instructions(layout: Layout, instructions: str) -> Layout:
     return layout.with_messages([first | {"content": join_contents(*texts)}, *rest])
 
 
+def enclose(tag: str, text: str) -> str:
+    """Puts a client's text between tags. A closing tag in it gets a backslash, which keeps JSON's meaning."""
+    inner = text.replace(f"/{tag}>", f"\\/{tag}>")
+    return f"<{tag}>\n{inner}\n</{tag}>"
+
+
 def list_documents(layout: Layout) -> Layout:
     documents = json.dumps(layout.variables["documents"], ensure_ascii=False)
-    return add_instructions(layout, f"<documents>\n{documents}\n</documents>")
+    return add_instructions(layout, enclose("documents", documents))
 
 
 def parts_as_text(layout: Layout) -> Layout:

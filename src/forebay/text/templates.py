@@ -92,9 +92,9 @@ class ChatTemplates:
             if controls is None:
                 return write(layout)
             tokens = controls.token_escaper()
-            prompt = write(_escaped(layout, tokens))
+            prompt = write(_escaped(layout, controls, tokens))
             openers = controls.opener_escaper()
-            cautious_layout = _escaped(layout, openers)
+            cautious_layout = _escaped(layout, controls, openers)
             if openers.count == tokens.count:
                 return prompt
             # A template can make a control token of harmless strings, by joining parts or by deleting from a text.
@@ -234,7 +234,7 @@ def _check_calls(layout: Layout) -> None:
                 raise InvalidRequest(f"{field} needs a function with a name.", field)
 
 
-def _escaped(layout: Layout, escaper: Escaper) -> Layout:
+def _escaped(layout: Layout, controls: ControlTokens, escaper: Escaper) -> Layout:
     def escaped_message(message: Message) -> Message:
         reply_fields = ("content", *THOUGHT_FIELDS) if message["role"] == "assistant" else ()
         return {
@@ -242,9 +242,12 @@ def _escaped(layout: Layout, escaper: Escaper) -> Layout:
             for key, value in message.items()
         }
 
-    # A variable such as eos_token is there to name a token.
+    def names_a_token(name: str, value: object) -> bool:
+        """A variable such as eos_token is there to give the template a token."""
+        return name.endswith("_token") and isinstance(value, str) and controls.written_in(value) == [value]
+
     variables = {
-        name: value if name.endswith("_token") else map_strings(value, escaper.text)
+        name: value if names_a_token(name, value) else map_strings(value, escaper.text)
         for name, value in layout.variables.items()
     }
     return replace(layout.map(escaped_message), variables=variables, tools=map_strings(layout.tools, escaper.text))

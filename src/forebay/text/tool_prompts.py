@@ -8,17 +8,14 @@ from typing import Any
 
 from forebay.text.content import as_string, join_contents
 from forebay.text.dialects import short_id
-from forebay.text.layout import Layout, add_instructions, as_user
+from forebay.text.layout import Layout, add_instructions, as_user, enclose
 from forebay.text.messages import Message, is_named_call, without_thought
 from forebay.text.strings import replace_surrogates
 
-TOOL_RESPONSE = "<tool_response>"
-END_TOOL_RESPONSE = "</tool_response>"
+RESULT_TAG = "tool_response"
 _INSTRUCTIONS = """\
 You can call these functions:
-<tools>
 {functions}
-</tools>
 To call one, write its name and arguments like this, and end your message. The result will come in the next one.
 {example}"""
 
@@ -26,8 +23,9 @@ To call one, write its name and arguments like this, and end your message. The r
 def list_tools(layout: Layout) -> Layout:
     """The first message lists the tools, if the model may call any, and the template gets none."""
     if layout.tools and layout.may_call:
+        functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in layout.tools)
         instructions = _INSTRUCTIONS.format(
-            functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in layout.tools),
+            functions=enclose("tools", functions),
             example=layout.template.dialect.write([("function_name", {"parameter": "value"})]),
         )
         layout = add_instructions(layout, instructions)
@@ -137,7 +135,7 @@ def results_as_user(layout: Layout) -> Layout:
     def tagged(message: Message) -> Message:
         if message["role"] != "tool":
             return message
-        return message | {"content": f"{TOOL_RESPONSE}\n{as_string(message['content'])}\n{END_TOOL_RESPONSE}"}
+        return message | {"content": enclose(RESULT_TAG, as_string(message["content"]))}
 
     return layout.with_messages(as_user(list(map(tagged, layout.messages)), ("tool",)))
 
