@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from transformers import AutoTokenizer
 
 from forebay import LLM, InvalidRequest, Sampling
+from forebay.text.dialects import dialect_of
 from tests.support.embedded import SMALL
 from tests.support.server import HELLO, refusal, serving
 from tests.support.tool_templates import MARKERS, TEMPLATES, THINKING, function
@@ -110,6 +111,20 @@ def test_trap_parallel_calls_count_up_and_a_cut_one_reports_length(server):
 def test_auto_leaves_other_text_alone(thinker):
     bias = {"logit_bias": {IDS["<tool_call>"]: 100}, "max_tokens": 2, "tools": [PICK]}
     assert both_ways(thinker, **bias)[0].message.content == "<tool_call>" * 2
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("tools", [[PICK], None], ids=["offered", "withdrawn"])
+def test_none_never_returns_a_calls_markup(thinker, family, tools):
+    call = {"name": "pick", "arguments": "{}"}
+    history = [*HELLO, {"type": "function_call", "call_id": "a", **call}]
+    history += [{"type": "function_call_output", "call_id": "a", "output": "7"}]
+    opener = dialect_of(TEMPLATES[family]).opener
+    body = {"input": history, "chat_template": TEMPLATES[family], "max_output_tokens": 2, "skip_special_tokens": False}
+    body |= {"tools": tools and [{"type": "function", **PICK["function"]}], "temperature": 0}
+    body |= {"logit_bias": {IDS[opener]: 100, WORD: 50}}
+    [answer] = thinker.post("/v1/responses", tool_choice="none", **body)["output"]
+    assert answer["content"][0]["text"].strip() == "the the"
 
 
 def test_the_prompt_is_what_transformers_makes(thinker, marked):

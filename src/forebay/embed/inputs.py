@@ -59,10 +59,16 @@ def read_chats(
             typed("parallel_tool_calls", parallel, bool | None),
         )
     opening = not continuing if generation_prompt is None else generation_prompt
-    return [
-        Chat(as_messages(chat), opening, continuing, variables=known, tools=offer, split_special_tokens=split)
-        for chat in chats
-    ], many
+    common = Chat(
+        [],
+        opening,
+        continuing,
+        variables=known,
+        tools=offer,
+        may_call=tool_choice != "none",
+        split_special_tokens=split,
+    )
+    return [replace(common, messages=as_messages(chat)) for chat in chats], many
 
 
 def read_one(given: object) -> Source:

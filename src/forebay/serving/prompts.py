@@ -47,8 +47,17 @@ class Chat:
     add_special_tokens: bool = False
     """Off, because templates write their own."""
     tools: Tools | None = None
+    may_call: bool = True
+    """False for a tool_choice of none, which a client may send without its tools."""
     split_special_tokens: bool = True
     """Control tokens that the chat's strings spell stay text."""
+
+    @property
+    def expected_tools(self) -> Tools | None:
+        """The tools that govern the reply. Earlier calls show a model the markup for calls, as a list of tools does."""
+        if self.tools is None and not self.may_call and any(message.get("tool_calls") for message in self.messages):
+            return Tools([], [], "none", parallel=False)
+        return self.tools
 
     def size(self, enough: int) -> int:
         """The characters in it, counted only until they pass `enough`."""
@@ -129,7 +138,7 @@ class Prompts:
                 controls=controls,
             )
             continued = chat.messages[-1] if chat.continue_final_message else None
-            thinking, calling = self.templates.expect(text, continued, chat.template, chat.tools)
+            thinking, calling = self.templates.expect(text, continued, chat.template, chat.expected_tools)
             return text, Style.of(thinking, calling, self.tokenizer.added_ids), controls
 
         most = self._account.largest // RENDERING

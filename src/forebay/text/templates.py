@@ -140,7 +140,7 @@ class ChatTemplates:
     def _choose(self, template: str | None, tools: Tools | None) -> CompiledTemplate:
         if template is not None:
             return self._compile_requested(template)
-        if (name := self._for_tools if tools else DEFAULT) not in self._compiled:
+        if (name := self._for_tools if tools and tools.given else DEFAULT) not in self._compiled:
             self._compiled[name] = self._compile_stored(name)
         return self._compiled[name]
 

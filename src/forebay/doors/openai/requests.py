@@ -211,6 +211,7 @@ class Prompted(Body, kw_only=True):
             "reasoning_effort": self.effort(),
             "enable_thinking": self.wants_thinking(),
         }
+        tools, choice = self.offer()
         return Chat(
             as_messages(messages),
             add_generation_prompt=self.add_generation_prompt is not False,
@@ -218,7 +219,8 @@ class Prompted(Body, kw_only=True):
             template=self.chat_template,
             variables={k: v for k, v in variables.items() if v is not None} | (self.chat_template_kwargs or {}),
             add_special_tokens=bool(self.add_special_tokens),
-            tools=read_tools(*self.offer(), self.parallel_tool_calls),
+            tools=read_tools(tools, choice, self.parallel_tool_calls),
+            may_call=choice != "none",
             split_special_tokens=self.split_special_tokens is not False,
         )
 
