@@ -178,6 +178,22 @@ def test_a_schema_that_cannot_be_enforced_names_its_tool(server):
     assert error["param"] == "tools[1]"
 
 
+@pytest.mark.parametrize("strict", [None, False, True])
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_format(server, strict):
+    named = {"name": "n", "schema": {"type": "array", "uniqueItems": True}, "strict": strict}
+    flat = {"type": "json_schema", **named}
+    for path, fields, name in [
+        ("/v1/chat/completions", {"response_format": {"type": "json_schema", "json_schema": named}}, "response_format"),
+        ("/v1/chat/completions", {"response_format": flat}, "response_format"),
+        ("/v1/responses", {"text": {"format": flat}}, "text.format"),
+    ]:
+        response = server.http.post(path, json={"messages": HELLO, "input": "Hi", "max_tokens": 1} | fields)
+        if strict:
+            assert refusal(response)["param"] == name and "uniqueItems" in response.text
+        else:
+            assert response.status_code == 200, response.text
+
+
 def test_a_constraint_waits_for_the_end_of_reasoning(thinker):
     [choice] = both_ways(thinker, chat_template_kwargs={"eager": True}, guided_regex="yes", **BRIEF_THOUGHT)
     assert re.fullmatch("( the)+", choice.message.reasoning) and choice.message.content == "yes"

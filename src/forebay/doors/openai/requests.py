@@ -240,6 +240,10 @@ class ResponseFormat(Struct):
     json_schema: NamedSchema | None = None
     schema: Schema | None = None
     """Where llama.cpp's clients put it."""
+    strict: bool | None = None
+
+    def is_strict(self) -> bool:
+        return bool(self.strict or (self.json_schema and self.json_schema.strict))
 
     def given_schema(self) -> Schema | None:
         nested = self.json_schema.schema if self.json_schema else None
@@ -333,9 +337,7 @@ class Generate(Prompted, kw_only=True):
         """Whether a schema in this field is refused, and not relaxed, where a grammar cannot enforce all of it."""
         if field != "response_format":
             return True
-        return bool(
-            self.response_format and self.response_format.json_schema and self.response_format.json_schema.strict
-        )
+        return self.response_format is not None and self.response_format.is_strict()
 
     def _token_limit(self) -> int | None:
         """The lowest of the limits that are given, except that max_completion_tokens replaces max_tokens."""
