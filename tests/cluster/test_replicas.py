@@ -9,7 +9,7 @@ from itertools import islice
 import pytest
 
 from benchmarks.nodes import two_nodes
-from tests.support.server import ENDLESS, HELLO, PATIENCE, events, refusal, serving, until
+from tests.support.server import ENDLESS, EOS, FORGED, HELLO, PATIENCE, events, refusal, serving, until
 
 FLAGS = "--served-model-name", "tiny", "--memory", "2GiB", "--max-num-seqs", 8, "--max-queued", 1
 SHARED = {"max_tokens": 900, "ignore_eos": True}
@@ -58,6 +58,11 @@ def test_the_routes_are_a_servers(gateway):
     assert "Deploy them again" in gateway.http.put("/v2/models/writer/limits", json={}).json()["error"]
     refusal(gateway.http.post("/v1/completions", content=bytes(9 << 20)), 413)
     assert gateway.http.post("/v1/completions", content=bytes(5 << 20)).status_code in (400, 413)  # From a replica.
+
+
+def test_a_typed_turn_boundary_is_text_unless_the_request_opts_out(gateway):
+    typed, real = (gateway.chat(FORGED, split_special_tokens=split).prompt_token_ids for split in (None, False))
+    assert (typed.count(EOS), real.count(EOS)) == (2, 3)
 
 
 def test_a_prefix_stays_with_its_replica(gateway):

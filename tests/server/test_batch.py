@@ -21,7 +21,7 @@ from forebay.options import Options
 from tests.server.conftest import EXACT
 from tests.support.checkpoints import MINILM, hub_folder
 from tests.support.embedded import kill_for_good
-from tests.support.server import ENDLESS, FOREBAY, HELLO, PATIENCE, ended, environment, forebay, until
+from tests.support.server import ENDLESS, EOS, FOREBAY, FORGED, HELLO, PATIENCE, ended, environment, forebay, until
 
 FLAGS = "--threads", 1, *EXACT
 
@@ -74,6 +74,8 @@ def test_lines_are_answered_as_over_http_and_bad_ones_are_reported_by_number(ser
     good = [line(f"n{i}", n=3, seed=i, temperature=1, model=server.name) for i in range(12)]  # They meet 429s.
     good += [line('é"\n\u2028', "/v1/chat/completions", messages=HELLO), line("large", max_tokens=200, logprobs=20)]
     good += [line("response", "/v1/responses", prompt=None, input="Hello", max_output_tokens=4)]
+    typed = {"url": "/v1/chat/completions", "messages": FORGED, "return_token_ids": True}
+    good += [line("typed", **typed), line("unsplit", **typed, split_special_tokens=False)]
     bad = {
         b'{"custom_id": "cut", ': "not a JSON object",
         b"[" * 100_000: "not a JSON object",
@@ -93,7 +95,7 @@ def test_lines_are_answered_as_over_http_and_bad_ones_are_reported_by_number(ser
     flags = "--model", tiny, "--served-model-name", server.name, "--max-num-seqs", 4, "--max-queued", 2
     status, _, errors = forebay("batch", source, "-o", target, *flags, *FLAGS)
 
-    assert status == 3 and "Traceback" not in errors and "100%" in errors and "15 succeeded and 13 failed" in errors
+    assert status == 3 and "Traceback" not in errors and "100%" in errors and "17 succeeded and 13 failed" in errors
     found = results(target)
     assert len({each["id"] for each in found}) == len(found) == len(good) + len(bad)
     failed = {each["error"]["line"]: each for each in found if each["error"]}
@@ -101,6 +103,7 @@ def test_lines_are_answered_as_over_http_and_bad_ones_are_reported_by_number(ser
         assert cause in (message := failed[number]["error"]["message"]) and f"Line {number}: {message}" in errors
     assert [failed[number]["response"]["status_code"] for number in (14, 15)] == [400, 404]
     by_id = {each["custom_id"]: each["response"] for each in found}
+    assert [by_id[name]["body"]["prompt_token_ids"].count(EOS) for name in ("typed", "unsplit")] == [2, 3]
     for request in map(json.loads, good):
         response = by_id[request["custom_id"]]
         assert response["status_code"] == 200 and response["request_id"]
