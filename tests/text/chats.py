@@ -48,6 +48,7 @@ OWN_TEMPLATES = TEMPLATES | {
     "always tools": "{% for t in tools %}{{ t.function.parameters.properties | map('trim') | list }}{% endfor %}"
     + _with_calls("{% for key, value in f.arguments.items() %}{{ value }}{% endfor %}"),
     "first part": _each("<{{ m.role }}>{{ m.content[0].text }}"),
+    "counts parts": _each("<{{ m.role }}>{{ m.content[0].text if m.content | length == 1 }}"),
     "last message": "{{ messages[-1].content }}",
 }
 

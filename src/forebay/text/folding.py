@@ -44,6 +44,7 @@ _REWRITES: tuple[Rewrite, ...] = (
     turns.list_documents,
     tools.list_tools,
     tools.empty_tool_list,
+    turns.strings_as_parts,
     turns.as_one_message,
 )
 _NEVER_TRIED = turns.thoughts_as_content, turns.list_documents

@@ -101,6 +101,11 @@ def join_parts(layout: Layout) -> Layout:
     return layout.map(lambda message: message | {"content": as_string(message["content"])})
 
 
+def strings_as_parts(layout: Layout) -> Layout:
+    """For templates that count a message's parts, and would count a string's characters."""
+    return layout.map(lambda message: message | {"content": as_parts(message["content"])})
+
+
 def merge_opening_system_messages(layout: Layout) -> Layout:
     opening = _opening_system_messages(layout)
     return layout.with_messages([_merge(opening), *layout.messages[len(opening) :]]) if opening else layout
