@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from forebay import LLM, InvalidRequest, Sampling
 from tests.server.conftest import EXACT
@@ -54,6 +55,16 @@ def test_answers_match_peft_and_the_base_is_untouched(adapted, server, tiny, fol
         ids, logprobs = scored(adapted, f"given-{index}")
         theirs = torch.tensor(peft_logits(tiny, folder, PROMPT + ids)).log_softmax(-1)[len(PROMPT) - 1 : -1]
         assert np.allclose(logprobs, theirs[range(len(ids)), ids], atol=5e-3) and (ids, logprobs) != base
+
+
+def test_an_adapter_may_hold_untouched_copies_of_the_models_weights(adapted, tiny, folders, tmp_path):
+    folder = shutil.copytree(folders[0], tmp_path / "copies")
+    file = folder / "adapter_model.safetensors"
+    embeddings = load_file(tiny / "model.safetensors")["model.embed_tokens.weight"]
+    save_file(load_file(file) | {"base_model.model.model.embed_tokens.weight": embeddings}, file)
+    assert load(adapted, "copies", folder).is_success
+    assert scored(adapted, "copies") == scored(adapted, "given-0")
+    assert unload(adapted, "copies").is_success
 
 
 def test_more_adapters_than_the_cache_holds_share_steps_with_the_same_bits(adapted, folders, tmp_path):

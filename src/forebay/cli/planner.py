@@ -31,7 +31,7 @@ def run(name: str, options: Options, grpc: bool) -> None:
     footprint, shape = _footprint(model, draft, brief), model.model.shape
     torch = footprint.gpu is not None or options.backend == "torch"
     runtime = RUNTIME + GRPC_RUNTIME * grpc + TORCH_RUNTIME * torch + PER_WORD * shape.vocab
-    planner = Planner(read_budget(options.memory), shape, options, grpc, AdapterPlan(options, model.model))
+    planner = Planner(read_budget(options.memory), shape, options, grpc, AdapterPlan(options, model.model, None))
     print(plan := planner.plan(footprint, runtime))
     if plan.max_model_len < (options.max_model_len or shape.context):
         print(f"The model's full context of {shape.context} tokens does not fit.")

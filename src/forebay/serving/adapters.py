@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 
 from forebay.adapters.lora import LoraReader
 from forebay.errors import InvalidRequest, StartupError
@@ -22,11 +23,12 @@ class Adapters:
 
 
 class AdapterPlan:
-    def __init__(self, options: Options, model: Model) -> None:
+    def __init__(self, options: Options, model: Model, folder: Path | None) -> None:
+        """`folder` is the model's. A plan that is never opened needs none."""
         if model.shape.pooling and (options.prefix_store_path or options.uses_lora or options.draft_model):
             raise StartupError("An encoder takes no soft prompts, LoRA adapters or draft model. Leave those flags out.")
         self._options, self._store = options, Settings.of(options, model.shape.hidden)
-        self._reader = LoraReader(model, options.max_lora_rank) if options.uses_lora else None
+        self._reader = LoraReader(model, options.max_lora_rank, folder) if options.uses_lora else None
 
     def accounts(self, context: int) -> dict[str, int]:
         loading = self._store.loading(context) if self._store else 0

@@ -73,7 +73,8 @@ class Startup:
         folder = locate(model, options.revision)
         shape = (described := read_model(folder, options.max_model_len)).shape
         draft = locate(options.draft_model, None) if options.draft_model else None
-        self._planner = Planner(budget, shape, options, grpc, AdapterPlan(options, described), not guest, repository)
+        adapters = AdapterPlan(options, described, folder)
+        self._planner = Planner(budget, shape, options, grpc, adapters, not guest, repository)
         self._reboot = Reboot(
             [model, options.draft_model],
             options.revision,
