@@ -107,15 +107,19 @@ def test_a_head_that_was_trained_under_a_config_that_ties_it(folder, monkeypatch
     assert error(folder, oracle, IDS) < WIDE
 
 
-def test_a_whole_file_is_served_beside_a_stale_index(folder, oracle, caplog):
+def test_a_whole_file_is_served_beside_a_stale_index(folder, oracle):
     index = folder / "model.safetensors.index.json"
     for content in "{", json.dumps({"weight_map": {EMBEDDINGS: "model-00001-of-00001.safetensors"}}):
         index.write_text(content)
         assert error(folder, oracle, IDS) < WIDE
-    assert "shards" not in caplog.text
-    (folder / "model-00001-of-00001.safetensors").touch()
+
+
+def test_a_whole_file_beside_shards_is_served_only_if_they_agree(folder, oracle):
+    oracle.save_pretrained(folder, max_shard_size="100KB")
+    assert (folder / "model.safetensors").exists() and len(list(folder.glob("model-*.safetensors"))) > 1
     assert error(folder, oracle, IDS) < WIDE
-    assert "a whole set of shards" in caplog.text
+    retensor(folder, lambda tensors: tensors | {"model.norm.weight": 2 * tensors["model.norm.weight"]})
+    assert "a whole set of shards, with different weights" in refusal(folder)
 
 
 def test_an_encoder_with_its_pretraining_heads_and_the_old_names_of_its_norms(tmp_path):

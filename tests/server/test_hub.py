@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import shlex
+import shutil
 import subprocess
 import sys
 import threading
@@ -29,6 +31,9 @@ class Handler(BaseHTTPRequestHandler):
                 self.rfile.read()  # Until the client gives up.
             case ["tree", _] if hub.listings and hub.listings.pop(0) == 429:
                 self.answer(429, b"", {"RateLimit": '"api";r=0;t=41'})
+            case ["resolve", *_] if hub.limited:
+                hub.limited -= 1
+                self.answer(429, b"", {"RateLimit": '"resolvers";r=0;t=41'})
             case ["tree", _] if hub.unlisted:
                 self.answer(501, b"")
             case _ if hub.busy:
@@ -78,6 +83,7 @@ def hub(tiny, tmp_path):
         hub.files = {COMMITS["main"]: files, COMMITS["v2"]: files | {"chat_template.jinja": b"second"}}
         hub.asked, hub.down, hub.cache, hub.index = [], False, tmp_path / "hub", dict(COMMITS)
         hub.stuck = hub.unlisted = hub.busy = False
+        hub.limited = 0  # How many of the next requests for a file get a 429.
         hub.listings = []  # The statuses of the next requests for a list of files.
         hub.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
@@ -244,6 +250,37 @@ def test_a_stale_index_beside_a_whole_file(hub, outcome):
     hub.files[COMMITS["main"]]["model.safetensors.index.json"] = json.dumps(index).encode()
     for hub.down in False, True:
         assert "model.safetensors" in outcome()[0]
+
+
+def test_shards_beside_a_whole_file_are_compared_with_it(hub, outcome):
+    files = hub.files[COMMITS["main"]]
+    shard = "model-00001-of-00001.safetensors"
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": {"lm_head.weight": shard}}).encode()
+    files[shard] = files["model.safetensors"]
+    assert shard in outcome()[0]
+    shutil.rmtree(hub.cache)
+    files[shard] = files[shard][:-64] + bytes(64)
+    for hub.down in False, True:
+        assert "with different weights. Run `hf download" in outcome()[0]
+
+
+def test_an_adapter_beside_the_weights_is_refused_with_a_remedy_that_works(hub, outcome, tmp_path):
+    hub.files[COMMITS["main"]] |= {"adapter_config.json": b"{}", "adapter_model.safetensors": b"lora"}
+    message = outcome()[0]
+    assert "both whole weights and an adapter" in message
+    assert not any(path.endswith(".safetensors") for path in hub.asked)
+    program, *arguments = shlex.split(message.split("`")[1])
+    variables = environment(HF_HUB_DISABLE_UPDATE_CHECK=1, **hub.variables)
+    subprocess.run([Path(sys.executable).with_name(program), *arguments], env=variables, cwd=tmp_path, check=True)
+    assert "model.safetensors" in outcome(tmp_path / "DIR")[0]
+
+
+def test_a_rate_limit_on_a_file_is_waited_for_and_named_if_it_lasts(hub, outcome):
+    hub.limited = 99
+    assert "429 Too Many Requests. Wait a few minutes, or set HF_TOKEN" in outcome()[0]
+    hub.limited = 3
+    found, waits = outcome()
+    assert "model.safetensors" in found and 42 in waits
 
 
 def test_a_tag_with_a_dash_and_the_plain_tag_that_it_ends_in(hub, outcome):

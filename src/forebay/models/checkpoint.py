@@ -150,9 +150,11 @@ def stored_names(folder: Path) -> set[str]:
 
 def stored_extents(folder: Path) -> dict[str, Extent]:
     """Returns every tensor of the folder's safetensors files, by its plain name."""
-    return {
-        plain_name(name): extent for shard in shards(folder) for name, extent in read_extents(folder / shard).items()
-    }
+    return extents_of(folder / shard for shard in shards(folder))
+
+
+def extents_of(files: Iterable[Path]) -> dict[str, Extent]:
+    return {plain_name(name): extent for file in files for name, extent in read_extents(file).items()}
 
 
 def model_extents(folder: Path, needed: list[Tensor]) -> dict[str, Extent]:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from forebay.errors import StartupError
 from forebay.models import pooling
+from forebay.models.ambiguity import ADAPTER_FILES, refuse_adapter, refuse_differing_shards, shards_beside_whole_file
 from forebay.models.checkpoint import stored_names
-from forebay.models.files import INDEX, SINGLE, indexed_shards, shards
+from forebay.models.files import INDEX, SINGLE, shards
 from forebay.models.gguf.folder import described
 from forebay.models.hub_client import (
     cached_file,
@@ -41,7 +42,6 @@ SMALL_FILES = [
 ]
 PROCESSOR_FILES = {"chat_template.json", "processor_config.json"}
 """transformers does not fetch these for a text model, so a copy is complete without them."""
-ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _GGUF_ON_HUB = re.compile(r"([^/:]+/[^/:]+)(?:/(.+\.gguf)|:([\w.-]+))")
 
 
@@ -72,13 +72,9 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
                 return _config_folder(model, revision)
             cached, lacking[:] = _cached(model, revision)
             folder = cached if cached and not lacking else _download(model, revision)
-            if ADAPTER_FILES[0] in (cached_listing(model, folder.name) or ()):
-                log.warning(
-                    "%s also holds a LoRA adapter, which is not applied. If the weights there do not have it merged "
-                    "in already, add --lora-modules NAME=%s.",
-                    model,
-                    model,
-                )
+            names = cached_listing(model, folder.name) or _names_in(folder)
+            refuse_adapter(model, names, folder.name)
+            refuse_differing_shards(model, folder, names, folder.name)
             return folder
         file = _fetch_gguf(file_on_hub[1], file_on_hub[2], file_on_hub[3], revision)
     return described(file)
@@ -107,28 +103,16 @@ def locate_adapter(name: str) -> Path:
 
 
 def _check_folder(model: str, folder: Path) -> None:
-    """Names the weights in a local folder that would go unused."""
-    has_config = (folder / "config.json").exists()
-    if not has_config and (file := min(folder.glob("*.gguf"), default=None)):
+    """Refuses a local folder in which some weights would go unused."""
+    names = _names_in(folder)
+    if "config.json" not in names and (file := min(folder.glob("*.gguf"), default=None)):
         raise StartupError(f"{model} holds GGUF files. Name one, such as {file}.")
-    if (folder / ADAPTER_FILES[0]).exists() and not any(folder.glob("model*.safetensors")):
-        raise StartupError(f"{model} holds only an adapter. Serve its base model, with --lora-modules NAME={model}.")
-    if (folder / ADAPTER_FILES[0]).exists() and any(folder.glob("adapter_model.*")):
-        raise StartupError(
-            f"{model} holds both whole weights and an adapter, and nothing says whether that is merged into them. "
-            f"Move {ADAPTER_FILES[0]} and adapter_model.* to another folder. If the adapter is not merged, give that "
-            "folder to --lora-modules."
-        )
-    with suppress(StartupError):  # There is no index, or a damaged one that may not be needed.
-        if (folder / SINGLE).exists():
-            others = set(indexed_shards(folder)) - {SINGLE}
-            if others and all((folder / name).exists() for name in others):
-                log.warning(
-                    "%s holds both %s and a whole set of shards. The former is served, as in transformers. "
-                    "Delete it if the shards are newer.",
-                    model,
-                    SINGLE,
-                )
+    refuse_adapter(model, names)
+    refuse_differing_shards(model, folder, names)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*") if path.exists()]
 
 
 def _is_gguf(path: Path) -> bool:
@@ -193,7 +177,12 @@ def _cached(model: str, revision: str | None) -> tuple[Path | None, list[str]]:
 
 def _weight_files(model: str, folder: Path) -> list[str]:
     """The listing decides, since a repository may keep the index of shards that a whole file has replaced."""
-    return [SINGLE] if SINGLE in (cached_listing(model, folder.name) or ()) else shards(folder)
+    listing = cached_listing(model, folder.name) or []
+    if SINGLE not in listing:
+        return shards(folder)
+    if INDEX in listing and any(fnmatch(name, "model-*.safetensors") for name in listing):  # The two are compared.
+        return [SINGLE, INDEX, *shards_beside_whole_file(folder, listing)]
+    return [SINGLE]
 
 
 def _small_files(model: str, folder: Path) -> list[str]:
@@ -226,10 +215,13 @@ def _download(model: str, revision: str | None) -> Path:
         commit = download_file(model, "config.json", revision).parent.name
     except RemoteEntryNotFoundError:
         raise StartupError(
-            f"{model} has no config.json. If it has GGUF files, name one, as in {model}:Q4_K_M."
+            f"{model} has no config.json. If it has GGUF files, name one, as in {model}:Q4_K_M. "
+            f"If it is an adapter, serve its base model, with --lora-modules NAME={model}."
         ) from None
     folder = download_snapshot(model, commit, SMALL_FILES)
-    read_model(folder)  # Refuse what cannot run before fetching gigabytes of it.
+    # Refuse what cannot run before fetching gigabytes of it.
+    refuse_adapter(model, cached_listing(model, commit) or [], commit)
+    read_model(folder)
     if not (folder / "tokenizer.json").exists():
         raise StartupError(f"{model} has no tokenizer.json. Save a copy with transformers, and give that folder.")
     return download_exactly(model, commit, _weight_files(model, folder))
