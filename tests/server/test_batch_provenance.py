@@ -94,7 +94,25 @@ def test_options_that_change_answers_are_refused_and_others_are_not(batch, tmp_p
     batch.check_refused("another chat template", chat_template=tmp_path / "own.jinja")
     batch.check_refused("LoRA adapter", lora_modules=())
     adapters = f"tuned={batch.root / 'lora'}", "unused=nowhere"
-    assert batch.run(threads=3, memory="1GiB", max_model_len=99, lora_modules=adapters) == ["new"]
+    assert batch.run(threads=3, memory="1GiB", lora_modules=adapters) == ["new"]
+
+
+@pytest.mark.parametrize("kind", ["linear", "dynamic"])
+def test_another_context_resumes_unless_it_changes_the_rotary_frequencies(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("FOREBAY_CACHE_DIR", str(tmp_path / "cache"))
+    source = tmp_path / "in.jsonl"
+    target = tmp_path / "out.jsonl"
+    source.write_bytes(line("a"))
+    scaling = {"rope_type": kind, "factor": 4.0, "rope_theta": 10000.0}
+    model = tmp_path / "model"
+    save_random(model, max_position_embeddings=64, rope_parameters=scaling)
+    assert fill(source, target, model) == ["a"]
+    assert fill(source, target, model, max_model_len=32) == []
+    if kind == "dynamic":
+        with pytest.raises(StartupError, match="--max-model-len"):
+            fill(source, target, model, max_model_len=128)
+    else:
+        assert fill(source, target, model, max_model_len=128) == []
 
 
 def test_the_same_files_elsewhere_resume_without_a_cache(batch, tmp_path):

@@ -11,15 +11,19 @@ from typing import NamedTuple
 from forebay.adapters.prefix_store import Store
 from forebay.errors import ForebayError, InvalidRequest, StartupError
 from forebay.models import files, hub
+from forebay.models.ambiguity import ADAPTER_FILES
 from forebay.models.cache import digest_of, name_for, state_of
 from forebay.models.gguf import weights as gguf_weights
 from forebay.models.json_files import read_json
+from forebay.models.ops import Rotary, parts
+from forebay.models.registry import read_model
 from forebay.options import Options, Precision, changed, flag
 from forebay.text.template_files import read_override, stored_templates
 
 HASH_DIGITS = 12
 DECISIVE_OPTIONS = (*(field.name for field in fields(Precision)), "chat_template_content_format")
-"""The options that change a finished answer. The others change its speed, or which requests fit."""
+"""The options that change a finished answer, as --max-model-len does for some models. The others change its speed,
+or which requests fit."""
 CONFIGURATION_FILES = (
     "added_tokens.json",
     "config.json",
@@ -49,7 +53,7 @@ DIFFERENCES = Fingerprint(
     weights="other weights",
     configuration="another config, generation config or tokenizer",
     chat_template="another chat template",
-    options=f"other values of {', '.join(map(flag, DECISIVE_OPTIONS))}",
+    options=f"other values of {', '.join(map(flag, DECISIVE_OPTIONS))} or --max-model-len (through rotary scaling)",
     adapter="another LoRA adapter or soft prompt",
 )
 
@@ -97,7 +101,7 @@ class Provenance:
             weights=self._hash_files(weights),
             configuration=self._hash_files(configuration),
             chat_template=_hash(templates),
-            options=_hash(decisive),
+            options=_hash(decisive + _rescaled_rotaries(folder, options.max_model_len)),
             adapter=self._hash_files([]),
         )
 
@@ -105,7 +109,7 @@ class Provenance:
         if name is None:
             return []
         folder = hub.locate_adapter(self._options.loras[name])
-        return [folder / file for file in hub.ADAPTER_FILES]
+        return [folder / file for file in ADAPTER_FILES]
 
     def _soft_prompt_files(self, prefix_id: str | None) -> list[Path]:
         if prefix_id is None or not self._options.prefix_store_path:
@@ -129,6 +133,16 @@ class Provenance:
         for path in paths:
             if state_of(path) != self._states[path]:
                 raise ForebayError(f"{path} changed while the batch was running. Run the same command again.")
+
+
+def _rescaled_rotaries(folder: Path, max_model_len: int | None) -> list[tuple[tuple[float, ...], float]]:
+    """Under dynamic scaling or LongRoPE, a longer context changes the rotary frequencies, and so every answer."""
+    if max_model_len is None:
+        return []
+    rotaries = parts(read_model(folder, max_model_len), Rotary)
+    if rotaries == parts(read_model(folder), Rotary):
+        return []
+    return [(rotary.frequencies, rotary.magnitude) for rotary in rotaries]
 
 
 def _hash(facts: object) -> str:
