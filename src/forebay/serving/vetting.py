@@ -66,7 +66,7 @@ class Vetting:
         verdict = await self._quick.judge(grammar) if grammar.length <= QUICK_LENGTH else None
         too_much = (
             f"{grammar.field} is nested too deeply, has too many properties, or takes over {PATIENT_SECONDS} s or "
-            f"{format_size(self._patient.size)} to compile. Simplify it."
+            f"{format_size(self._patient.size)} to compile. Simplify it, or raise --memory."
         )
         return verdict or await self._patient.judge(grammar) or Verdict(error=too_much, field=grammar.field)
 

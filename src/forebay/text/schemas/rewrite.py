@@ -8,6 +8,7 @@ compiling, so it runs only in the process that tries grammars.
 import json
 import math
 import re
+from functools import lru_cache
 from typing import Any
 
 from forebay.text.schemas.dead_ends import (
@@ -108,7 +109,7 @@ class _Rewriter:
         self._definitions[name] = self._rewrite(target, path, required)
 
     def _relax(self, what: str, path: str) -> None:
-        """Every keyword that is left out passes through here."""
+        """Every keyword that is not fully enforced passes through here."""
         if self._strict:
             raise ValueError(f"{what} at {_place(path)} {BEYOND_A_GRAMMAR}")
 
@@ -173,7 +174,8 @@ class _Rewriter:
         }
         if applicators and list(result) == ["type"] and self._implies_type(schema):
             result = {}  # llguidance cannot intersect a recursive reference with anything.
-        if (applicators and result) or len(applicators) > 1 or len(listed(applicators, "allOf")) > 1:
+        parts = [*listed(applicators, "allOf"), *applicators.keys() & {"$ref", "anyOf", "oneOf"}]
+        if len(parts) + bool(result) > 1:
             self.has_intersections = True
         first = next((keyword for keyword in schema if keyword in (*_APPLICATORS, "properties")), "properties")
         return result | applicators if first == "properties" else applicators | result
@@ -337,17 +339,9 @@ class _Rewriter:
             raise ValueError(f"pattern at {_place(path)} must be a string")
         others: Schema = {key: result[key] for key in ("format", "minLength", "maxLength") if key in result}
 
-        def compiles(patterns: list[str]) -> bool:
-            fault = _fault({"type": "string", **others, "allOf": [{"pattern": each} for each in patterns]})
-            return not fault or "Unsatisfiable" in fault
-
-        patterns = [pattern]
-        if not compiles(patterns):
-            patterns = as_rust_patterns(pattern)
-            if not compiles(patterns):
-                self._relax(f"the pattern {pattern[:100]}", path)
-                patterns = list(map(without_assertions, patterns))
-                patterns = next((kept for kept in (patterns, patterns[:1]) if compiles(kept)), [])
+        patterns, is_exact = _fit_pattern(pattern, json.dumps(others))
+        if not is_exact:
+            self._relax(f"the pattern {pattern[:100]}", path)
         if patterns:
             result["pattern"] = patterns[0]
         return members + [{"pattern": each} for each in patterns[1:]]
@@ -363,6 +357,10 @@ class _Rewriter:
             most = result.get("maxProperties")
             if isinstance(most, int) and most >= len(mapped(result, "properties")):
                 del result["maxProperties"]
+        least = result.get("minProperties")
+        is_open = result.get("additionalProperties") is not False or result.get("patternProperties")
+        if is_open and isinstance(least, int) and least > len(listed(result, "required")) + 1:
+            self._relax("minProperties, which one key written twice would meet,", path)
         counts = [keyword for keyword in ("minProperties", "maxProperties") if keyword in result]
         if counts:
             outline = {key: result[key] for key in (*counts, "required") if key in result}
@@ -376,6 +374,26 @@ class _Rewriter:
 
 def _fault(schema: Schema) -> str:
     return trial_matcher(schema).get_error()
+
+
+@lru_cache(maxsize=32)
+def _fit_pattern(pattern: str, others: str) -> tuple[list[str], bool]:
+    """Returns patterns that compile beside a string's other keywords, and whether they mean the same as this one.
+
+    The result is cached because zod writes the same long pattern for each email address or date in each tool.
+    """
+
+    def compiles(patterns: list[str]) -> bool:
+        fault = _fault({"type": "string", **json.loads(others), "allOf": [{"pattern": each} for each in patterns]})
+        return not fault or "Unsatisfiable" in fault
+
+    if compiles([pattern]):
+        return [pattern], True
+    patterns = as_rust_patterns(pattern)
+    if compiles(patterns):
+        return patterns, True
+    patterns = list(map(without_assertions, patterns))
+    return next((kept for kept in (patterns, patterns[:1]) if compiles(kept)), []), False
 
 
 def _place(path: str) -> str:
