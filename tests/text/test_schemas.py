@@ -149,6 +149,16 @@ def test_what_cannot_become_a_valid_value_is_never_begun(schema, text):
     assert 0 < matcher_of(schema).validate_tokens(list(text.encode())) < len(text)
 
 
+def test_a_number_meets_its_bounds_once_it_is_parsed():
+    points = [-(10**15), -1.5, -1, -1e-7, 0, 5e-324, 0.5, 1, 1.05, 123.456, 2**53 + 3]
+    keywords = itertools.product(["minimum", "exclusiveMinimum"], ["maximum", "exclusiveMaximum"])
+    for (lower, upper), (low, high) in itertools.product(keywords, zip(points, points[2:], strict=False)):
+        schema = {"type": "number", lower: low, upper: high}
+        matcher, validator = matcher_of(schema), jsonschema.Draft202012Validator(schema)
+        assert [each for each in points if accepts(matcher, each) and not validator.is_valid(each)] == []
+        assert validator.is_valid(json.loads(walk(matcher, random.Random(0))))
+
+
 def tagged(*tags):
     return [{"properties": {"by": {"const": tag}, f"in_{tag}": COUNT}} for tag in tags]
 
@@ -222,6 +232,7 @@ def test_look_aheads_at_the_start_and_javascripts_spellings_are_enforced(pattern
         ("minProperties", KEYED | {"minProperties": 2}, {"a": 1, "b": 1}, {"a": 1}),
         ("patternProperties", closed(a=COUNT) | {"patternProperties": {"x": TEXT, "y": TEXT}}, {"x": ""}, {"a": ""}),
         ("multipleOf", {"type": "number", "multipleOf": 1 / 3, "minimum": 0}, 1, -1),
+        ("minimum", {"type": "number", "minimum": 1e30}, 10**31, "a"),
         ("enum", COUNT | {"enum": [2**53 + 1]}, 2**53 + 1, "a"),
         ("$ref", closed(a={"$ref": "#/missing"}), {"a": 1}, {"b": 1}),
         ("required", closed(a=COUNT | {"required": True}, b={"required": True}), {"a": 1}, {"a": ""}),

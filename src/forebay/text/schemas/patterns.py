@@ -11,7 +11,8 @@ _TOKEN = re.compile(
     | \[(?:\\.|[^\]\\])*\] | \(\?<?[=!] | \{\d+(?:,\d*)?\} | .""",
     re.VERBOSE | re.DOTALL,
 )
-_RESPELT = {"[^]": r"[\s\S]", "[]": r"[^\s\S]", "{": r"\{", "}": r"\}"}
+_RESPELT = {"[^]": r"[\s\S]", "[]": r"[^\s\S]", "{": r"\{", "}": r"\}", r"\<": "<", r"\>": ">", r"\Z": "$"}
+r"""`\Z` is Python's, which pydantic passes on."""
 _LOOK_AROUNDS = "(?=", "(?!", "(?<=", "(?<!"
 _WORD_BOUNDARIES = r"\b", r"\B"
 MAX_EXCLUDED_PREFIX = 16

@@ -6,11 +6,11 @@ compiling, so it runs only in the process that tries grammars.
 """
 
 import json
-import math
 import re
 from functools import lru_cache
 from typing import Any
 
+from forebay.text.schemas.bounds import MAX_EXACT_INTEGER, limit_decimals, restate_bounds
 from forebay.text.schemas.dead_ends import (
     DEFINITIONS,
     LISTED_SUBSCHEMAS,
@@ -27,19 +27,14 @@ from forebay.text.schemas.patterns import as_rust_patterns, without_assertions
 
 Schema = dict[str, Any]
 BEYOND_A_GRAMMAR = "is beyond what a grammar can check"
-MAX_BOUND = 2**63 - 1024
-"""llguidance reads a bound as a float, and then needs it to fit in 64 bits."""
-MAX_EXACT_INTEGER = 2**53
-"""llguidance reads a constant as a float too."""
 MAX_COUNT = 2**31 - 1
 """No answer is long enough to pass a greater `maxLength` or `maxItems`, which llguidance may refuse."""
 MAX_CONDITIONS = 6
 """Each `if` or dependency in a schema can double the size of its grammar."""
 _APPLICATORS = "$ref", "allOf", "anyOf", "oneOf", "const", "enum"
 _COUNTS = "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"
-_BOUND_SIGNS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 _DEPENDENCIES = "dependencies", "dependentRequired", "dependentSchemas"
-_COPIED = {"type", "const", "enum", "required", "multipleOf", *_COUNTS, *_BOUND_SIGNS}
+_COPIED = {"type", "const", "enum", "required", "multipleOf", *_COUNTS}
 _RECURSION = "recursion"
 _HARD_TO_MERGE = (
     {"minProperties", "maxProperties"},
@@ -135,7 +130,7 @@ class _Rewriter:
         ]
         members = [self._rewrite(each, path) for each in further]
         _fit_counts(result)
-        self._fit_numbers(result, path)
+        self._fit_numbers(given, result, path)
         members += self._fit_string(given, result, path)
         self._fit_object(result, path)
         if "oneOf" in given:
@@ -308,10 +303,14 @@ class _Rewriter:
             return []
         return [{"prefixItems": [True] * len(listed(result, "prefixItems")), "items": given["unevaluatedItems"]}]
 
-    def _fit_numbers(self, result: Schema, path: str) -> None:
-        for keyword, sign in _BOUND_SIGNS.items():
-            if isinstance(bound := result.get(keyword), int | float) and sign * bound > MAX_BOUND:
-                result[keyword] = sign * MAX_BOUND
+    def _fit_numbers(self, given: Schema, result: Schema, path: str) -> None:
+        kind = "integer" if result.get("type") == "integer" else "number"
+        for keyword, bound in restate_bounds(given).items():
+            is_huge = isinstance(bound, int | float) and abs(bound) > MAX_EXACT_INTEGER
+            if is_huge and _fault({"type": kind, keyword: bound}):
+                self._relax(f"so distant a {keyword}", path)
+            else:
+                result[keyword] = bound
         if "multipleOf" in result and _fault({"type": "number", "multipleOf": result["multipleOf"]}):
             self._relax("multipleOf", path)
             del result["multipleOf"]
@@ -319,8 +318,8 @@ class _Rewriter:
             if any(isinstance(value, int) and abs(value) > MAX_EXACT_INTEGER for value in values):
                 self._relax(f"an integer of over 53 bits in {keyword}", path)
                 del result[keyword]
-        if result.get("type") != "integer":
-            _limit_decimals(result)
+        if kind == "number":
+            limit_decimals(result)
 
     def _fit_string(self, given: Schema, result: Schema, path: str) -> list[Any]:
         """Returns further schemas, since a string may have to match several patterns."""
@@ -411,11 +410,3 @@ def _fit_counts(result: Schema) -> None:
             del result[keyword]
         elif isinstance(count, float) and count.is_integer():
             result[keyword] = int(count)
-
-
-def _limit_decimals(schema: Schema) -> None:
-    """4.99999999999999999 is less than 5 to llguidance, and equal to it once parsed. Floats are dense enough near 0."""
-    bounds = (schema.get(key) for key in ("exclusiveMinimum", "exclusiveMaximum"))
-    largest = max((abs(bound) for bound in bounds if isinstance(bound, int | float)), default=0)
-    if 1e-6 <= largest < MAX_BOUND:
-        schema.setdefault("multipleOf", 1 / 10 ** min(max(14 - math.ceil(math.log10(largest)), 0), 10))
