@@ -33,7 +33,7 @@ async def compare(prompts: Prompts) -> Comparison:
     tokenizer = transformers.AutoTokenizer.from_pretrained(locate(MODEL, None))
 
     async def ours() -> Sequence[int]:
-        return (await prompts.from_chat(Chat(MESSAGES))).ids
+        return (await prompts.from_chat(Chat(MESSAGES), prompts.templates)).ids
 
     async def theirs() -> list[int]:
         return tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=True, return_dict=False)

@@ -16,10 +16,13 @@ def fetched(stand_in, call):
     return python(stand_in, "\n".join(lines))
 
 
-def test_only_an_adapters_two_files_are_fetched_and_only_once(hub):  # noqa: F811
+def test_only_an_adapter_and_its_template_are_fetched_and_only_once(hub):  # noqa: F811
     hub.files[COMMITS["main"]] |= {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    hub.files[COMMITS["main"]] |= {"chat_template.jinja": b"tuned"}
+    del hub.files[COMMITS["main"]]["tokenizer_config.json"]
     for hub.down in False, True:
-        assert fetched(hub, f"locate_adapter({MODEL!r})") == "adapter_config.json adapter_model.safetensors"
+        names = fetched(hub, f"locate_adapter({MODEL!r})")
+        assert names == "adapter_config.json adapter_model.safetensors chat_template.jinja"
 
 
 def test_a_pickled_adapter_is_refused(hub):  # noqa: F811

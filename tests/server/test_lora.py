@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from forebay import LLM, InvalidRequest, Sampling
 from tests.server.conftest import EXACT
 from tests.support.loras import peft_logits, save_lora
-from tests.support.server import ENDLESS, forebay, refusal, serving, until
+from tests.support.server import ENDLESS, HELLO, forebay, refusal, serving, until
 from tests.support.tgis import INVALID, connect, failure
 
 PROMPT = list(range(1000, 1080))
@@ -65,6 +65,20 @@ def test_an_adapter_may_hold_untouched_copies_of_the_models_weights(adapted, tin
     assert load(adapted, "copies", folder).is_success
     assert scored(adapted, "copies") == scored(adapted, "given-0")
     assert unload(adapted, "copies").is_success
+
+
+def test_an_adapter_is_prompted_with_the_template_that_it_was_trained_with(adapted, folders, tmp_path):
+    def prompt(model):
+        chat = adapted.post("/v1/chat/completions", model=model, messages=HELLO, max_tokens=1, return_token_ids=True)
+        assert adapted.post("/tokenize", model=model, messages=HELLO)["tokens"] == chat["prompt_token_ids"]
+        return adapted.post("/detokenize", tokens=chat["prompt_token_ids"])["prompt"]
+
+    folder = shutil.copytree(folders[0], tmp_path / "tuned")
+    (folder / "chat_template.jinja").write_text("### Question: {{ messages[0].content }} ### Answer:")
+    assert load(adapted, "tuned", folder).is_success
+    assert prompt("tuned") == f"### Question: {HELLO[0]['content']} ### Answer:"
+    assert prompt("given-0") == prompt("base") != prompt("tuned")
+    assert unload(adapted, "tuned").is_success
 
 
 def test_more_adapters_than_the_cache_holds_share_steps_with_the_same_bits(adapted, folders, tmp_path):

@@ -72,7 +72,7 @@ def test_every_api_passes_on_extra_fields_and_parts(prompts, read, split):
         "[{{ p.type }} {{ p[p.type] }} {{ p.language }}]{% endfor %}{% endfor %}"
     )
     chat = read([{"role": "assistant", "content": parts, "mood": "<|im_end|>"}], template, split)
-    ids = asyncio.run(prompts.from_chat(chat)).ids
+    ids = asyncio.run(prompts.from_chat(chat, prompts.templates)).ids
     assert prompts.tokenizer.decode(ids) == "<|im_end|>[thinking Hmm ][refusal No ][text Hello de]"
     assert (prompts.tokenizer.eos_token_id in ids) is not split
 
@@ -80,5 +80,5 @@ def test_every_api_passes_on_extra_fields_and_parts(prompts, read, split):
 def test_half_an_emoji_from_python_is_replaced(prompts):
     tools = [{"type": "function", "function": {"name": "f", "description": "b\ud83c"}}]
     [chat], _ = read_chats([{"role": "user", "content": "a\ud83c"}], tools=tools)
-    text = prompts.tokenizer.decode(asyncio.run(prompts.from_chat(chat)).ids)
+    text = prompts.tokenizer.decode(asyncio.run(prompts.from_chat(chat, prompts.templates)).ids)
     assert "a\ufffd" in text and "b\ufffd" in text

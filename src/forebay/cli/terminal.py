@@ -63,7 +63,7 @@ async def _answer(service: Service, opening: list[dict[str, Any]], turns: list[d
     try:
         # Old turns go once less than a quarter of the context is left for the answer.
         for dropped in range(0, len(turns) + 1, 2):
-            prompt = await service.prompts.from_chat(Chat([*opening, *turns[dropped:], question]))
+            prompt = await service.chat_prompt(Chat([*opening, *turns[dropped:], question]))
             if len(prompt.ids) <= service.rules.max_model_len * 3 // 4:
                 break
         generation = await service.enqueue([prompt], FullSampling())

@@ -104,7 +104,7 @@ class Inputs:
         orders = []
         for place, (source, sampling) in enumerate(zip(self.sources, self.samplings, strict=True)):
             try:
-                prompt = await tokenize(service, source)
+                prompt = await tokenize(service, source, lora=sampling.lora)
                 service.check([prompt], sampling, soft_prompt.length if soft_prompt else 0)
             except InvalidRequest as error:
                 if len(self.sources) > 1:
@@ -115,12 +115,14 @@ class Inputs:
         return orders
 
 
-async def tokenize(service: Service, source: Source, add_special_tokens: bool = True) -> Prompt:
+async def tokenize(
+    service: Service, source: Source, add_special_tokens: bool = True, lora: str | None = None
+) -> Prompt:
     if isinstance(source, list):
         return Prompt(source)
     try:
         if isinstance(source, Chat):
-            return await service.prompts.from_chat(source)
+            return await service.chat_prompt(source, lora)
         return (await service.prompts.from_texts([source], add_special_tokens))[0]
     except UnicodeEncodeError as error:
         with refusing():

@@ -42,6 +42,7 @@ SMALL_FILES = [
 ]
 PROCESSOR_FILES = {"chat_template.json", "processor_config.json"}
 """transformers does not fetch these for a text model, so a copy is complete without them."""
+ADAPTER_TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
 _GGUF_ON_HUB = re.compile(r"([^/:]+/[^/:]+)(?:/(.+\.gguf)|:([\w.-]+))")
 
 
@@ -81,7 +82,7 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
 
 
 def locate_adapter(name: str) -> Path:
-    """A folder, or the hub's copy of only the `ADAPTER_FILES`."""
+    """A folder, or the hub's copy of only the `ADAPTER_FILES` and any `ADAPTER_TEMPLATE_FILES`."""
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     def fetch(file: str, commit: str | None) -> Path:
@@ -99,7 +100,13 @@ def locate_adapter(name: str) -> Path:
         raise StartupError(f"{name!r} is not a folder. Give the folder that holds {ADAPTER_FILES[0]}, or a hub id.")
     config, weights = ADAPTER_FILES
     with explaining_failures(name, []):
-        return fetch(weights, fetch(config, None).name)
+        copy = fetch(weights, fetch(config, None).name)
+        listing = cached_listing(name, copy.name)
+        for file in ADAPTER_TEMPLATE_FILES:
+            if (listing is None or file in listing) and not is_settled(name, file, copy.name):
+                with suppress(RemoteEntryNotFoundError):
+                    download_file(name, file, copy.name)
+        return copy
 
 
 def _check_folder(model: str, folder: Path) -> None:

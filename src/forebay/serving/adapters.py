@@ -14,6 +14,7 @@ from forebay.serving.link import Link
 from forebay.serving.loras import Loras, loading_bytes
 from forebay.serving.shelf import Shelf
 from forebay.serving.soft_prompts import Settings, SoftPrompts
+from forebay.text.templates import ChatTemplates
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class AdapterPlan:
         loading += loading_bytes(self._reader) if self._reader else 0
         return {"adapters": self._options.prompt_cache_size_mb * MIB, "loading": loading} if loading else {}
 
-    def open(self, context: int, ledger: Ledger, link: Link, stack: ExitStack) -> Adapters:
+    def open(self, context: int, ledger: Ledger, link: Link, templates: ChatTemplates, stack: ExitStack) -> Adapters:
         if not (self._store or self._reader):
             return Adapters()
         shelf, loading, soft, loras = Shelf(ledger["adapters"], link), ledger["loading"], None, None
@@ -44,7 +45,7 @@ class AdapterPlan:
             soft = stack.enter_context(closing(SoftPrompts(self._store, context, shelf, loading, link)))
         if self._reader:
             changeable = self._options.allow_lora_loading
-            loras = stack.enter_context(closing(Loras(self._reader, shelf, loading, link, changeable)))
+            loras = stack.enter_context(closing(Loras(self._reader, shelf, loading, link, templates, changeable)))
         return Adapters(soft, loras)
 
 

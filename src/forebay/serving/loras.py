@@ -19,6 +19,7 @@ from forebay.serving.link import Link
 from forebay.serving.shelf import ENTRY_BYTES, Item, Shelf
 from forebay.serving.threads import in_thread
 from forebay.sizes import format_size
+from forebay.text.templates import ChatTemplates
 
 MOST_NAMES = 4096
 NAME = re.compile(r"[^\x00-\x1f,]{1,256}")
@@ -29,6 +30,7 @@ NAME = re.compile(r"[^\x00-\x1f,]{1,256}")
 class Named:
     source: str
     folder: Path
+    templates: ChatTemplates
 
 
 def loading_bytes(reader: LoraReader) -> int:
@@ -37,28 +39,32 @@ def loading_bytes(reader: LoraReader) -> int:
 
 
 class Loras:
-    def __init__(self, reader: LoraReader, shelf: Shelf, loading: Account, link: Link, changeable: bool) -> None:
+    def __init__(
+        self, reader: LoraReader, shelf: Shelf, loading: Account, link: Link, templates: ChatTemplates, changeable: bool
+    ) -> None:
         self.named: dict[str, Named] = {}
         self.changeable = changeable
+        self._templates = templates
         self._reader, self._shelf, self._loading, self._link = reader, shelf, loading, link
         self._finder, self._threads = ThreadPoolExecutor(1, "find-lora"), ThreadPoolExecutor(1, "read-lora")
 
-    def find(self, name: str) -> Path:
+    def find(self, name: str) -> Named:
         if name not in self.named:
             raise InvalidRequest(f"There is no LoRA adapter named {name[:200]!r}. Load it first.", "lora")
-        return self.named[name].folder
+        return self.named[name]
 
     async def load(self, name: str, source: str, replace: bool = False) -> None:
         """It is read whole, so that whatever is wrong with it shows now."""
         self._check_name(name, replace)
         try:
             folder = await asyncio.to_thread(locate_adapter, source)
+            templates = await asyncio.to_thread(self._templates.for_adapter, folder)
         except StartupError as error:
             raise InvalidRequest(str(error), "lora_path") from None
         with ExitStack() as held:
             await self.pin(folder, held)
         self._check_name(name, replace)
-        self.named[name] = Named(source, folder)
+        self.named[name] = Named(source, folder, templates)
         self._tidy()
 
     def unload(self, name: str) -> None:

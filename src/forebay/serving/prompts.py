@@ -116,7 +116,7 @@ class Prompts:
             results += await self._run(size, TOKENIZING * longest, partial(list, map(tokenize, batch)))
         return results
 
-    async def from_chat(self, chat: Chat) -> Prompt:
+    async def from_chat(self, chat: Chat, templates: ChatTemplates) -> Prompt:
         if chat.template is not None and not self._trust_templates:
             raise InvalidRequest(
                 "This server does not run a request's own chat_template. Leave it out, "
@@ -127,8 +127,8 @@ class Prompts:
         def render() -> tuple[str, Style | None, ControlTokens | None]:
             controls = None
             if chat.split_special_tokens:
-                controls = self.templates.control_tokens(self.tokenizer, chat.template, chat.tools)
-            text = self.templates.render(
+                controls = templates.control_tokens(self.tokenizer, chat.template, chat.tools)
+            text = templates.render(
                 chat.messages,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
@@ -138,7 +138,7 @@ class Prompts:
                 controls=controls,
             )
             continued = chat.messages[-1] if chat.continue_final_message else None
-            thinking, calling = self.templates.expect(text, continued, chat.template, chat.expected_tools)
+            thinking, calling = templates.expect(text, continued, chat.template, chat.expected_tools)
             return text, Style.of(thinking, calling, self.tokenizer.added_ids), controls
 
         most = self._account.largest // RENDERING

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 from forebay.engine.messages import Ids
 from forebay.errors import InvalidRequest, Overloaded, TooLarge
@@ -20,9 +19,9 @@ from forebay.serving.generation import Generation
 from forebay.serving.grammars import Grammars
 from forebay.serving.handover import Handover
 from forebay.serving.link import Link
-from forebay.serving.loras import lora_is_off
+from forebay.serving.loras import Named, lora_is_off
 from forebay.serving.metrics import Metrics
-from forebay.serving.prompts import Prompts
+from forebay.serving.prompts import Chat, Prompts
 from forebay.serving.request import Prompt
 from forebay.serving.sampling import FullSampling
 from forebay.serving.soft_prompts import SoftPrompt, store_is_off
@@ -94,6 +93,11 @@ class Service:
             raise store_is_off()
         return await self.soft_prompts.find(id)
 
+    async def chat_prompt(self, chat: Chat, lora: str | None = None) -> Prompt:
+        """A chat with a LoRA adapter is rendered by that adapter's templates."""
+        adapter = self._find_lora(lora)
+        return await self.prompts.from_chat(chat, adapter.templates if adapter else self.prompts.templates)
+
     def check(
         self, prompts: list[Prompt], sampling: FullSampling, prefix: int, usual_tokens: int | None = None
     ) -> tuple[list[int], int, int]:
@@ -111,7 +115,7 @@ class Service:
                 )
             queued += costs.grammar(grammar.length)
         queued += sum(prompt.style.size for prompt in prompts if prompt.style)
-        if self._find_lora(sampling) and prefix:
+        if self._find_lora(sampling.lora) and prefix:
             raise InvalidRequest("A request cannot have both a soft prompt and a LoRA adapter. Leave one out.", "lora")
         most_tokens = costs.fit_output(lengths, most_tokens, sampling, self.rules.width, room)
         output = costs.output(lengths, most_tokens, sampling, self.rules.width)
@@ -139,7 +143,7 @@ class Service:
         id = trail.name(_facts(self.name, prompts, sampling)) if trail else secrets.token_hex(16)
         try:
             self.check_room(count)
-            lora, grammar = self._find_lora(sampling), prompts[0].grammar(sampling)
+            lora, grammar = self._find_lora(sampling.lora), prompts[0].grammar(sampling)
             requests = self.rules.submissions(self._next_id, id, prompts, most_tokens, sampling, prefix, client)
             choices = [
                 Choice(i, request, prefix, sampling, self.prompts.tokenizer, now, prompts[i // sampling.n].style, id)
@@ -152,7 +156,8 @@ class Service:
             raise
         self._next_id += count
         self._dispatcher.sequences += generation.unfinished
-        generation.lora, generation.grammar = lora, grammar
+        generation.lora = lora.folder if lora else None
+        generation.grammar = grammar
         generation.while_kept.enter_context(charge)
         self._requests_by_client[client.id] += 1
         generation.while_kept.callback(self._forget_request, client.id)
@@ -186,12 +191,12 @@ class Service:
         if not self._requests_by_client[client]:
             del self._requests_by_client[client]
 
-    def _find_lora(self, sampling: FullSampling) -> Path | None:
-        if sampling.lora is None:
+    def _find_lora(self, name: str | None) -> Named | None:
+        if name is None:
             return None
         if not self.loras:
             raise lora_is_off()
-        return self.loras.find(sampling.lora)
+        return self.loras.find(name)
 
 
 def _facts(model: str, prompts: list[Prompt], sampling: FullSampling) -> Iterator[bytes]:

@@ -136,7 +136,7 @@ class Startup:
         trust = options.trust_request_chat_template
         prompts = Prompts(self._tokenizer, self._templates, rules, ledger["tokenizing"], trust)
         stack.callback(prompts.close)
-        adapters = planner.adapters.open(plan.max_model_len, ledger, link, stack)
+        adapters = planner.adapters.open(plan.max_model_len, ledger, link, self._templates, stack)
         grammars = stack.enter_context(closing(Grammars(ledger, link)))
         capacity = options.max_num_seqs + options.max_queued * (INPUTS_PER_PLACE if shape.pooling else 1)
         service = Service(name or self._model, self._model, plan, link, ledger, prompts, adapters, grammars, capacity)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 from forebay.errors import InvalidRequest, StartupError
 from forebay.text.content import TwoWayContent, as_parts, as_string
@@ -43,6 +44,9 @@ class ChatTemplates:
         self._sources = stored_templates(folder)
         self._special_tokens = special_tokens
         self._content_format = content_format
+        self._overridden = override is not None
+        self._of_adapters: WeakValueDictionary[frozenset[tuple[str, str]], ChatTemplates] = WeakValueDictionary()
+        """By their sources, since many adapters come with the same templates."""
         self._compiled: dict[str, CompiledTemplate] = {}
         """Kept here, so that requests' own templates can neither evict these nor make them wait for the compiler."""
         self._controls: dict[str, ControlTokens] = {}
@@ -59,6 +63,15 @@ class ChatTemplates:
     def default(self) -> str | None:
         """The source of the template that serves a request without one of its own."""
         return self._sources.get(DEFAULT)
+
+    def for_adapter(self, folder: Path) -> "ChatTemplates":
+        """The templates that a trainer saved beside a LoRA adapter replace the model's, but not the operator's."""
+        if self._overridden:
+            return self
+        own = ChatTemplates(folder, self._special_tokens, content_format=self._content_format)
+        if not own._sources or own._sources == self._sources:
+            return self
+        return self._of_adapters.setdefault(frozenset(own._sources.items()), own)
 
     def render(
         self,

@@ -109,7 +109,8 @@ class Provenance:
         if name is None:
             return []
         folder = hub.locate_adapter(self._options.loras[name])
-        return [folder / file for file in ADAPTER_FILES]
+        templates = [file for file in hub.ADAPTER_TEMPLATE_FILES if (folder / file).exists()]
+        return [folder / file for file in (*ADAPTER_FILES, *templates)]
 
     def _soft_prompt_files(self, prefix_id: str | None) -> list[Path]:
         if prefix_id is None or not self._options.prefix_store_path:

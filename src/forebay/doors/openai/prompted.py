@@ -25,13 +25,18 @@ from forebay.text.detokenizer import spell
 _IN_RESPONSES = {"messages": "input", "max_tokens": "max_output_tokens"}
 
 
-def _adapted(service: Service, body: Body, sampling: FullSampling) -> FullSampling:
+def _lora(service: Service, body: Body) -> str | None:
     """A `model` that found this service by another name is one of its adapters."""
-    return replace(sampling, lora=body.model) if body.model and body.model != service.name else sampling
+    return body.model if body.model and body.model != service.name else None
+
+
+def _sampling(service: Service, body: Generate) -> FullSampling:
+    lora = _lora(service, body)
+    return replace(body.sampling(), lora=lora) if lora else body.sampling()
 
 
 async def complete(service: Service, body: Completion, held: ExitStack) -> Answer:
-    sampling, batch = _adapted(service, body, body.sampling()), body.batch()
+    sampling, batch = _sampling(service, body), body.batch()
     service.check_room(len(batch) * sampling.n, "prompt" if len(batch) > 1 else "n")
     soft_prompt = await service.find_soft_prompt(body.prefix_id)
     texts: list[Any] = batch if isinstance(batch[0], str) else [None] * len(batch)
@@ -65,7 +70,7 @@ async def tokenize(service: Service, body: Tokenize, held: ExitStack) -> Json:
     if isinstance(source := body.source(), str):
         [prompt] = await service.prompts.from_texts([source], body.add_special_tokens is not False)
     else:
-        prompt = await service.prompts.from_chat(source)
+        prompt = await service.chat_prompt(source, _lora(service, body))
     ids = await _keep(service, prompt.ids, held)
     answer: Json = {"count": len(ids), "max_model_len": service.rules.max_model_len, "tokens": Items(ids)}
     if body.return_token_strs:
@@ -79,11 +84,12 @@ async def detokenize(service: Service, body: Detokenize, held: ExitStack) -> Jso
 
 
 async def _reply(service: Service, body: Generate, chat: Callable[[], Chat], kept: int = 0) -> Generation:
-    sampling = _adapted(service, body, body.sampling())
+    sampling = _sampling(service, body)
     service.rules.check_task(embedding=False)
     service.check_room(sampling.n)
     soft_prompt = await service.find_soft_prompt(body.prefix_id)
-    return await service.enqueue([await service.prompts.from_chat(chat())], sampling, soft_prompt, door_bytes=kept)
+    prompt = await service.chat_prompt(chat(), sampling.lora)
+    return await service.enqueue([prompt], sampling, soft_prompt, door_bytes=kept)
 
 
 async def _keep(service: Service, ids: Sequence[int], held: ExitStack) -> Ids:
