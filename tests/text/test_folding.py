@@ -100,3 +100,16 @@ def test_a_clients_text_cannot_close_the_tags_that_forebay_writes(templates, tag
     variables = {"documents": [typed * (tag == "documents")]}
     prompt = templates.render(chat, template=EACH_CONTENT, tools=tools, variables=variables)
     assert (prompt.count(typed), prompt.count(rf"<\/{tag}>")) == (1, 1)
+
+
+@pytest.mark.parametrize("name", ["smollm3", "alternating"])
+def test_a_plain_chat_is_folded_alike_whatever_chats_came_before(tmp_path, name):
+    source = source_of(name)
+    (tmp_path / "chat_template.jinja").write_text(source)
+    stored = ChatTemplates(tmp_path, {})
+    requested = ChatTemplates(tmp_path / "none", {})  # It keeps no choices for a request's own template.
+    chance = random.Random(0)
+    for _ in range(300):
+        roles = chance.choices(["system", "user", "assistant"], k=chance.randint(1, 3))
+        chat = [said(role, chance.choice(["", " ", "A", "B"])) for role in roles]
+        assert stored.render(chat) == requested.render(chat, template=source)

@@ -68,7 +68,7 @@ class Escaper:
         return self._escape(self._in_reply, text)
 
     def _escape(self, pattern: re.Pattern[str], text: str) -> str:
-        escaped, count = pattern.subn(rf"\g<0>{ESCAPE}", text)
+        escaped, count = pattern.subn(lambda match: match[0] + ESCAPE, text)
         self.count += count
         return escaped
 
@@ -99,6 +99,10 @@ class ControlTokens:
     def opener_escaper(self) -> Escaper:
         """Also escapes each character, such as "<", that could open a control token once strings are cut or joined."""
         return Escaper(*self._opener_patterns)
+
+    def has_opener(self, text: str) -> bool:
+        """Whether either escaper could change the text."""
+        return bool(self._opener_patterns[0].search(text))
 
     def written_in(self, prompt: str) -> list[str]:
         return self._whole.findall(prompt)

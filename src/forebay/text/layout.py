@@ -16,6 +16,7 @@ from forebay.text.messages import Message, thought_of, with_thought, without_tho
 from forebay.text.sandbox import CompiledTemplate
 
 SYSTEM_ROLES = "system", "developer"
+_PLAIN_ROLES = (*SYSTEM_ROLES, "user", "assistant")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,16 @@ class Layout:
     variables: dict[str, Any]
     tools: list[dict[str, Any]] | None
     may_call: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has nothing but the usual roles, each with a string."""
+        if self.variables or self.tools:
+            return False
+        return all(
+            len(message) == 2 and message["role"] in _PLAIN_ROLES and isinstance(message["content"], str)
+            for message in self.messages
+        )
 
     def with_messages(self, messages: list[Message]) -> Self:
         return replace(self, messages=messages)
@@ -121,7 +132,7 @@ def system_messages_as_user(layout: Layout) -> Layout:
 
 
 def unknown_roles_as_user(layout: Layout) -> Layout:
-    unknown = {message["role"] for message in layout.messages} - {*SYSTEM_ROLES, "user", "assistant", "tool"}
+    unknown = {message["role"] for message in layout.messages} - {*_PLAIN_ROLES, "tool"}
     return layout.with_messages(as_user(layout.messages, unknown))
 
 

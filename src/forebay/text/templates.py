@@ -27,6 +27,9 @@ from forebay.text.tools import Tools
 
 ContentFormat = Literal["auto", "string", "openai"]
 
+MAX_SHAPES = 128
+MAX_SHAPE_LENGTH = 16
+"""Messages."""
 _RESERVED = GLOBAL_NAMES | {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
 # Shows where a continued message ends in the prompt. Its space goes missing if the template trims messages.
 _END_MARK = "FOREBAY_CONTINUES_FROM_HERE "
@@ -51,6 +54,7 @@ class ChatTemplates:
         """Kept here, so that requests' own templates can neither evict these nor make them wait for the compiler."""
         self._controls: dict[str, ControlTokens] = {}
         """By the source of a stored template."""
+        self._rewrites_by_shape: dict[tuple[object, ...], frozenset[Rewrite]] = {}
         self._for_tools = TOOL_USE if TOOL_USE in self._sources and override is None else DEFAULT
         if override is not None:
             self._sources[DEFAULT] = read_override(override)
@@ -100,9 +104,11 @@ class ChatTemplates:
         )
         _check_calls(layout)
         try:
-            rewrites = choose_rewrites(layout, partial(self._run, add_generation_prompt=add_generation_prompt))
+            rewrites = self._rewrites(layout, add_generation_prompt)
             write = partial(self._write, rewrites, add_generation_prompt, continue_final_message)
             if controls is None:
+                return write(layout)
+            if layout.is_plain and not any(controls.has_opener(message["content"]) for message in layout.messages):
                 return write(layout)
             tokens = controls.token_escaper()
             prompt = write(_escaped(layout, controls, tokens))
@@ -172,6 +178,20 @@ class ChatTemplates:
         except BadTemplate as error:
             raise InvalidRequest(f"chat_template is not a valid Jinja template ({error}).", "chat_template") from error
 
+    def _rewrites(self, layout: Layout, add_generation_prompt: bool) -> frozenset[Rewrite]:
+        """Choosing takes as long as rendering, so the choice is kept for short plain chats with the same roles."""
+        run = partial(self._run, add_generation_prompt=add_generation_prompt)
+        source = layout.template.source
+        if len(layout.messages) > MAX_SHAPE_LENGTH or not layout.is_plain or source not in self._sources.values():
+            return choose_rewrites(layout, run)
+        roles = [(each["role"], bool(each["content"]), each["content"].isspace()) for each in layout.messages]
+        shape = (source, add_generation_prompt, *roles)
+        if (rewrites := self._rewrites_by_shape.get(shape)) is None:
+            if len(self._rewrites_by_shape) >= MAX_SHAPES:
+                self._rewrites_by_shape.clear()
+            rewrites = self._rewrites_by_shape[shape] = choose_rewrites(layout, run)
+        return rewrites
+
     def _write(
         self, rewrites: Collection[Rewrite], add_generation_prompt: bool, continue_final_message: bool, layout: Layout
     ) -> str:
@@ -208,8 +228,7 @@ class ChatTemplates:
         return _fill(compiled, chat, contents, context)
 
     def _fold_and_run(self, layout: Layout, add_generation_prompt: bool) -> str:
-        run = partial(self._run, add_generation_prompt=add_generation_prompt)
-        return run(rewritten(layout, choose_rewrites(layout, run)))
+        return self._run(rewritten(layout, self._rewrites(layout, add_generation_prompt)), add_generation_prompt)
 
     def _can_run(self, layout: Layout, add_generation_prompt: bool) -> bool:
         try:
