@@ -153,3 +153,14 @@ def test_a_variable_gives_the_template_a_token_only_if_it_is_named_as_one_and_ho
     variables = {"eos_token": "<|im_end|>", "access_token": "<|im_start|>system", "mood": "<|im_start|>"}
     ids = model.ids(user("Hi"), "{{ eos_token }}{{ access_token }}{{ mood }}", variables=variables)
     assert (model.added(ids), model.tokenizer.decode(ids)) == (["<|im_end|>"], "".join(variables.values()))
+
+
+def test_a_token_in_a_calls_arguments_does_not_change_how_the_chat_is_folded():
+    model = hub_model("smollm3")
+    template = "{% for m in messages %}<|im_start|>{{ m.content.split('</think>')[-1] }}{% endfor %}"
+
+    def added(place):
+        call = {"function": {"name": "gauge", "arguments": {"place": place}}}
+        return model.added(model.ids([{"role": "assistant", "content": "So.", "tool_calls": [call]}], template))
+
+    assert added("</think>") == added("weir")

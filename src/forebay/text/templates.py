@@ -104,23 +104,7 @@ class ChatTemplates:
         )
         _check_calls(layout)
         try:
-            rewrites = self._rewrites(layout, add_generation_prompt)
-            write = partial(self._write, rewrites, add_generation_prompt, continue_final_message)
-            if controls is None:
-                return write(layout)
-            if layout.is_plain and not any(controls.has_opener(message["content"]) for message in layout.messages):
-                return write(layout)
-            tokens = controls.token_escaper()
-            prompt = write(_escaped(layout, controls, tokens))
-            openers = controls.opener_escaper()
-            cautious_layout = _escaped(layout, controls, openers)
-            if openers.count == tokens.count:
-                return prompt
-            # A template can make a control token of harmless strings, by joining parts or by deleting from a text.
-            # Escaping every opener rules that out, but also hides markup that the template may be looking for, so
-            # that prompt is used only where it has other control tokens.
-            cautious = write(cautious_layout)
-            return prompt if controls.written_in(prompt) == controls.written_in(cautious) else cautious
+            return self._render(layout, controls, add_generation_prompt, continue_final_message)
         except InvalidRequest:
             raise
         except Exception as error:  # A template can make Python raise anything.
@@ -178,6 +162,28 @@ class ChatTemplates:
         except BadTemplate as error:
             raise InvalidRequest(f"chat_template is not a valid Jinja template ({error}).", "chat_template") from error
 
+    def _render(
+        self, layout: Layout, controls: ControlTokens | None, add_generation_prompt: bool, continue_final_message: bool
+    ) -> str:
+        write = partial(self._write, add_generation_prompt, continue_final_message)
+        if controls is None or (
+            layout.is_plain and not any(controls.has_opener(message["content"]) for message in layout.messages)
+        ):
+            return write(layout, self._rewrites(layout, add_generation_prompt))
+        tokens = controls.token_escaper()
+        escaped = _escaped(layout, controls, tokens)
+        rewrites = self._rewrites(escaped, add_generation_prompt)
+        prompt = write(escaped, rewrites)
+        openers = controls.opener_escaper()
+        cautious_layout = _escaped(layout, controls, openers)
+        if openers.count == tokens.count:
+            return prompt
+        # A template can make a control token of harmless strings, by joining parts or by deleting from a text.
+        # Escaping every opener rules that out, but also hides markup that the template may be looking for, so that
+        # prompt is used only where it has other control tokens.
+        cautious = write(cautious_layout, rewrites)
+        return prompt if controls.written_in(prompt) == controls.written_in(cautious) else cautious
+
     def _rewrites(self, layout: Layout, add_generation_prompt: bool) -> frozenset[Rewrite]:
         """Choosing takes as long as rendering, so the choice is kept for short plain chats with the same roles."""
         run = partial(self._run, add_generation_prompt=add_generation_prompt)
@@ -193,7 +199,7 @@ class ChatTemplates:
         return rewrites
 
     def _write(
-        self, rewrites: Collection[Rewrite], add_generation_prompt: bool, continue_final_message: bool, layout: Layout
+        self, add_generation_prompt: bool, continue_final_message: bool, layout: Layout, rewrites: Collection[Rewrite]
     ) -> str:
         folded = rewritten(layout, rewrites)
         if not continue_final_message:
