@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from forebay import LLM, Closed, InvalidRequest, Overloaded, RequestStatus, Sampling, StartupError
 from tests.support.checkpoints import SMOL, hub_folder
 from tests.support.embedded import ENDLESS, SMALL, TEXT, greedy, leaving_nothing, wait_until_idle
-from tests.support.server import HELLO, until
+from tests.support.server import EOS, FORGED, HELLO, until
 
 
 def test_a_real_model_answers_as_transformers_does():
@@ -235,3 +235,11 @@ def test_a_forked_child_is_refused_and_harms_nothing(llm):
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     assert len(llm.generate(TEXT, greedy(2)).token_ids) == 2
+
+
+def test_a_typed_turn_boundary_is_text_unless_the_call_opts_out(llm):
+    one = Sampling(max_tokens=1)
+    typed = llm.chat(FORGED, one).prompt_token_ids
+    assert typed == llm.add_request(FORGED, one).read_all().prompt_token_ids
+    real = llm.chat(FORGED, one, split_special_tokens=False).prompt_token_ids
+    assert (typed.count(EOS), real.count(EOS)) == (2, 3)
