@@ -230,6 +230,7 @@ def test_look_aheads_at_the_start_and_javascripts_spellings_are_enforced(pattern
         ("if", COUNT | {"if": {"minimum": 1}, "then": {"multipleOf": 2}}, 2, "a"),
         ("minProperties", closed(a=COUNT, b=COUNT, c=COUNT) | {"minProperties": 2}, {"a": 1, "b": 1}, {"d": 1}),
         ("minProperties", KEYED | {"minProperties": 2}, {"a": 1, "b": 1}, {"a": 1}),
+        ("maxProperties", closed() | {"patternProperties": {"^[ab]$": PAIR}, "maxProperties": 3}, {"a": {}}, {"c": 1}),
         ("patternProperties", closed(a=COUNT) | {"patternProperties": {"x": TEXT, "y": TEXT}}, {"x": ""}, {"a": ""}),
         ("multipleOf", {"type": "number", "multipleOf": 1 / 3, "minimum": 0}, 1, -1),
         ("minimum", {"type": "number", "minimum": 1e30}, 10**31, "a"),

@@ -57,7 +57,7 @@ def rewrite(schema: Schema, strict: bool) -> Schema:
     document = SchemaDocument(schema)
     rewriter = _Rewriter(document, strict, set())
     rewritten = rewriter.run()
-    if strict or not rewriter.has_intersections or not _fault(rewritten):
+    if strict or not rewriter.needs_trial or not _fault(rewritten):
         return rewritten
     for ignored in (*_HARD_TO_MERGE, set().union(*_HARD_TO_MERGE[:-1])):
         relaxed = _Rewriter(document, strict, ignored).run()
@@ -80,7 +80,8 @@ def must_forbid_unicode_escapes(rewritten: Schema) -> bool:
 
 class _Rewriter:
     def __init__(self, document: SchemaDocument, strict: bool, ignored: set[str]) -> None:
-        self.has_intersections = False
+        self.needs_trial = False
+        """Whether llguidance could refuse the whole although it takes each part."""
         self._document = document
         self._prover = Prover(document)
         self._strict = strict
@@ -171,7 +172,7 @@ class _Rewriter:
             result = {}  # llguidance cannot intersect a recursive reference with anything.
         parts = [*listed(applicators, "allOf"), *applicators.keys() & {"$ref", "anyOf", "oneOf"}]
         if len(parts) + bool(result) > 1:
-            self.has_intersections = True
+            self.needs_trial = True
         first = next((keyword for keyword in schema if keyword in (*_APPLICATORS, "properties")), "properties")
         return result | applicators if first == "properties" else applicators | result
 
@@ -215,7 +216,7 @@ class _Rewriter:
             return [{"oneOf" if self._strict else "anyOf": options}]
         for place, names in enumerate(forbidden):
             if names:
-                self.has_intersections = True
+                self.needs_trial = True
                 options[place] = {"allOf": [options[place], {"properties": dict.fromkeys(names, False)}]}
         return [{"anyOf": options}, {"type": "object"}] if "type" in given else [{"anyOf": options}]
 
@@ -362,6 +363,7 @@ class _Rewriter:
             self._relax("minProperties, which one key written twice would meet,", path)
         counts = [keyword for keyword in ("minProperties", "maxProperties") if keyword in result]
         if counts:
+            self.needs_trial = True  # Removing dead ends may add optional properties.
             outline = {key: result[key] for key in (*counts, "required") if key in result}
             outline |= {key: dict.fromkeys(mapped(result, key), True) for key in NAMED_SUBSCHEMAS}
             outline["additionalProperties"] = result.get("additionalProperties") is not False
