@@ -4,7 +4,6 @@ A layer only describes: it names checkpoint tensors and their shapes. A back end
 are stored, so a model's size and structure are known from its config alone.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from enum import IntEnum
@@ -13,7 +12,6 @@ from typing import Protocol, TypeVar
 from forebay.models.pooling import Pooling
 
 T = TypeVar("T")
-_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|bert|roberta)\.)+")
 
 
 class Activation(IntEnum):
@@ -176,11 +174,6 @@ def parts(model: Model, kind: type[T]) -> list[T]:
 
 def tensors(model: Model) -> list[Tensor]:
     return parts(model, Tensor)
-
-
-def plain_name(name: str) -> str:
-    """Without the wrappers' names, which depend on the class that a checkpoint or an adapter was saved from."""
-    return _WRAPPERS.sub("", name)
 
 
 def name_of(*weights: Tensor) -> str:

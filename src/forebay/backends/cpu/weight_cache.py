@@ -20,7 +20,7 @@ from forebay.backends.cpu import library, packing, weights
 from forebay.backends.cpu.arena import HUGE_PAGE, Arena
 from forebay.errors import StartupError
 from forebay.memory.mapped import prefer_huge_pages
-from forebay.models import checkpoint
+from forebay.models import checkpoint, names
 from forebay.models.cache import (
     cache_folder,
     digest_of,
@@ -57,7 +57,7 @@ def _fill_or_map(
     try:
         sources = [
             *Path(checkpoint.__file__).with_name("gguf").glob("*.py"),
-            *(Path(m.__file__ or "") for m in (packing, weights, checkpoint)),
+            *(Path(m.__file__ or "") for m in (packing, weights, checkpoint, names)),
         ]
         code = [source.read_bytes() for source in sorted(sources)]
         path = cache_folder() / "weights" / name_for(list(map(digest_of, files)), layout, library.key(), code)
