@@ -86,7 +86,9 @@ def test_a_plan_for_a_model_larger_than_this_machine(tmp_path):
 def test_what_could_never_fit_is_refused_at_once(small):
     assert (
         "raise --memory"
-        in refusal(small.http.post("/v1/completions", json=HEAVIEST | {"prompt": ["a"] * 2}))["message"]
+        in refusal(small.http.post("/v1/completions", json=HEAVIEST | {"prompt": ["a"] * 2, "min_tokens": LENGTH - 1}))[
+            "message"
+        ]
     )
     text = "a" * (stated(small, r"each text up to (.*)") + 1024)
     for path, body in (("/tokenize", {"prompt": text}), ("/v1/chat/completions", {"messages": [{"role": text * 5}]})):
@@ -153,7 +155,7 @@ def test_a_sender_that_stops_is_dropped(hasty):
 def test_too_many_headers(small, headers):
     with connection(small) as link:
         status, body = exchange(link, b"GET /health HTTP/1.1\r\n" + headers)
-    assert status == json.loads(body)["error"]["code"] == 431
+    assert status == 431 and "header" in json.loads(body)["error"]["message"]
 
 
 def test_pipelined_requests_are_not_queued(small):

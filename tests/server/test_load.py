@@ -54,10 +54,10 @@ def test_a_lower_priority_runs_sooner(narrow):
         with narrow.send(**ENDLESS):
             until(lambda: narrow.metric("num_requests_waiting") == 1)
             lengths = narrow.metric("request_success_total", finished_reason="length")
-            urgent = pool.submit(narrow.ids, priority=-1, max_tokens=2)
+            urgent = pool.submit(narrow.post, "/v1/completions", prompt="a", priority=-1, max_tokens=2, ignore_eos=True)
             until(lambda: narrow.metric("num_requests_waiting") == 2)
             first.close()
-            assert len(urgent.result()) == 2
+            assert urgent.result()["usage"]["completion_tokens"] == 2
             assert narrow.metric("request_success_total", finished_reason="length") == lengths + 1
     narrow.wait_until_idle()
 

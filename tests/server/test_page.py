@@ -100,6 +100,7 @@ def test_a_stream_can_be_stopped_a_refusal_is_shown_and_output_stays_text(page, 
     until(lambda: server.metric("request_success_total", finished_reason="abort") == aborted + 1)
 
     page.get_by_role("button", name="Clear").click()
+    adding(page, min_tokens=10**6)
     say(page, "Too much", most=10**6)
     expect(page.locator(".assistant .error")).to_contain_text("maximum context length")
     expect(page.get_by_label("Message")).to_have_value("Too much")

@@ -107,7 +107,7 @@ def test_a_request_that_waits_for_the_adapter_cache_holds_up_no_other(faulty):
 def test_a_request_that_waits_for_a_slot_is_not_blamed(faulty):
     with ThreadPoolExecutor(1) as client, faulty.send(**ENDLESS, n=SLOTS, temperature=0.1):
         until(lambda: faulty.metric("num_requests_running") == SLOTS)
-        waiter = client.submit(faulty.ids)
+        waiter = client.submit(faulty.ids, priority=1)  # Otherwise it would take one of the slots.
         for _ in range(2):
             made = faulty.metric("generation_tokens_total")
             until(lambda made=made: faulty.metric("generation_tokens_total") > made + 20 * SLOTS)
