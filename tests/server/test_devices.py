@@ -87,7 +87,7 @@ def test_models_on_a_gpu_have_its_account(tiny, tmp_path):
         folder.write(f"{name}/config.pbtxt", f'backend: "vllm" instance_group {{ {group} }}')
         settings = {"model": str(tiny), "gpu_memory_utilization": 0.375, "max_model_len": 512, "max_num_seqs": 4}
         folder.write(f"{name}/1/model.json", json.dumps(settings | ({"quantize": "int8"} if name == "packed" else {})))
-    flags = ["--model-control-mode", "explicit", "--memory", "9GiB", "--max-model-len", 512, "--max-num-seqs", 4]
+    flags = ["--model-control-mode", "explicit", "--memory", "10GiB", "--max-model-len", 512, "--max-num-seqs", 4]
     flags += ["--threads", 1]
     with serving_repository(folder, tiny, "--served-model-name", "main", *flags, PYTHONPATH=STAND_IN) as triton:
         server = triton.server
