@@ -110,3 +110,44 @@ def test_slow_masks_take_at_most_half_the_time_and_fail_only_their_own(monkeypat
     assert finishes[64] == "length" and steps < 120
     assert sum(slow_masks) * 0.2 <= steps * 0.01 + 0.4
     assert group is None or finishes[0] == "stuck"
+
+
+@pytest.mark.parametrize("hog", [{"group": 0}, {"client": 1}], ids=["one request", "one client"])
+def test_a_newcomer_gets_a_mask_in_every_step_while_others_use_up_the_limit(monkeypatch, hog):
+    monkeypatch.setattr("forebay.engine.guides.thread_time", count(0, 0.01).__next__)
+    engine, _ = simulate(most_running=128, vocabulary=VOCABULARY)
+    engine.warm_up()
+    engine.apply(AddGrammar(0, regex("[ab]{400}")))
+    for id in range(64):
+        engine.apply(Submit(id, Ids([A, B, A]), 300, guidance=Guidance(0, (END,)), **hog))
+    for _ in range(70):
+        engine.step()
+    engine.apply(Submit(64, Ids([A] * 5), 10, guidance=Guidance(0, (END,))))
+    steps = [engine.step() for _ in range(12)]
+    assert sum(len(update.tokens) for updates in steps for update in updates if update.id == 64) == 10
+
+
+@pytest.mark.parametrize("draft", [(), (A, A)], ids=["decoded", "guessed"])
+@pytest.mark.parametrize("grammars", [1, 32], ids=["one grammar", "a grammar each"])
+def test_masks_that_fail_their_request_at_once_still_leave_others_half_the_time(monkeypatch, grammars, draft):
+    """A hog's first mask is quick, and its second seems to take 0.3 s. A step of the model takes 0.01 s."""
+    clock, slow_masks, allowed = count(0, 0.3), [], Guide.allowed
+
+    def timed(self, tokens, start, *arguments):
+        slow_masks.append(len(tokens) > start)
+        monkeypatch.setattr("forebay.engine.guides.thread_time", clock.__next__ if slow_masks[-1] else lambda: 0)
+        return allowed(self, tokens, start, *arguments)
+
+    monkeypatch.setattr(Guide, "allowed", timed)
+    engine, _ = simulate(most_running=128, vocabulary=VOCABULARY)
+    engine.warm_up()
+    for id in range(grammars):
+        engine.apply(AddGrammar(id, regex("[ab]{400}")))
+    for id in range(32):
+        engine.apply(Submit(id, Ids([A]), 9, client=1, draft=draft, guidance=Guidance(id % grammars, (END,))))
+    engine.apply(Submit(32, Ids([A] * 3), 100))
+    for _ in range(40):
+        engine.step()
+    assert sum(slow_masks) == 1 and not engine.scheduler.pause_seconds
+    engine.scheduler.remove(32)
+    assert engine.scheduler.pause_seconds > 0

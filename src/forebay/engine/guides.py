@@ -48,8 +48,7 @@ class Guide:
         self._compiled, self._end, self._ends = compiled, end, ends
         self._matcher: LLMatcher | None = None
         self._count, self._overrun = 0, 0.0
-        self.seconds = 0.0
-        """The CPU time of the last call to `allowed`."""
+        self._seconds = 0.0
         self.quick = True
         self.slow = False
         """Whether the last mask took more than is affordable."""
@@ -67,7 +66,7 @@ class Guide:
         self._count, began = len(tokens) - start, thread_time()
         mask = bytearray(matcher.compute_bitmask())
         spent = thread_time() - began
-        self.seconds = began - called + spent
+        self._seconds += began - called + spent
         self.quick = spent < QUICK
         self.slow = spent > AFFORDABLE
         self._overrun = max(0, self._overrun + spent - AFFORDABLE)
@@ -83,6 +82,12 @@ class Guide:
         unbanned = bytes(mask)
         _set(mask, banned, False)
         return bytes(mask) if banned and mask != nothing else unbanned
+
+    def take_seconds(self) -> float:
+        """The CPU time spent in `allowed` since this was last called."""
+        seconds = self._seconds
+        self._seconds = 0.0
+        return seconds
 
     def keep(self, count: int) -> None:
         """Forget all but the output's first tokens. If guesses have broken the matcher, a new one catches up."""

@@ -173,7 +173,13 @@ class Engine:
                 self._take(inbox, None, send)
             for _ in range(inbox.qsize()):
                 self._take(inbox, 0, send)
-            send(self._report(self.step(send)))
+            if pause := self.scheduler.pause_seconds:
+                began = time.perf_counter()
+                self._take(inbox, pause, send)
+                self.scheduler.masks.repay(time.perf_counter() - began)
+                send(self._report([]))
+            else:
+                send(self._report(self.step(send)))
 
     def _take(self, inbox: SimpleQueue[list[Command]], timeout: float | None, send: Callable[[Report], None]) -> bool:
         try:

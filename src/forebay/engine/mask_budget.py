@@ -1,16 +1,19 @@
 """Bounds the time that steps spend computing grammars' masks, during which every stream waits.
 
 A step stops computing masks once it has used its limit, and the remaining constrained sequences wait for a later
-step. One mask cannot be interrupted, and an ambiguous grammar can take 0.2 s for each. So after a slow mask, the
-sequences of slow grammars also wait until the others have had as much time for themselves.
+step. One mask cannot be interrupted, and an ambiguous grammar can take 0.2 s for each. So a slow mask is a debt: until
+the other sequences have run for as long, no more masks are computed for its grammar, or for its client if there are
+other clients.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from forebay.engine.sequence import Sequence
 
 MIN_STEP_SECONDS = 0.025
 """The limit is never below this. An ordinary mask takes under a millisecond."""
+FORGIVEN_SECONDS = 0.05
+"""Of a debt, when there are no other sequences."""
 
 
 class MaskBudget:
@@ -18,34 +21,49 @@ class MaskBudget:
         self._left = 0.0
         self._debt = 0.0
         """Seconds of slow masks that the other sequences have yet to be given back."""
-        self._slow_grammars: set[int] = set()
-        self._holding_back = False
+        self._indebted_grammars: set[int] = set()
+        self._indebted_clients: set[int] = set()
 
     def begin_step(self, running: Collection[Sequence], step_seconds: float) -> None:
         """Masks may take as long as the step itself is allowed to."""
         self._left = max(MIN_STEP_SECONDS, step_seconds)
-        self._slow_grammars = {
-            s.request.guidance.id for s in running if s.request.guidance and s.guide and s.guide.slow
-        }
-        if all(map(self.is_slow, running)):
+        if all(sequence.request.client in self._indebted_clients for sequence in running):
+            self._indebted_clients.clear()
+        if self._debt <= 0 or all(map(self._is_indebted, running)):
             self._debt = 0
-        self._holding_back = self._debt > 0
-
-    def is_slow(self, sequence: Sequence) -> bool:
-        """Whether its grammar's last mask was slow for any running sequence."""
-        guidance = sequence.request.guidance
-        return guidance is not None and guidance.id in self._slow_grammars
+            self._indebted_grammars.clear()
+            self._indebted_clients.clear()
 
     def allows(self, sequence: Sequence) -> bool:
-        """Whether the sequence may draw a token in this step."""
-        return not sequence.guide or (self._left > 0 and not (self._holding_back and self.is_slow(sequence)))
+        """Whether the sequence may draw a token, or a further one, in this step."""
+        return not sequence.guide or (self._left > 0 and not self._is_indebted(sequence))
 
     def charge(self, sequence: Sequence) -> None:
-        """Count the mask of the draw that the sequence has just planned."""
-        if guide := sequence.guide:
-            self._left -= guide.seconds
+        """Count any mask that the sequence has computed since it was last charged."""
+        guide = sequence.guide
+        guidance = sequence.request.guidance
+        if guide and guidance and (seconds := guide.take_seconds()):
+            self._left -= seconds
             if guide.slow:
-                self._debt += guide.seconds
+                self._debt += seconds
+                self._indebted_grammars.add(guidance.id)
+                self._indebted_clients.add(sequence.request.client)
 
-    def end_step(self, step_seconds: float) -> None:
-        self._debt = max(0, self._debt - step_seconds)
+    def repay(self, seconds: float) -> None:
+        """Count the time of a step of the model, or of a pause."""
+        self._debt -= seconds
+
+    def pause_seconds(self, sequences: Iterable[Sequence]) -> float:
+        """How long the engine should only take commands, if it has nothing but indebted sequences.
+
+        A new request needs several exchanges with the engine before it runs, and each would wait for a slow mask.
+        """
+        if self._debt > FORGIVEN_SECONDS and all(map(self._is_indebted, sequences)):
+            return self._debt - FORGIVEN_SECONDS
+        return 0
+
+    def _is_indebted(self, sequence: Sequence) -> bool:
+        request = sequence.request
+        if request.guidance is None:
+            return False
+        return request.guidance.id in self._indebted_grammars or request.client in self._indebted_clients

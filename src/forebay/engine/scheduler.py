@@ -61,7 +61,7 @@ class Scheduler:
         self._drafted: dict[int, Sequence] = {}
         self._arrivals = count()
         self._passes, self._lockstep = 0, lockstep
-        self._masks = MaskBudget()
+        self.masks = MaskBudget()
         self._plans = 0
         self._planning_ahead = False
         self._displacement_due = False
@@ -70,6 +70,11 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not self._sequences
+
+    @property
+    def pause_seconds(self) -> float:
+        """How long to wait before the next step, which only slow grammars make necessary."""
+        return self.masks.pause_seconds(self._sequences.values())
 
     def add(self, request: Submit, rows: Rows | None, guide: Guide | None = None) -> None:
         sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals), rows, guide)
@@ -109,11 +114,11 @@ class Scheduler:
             else:
                 prompts.append(sequence)
         plan = Plan()
-        self._masks.begin_step(self.running.values(), STREAMING_STRETCH * self._pace.floor)
+        self.masks.begin_step(self.running.values(), STREAMING_STRETCH * self._pace.floor)
         self._include_decodes(plan, decodes, beside_prompts=bool(prompts))
         if prompts:
             self._include_prompts(plan, prompts)
-        self._masks.end_step(self._pace.seconds(plan.work))
+        self.masks.repay(self._pace.seconds(plan.work))
         return plan
 
     def room_for_guesses(self, plan: Plan) -> float:
@@ -254,8 +259,7 @@ class Scheduler:
     def _include(self, plan: Plan, sequence: Sequence, tokens: int) -> Chunk:
         chunk = sequence.chunk(tokens)
         sequence.last_step = self._plans
-        if chunk.draws:
-            self._masks.charge(sequence)
+        self.masks.charge(sequence)
         plan.sequences.append(sequence)
         plan.chunks.append(chunk)
         plan.tokens += tokens
@@ -266,13 +270,14 @@ class Scheduler:
         """Include the decodes that the step owes. The others take turns in its allowance, or in half of that."""
 
         def include(sequence: Sequence) -> None:
-            if self._masks.allows(sequence):
+            if self.masks.allows(sequence):
                 self._include(plan, sequence, 1)
                 plan.decodes += sequence.generated > 0
 
         # Choices with a slow grammar keep their order, so that the first reaches the limit that fails them all.
+        slow_requests = {s.group for s in decodes if s.guide and s.guide.slow}
         slow_steps: dict[int, int] = {}
-        for sequence in filter(self._masks.is_slow, decodes):
+        for sequence in (s for s in decodes if s.group in slow_requests):
             slow_steps[sequence.group] = max(sequence.last_step, slow_steps.get(sequence.group, -1))
         decodes.sort(key=lambda s: slow_steps.get(s.group, s.last_step))
         owed, optional = self.waiting.share_decodes(decodes) if self._policy.preempts else (decodes, [])
@@ -299,7 +304,7 @@ class Scheduler:
             tokens = min(sequence.gap, self._step_tokens - plan.tokens, max(affordable, 0 if writing else least))
             if tokens < least:
                 break
-            if not self._masks.allows(sequence):  # Its last token needs a mask.
+            if not self.masks.allows(sequence):  # Its last token needs a mask.
                 tokens = min(tokens, sequence.gap - 1)
             span = self.pool.span(sequence.computed, sequence.computed + tokens)
             for index in span:  # Stop short of a shared page that another sequence is writing or has begun.

@@ -173,10 +173,14 @@ class Speculator:
 
     def _add(self, plan: Plan, draft: Draft, token: int, allowance: float) -> bool:
         sequence, work = draft.sequence, self._work(draft)
-        if self._room < 1 or plan.work + work > allowance:
+        if self._room < 1 or plan.work + work > allowance or not self._scheduler.masks.allows(sequence):
             return False
         full = len(sequence.tokens) == len(sequence.pages) * self._pool.page_tokens
-        if (full and not self._pool.available) or not (draw := sequence.guess(token, draft.draws[-1])):
+        if full and not self._pool.available:
+            return False
+        draw = sequence.guess(token, draft.draws[-1])
+        self._scheduler.masks.charge(sequence)
+        if not draw:
             return False
         if full:
             sequence.pages.append(self._pool.claim())
