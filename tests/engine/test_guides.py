@@ -150,4 +150,4 @@ def test_masks_that_fail_their_request_at_once_still_leave_others_half_the_time(
         engine.step()
     assert sum(slow_masks) == 1 and not engine.scheduler.pause_seconds
     engine.scheduler.remove(32)
-    assert engine.scheduler.pause_seconds > 0
+    assert (engine.scheduler.pause_seconds > 0) == (grammars == 1)

@@ -54,16 +54,18 @@ class MaskBudget:
         self._debt -= seconds
 
     def pause_seconds(self, sequences: Iterable[Sequence]) -> float:
-        """How long the engine should only take commands, if it has nothing but indebted sequences.
+        """How long the engine should only take commands, if all its sequences have an indebted grammar.
 
         A new request needs several exchanges with the engine before it runs, and each would wait for a slow mask.
         """
-        if self._debt > FORGIVEN_SECONDS and all(map(self._is_indebted, sequences)):
+        if self._debt > FORGIVEN_SECONDS and all(map(self._has_indebted_grammar, sequences)):
             return self._debt - FORGIVEN_SECONDS
         return 0
 
     def _is_indebted(self, sequence: Sequence) -> bool:
-        request = sequence.request
-        if request.guidance is None:
-            return False
-        return request.guidance.id in self._indebted_grammars or request.client in self._indebted_clients
+        by_client = sequence.guide is not None and sequence.request.client in self._indebted_clients
+        return by_client or self._has_indebted_grammar(sequence)
+
+    def _has_indebted_grammar(self, sequence: Sequence) -> bool:
+        guidance = sequence.request.guidance
+        return guidance is not None and guidance.id in self._indebted_grammars
