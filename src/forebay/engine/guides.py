@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 """A state takes about 400 bytes."""
 QUICK, AFFORDABLE, MOST_OVERRUN = 0.002, 0.015, 0.25
-"""CPU seconds, since the library's own limits let an ambiguous grammar take 0.2 s a mask while every stream waits.
+"""CPU seconds, since the library's own limits let an ambiguous grammar take 0.8 s a mask while every stream waits.
 
 Only a quick mask is followed by a guess. What masks take beyond the affordable adds up, and cheaper ones pay it back.
 """

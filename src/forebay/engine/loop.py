@@ -174,12 +174,17 @@ class Engine:
             for _ in range(inbox.qsize()):
                 self._take(inbox, 0, send)
             if pause := self.scheduler.pause_seconds:
-                began = time.perf_counter()
-                self._take(inbox, pause, send)
-                self.scheduler.masks.repay(time.perf_counter() - began)
-                send(self._report([]))
+                self._pause(inbox, pause, send)
             else:
                 send(self._report(self.step(send)))
+
+    def _pause(self, inbox: SimpleQueue[list[Command]], seconds: float, send: Callable[[Report], None]) -> None:
+        """Wait that long, or until a command comes. The front hears at once of every command that has been applied."""
+        send(self._report([]))
+        began = time.perf_counter()
+        self._take(inbox, seconds, send)
+        self.scheduler.masks.repay(time.perf_counter() - began)
+        send(self._report([]))
 
     def _take(self, inbox: SimpleQueue[list[Command]], timeout: float | None, send: Callable[[Report], None]) -> bool:
         try:

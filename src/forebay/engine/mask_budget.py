@@ -1,7 +1,7 @@
 """Bounds the time that steps spend computing grammars' masks, during which every stream waits.
 
 A step stops computing masks once it has used its limit, and the remaining constrained sequences wait for a later
-step. One mask cannot be interrupted, and an ambiguous grammar can take 0.2 s for each. So a slow mask is a debt: until
+step. One mask cannot be interrupted, and an ambiguous grammar can take 0.8 s for one. So a slow mask is a debt: until
 the other sequences have run for as long, no more masks are computed for its grammar, or for its client if there are
 other clients.
 """
