@@ -28,8 +28,8 @@ from forebay.bench import client, local
 from forebay.bench.workloads import IDS, WORKLOADS
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-TRIES = 3
-SETTLING_SECONDS = 2
+TRIES = 2
+TRY_SECONDS = 5
 AMBIGUOUS = "start: e\ne: e e | e e e | e e e e | e e e e e | /[^\\n]/ | "
 PASSAGE = "Passage {}: the mill stood below the weir, where the river ran wide and slow. "
 BUSY = re.compile(r'^(?:vllm:num_requests_\S*|forebay:memory_used_bytes{account="parsing"\S*) (\S+)', re.MULTILINE)
@@ -90,13 +90,13 @@ def embedding_hogs() -> list[Hog]:
     ]
 
 
-def small_requests(hog: Hog, attempt: int) -> list[tuple[str, Body]]:
+def small_requests(hog: Hog) -> list[tuple[str, Body]]:
     """A chat of 16 tokens and one with a new grammar, or else a query to embed, and then 8 KB to tokenize."""
     tokenize = "/tokenize", {"prompt": PASSAGE * 100}
     if hog.route == "/v1/embeddings":
         return [("/v1/embeddings", {"input": "What is a weir?"}), tokenize]
     messages = [{"role": "user", "content": f"Is {random.randrange(10**6)} a prime?"}]
-    choices = [f"yes, {random.randrange(10**6)}", f"no, {attempt}"]
+    choices = [f"yes, {random.randrange(10**6)}", "no"]
     return [
         ("/v1/chat/completions", {"messages": messages, "max_tokens": 16, "ignore_eos": True}),
         ("/v1/chat/completions", {"messages": messages, "guided_choice": choices}),
@@ -149,12 +149,13 @@ def seconds_for(server: local.Server, route: str, body: Body) -> float:
 
 
 def worst_seconds(server: local.Server, hog: Hog) -> float:
-    """Each try has the hog afresh, and starts later in its life. It counts only if the hog was still there."""
+    """Each try has the hog afresh, and sends small requests one after another, so that no stall can be missed."""
     times = []
-    for attempt in range(TRIES):
+    for _ in range(TRIES):
         with hogging(server, hog):
-            time.sleep(SETTLING_SECONDS * attempt / (TRIES - 1))
-            times += [seconds_for(server, *request) for request in small_requests(hog, attempt) if is_busy(server)]
+            end = time.monotonic() + TRY_SECONDS
+            while time.monotonic() < end and is_busy(server):
+                times += [seconds_for(server, *request) for request in small_requests(hog)]
     if not times:
         raise SystemExit(f"The hog was over before any small request was sent: {hog.name}.")
     return max(times)
@@ -163,8 +164,8 @@ def worst_seconds(server: local.Server, hog: Hog) -> float:
 def beside_hogs(name: str, model: str, hogs: list[Hog], target: Target) -> tuple[list[list[str]], bool]:
     rows, met = [], True
     with local.serve([*servers.FOREBAY, model, servers.ON_CPU, "--memory=8GiB"]) as server:
-        seconds_for(server, *small_requests(hogs[0], 0)[0])
-        alone = max(seconds_for(server, *request) for request in small_requests(hogs[0], 0))
+        seconds_for(server, *small_requests(hogs[0])[0])
+        alone = max(seconds_for(server, *request) for request in small_requests(hogs[0]))
         rows.append([name, "None", number(alone), "", ""])
         for hog in hogs:
             worst = worst_seconds(server, hog)
