@@ -127,6 +127,8 @@ def _compile(source: str) -> CompiledTemplate:
         names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
         tools_variable = next((name for name in ("tools", "xml_tools") if name in names), None)
         fields = words | {field.attr for field in tree.find_all(nodes.Getattr)}
+        jinja = _environment.from_string(tree)
+        jinja.globals = dict(jinja.globals)  # Copying Jinja's own ChainMap took a fifth of each rendering.
         return CompiledTemplate(
             source=source,
             reads_parts=reads_parts(tree),
@@ -138,7 +140,7 @@ def _compile(source: str) -> CompiledTemplate:
             tools_variable=tools_variable,
             dialect=dialect_of(source) if tools_variable else TAUGHT,
             thinks=THINK in source or END_THINK in source,
-            jinja=_environment.from_string(tree),
+            jinja=jinja,
         )
     except jinja2.TemplateSyntaxError as error:
         raise BadTemplate(f"line {error.lineno}: {str(error.message).rstrip('.')}") from error
