@@ -85,6 +85,49 @@ def test_documents_reach_a_template_that_does_not_read_them(templates):
     assert prompt == '<documents>\n[{"text": "Dams"}]\n</documents>\n\nHi|'
 
 
+def test_a_list_of_tools_does_not_join_a_message_of_the_assistants(templates):
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] | trim }}|{% endfor %}"
+    chat = [said("assistant", "Hello", reasoning="Hmm"), said("user", "Hi")]
+    prompt = templates.render(chat, template=source, tools=read_tools(TOOLS, None, None))
+    assert prompt.startswith("user: You can call these functions")
+    assert prompt.endswith("|assistant: Hello|user: Hi|")
+
+
+def test_a_template_that_lists_tools_and_writes_any_role_gets_results_as_they_are(templates):
+    source = "{{ tools | length }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    chat = [said("user", "A"), said("tool", "B")]
+    assert templates.render(chat, template=source, tools=read_tools(TOOLS, None, None)) == "2<user>A<tool>B"
+
+
+def test_parts_that_a_template_would_print_as_objects_are_joined(templates):
+    source = "{% set c = messages[0].content %}{% for p in ([c] if c is string else c) %}{{ p }}{% endfor %}"
+    assert templates.render([said("tool", [{"type": "text", "text": "A\nB"}])], template=source) == "A\nB"
+
+
+def test_a_user_who_speaks_after_a_result_changes_no_earlier_turn(templates):
+    source = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('alternate') if not m.content or (m.role == 'user') != (loop.index0 is even) }}{% endfor %}"
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ m.tool_calls or '' }}{% endfor %}"
+    )
+    calls = [{"function": {"name": "f", "arguments": "{}"}}]
+    chat = [said("user", "A"), said("assistant", "B", tool_calls=calls), said("tool", "C")]
+    before = templates.render(chat, template=source)
+    assert templates.render([*chat, said("user", "D")], template=source) == before + "<assistant> <user>D"
+
+
+def test_a_call_that_the_openai_client_echoes_is_printed_as_the_model_wrote_it(templates):
+    echoed = {"arguments": '{"a": 1}', "name": "f", "parsed_arguments": None}
+    chat = [said("assistant", None, tool_calls=[{"function": echoed}])]
+    source = "{{ messages[0].tool_calls[0].function | tojson }}"
+    assert templates.render(chat, template=source) == '{"name": "f", "arguments": {"a": 1}}'
+
+
+def test_an_empty_field_for_thoughts_does_not_hide_another(templates):
+    chat = [said("assistant", "A", reasoning_content="", reasoning="Hmm")]
+    assert templates.render(chat, template="{{ messages[0].reasoning_content }}|" + EACH_CONTENT) == "Hmm|A|"
+
+
 def test_a_message_that_has_no_place_at_all_is_refused_by_name(templates):
     source = "{% for m in messages if m.role == 'assistant' %}{{ m.content }}{% endfor %}"
     with pytest.raises(InvalidRequest, match="leaves out") as caught:

@@ -19,7 +19,8 @@ from forebay.text import tool_prompts as tools
 from forebay.text.layout import SYSTEM_ROLES, Layout, Rewrite
 from forebay.text.messages import Message
 
-_TAG = re.compile(r"7305918(\d+)4620")
+# A tag in the Python repr of a whole part does not count: the model would read its text quoted and escaped.
+_TAG = re.compile(r"7305918(?<!'text': 'Text 7305918)(\d+)4620")
 # Rewrites are tried and applied in this order, which ends with those that change a chat most.
 _REWRITES: tuple[Rewrite, ...] = (
     turns.parts_as_text,
@@ -31,6 +32,7 @@ _REWRITES: tuple[Rewrite, ...] = (
     tools.complete_tools,
     tools.arguments_as_objects,
     tools.one_call_per_turn,
+    tools.reply_between_result_and_user,
     tools.content_before_calls,
     turns.system_messages_as_user,
     tools.content_into_previous_turn,
@@ -113,10 +115,8 @@ def _required_rewrites(layout: Layout) -> frozenset[Rewrite]:
     # A template that cannot list tools has its model follow our instructions, so the history must follow them too.
     if layout.tools and not (template.tools_variable and template.reads_tool_calls):
         required.add(tools.calls_as_content)
-    if layout.tools and not (template.tools_variable and template.knows_tool_role):
-        required.add(tools.results_as_user)
     if layout.tools and not template.tools_variable:
-        required.add(tools.list_tools)
+        required |= {tools.results_as_user, tools.list_tools}
     return frozenset(required)
 
 

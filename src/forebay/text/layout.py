@@ -51,6 +51,8 @@ Rewrite = Callable[[Layout], Layout]
 def add_instructions(layout: Layout, instructions: str) -> Layout:
     """The text joins the first message. No system message is added, since some templates refuse one."""
     first, *rest = layout.messages
+    if first["role"] == "assistant":  # The text must not read as the model's own, or be dropped with its thought.
+        return layout.with_messages([{"role": "user", "content": instructions}, *layout.messages])
     texts = (first["content"], instructions) if first["role"] in SYSTEM_ROLES else (instructions, first["content"])
     return layout.with_messages([first | {"content": join_contents(*texts)}, *rest])
 

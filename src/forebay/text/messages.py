@@ -69,7 +69,8 @@ def normalize(messages: list[Message], keep_developer_role: bool) -> list[Messag
 
 
 def thought_of(message: Message) -> str | None:
-    return next((message[key] for key in THOUGHT_FIELDS if isinstance(message.get(key), str)), None)
+    thoughts = [message[key] for key in THOUGHT_FIELDS if isinstance(message.get(key), str)]
+    return next(filter(None, thoughts), "") if thoughts else None
 
 
 def with_thought(message: Message, thought: str) -> Message:
@@ -111,7 +112,10 @@ def _normalize_call(call: dict[str, Any]) -> dict[str, Any]:
             function = {"name": name, "arguments": call.get("arguments")}
         case _:
             return call
-    return call | {"function": function | {"arguments": _parse_arguments(function.get("arguments"))}}
+    # Some templates print the whole function, so it must be as the model wrote it. The openai client sends the
+    # arguments before the name, and its helpers add `parsed_arguments`.
+    written = {"name": function.get("name"), "arguments": _parse_arguments(function.get("arguments"))}
+    return call | {"function": written}
 
 
 def _parse_arguments(arguments: object) -> object:

@@ -34,7 +34,6 @@ class CompiledTemplate:
     jinja: jinja2.Template
     reads_parts: bool
     knows_developer_role: bool
-    knows_tool_role: bool
     reads_tool_calls: bool
     reads_thoughts: bool
     """Whether it looks for a message's thoughts in a field of their own."""
@@ -133,7 +132,6 @@ def _compile(source: str) -> CompiledTemplate:
             source=source,
             reads_parts=reads_parts(tree),
             knows_developer_role="developer" in words,
-            knows_tool_role="tool" in words,
             reads_tool_calls="tool_calls" in fields,
             reads_thoughts=not fields.isdisjoint(("reasoning_content", "thinking")),
             reads_documents="documents" in names,

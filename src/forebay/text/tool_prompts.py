@@ -95,6 +95,16 @@ def one_call_per_turn(layout: Layout) -> Layout:
     return layout.with_messages(messages)
 
 
+def reply_between_result_and_user(layout: Layout) -> Layout:
+    """For templates that refuse a user's message right after a result, as Mistral's do. Some refuse an empty reply."""
+    messages: list[Message] = []
+    for message in layout.messages:
+        if messages and messages[-1]["role"] == "tool" and message["role"] == "user":
+            messages.append({"role": "assistant", "content": " "})
+        messages.append(message)
+    return layout.with_messages(messages)
+
+
 def content_before_calls(layout: Layout) -> Layout:
     """For templates that write either a message's content or its calls."""
     messages: list[Message] = []
