@@ -25,6 +25,7 @@ def sampling(kind, fields):
     [
         ({"n_predict": 5}, {"max_tokens": 5}),
         ({"n_predict": -1}, {}),
+        ({"do_sample": False, "temperature": 0}, {"temperature": 0}),
         ({"max_new_tokens": 5, "max_tokens": 9}, {"max_tokens": 5}),
         ({"max_output_tokens": 5}, {"max_tokens": 5}),
         ({"min_new_tokens": 2}, {"min_tokens": 2}),
@@ -49,6 +50,7 @@ def test_a_synonym_acts_and_a_neutral_value_passes(kind, fields, meant):
         ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
         ({"verbosity": "low"}, "verbosity"),
         ({"n_predict": 0}, "n_predict"),
+        ({"do_sample": False}, "do_sample"),
         ({"repeat_penalty": 1.2, "repetition_penalty": 1.1}, "repeat_penalty"),
         ({"repeat_penalty": 1.2, "repeat_last_n": 64}, "repeat_last_n"),
         ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking.budget_tokens"),

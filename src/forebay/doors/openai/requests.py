@@ -71,7 +71,6 @@ UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "top_n_sigma": (0, -1),
     "xtc_probability": (0,),
     # Other servers, whose fields clients that are written for several of them send too.
-    "do_sample": (True,),
     "ebnf": ("",),
     "mirostat_mode": (0,),
     "no_repeat_ngram_size": (0,),
@@ -271,6 +270,7 @@ class Generate(Prompted, kw_only=True):
     min_tokens: int | None = None
     min_new_tokens: int | None = None
     temperature: float | None = None
+    do_sample: bool | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
@@ -310,6 +310,8 @@ class Generate(Prompted, kw_only=True):
             raise InvalidRequest("Forebay does not implement best_of. Leave it out, or make it equal n.", "best_of")
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequest("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
+        if self.do_sample is False and self.temperature != 0:
+            raise InvalidRequest("Forebay does not implement do_sample: false. Set temperature to 0.", "do_sample")
         settings: dict[str, Any] = {name: getattr(self, name, None) for name in _SAMPLING_FIELDS}
         settings |= self.settings() | {"include_stop_token_in_output": self.include_stop_str_in_output}
         settings["max_tokens"] = self._token_limit()
