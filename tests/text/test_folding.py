@@ -104,7 +104,7 @@ def test_parts_that_a_template_would_print_as_objects_are_joined(templates):
     assert templates.render([said("tool", [{"type": "text", "text": "A\nB"}])], template=source) == "A\nB"
 
 
-def test_a_user_who_speaks_after_a_result_changes_no_earlier_turn(templates):
+def test_a_user_who_interrupts_an_agent_changes_no_earlier_turn(templates):
     source = (
         "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
         "{{ raise_exception('alternate') if not m.content or (m.role == 'user') != (loop.index0 is even) }}{% endfor %}"
@@ -112,8 +112,11 @@ def test_a_user_who_speaks_after_a_result_changes_no_earlier_turn(templates):
     )
     calls = [{"function": {"name": "f", "arguments": "{}"}}]
     chat = [said("user", "A"), said("assistant", "B", tool_calls=calls), said("tool", "C")]
-    before = templates.render(chat, template=source)
-    assert templates.render([*chat, said("user", "D")], template=source) == before + "<assistant> <user>D"
+    for history, reply in [(chat, []), (chat[:2], []), (chat, [said("assistant", None)])]:
+        before = templates.render(history, template=source)
+        assert (
+            templates.render([*history, *reply, said("user", "D")], template=source) == before + "<assistant> <user>D"
+        )
 
 
 def test_a_call_that_the_openai_client_echoes_is_printed_as_the_model_wrote_it(templates):

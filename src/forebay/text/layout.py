@@ -16,6 +16,8 @@ from forebay.text.messages import Message, thought_of, with_thought, without_tho
 from forebay.text.sandbox import CompiledTemplate
 
 SYSTEM_ROLES = "system", "developer"
+BLANK = " "
+"""A reply that says nothing. Some templates refuse an empty one."""
 _PLAIN_ROLES = (*SYSTEM_ROLES, "user", "assistant")
 
 
@@ -108,6 +110,14 @@ def add_empty_thoughts(layout: Layout) -> Layout:
     return layout.map(
         lambda message: with_thought(message, thought_of(message) or "") if message["role"] == "assistant" else message
     )
+
+
+def fill_empty_replies(layout: Layout) -> Layout:
+    def rewrite(message: Message) -> Message:
+        is_empty = message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+        return message | {"content": BLANK} if is_empty else message
+
+    return layout.map(rewrite)
 
 
 def join_parts(layout: Layout) -> Layout:

@@ -8,7 +8,7 @@ from typing import Any
 
 from forebay.text.content import as_string, join_contents
 from forebay.text.dialects import short_id
-from forebay.text.layout import Layout, add_instructions, as_user, enclose
+from forebay.text.layout import BLANK, Layout, add_instructions, as_user, enclose
 from forebay.text.messages import Message, is_named_call, without_thought
 from forebay.text.strings import replace_surrogates
 
@@ -95,12 +95,12 @@ def one_call_per_turn(layout: Layout) -> Layout:
     return layout.with_messages(messages)
 
 
-def reply_between_result_and_user(layout: Layout) -> Layout:
-    """For templates that refuse a user's message right after a result, as Mistral's do. Some refuse an empty reply."""
+def reply_before_user(layout: Layout) -> Layout:
+    """For templates that refuse a user's message right after a call or a result, as Mistral's do."""
     messages: list[Message] = []
     for message in layout.messages:
-        if messages and messages[-1]["role"] == "tool" and message["role"] == "user":
-            messages.append({"role": "assistant", "content": " "})
+        if message["role"] == "user" and messages and (messages[-1]["role"] == "tool" or "tool_calls" in messages[-1]):
+            messages.append({"role": "assistant", "content": BLANK})
         messages.append(message)
     return layout.with_messages(messages)
 
