@@ -19,7 +19,7 @@ VALID = {
 }
 OUT_OF_RANGE = {
     "n": [0, 129, 1.5, True],
-    "max_tokens": [0, -1, "2"],
+    "max_tokens": [0, -2, "2"],
     "min_tokens": [-1, 3],
     "temperature": [-0.1, float("nan"), float("inf"), 10**400, "hot"],
     "top_p": [-0.1, 1.1],
@@ -30,7 +30,7 @@ OUT_OF_RANGE = {
     "frequency_penalty": [2.1],
     "presence_penalty": [-2.1],
     "logit_bias": [{VOCAB: 1}, {-1: 1}, {"cat": 1}, {5: "a"}, [1], dict.fromkeys(range(1025), 1)],
-    "stop": [[""], 5, ["a"] * 65, "a" * 1025],
+    "stop": [5, ["a"] * 65, "a" * 1025],
     "stop_token_ids": [[VOCAB], [-1]],
     "logprobs": [21, -1, "yes"],
     "prompt_logprobs": [21],

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from forebay.doors.openai.requests import UNIMPLEMENTED, ChatCompletion, Completion
+from forebay.doors.openai.requests import NO_LIMIT, UNIMPLEMENTED, ChatCompletion, Completion
 from forebay.doors.openai.response_requests import CreateResponse
 from forebay.errors import InvalidRequest
 from tests.support.server import HELLO
@@ -24,7 +24,10 @@ def sampling(kind, fields):
     ("fields", "meant"),
     [
         ({"n_predict": 5}, {"max_tokens": 5}),
-        ({"n_predict": -1}, {}),
+        ({"n_predict": -1}, {"max_tokens": NO_LIMIT}),
+        ({"max_tokens": -1}, {"max_tokens": NO_LIMIT}),
+        ({"n_predict": -1, "max_tokens": 5}, {"max_tokens": 5}),
+        ({"stop": ["", "a"]}, {"stop": "a"}),
         ({"do_sample": False, "temperature": 0}, {"temperature": 0}),
         ({"max_new_tokens": 5, "max_tokens": 9}, {"max_tokens": 5}),
         ({"max_output_tokens": 5}, {"max_tokens": 5}),

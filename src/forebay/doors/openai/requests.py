@@ -1,5 +1,6 @@
 """Request bodies, and their translation. Null is the same as leaving a field out, and unknown fields are ignored."""
 
+import sys
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,6 +14,7 @@ from forebay.serving.sampling import FullSampling, Sampling
 from forebay.text.messages import Message, Turn, as_messages
 from forebay.text.tools import Choice, read_tools
 
+NO_LIMIT = sys.maxsize
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 Schema = dict[str, Any] | bool | str
 Constraints = dict[str, tuple[str, object]]
@@ -315,8 +317,8 @@ class Generate(Prompted, kw_only=True):
         settings: dict[str, Any] = {name: getattr(self, name, None) for name in _SAMPLING_FIELDS}
         settings |= self.settings() | {"include_stop_token_in_output": self.include_stop_str_in_output}
         settings["max_tokens"] = self._token_limit()
-        if isinstance(self.stop, str):
-            settings["stop"] = [self.stop] if self.stop else []
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        settings["stop"] = [stop for stop in stops if stop]  # A form's blank field is sent as an empty string.
         self._apply_synonyms(settings)
         penalized = settings["repetition_penalty"] not in (None, 1) or self.frequency_penalty or self.presence_penalty
         if penalized and self.repeat_last_n not in (None, -1):
@@ -345,8 +347,10 @@ class Generate(Prompted, kw_only=True):
         """The lowest of the limits that are given, except that max_completion_tokens replaces max_tokens."""
         standard = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         limits = {name: getattr(self, name) for name in (standard, "max_output_tokens", "max_new_tokens")}
-        if self.n_predict is not None and self.n_predict >= 0:  # A negative n_predict means no limit.
-            limits["n_predict"] = self.n_predict
+        if self.n_predict is not None:
+            limits["n_predict"] = self.n_predict if self.n_predict >= 0 else NO_LIMIT
+        if limits.get("max_tokens") == -1:  # As the clients of LM Studio and llama.cpp write it.
+            limits["max_tokens"] = NO_LIMIT
         for name, limit in limits.items():
             if limit == 0 and not self.echo:
                 raise InvalidRequest(f"{name} must be at least 1, unless a completion has echo set.", name)
