@@ -102,6 +102,17 @@ async def test_a_client_that_holds_much_leaves_room_for_others_and_waits_behind_
     small.release()
 
 
+@in_loop
+async def test_a_clients_small_charges_never_delay_its_large_one():
+    account = Ledger({"a": 800}, 8 * MIB, Pool(), lambda: 0)["a"]
+    first = await account.reserve(300, client=1)
+    large, *_small = (asyncio.create_task(account.reserve(size, client=1)) for size in (600, 50, 50, 50, 50))
+    await settle()
+    first.release()
+    await settle()
+    assert large.done()
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_random_work_never_passes_the_total_and_leaves_nothing(seed):
     async def run():

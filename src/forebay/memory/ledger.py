@@ -142,7 +142,7 @@ class Account:
                 turn.set_result(None)
             elif spare is None:
                 later = sum(held.size for held in self._held if held.ticket > charge.ticket)
-                spare = self.limit - charge.size - later
+                spare = self._limit_for(charge.client) - charge.size - later
 
 
 class Ledger:
