@@ -94,6 +94,43 @@ def test_requests_of_one_size_from_one_client_never_displace_each_other():
     assert engine.scheduler.preemptions == 0
 
 
+@pytest.mark.parametrize("limit", [{"most_running": 8, "pages": 200}, {"most_running": 64, "pages": 130}])
+@pytest.mark.parametrize("clients", [1, 2])
+def test_an_overloaded_engine_computes_a_prompt_once_for_all_its_choices(limit, clients):
+    engine, backend = simulate(**limit)
+    requests = [
+        Submit(id, text(160, id // 4), 6 + id % 7, Sampler(seed=id), client=id // 4 % clients, group=id // 4 * 4)
+        for id in range(64)
+    ]
+    updates = complete(engine, requests)
+    assert [answer(updates[request.id]) for request in requests] == [expected(request) for request in requests]
+    assert backend.computed <= 1.25 * (16 * 160 + sum(request.max_tokens for request in requests))
+
+
+def test_a_short_request_displaces_one_of_a_long_prompts_choices():
+    engine, _ = busy([Submit(id, text(160, 0), 2000, group=0) for id in range(8)], most_running=8)
+    engine.apply(Submit(SMALL, text(15, SMALL), 8))
+    assert steps_until(engine, SMALL) == 8
+
+
+def test_a_priority_below_zero_does_not_take_another_clients_pages():
+    engine, _ = simulate(pages=12)
+    requests = [Submit(0, text(8, 0), 30), Submit(1, text(8, 1), 30, client=1, priority=-5)]
+    updates = []
+    for request in requests:
+        engine.apply(request)
+    while not engine.idle:
+        updates += engine.step()
+    assert [update.id for update in updates if update.finish] == [0, 1]
+
+
+def test_lockstep_displaces_nothing():
+    engine, _ = simulate(pages=20, lockstep=True)
+    prompts = [(40, 1), (8, 0), (40, 0), (1, 1), (20, 0), (1, 0)]
+    complete(engine, [Submit(id, text(size, id), 1, client=client) for id, (size, client) in enumerate(prompts)])
+    assert engine.scheduler.preemptions == 0
+
+
 def test_a_priority_above_zero_gives_way_to_other_clients():
     engine, _ = simulate(most_running=1)
     requests = [Submit(id, [0], 2, client=id, priority=priority) for id, priority in enumerate([3, 0, -5])]

@@ -18,6 +18,12 @@ from forebay.engine.sequence import Sequence
 
 MAX_OVERTAKES = 32
 """After this many others have been admitted ahead of a waiting sequence, no more are."""
+MAX_TOGETHER = 32
+"""Up to this many choices of a long prompt run together. One that ran later might have to compute the prompt again."""
+LONG_PROMPT = 128
+"""Tokens."""
+SHORTER_FACTOR = 8
+"""Among one client's requests, such choices give way only to a sequence that is this many times shorter."""
 _RANK = attrgetter("rank")
 _ARRIVAL = attrgetter("arrival")
 _ORDER = attrgetter("order")
@@ -60,6 +66,8 @@ class FairQueue:
         self._by_age: list[Sequence] = []
         self._turns = count()
         self._overtakes = 0
+        self._followers: dict[_Request, int] = {}
+        """For each request whose next sequence may follow out of turn, how many more may."""
 
     def __len__(self) -> int:
         return len(self._by_age)
@@ -79,7 +87,12 @@ class FairQueue:
 
     def remove(self, sequence: Sequence) -> None:
         request = self._requests[sequence.group]
+        was_running = sequence in request.running
         self._move(sequence)
+        if not request.waiting:
+            self._followers.pop(request, None)
+        elif was_running and len(request.running) + len(request.waiting) < MAX_TOGETHER:
+            self._let_follow(sequence, len(request.waiting))  # Preempted choices resume while the prompt is cached.
         if not (request.running or request.waiting):
             del self._requests[sequence.group]
             request.client.requests -= 1
@@ -87,11 +100,15 @@ class FairQueue:
                 del self._clients[sequence.request.client]
 
     def preempt(self, sequence: Sequence) -> None:
+        self._followers.pop(self._requests[sequence.group], None)
         self._move(sequence, waiting=True)
 
     def admit(self, sequence: Sequence) -> None:
         oldest = self._by_age[0]
+        request = self._requests[sequence.group]
+        followers = self._followers.pop(request, 0 if request.running else MAX_TOGETHER) - 1
         self._move(sequence, running=True)
+        self._let_follow(sequence, followers)
         self._overtakes = 0 if sequence is oldest else self._overtakes + 1
         if self._overtakes >= MAX_OVERTAKES and not oldest.overdue:
             self._move(oldest)
@@ -107,11 +124,15 @@ class FairQueue:
         queues = [client.queue for client in self._clients.values() if client.queue]
         return (request.waiting[0] for request in heapq.merge(*queues, key=order))
 
+    def followers(self) -> list[Sequence]:
+        """Waiting choices of prompts that have begun to run. By their own turn, the prompt's KV may be evicted."""
+        return [request.waiting[0] for request in self._followers]
+
     def has_running(self, sequence: Sequence) -> bool:
         """Whether any sequence of the same request is running."""
         return bool(self._requests[sequence.group].running)
 
-    def victim(self, claimant: Sequence, size: Callable[[Sequence], int], need: int, assured: int) -> Sequence | None:
+    def victim(self, claimant: Sequence, size: Callable[[Sequence], float], need: int, assured: int) -> Sequence | None:
         """A running sequence that should give way to the claimant, whose share would grow by `need`.
 
         `size` measures the contested resource: places or pages. The victim's client, or else its request, must keep
@@ -119,7 +140,7 @@ class FairQueue:
         already runs `assured` sequences displaces nothing more, which limits how many streams one arrival can pause.
         """
 
-        def held(party: _Client | _Request) -> int:
+        def held(party: _Client | _Request) -> float:
             return sum(map(size, party.running))
 
         def expendability(sequence: Sequence) -> tuple[int, int, tuple[bool, int, int]]:
@@ -133,7 +154,9 @@ class FairQueue:
                 continue
             for other in sorted((other for other in others if len(other.running) > 1), key=held, reverse=True):
                 victim = max(other.running, key=expendability)
-                if held(other) - size(victim) >= held(own) + need and may_precede(claimant, victim):
+                if held(other) - size(victim) < held(own) + need or not may_precede(claimant, victim):
+                    continue
+                if not (isinstance(other, _Request) and _stays_together(other, victim, claimant)):
                     return victim
         return None
 
@@ -174,6 +197,11 @@ class FairQueue:
         """The sequence had the first claim on a step, so its client now goes last."""
         self._requests[sequence.group].client.prefill_turn = next(self._turns)
 
+    def _let_follow(self, sequence: Sequence, followers: int) -> None:
+        request = self._requests[sequence.group]
+        if followers > 0 and request.waiting and _share_long_prompt(sequence, request.waiting[0]):
+            self._followers[request] = followers
+
     def _move(self, sequence: Sequence, *, waiting: bool = False, running: bool = False) -> None:
         """Take the sequence from wherever it is, and make it wait, or run, or neither."""
         request = self._requests[sequence.group]
@@ -207,6 +235,19 @@ def may_precede(sequence: Sequence, other: Sequence) -> bool:
     if sequence.request.client == other.request.client:
         return sequence.request.priority <= other.request.priority
     return sequence.request.priority <= max(0, other.request.priority)
+
+
+def _share_long_prompt(sequence: Sequence, other: Sequence) -> bool:
+    return len(sequence.request.prompt) >= LONG_PROMPT and sequence.request.prompt == other.request.prompt
+
+
+def _stays_together(request: _Request, victim: Sequence, claimant: Sequence) -> bool:
+    """Whether the victim stays with its request's other choices, although the claimant's request holds less."""
+    if len(request.running) > MAX_TOGETHER or claimant.request.priority < victim.request.priority:
+        return False
+    if SHORTER_FACTOR * len(claimant.tokens) <= len(victim.request.prompt):
+        return False
+    return any(_share_long_prompt(victim, other) for other in request.running if other is not victim)
 
 
 def _rounds(sequences: list[Sequence], party: Callable[[Sequence], Hashable]) -> dict[Sequence, int]:

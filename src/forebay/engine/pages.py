@@ -7,6 +7,7 @@ start, and whichever of them has its turn fills the next slots for all. No fille
 Every page is held, or idle (cached, evicted oldest first), or blank, or has never been touched.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,11 @@ class PagePool:
     def count_held(self, keys: Iterable[bytes]) -> int:
         """How many of these pages could be claimed at no cost, since somebody holds them already."""
         return sum(key in self._by_key and self._by_key[key] not in self._idle for key in keys)
+
+    def share(self, numbers: Sequence[int]) -> float:
+        """About how many of a sequence's pages it answers for, if its shared prefix is divided among the holders."""
+        shared = bisect_left(numbers, True, key=lambda number: self._touched[number].holders == 1)
+        return len(numbers) - shared + (shared / self._touched[numbers[shared - 1]].holders if shared else 0)
 
     def claim(self, key: bytes | None = None) -> int:
         """Hold the page with this key, or else an empty one. The caller has checked `available`."""

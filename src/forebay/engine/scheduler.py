@@ -104,7 +104,7 @@ class Scheduler:
         self._displacement_due = False
         self._grow()
         if not (self._lockstep and self.running):
-            while self.waiting and self._admit_one():
+            while self.waiting and (self._admit_follower() or self._admit_one()):
                 pass
         decodes, prompts = [], []
         for sequence in self.running.values():
@@ -184,8 +184,9 @@ class Scheduler:
 
     def _preempt_last(self) -> None:
         """Free the pages of the last in the ranking, unless another client or request holds far more."""
-        last = max(self.running.values(), key=lambda s: s.rank)
-        victim = self.waiting.victim(last, _pages, 0, self._most_running) or last
+        client = max(self.running.values(), key=_rank_between_clients).request.client
+        last = max((s for s in self.running.values() if s.request.client == client), key=lambda s: s.rank)
+        victim = self.waiting.victim(last, self._pages, 0, self._most_running) or last
         victim.overdue |= victim.preemptions + 1 >= MOST_PREEMPTIONS
         self._preempt(victim)
 
@@ -203,13 +204,18 @@ class Scheduler:
         if sequence.guide:  # The memory of its matcher is planned with its pages.
             sequence.guide.release()
 
+    def _admit_follower(self) -> bool:
+        """Choices that run together compute their prompt once."""
+        followers = self.waiting.followers() if self._policy.preempts else []
+        return any(self._admit(sequence, may_displace=False) for sequence in followers[:MAX_CANDIDATES])
+
     def _admit_one(self) -> bool:
         """A new request may pass those that do not fit yet, but only so often, or a large one could wait for ever."""
         passed: list[Sequence] = []
         for sequence in list(islice(self.waiting.candidates(), MAX_CANDIDATES)):
             stalled = not self.waiting.has_running(sequence)
             may_pass = stalled and not sequence.preemptions and all(may_precede(sequence, other) for other in passed)
-            if (may_pass or not passed) and self._admit(sequence):
+            if (may_pass or not passed) and self._admit(sequence, may_displace=not self._lockstep):
                 for other in passed:
                     other.passed += 1
                 return True
@@ -218,15 +224,15 @@ class Scheduler:
             passed.append(sequence)
         return False
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _admit(self, sequence: Sequence, may_displace: bool) -> bool:
         """Give it a place and its pages, displacing sequences that hold more than a fair share if it must."""
-        if len(self.running) >= self._most_running and not self._displace(sequence, _places, 1):
+        if len(self.running) >= self._most_running and not (may_displace and self._displace(sequence, _places, 1)):
             return False
         size = self.pool.page_tokens
         pages = len(self.pool.span(0, len(sequence.tokens)))
         keys = [sequence.key(index, size) for index in range(sequence.skippable // size)]
         while not self._policy.admits(self.pool, self.running.values(), sequence, pages - self.pool.count_held(keys)):
-            if not self._displace(sequence, _pages, pages):
+            if not (may_displace and self._displace(sequence, self._pages, pages)):
                 return False
         self.waiting.admit(sequence)
         self.running[sequence.request.id] = sequence
@@ -234,7 +240,7 @@ class Scheduler:
         sequence.admitted_at = sequence.admitted_at or time.monotonic()
         return True
 
-    def _displace(self, claimant: Sequence, size: Callable[[Sequence], int], need: int) -> bool:
+    def _displace(self, claimant: Sequence, size: Callable[[Sequence], float], need: int) -> bool:
         assured = max(1, self._most_running // ASSURED_FRACTION)
         victim = self.waiting.victim(claimant, size, need, assured) if self._policy.preempts else None
         if victim is None:
@@ -244,6 +250,9 @@ class Scheduler:
             return False
         self._preempt(victim)
         return True
+
+    def _pages(self, sequence: Sequence) -> float:
+        return self.pool.share(sequence.pages)
 
     def _catch_up(self, sequence: Sequence) -> None:
         """Skip the tokens that the cache, or a sequence sharing its pages, has already computed."""
@@ -326,9 +335,10 @@ class Scheduler:
         return [oldest, *(s for s in prompts if s is not oldest)]
 
 
+def _rank_between_clients(sequence: Sequence) -> tuple[bool, int, int]:
+    on_time, priority, arrival = sequence.rank
+    return on_time, max(0, priority), arrival
+
+
 def _places(_: Sequence) -> int:
     return 1
-
-
-def _pages(sequence: Sequence) -> int:
-    return len(sequence.pages)
