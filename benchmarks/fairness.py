@@ -32,7 +32,7 @@ TRIES = 2
 TRY_SECONDS = 5
 AMBIGUOUS = "start: e\ne: e e | e e e | e e e e | e e e e e | /[^\\n]/ | "
 PASSAGE = "Passage {}: the mill stood below the weir, where the river ran wide and slow. "
-BUSY = re.compile(r'^(?:vllm:num_requests_\S*|forebay:memory_used_bytes{account="parsing"\S*) (\S+)', re.MULTILINE)
+BUSY = re.compile(r'^forebay:memory_used_bytes{account="(?:parsing|queue)"\S* (\S+)', re.MULTILINE)
 Body = dict[str, Any]
 
 
