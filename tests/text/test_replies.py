@@ -159,7 +159,8 @@ def test_a_template_that_knows_nothing_of_tools_gets_them_as_text():
     assert after == "<tool_response>\nR0\n</tool_response>\n\n<tool_response>\nR1\n</tool_response>\n\nHi"
     assert BARE.render(chat, template=plain) == f"[user]Hi[assistant]{turn}[tool]R0[tool]R1[user]Hi"
     listing = BARE.render(chat, template="{{ xml_tools | length }}<|tool_call|>" + plain, tools=offer)
-    assert listing.startswith(f"2<|tool_call|>[user]Hi[assistant]So.\n\n{written(TEMPLATES['granite'], CALLS)}[user]")
+    calls = written(TEMPLATES["granite"], CALLS)
+    assert listing == f"2<|tool_call|>[user]Hi[assistant]So.\n\n{calls}[tool]R0[tool]R1[user]Hi"
 
 
 def test_mistral_gets_ids_of_its_own_kind():
