@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import select
 import socket
 from dataclasses import dataclass
 from typing import Any
@@ -71,14 +72,21 @@ class Clients:
                 return "closed with no answer"
             parser.feed_data(data)
             if request.unread and parser.get_status_code() == 200:
-                while not link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                    await asyncio.sleep(0.5)
-                return DROPPED
+                return await _wait_for_end(link)
         if (status := parser.get_status_code()) != 200:
             return REFUSED if status == 429 and b"rate_limit_error" in answer.body else f"status {status}"
         # The id, the time and the count of cached tokens may differ.
         start, end = answer.body.find(b'"choices"'), answer.body.rfind(b',"prompt_tokens_details"')
         return hashlib.sha256(memoryview(answer.body)[max(start, 0) : end]).hexdigest()
+
+
+async def _wait_for_end(link: socket.socket) -> str:
+    """Without reading. The server resets a connection whose output is stuck, and closes one whose answer has left."""
+    ends = select.poll()
+    ends.register(link, select.POLLRDHUP)
+    while not ends.poll(0):
+        await asyncio.sleep(0.5)
+    return DROPPED if link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) else "closed without a reset"
 
 
 class _Answer:
