@@ -38,6 +38,8 @@ class Clients:
         if request.path.startswith("/"):
             with socket.socket() as link:
                 link.setblocking(False)
+                if request.unread:  # Linux would otherwise grow the buffer until it held the whole answer.
+                    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
                 return await self._post(link, request)
         channel = self._channel() if request.alone else self._shared
         try:
