@@ -83,7 +83,8 @@ class Throughput:
             exported = peers.openvino_model(table.model, "fp16" if table.weights == "16" else "int8")
             self._contestants.append(engines.openvino(peers, exported, workloads))
             self._versions[OPENVINO] = peers.openvino_version()
-            llama_servers.append(peers.llama_server())
+            if not arguments.without_llama_cpp:
+                llama_servers.append(peers.llama_server())
         else:
             self._model = str(gguf)
             llama_servers = llama_servers or [peers.llama_server()]
@@ -158,6 +159,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables, help="these run in the order given")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add_peer_arguments(parser)
+    parser.add_argument("--without-llama-cpp", action="store_true", help="leave it out of the 16- and 8-bit tables")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every round's figures here")
     arguments = parser.parse_args()
     if arguments.json and not arguments.json.parent.is_dir():
