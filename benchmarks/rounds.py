@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from benchmarks import engines, report
@@ -33,11 +33,12 @@ def compare(
 ) -> list[Outcome]:
     """Compares Forebay, serving `model`, with the best of the peers in each case."""
     ours = engines.forebay(model, f"--quantize={quantize}").default()
-    outcomes = []
+    measured = []
     with closing(Engines()) as running:
         estimates = best_settings(running, peers, cases)
         running.close()
-        limits = Limits.measure(open_loader(model, BenchedOptions(device="cpu", quantize=quantize))[0])
+        loader = open_loader(model, BenchedOptions(device="cpu", quantize=quantize))[0]
+        probes = [Limits.measure(loader)]
         for case in cases:
             running.keep_only([ours, *(each.setting for each in estimates[case])])
             results = run_rounds(running, case, ours, estimates[case], rounds)
@@ -45,8 +46,18 @@ def compare(
             best = max(rates.keys() - {ours}, key=lambda setting: median(rates[setting]))
             row = Comparison(f"{title}, {case.name}: tokens/s", str(best), rates[ours], rates[best], case.target)
             report.progress(" ".join(row.cells()))
-            outcomes.append(Outcome(case, row, limits, {str(setting): own for setting, own in results.items()}))
-    return outcomes
+            measured.append((case, row, {str(setting): own for setting, own in results.items()}))
+            probes.append(Limits.measure(loader))
+    return [Outcome(case, row, _highest(probes), figures) for case, row, figures in measured]
+
+
+def _highest(probes: Sequence[Limits]) -> Limits:
+    """Returns the best rates of all the probes. One probe alone may fall in a moment when a shared host is slow."""
+    machine = probes[0].machine._replace(
+        bytes_per_second=max(each.machine.bytes_per_second for each in probes),
+        operations_per_second=max(each.machine.operations_per_second for each in probes),
+    )
+    return replace(probes[0], machine=machine)
 
 
 def run_rounds(
