@@ -1,6 +1,6 @@
 """The interface between the engine and a device: a step's chunks go in, and tokens come back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
@@ -88,6 +88,44 @@ class Chunk:
     The positions are above `start` and rise strictly. With recurrent layers there is always a last one, at `end`, and
     only that one may name the pages in `state`. Other pages may hold anything beforehand.
     """
+    encoder_table: Sequence[int] = ()
+    """The `table` of an input that has been encoded, at the latest in this step. Cross-attention only reads it."""
+    encoder_length: int = 0
+    """The number of tokens in that input."""
+
+
+@dataclass(frozen=True, slots=True)
+class EncoderChunk:
+    """A request to do a part of the work of encoding one input of an encoder-decoder.
+
+    The encoder makes `CostModel.encoder_passes` passes over the input. The unit of its work is a tile: one pass over
+    the tokens of one page. Tiles are numbered pass by pass, and must be computed once each, in that order. They may be
+    divided among steps in any way, which changes no bits, and they do not count against `Backend.step_tokens`.
+    """
+
+    tokens: Sequence[int]
+    """The whole input."""
+    table: Sequence[int]
+    """One page for every `page_tokens` of the input. The pages may hold anything before the first tile.
+
+    They hold the encoder's unfinished work between steps, and after the last tile the KV that cross-attention reads.
+    """
+    start: int
+    end: int
+    """The chunk is the tiles from `start` up to `end`, of len(table) * encoder_passes in all."""
+    embedded_positions: Sequence[int] = ()
+    embeddings: bytes = b""
+    """As in `Chunk`, for the whole input and with rising positions. Only the first pass reads them."""
+    lora: int | None = None
+
+
+def tile_spans(length: int, page_tokens: int, start: int, end: int) -> Iterator[tuple[int, range]]:
+    """Yield each pass that some of these tiles belong to, with the positions of the input that they cover in it."""
+    pages = -(-length // page_tokens)
+    for index in range(start // pages, -(-end // pages)):
+        first = max(start - index * pages, 0)
+        stop = end - index * pages
+        yield index, range(first * page_tokens, min(stop * page_tokens, length))
 
 
 @dataclass(slots=True)
@@ -131,6 +169,10 @@ class CostModel:
     """Each chance that a token chooses a given expert, with the share of a token's weights that such experts hold."""
     state_time: float = 0
     """The time to write one recurrent state, as a share of the time to read one token's weights at a byte each."""
+    encoder: tuple[tuple[float, float], ...] = ()
+    """For each pass of an encoder-decoder's encoder, the cost of one token and that of its attending to one token."""
+    cross_attention: float = 0
+    """The cost of attending to one token of the encoder's input, in all the decoder's layers."""
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -144,7 +186,22 @@ class CostModel:
             causal=model.causal,
             experts=tuple(trace.expert_reads.items()),
             state_time=4 * sum(scan.state_size for scan in trace.body.scans) / trace.weights_read,
+            encoder=trace.encoder_costs,
+            cross_attention=trace.cross_attention_cost,
         )
+
+    @property
+    def encoder_passes(self) -> int:
+        """The number of passes that `EncoderChunk` describes, or 0 if the model is not an encoder-decoder."""
+        return len(self.encoder)
+
+    def encoding(self, length: int, page_tokens: int, start: int, end: int) -> float:
+        """Return the cost of the tiles from `start` up to `end`, for an encoder's input of `length` tokens."""
+        work = 0.0
+        for index, positions in tile_spans(length, page_tokens, start, end):
+            weights, attention = self.encoder[index]
+            work += len(positions) * (weights + attention * length)
+        return work
 
     def reading(self, tokens: float) -> float:
         """Return how many weights a step of so many tokens reads, where a step of one token reads 1.
@@ -157,10 +214,10 @@ class CostModel:
             reading += share * (touched / chance - 1)
         return reading
 
-    def work(self, start: int, count: int, logit_rows: int) -> float:
+    def work(self, start: int, count: int, logit_rows: int, encoder_length: int = 0) -> float:
         """Return the cost of computing `count` tokens of one sequence from position `start`."""
         end = start + count
-        work = count + self.logits * logit_rows
+        work = count * (1 + self.cross_attention * encoder_length) + self.logits * logit_rows
         work += self.attention * count * (start + count / 2 if self.causal else end)
         for window, cost in self.windows:
             work += cost * (_attended(end, window) - _attended(start, window))
@@ -201,6 +258,13 @@ class Backend(Protocol):
 
     def submit(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> Collect:
         """Start a step. Steps run in order. If `timings` is given, collecting adds every operation's time to it."""
+        ...
+
+    def encode(self, chunks: Sequence[EncoderChunk]) -> None:
+        """Add the encoder's work to the front of the next step that is submitted, which may then have no chunks.
+
+        An input has at most one chunk in a step.
+        """
         ...
 
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:

@@ -19,7 +19,9 @@ class Shape:
     vocab: int
     hidden: int
     context: int
-    """The most tokens in one sequence."""
+    """The most tokens in one sequence. In an encoder-decoder, each of the two stacks can take so many."""
+    decoder_start: int | None = None
+    """The token with which an encoder-decoder's decoder begins. Other models have None."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,16 @@ class SelfAttention:
 
     def finish(self, ops: Ops[T], begun: tuple[T, ...], residual: T | None) -> T:
         return ops.linear(begun[0], self.last, residual)
+
+
+@dataclass(frozen=True)
+class CrossAttention(SelfAttention):
+    """Attention over an encoder's input. `first` projects only to queries, since the encoder has written the KV."""
+
+    @property
+    def mixes_tokens(self) -> bool:
+        """The last layer's could wait for the head, but a second plan of attention would cost more than that saves."""
+        return True
 
 
 @dataclass(frozen=True)
@@ -162,8 +174,60 @@ Block = tuple[Residual, ...]
 
 
 @dataclass(frozen=True)
+class KvProjection:
+    """Writes the KV that `attention` reads. `linear` projects to the keys and then the values."""
+
+    norm: Norm | None
+    linear: Linear
+    attention: Attention
+
+    def __call__(self, ops: Ops[T], h: T) -> None:
+        ops.write_kv(ops.linear(h, self.linear, norm=self.norm), self.attention)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """A stack whose attention sees the whole input, and which ends by writing the KV of a decoder's cross-attention.
+
+    It runs as a series of passes. Within a pass no token depends on another, so a pass can be cut anywhere, and only
+    the hidden state and the KV go from one pass to the next. The first pass embeds the tokens. Each of the following
+    runs one block, whose attention reads the KV that the pass before wrote. The last writes cross-attention's KV.
+    """
+
+    embedding: InputEmbedding
+    projections: tuple[KvProjection, ...]
+    """The keys and values of each block. Neighbouring blocks must differ in `Attention.layer`."""
+    blocks: tuple[Block, ...]
+    norm: Norm | None
+    outputs: tuple[KvProjection, ...]
+    """The keys and values of each of the decoder's layers."""
+
+    @property
+    def passes(self) -> int:
+        return len(self.blocks) + 2
+
+    def first_pass(self, ops: Ops[T]) -> T:
+        h = self.embedding(ops)
+        self.projections[0](ops, h)
+        return h
+
+    def later_pass(self, ops: Ops[T], index: int, h: T) -> T:
+        """Takes the hidden state that the pass before returned. Nothing reads the result of the last."""
+        if index > len(self.blocks):
+            h = ops.norm(h, self.norm) if self.norm else h
+            for projection in self.outputs:
+                projection(ops, h)
+            return h
+        for residual in self.blocks[index - 1]:
+            h = residual(ops, h)
+        if index < len(self.blocks):
+            self.projections[index](ops, h)
+        return h
+
+
+@dataclass(frozen=True)
 class LanguageHead:
-    norm: Norm
+    norm: Norm | None
     output: Linear
 
     def __call__(self, ops: Ops[T], h: T) -> T:
@@ -177,6 +241,8 @@ class Model:
     per_layer_embedding: PerLayerEmbedding | None = None
     blocks: tuple[Block, ...]
     head: LanguageHead | PoolingHead
+    encoder: Encoder | None = None
+    """The encoder of an encoder-decoder. The other fields then describe the decoder."""
     ignored_tensors: tuple[str, ...] = ()
     """The family's patterns for the names of stored tensors that the model does not need."""
 
@@ -222,7 +288,12 @@ class Model:
 
     @cached_property
     def attentions(self) -> tuple[Attention, ...]:
-        return tuple(find_all(self.blocks, Attention))
+        """The layers of attention over the sequence's own tokens."""
+        return tuple(layer for layer in find_all(self.blocks, Attention) if layer not in self.cross_attentions)
+
+    @cached_property
+    def cross_attentions(self) -> tuple[Attention, ...]:
+        return tuple(body.attention for body in find_all(self.blocks, CrossAttention))
 
     @property
     def causal(self) -> bool:
@@ -240,7 +311,9 @@ class Model:
         if isinstance(self.head, PoolingHead):
             return []
         projection = self.per_layer_embedding.projection if self.per_layer_embedding else None
-        return [layer for layer in find_all((projection, self.blocks), Linear) if not layer.weights[0].experts]
+        encoder = (self.encoder.projections, self.encoder.blocks, self.encoder.outputs) if self.encoder else None
+        layers = find_all((projection, self.blocks, encoder), Linear)
+        return [layer for layer in layers if not layer.weights[0].experts]
 
     @property
     def adaptable_weights(self) -> list[Weight]:

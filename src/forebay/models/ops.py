@@ -60,3 +60,7 @@ class Ops(Protocol[T]):
     def attention(self, qkv: T, layer: Attention) -> T:
         """Stores any keys and values, then attends. A row of `qkv` holds the queries, and what `kv_source` adds."""
         ...
+
+    def write_kv(self, kv: T, layer: Attention) -> None:
+        """Stores rows of keys and then values, for a layer whose own input holds only queries."""
+        ...

@@ -1,6 +1,7 @@
 """Runs a model over widths in place of tensors, to learn the sizes and costs that back ends plan with."""
 
 from collections import Counter
+from collections.abc import Iterable
 from math import prod
 
 from forebay.models.experts import Experts
@@ -74,6 +75,9 @@ class ShapeTracer:
         self.attentions.append(layer)
         return layer.heads * layer.head_size
 
+    def write_kv(self, kv: int, layer: Attention) -> None:
+        pass
+
 
 class ModelTrace:
     """The layers of a model's `hidden` method (the body) and of its `logits` method (the head).
@@ -86,6 +90,14 @@ class ModelTrace:
         self.head = ShapeTracer()
         self.hidden_widths = model.hidden(self.body)
         model.logits(self.head, self.hidden_widths)
+        self._cross_attentions = model.cross_attentions
+        self.encoder: list[ShapeTracer] = []
+        """The layers of each pass of an encoder-decoder's encoder."""
+        if model.encoder:
+            self.encoder = [ShapeTracer() for _ in range(model.encoder.passes)]
+            width = model.encoder.first_pass(self.encoder[0])
+            for index in range(1, model.encoder.passes):
+                model.encoder.later_pass(self.encoder[index], index, width)
 
     @property
     def weights_read(self) -> int:
@@ -109,5 +121,21 @@ class ModelTrace:
         """The cost of attending to one token in the body or the head, for each sliding window. None means no window."""
         products: Counter[int | None] = Counter()
         for layer in part.attentions:
-            products[layer.window] += 2 * layer.heads * layer.head_size
+            if layer not in self._cross_attentions:
+                products[layer.window] += _attention_products([layer])
         return {window: count / self.body.products for window, count in products.items()}
+
+    @property
+    def cross_attention_cost(self) -> float:
+        """The cost of attending to one token of the encoder's input, in all the decoder's layers."""
+        return _attention_products(self._cross_attentions) / self.body.products
+
+    @property
+    def encoder_costs(self) -> tuple[tuple[float, float], ...]:
+        """For each of the encoder's passes, the cost of one token and that of its attending to one token."""
+        unit = self.body.products
+        return tuple((part.products / unit, _attention_products(part.attentions) / unit) for part in self.encoder)
+
+
+def _attention_products(layers: Iterable[Attention]) -> int:
+    return sum(2 * layer.heads * layer.head_size for layer in layers)

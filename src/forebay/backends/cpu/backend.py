@@ -22,7 +22,7 @@ from forebay.backends.cpu.weight_cache import fill_or_map
 from forebay.backends.cpu.weights import CpuWeights, OperandChoice
 from forebay.backends.loading import StepWork
 from forebay.backends.page_layout import PageLayout
-from forebay.backends.protocol import Chunk, ChunkOutput, Collect, CostModel, TimedOperation
+from forebay.backends.protocol import Chunk, ChunkOutput, Collect, CostModel, EncoderChunk, TimedOperation
 from forebay.backends.scores import MAX_ALTERNATIVES, record_size
 from forebay.backends.state_layout import min_page_bytes, stateful_layers
 from forebay.backends.step_batch import LogitRow, StepBatch
@@ -159,6 +159,9 @@ class CpuBackend:
         self._workspace.touch()
         matrices = (packed.panels for layer in self._products for packed in self._weights.packed(layer))
         numa.place(matrices, self._threads.helper_ids, numa.divide_threads(self._threads.size))
+
+    def encode(self, chunks: Sequence[EncoderChunk]) -> None:
+        raise NotImplementedError
 
     def submit(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> Collect:
         """The helpers begin the body at once, and the caller's thread joins them when it collects the step."""

@@ -208,6 +208,9 @@ class Forward:
         self.on_launch(f"layer {layer.layer}: gated norm")
         return TorchValue(out)
 
+    def write_kv(self, kv: TorchValue, layer: Attention) -> None:
+        raise NotImplementedError
+
     def attention(self, qkv: TorchValue, layer: Attention) -> TorchValue:
         buffers = self.buffers
         batch = self.batch
