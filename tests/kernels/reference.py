@@ -56,11 +56,11 @@ def stored(x, format):
     return np.rint(x / scale) * scale.astype(float)
 
 
-def attention(q, k, v, scale, window, cap=None, causal=True, sinks=None):
+def attention(q, k, v, scale, window, cap=None, causal=True, sinks=None, bias=0):
     group = q.shape[1] // k.shape[1]
     k, v = (np.repeat(part.astype(float), group, axis=1).transpose(1, 0, 2) for part in (k, v))
     behind = np.arange(len(q))[:, None] - np.arange(len(q))
-    scores = q.transpose(1, 0, 2) @ k.transpose(0, 2, 1) * scale
+    scores = q.transpose(1, 0, 2) @ k.transpose(0, 2, 1) * scale + bias
     scores = cap * np.tanh(scores / cap) if cap else scores
     scores = np.where(((behind >= 0) | (not causal)) & (behind < (window or len(q))), scores, -np.inf)
     if sinks is not None:

@@ -9,7 +9,7 @@ from forebay.backends.cpu.operands import operand
 from forebay.backends.cpu.program import RowCount
 from forebay.backends.cpu.target import PAGE
 from forebay.backends.protocol import Chunk
-from forebay.models.layers import Attention, Rotary
+from forebay.models.layers import Alibi, Attention, RelativeBias, Rotary
 from forebay.models.weights.formats import FLOAT32, INT8, INT16
 from tests.kernels import reference
 from tests.kernels.rig import Rig, page_layout
@@ -30,6 +30,8 @@ class Layer:
     ):
         layout = page_layout(heads, kv_heads, size, window=window, causal=causal)
         self.rig = Rig(layout, format, rounding, planned_threads=threads)
+        if "buckets" in options:
+            options["position_bias"] = RelativeBias(self.rig.arrays.add(options.pop("buckets")), 128, not causal)
         self.layer = Attention(
             layer=2,
             heads=heads,
@@ -135,6 +137,34 @@ def test_sinks_of_any_size_match_the_reference_wherever_the_text_is_cut():
     assert np.array_equal(layer.run([qkv], 90, seed=1)[0], whole)
 
 
+BUCKETS = np.random.default_rng(0).normal(0, 3, (4, 32)).astype(np.float32)
+SLOPES = 0.7, 0.1, 0.02, 0.001
+
+
+def test_alibi_matches_the_reference_wherever_the_text_is_cut():
+    layer = Layer(4, 2, 24, INT16, rounding=True, position_bias=Alibi(SLOPES))
+    qkv = layer.random(600)
+    q, *kv = layer.parts(qkv)
+    q[5] = 0  # Only the bias tells this query's keys apart.
+    bias = np.array(SLOPES)[:, None, None] * np.arange(600)
+    expected = reference.attention(q, *(reference.stored(each, INT16) for each in kv), 24**-0.5, None, bias=bias)
+    [whole] = layer.run([qkv])
+    np.testing.assert_allclose(whole, expected, rtol=0, atol=1e-3)
+    assert np.array_equal(layer.run([qkv], 90, seed=1)[0], whole)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_relative_bias_matches_the_reference(causal):
+    layer = Layer(4, 2, 24, INT16, rounding=True, causal=causal, buckets=BUCKETS)
+    qkv = layer.random(600)
+    q, *kv = layer.parts(qkv)
+    by_offset = BUCKETS[:, layer.layer.position_bias.buckets(600)]
+    bias = by_offset[:, 600 + np.arange(600) - np.arange(600)[:, None]]
+    stored = (reference.stored(each, INT16) for each in kv)
+    expected = reference.attention(q, *stored, 24**-0.5, None, causal=causal, bias=bias)
+    np.testing.assert_allclose(layer.run([qkv])[0], expected, rtol=0, atol=1e-3)
+
+
 def test_a_gate_scales_its_heads_result():
     options = {"format": INT16, "rounding": True, "rotary": Rotary((0.3,) * 4)}
     gated = Layer(4, 2, 24, gated=True, **options)
@@ -198,6 +228,7 @@ def forked(layer, rng):
     [
         (2, 2, 8, {}, INT16, True),
         (3, 1, 40, {"sinks": np.array([-300, 2, 300], np.float32), "cap": 5.0}, INT16, True),
+        (4, 2, 8, {"buckets": BUCKETS}, INT16, True),
         (2, 1, 6, {"window": 1100}, INT8, True),
         (3, 1, 6, {"window": 1100}, FLOAT32, False),
     ],

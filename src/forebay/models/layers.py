@@ -6,7 +6,7 @@ stored, so a model's size and structure are known from its config alone.
 
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
-from math import prod
+from math import log, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -129,6 +129,46 @@ class Rotary:
     magnitude: float = 1.0
 
 
+@dataclass(frozen=True)
+class RelativeBias:
+    """T5's learned bias on scores. Each head has a value for each bucket of offsets.
+
+    An offset is a key's position less its query's. Short distances have a bucket each, and longer ones share buckets
+    that widen exponentially up to `max_distance`. Any greater distance is in the last of them.
+    """
+
+    table: Weight
+    """[heads, buckets]. Checkpoints store it transposed."""
+    max_distance: int
+    bidirectional: bool
+    """Whether keys after the query have the second half of the buckets. Otherwise they are in the first bucket."""
+
+    def bucket(self, offset: int) -> int:
+        buckets = self.table.shape[1] // (2 if self.bidirectional else 1)
+        first = buckets if self.bidirectional and offset > 0 else 0
+        distance = abs(offset) if self.bidirectional else max(0, -offset)
+        exact = buckets // 2
+        if distance < exact:
+            return first + distance
+        # Models are trained with this logarithm in float32, which decides the distances at the edges of buckets.
+        share = np.float32(log(np.float32(distance / exact))) / np.float32(log(self.max_distance / exact))
+        return first + min(exact + int(share * np.float32(buckets - exact)), buckets - 1)
+
+    def buckets(self, reach: int) -> tuple[int, ...]:
+        """Returns the buckets of the offsets from -reach to reach."""
+        return tuple(map(self.bucket, range(-reach, reach + 1)))
+
+
+@dataclass(frozen=True)
+class Alibi:
+    """ALiBi: a score gains its head's slope times the key's position less the query's. It is for causal attention."""
+
+    slopes: tuple[float, ...]
+
+
+PositionBias = RelativeBias | Alibi
+
+
 class KvSource(Enum):
     """Where an attention layer's keys and values come from."""
 
@@ -186,6 +226,8 @@ class Attention:
     sinks: Weight | None = None
     """One logit for each head, which joins the softmax without being scaled, and has no value."""
     query_scaling: QueryScaling | None = None
+    position_bias: PositionBias | None = None
+    """This is added to the scores after `scale`."""
 
     @property
     def head_shape(self) -> HeadShape:
@@ -215,6 +257,8 @@ class Attention:
                 raise ValueError(f"{norm.gain.name} must be one head wide. No back end has a norm across heads.")
         if self.kv_source is KvSource.KEYS_AS_VALUES and self.value_norm_eps is None:
             raise ValueError("Values that are taken from the keys must be normed. The CPU copies them in that norm.")
+        if self.position_bias and self.cap:
+            raise ValueError("Scores can have a position bias or a cap. The CPU's kernel does not apply both.")
 
 
 def name_of(*weights: Weight) -> str:

@@ -6,10 +6,10 @@ from numpy.typing import NDArray
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.batch import CpuBatch
 from forebay.backends.cpu.kv import CpuKvCache
-from forebay.backends.cpu.program import Grid, Program, RowCount
+from forebay.backends.cpu.program import Argument, Grid, Program, RowCount
 from forebay.backends.cpu.target import PAGE, QUERY_ROWS, SPAN, SPAN_STRIDE, host
 from forebay.backends.cpu.weights import CpuWeights
-from forebay.models.layers import Attention, Rotary
+from forebay.models.layers import Alibi, Attention, PositionBias, Rotary
 
 NO_WINDOW = 1 << 30
 """This window is wider than any context, and still fits the 32-bit lanes that masks are computed in."""
@@ -29,6 +29,7 @@ class AttentionRecorder:
         self._workspace = workspace
         self._max_rows = max_rows
         self._cos_sin: dict[Rotary, Rows] = {}
+        self._biases: dict[PositionBias, dict[str, Argument]] = {}
 
     def record(self, qkv: Rows, values: Rows, layer: Attention, out: Rows) -> None:
         """Record `Ops.attention` after its norms. `values` has the stride of `qkv`, and is usually a part of it."""
@@ -91,8 +92,29 @@ class AttentionRecorder:
                 window=window,
                 out=out,
                 out_stride=out.shape[1],
+                **self._bias(layer),
                 **common,
             )
+
+    def _bias(self, layer: Attention) -> dict[str, Argument]:
+        """Return a position bias as a table by head and offset, and the slopes with which it goes on past its ends.
+
+        The table ends with a whole vector of offsets over which the bias already follows those slopes.
+        """
+        bias = layer.position_bias
+        if not bias:
+            return {"bias_reach": 0, "biases": 0, "slopes": 0}
+        if bias not in self._biases:
+            reach = host().panel
+            if isinstance(bias, Alibi):
+                slopes = np.array(bias.slopes, np.float32)
+                table = np.outer(slopes, np.arange(-reach, reach + 1, dtype=np.float32))
+            else:
+                reach += bias.max_distance
+                slopes = np.zeros(layer.heads, np.float32)
+                table = self._weights.gathered(bias.table, bias.buckets(reach))
+            self._biases[bias] = {"bias_reach": reach, "biases": table, "slopes": slopes}
+        return self._biases[bias]
 
     def _angles(self, rotary: Rotary) -> Rows:
         """Return each token's cosines and sines, which are computed once for all layers with the same frequencies."""

@@ -76,6 +76,8 @@ class _Fill:
     operand: Operand | None = None
     """A vector has no operand."""
     orders: NDArray[np.int64] | None = None
+    columns: tuple[int, ...] | None = None
+    """If this is set, only these of the tensor's columns are kept, in this order."""
 
     def by_expert(self) -> list[tuple[Weight, NDArray[Any]]]:
         """Return what is read at once, with its place: each of the tensor's experts, or else all of it."""
@@ -110,6 +112,12 @@ class CpuWeights:
         """Set aside a small tensor as float32, with its last axis first and each row padded like a `vector`."""
         values = self.arena.zeros((tensor.shape[-1], host().padded(prod(tensor.shape[:-1]))))
         self._fills.append(_Fill(tensor, values.T))
+        return values
+
+    def gathered(self, tensor: Weight, columns: tuple[int, ...]) -> NDArray[np.float32]:
+        """Set aside some columns of a small matrix as float32, without padding. A column may be named several times."""
+        values = self.arena.zeros((tensor.shape[0], len(columns)))
+        self._fills.append(_Fill(tensor, values, columns=columns))
         return values
 
     def packed(self, layer: Linear) -> list[PackedWeights]:
@@ -148,7 +156,10 @@ class CpuWeights:
     @property
     def layout(self) -> object:
         """A description that, with the checkpoint and the code, decides every byte of the arena."""
-        return [(fill.tensor, fill.operand, self.arena.offset(fill.out), fill.out.strides) for fill in self._fills]
+        return [
+            (fill.tensor, fill.operand, fill.columns, self.arena.offset(fill.out), fill.out.strides)
+            for fill in self._fills
+        ]
 
     def loading_peak(self, threads: int) -> int:
         """Return the most memory that loading takes: the arena filled so far, and what each thread reads and copies."""
@@ -173,7 +184,9 @@ class CpuWeights:
         count = min(threads.size, packing.MAX_THREADS)
         with reusing_blocks(), ThreadPoolExecutor(count, "loading") as workers:
             for fill in self._in_order():
-                if not fill.operand:
+                if fill.columns:
+                    fill.out[:] = np.asarray(self._checkpoint.read(fill.tensor)[:], np.float32)[:, fill.columns]
+                elif not fill.operand:
                     for tensor, out in fill.by_expert():
                         out.flat[: tensor.size] = np.asarray(self._checkpoint.read(tensor)[:], np.float32)
                 elif fill.tensor.experts:

@@ -14,6 +14,7 @@ from forebay.backends.cpu.kernels.kv import LENGTH, key_panel, measure, rotate, 
 from forebay.backends.cpu.kernels.native import Floats, Ints, KernelJob, Stored, function, inline, kernel
 from forebay.backends.cpu.kernels.softmax import (
     MASS,
+    bias_scores,
     cap_scores,
     mask_scores,
     merge,
@@ -63,6 +64,17 @@ class Step(NamedTuple):
     kv: Stored
     page_stride: int
     head_stride: int
+
+
+class ScoreChanges(NamedTuple):
+    """A layer's cap on scores or its position bias. `cap` and `reach` are 0 if it has no such thing."""
+
+    cap: float
+    reach: int
+    biases: Floats
+    """[heads, 2 * reach + 1], by a key's offset from its query."""
+    slopes: Floats
+    positions: Ints
 
 
 class Scratch(NamedTuple):
@@ -184,10 +196,40 @@ def _sum_values(
 
 
 @inline
-def _softmax(step: Step, own: Scratch, low: int, high: int, span: int, start: int, stop: int, cap: float) -> None:
+def _change_scores(
+    step: Step, own: Scratch, changes: ScoreChanges, job: int, low: int, high: int, span: int, start: int, stop: int
+) -> np.float32:
+    """Cap or bias a tile's scores, which applies each query's own factor. Return the factor that remains, or else 0."""
+    if changes.cap:
+        for row in range(low, high):
+            cap_scores(own.scores + (row - low) * SPAN_STRIDE, start, stop, own.factors[row], changes.cap)
+        return np.float32(changes.cap * LOG2_E)
+    reach = changes.reach
+    if not reach:
+        return np.float32(0)
+    first_head = job // step.block_count * step.group
+    token, member = divmod(_block(step, job).first + low, step.group)
+    for row in range(low, high):
+        head = first_head + member
+        query = changes.positions[step.tokens[token]] - span
+        scores = own.scores + (row - low) * SPAN_STRIDE
+        biases = changes.biases + head * (2 * reach + 1) + reach
+        bias_scores(scores, start, stop, own.factors[row], query, biases, reach, changes.slopes[head])
+        member += 1
+        if member == step.group:
+            member = 0
+            token += 1
+    return LOG2_E
+
+
+@inline
+def _softmax(
+    step: Step, own: Scratch, low: int, high: int, span: int, start: int, stop: int, common_factor: np.float32
+) -> None:
     """Turn a tile's scores into weights, and merge their tops and masses. `tile_factors` says how to merge the sums.
 
-    Each pass takes all rows, so that one row's reductions overlap with the next row's work.
+    Unless `common_factor` is 0, it replaces the queries' own. Each pass takes all rows, so that one row's reductions
+    overlap with the next row's work.
     """
     units = own.tile_factors
     tops = units + 3 * PANEL
@@ -196,14 +238,12 @@ def _softmax(step: Step, own: Scratch, low: int, high: int, span: int, start: in
     rows = high - low
     for row in range(rows):
         scores = own.scores + row * SPAN_STRIDE
-        if cap:
-            cap_scores(scores, start, stop, own.factors[low + row], cap)
         end = own.ends[low + row] - span
         mask_scores(scores, start, stop, end - step.window, end)
-        factor = np.float32(cap * LOG2_E) if cap else own.factors[low + row]
+        factor = common_factor if common_factor else own.factors[low + row]
         tops[row] = top_score(scores, start, stop, factor)
     for row in range(rows):
-        factor = np.float32(cap * LOG2_E) if cap else own.factors[low + row]
+        factor = common_factor if common_factor else own.factors[low + row]
         scores = own.scores + row * SPAN_STRIDE
         masses[row], units[row] = weigh_scores(step.kv, scores, start, stop, factor, tops[row], value_scales)
     for row in range(rows):
@@ -216,7 +256,7 @@ def _softmax(step: Step, own: Scratch, low: int, high: int, span: int, start: in
 
 
 @function
-def _attend_span(step: Step, own: Scratch, job: int, jobs: int, span: int, cap: float) -> None:
+def _attend_span(step: Step, own: Scratch, job: int, jobs: int, span: int, changes: ScoreChanges) -> None:
     """Merge one span into the partial results of a job's queries.
 
     Pages are scattered, so the CPU cannot foresee them. Several tiles share the prefetching of the next span, which
@@ -245,7 +285,8 @@ def _attend_span(step: Step, own: Scratch, job: int, jobs: int, span: int, cap: 
             queries = own.queries + low * SPAN_STRIDE
             sums = own.sums + low * _padded(step.size)
             with_tile(_score_keys, step.kv, high - low, (queries, stored, start, stop, own.scores))
-            _softmax(step, own, low, high, span, start, stop, cap)
+            common_factor = _change_scores(step, own, changes, job, low, high, span, start, stop)
+            _softmax(step, own, low, high, span, start, stop, common_factor)
             with_tile(_sum_values, step.kv, high - low, (own.scores, stored, start, stop, own.tile_factors, sums))
 
 
@@ -320,6 +361,9 @@ def attend(
     scale: float,
     window: int,
     cap: float,
+    bias_reach: int,
+    biases: Floats,
+    slopes: Floats,
     kv: Stored,
     page_stride: int,
     head_stride: int,
@@ -350,6 +394,7 @@ def attend(
         page_stride,
         head_stride,
     )
+    changes = ScoreChanges(cap, bias_reach, biases, slopes, positions)
     own = _divide_scratch(job.scratch, blocks, size)
     block = _block(step, job.first)
     first_head = job.first // counts[0] * group
@@ -381,7 +426,7 @@ def attend(
 
     index = block.partial
     for span in range(block.start, block.stop, SPAN):
-        _attend_span(step, own, job.first, counts[1], span, cap)
+        _attend_span(step, own, job.first, counts[1], span, changes)
         # Only a query's first spans can be merged before all earlier results are known.
         if not finishes and (block.partial > 0 or span + SPAN >= block.stop):
             for row in range(block.queries):

@@ -42,6 +42,21 @@ def cap_scores(scores: Floats, start: int, stop: int, factor: Any, cap: float) -
 
 
 @inline
+def bias_scores(
+    scores: Floats, start: int, stop: int, factor: Any, query: int, biases: Floats, reach: int, slope: Any
+) -> None:
+    """Scale the scores, and add the bias for each key's offset from the position `query`.
+
+    `biases` is indexed by the offset, from -reach to reach. Beyond those ends the bias goes on with this `slope`.
+    """
+    for i in range(start, stop, PANEL):
+        offset = i - query
+        listed = max(-reach, min(offset, reach - PANEL))
+        bias = load(biases + listed) + slope * np.float32(offset - listed)
+        store(scores + i, fma(load(scores + i), factor / LOG2_E, bias))
+
+
+@inline
 def mask_scores(scores: Floats, start: int, stop: int, low: int, high: int) -> None:
     """Hide the scores outside low to high, up to the end of the panel that `stop` falls in."""
     for i in range(start, min(low, stop), PANEL):
