@@ -144,7 +144,7 @@ def test_other_things_that_people_put_there(folder):
     assert "not in the prefix store" in problem(folder)
     os.mkfifo(folder / "adapter_model.bin")
     torch.save(ROWS, folder / "encoder.pt")
-    assert "encoder-decoder" in problem(folder)
+    assert "has no encoder" in problem(folder)
     save(folder, "decoder.pt", ROWS, _use_new_zipfile_serialization=False)
     assert "before 1.6" in problem(folder)
     save_file({"lora_A.weight": ROWS}, folder / "adapter_model.safetensors")

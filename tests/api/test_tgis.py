@@ -9,6 +9,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from forebay.api.tgis.errors import TEMPLATES
+from forebay.runtime.errors import Reason
 from tests.support.server import CONTEXT
 from tests.support.tgis import DETAILS, EXHAUSTED, INVALID, failure, pb
 
@@ -68,33 +70,70 @@ def test_seeds(tgis):
         assert first == second and first.seed == seed
 
 
+def sampled(name, *values):
+    return [{"method": "SAMPLE", "sampling": {name: value}} for value in values]
+
+
+TGIS_MESSAGES = {
+    "temperature must be >= 0.05": sampled("temperature", 0.04, -1, math.nan),
+    "top_p must be > 0.0 and <= 1.0": sampled("top_p", 1.1, -0.1),
+    "top_k must be strictly positive": sampled("top_k", 2**31),
+    "typical_p must be <= 1.0": sampled("typical_p", 1.1, math.nan),
+    "max_new_tokens must be <= 1024": [{"new": 1025}],
+    "min_new_tokens must be <= max_new_tokens": [{"stopping": {"min_new_tokens": 21}}],
+    "repetition_penalty must be > 0.0": [{"decoding": {"repetition_penalty": -1}}],
+    "length_penalty must be >= 1.0 and <= 10.0": [
+        {"decoding": {"length_penalty": {"decay_factor": factor}}} for factor in (0, 0.9, 10.1, math.nan)
+    ],
+    "can specify at most 6 non-empty stop sequences, each not more than 240 UTF8 bytes": [
+        {"stopping": {"stop_sequences": stops}} for stops in (list("abcdefg"), [""], ["é" * 121])
+    ],
+    "must request input and/or generated tokens to request extra token detail": [
+        {"response": {name: 1}} for name in ("token_logprobs", "token_ranks", "top_n_tokens")
+    ],
+    f"input tokens ({CONTEXT}) plus prefix length (0) must be < {CONTEXT}": [
+        {"text": " a" * CONTEXT, "stopping": {"min_new_tokens": count}} for count in (0, 6)
+    ],
+    f"input tokens ({CONTEXT - 5}) plus prefix length (0) plus min_new_tokens (6) must be <= {CONTEXT}": [
+        {"text": " a" * (CONTEXT - 5), "stopping": {"min_new_tokens": 6}}
+    ],
+}
+
+
+@pytest.mark.parametrize("message", TGIS_MESSAGES)
+def test_a_mistake_gets_tgiss_exact_message(tgis, message):
+    for fields in TGIS_MESSAGES[message]:
+        assert failure(INVALID, tgis.generate, **fields) == message
+        assert failure(INVALID, lambda fields=fields: list(tgis.stream(**fields))) == message
+
+
+def test_every_reason_has_tgiss_wording():
+    assert set(TEMPLATES) == set(Reason)
+
+
+def test_a_time_limit_still_gives_a_token(tgis, server):
+    stopping = {"min_new_tokens": 1024, "time_limit_millis": 1}
+    with server.stalled():
+        streams = [tgis.stream(text, new=1024, stopping=stopping) for text in ("Hi", " b" * 2000)]
+        for stream in streams:
+            next(stream)
+        server.skip(1)
+    for last in [*(list(stream)[-1] for stream in streams), tgis.generate(new=1024, stopping=stopping)]:
+        assert last.stop_reason == pb.TIME_LIMIT and 1 <= last.generated_token_count < 1024
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        *(
-            ({"method": "SAMPLE", "sampling": {name: value}}, name)
-            for name, values in {
-                "temperature": [0.04, -1, math.nan],
-                "top_p": [1.1, -0.1],
-                "typical_p": [1.1, math.nan],
-            }.items()
-            for value in values
-        ),
         ({"method": 2}, "method"),
-        ({"new": 1025}, "max_new_tokens"),
-        ({"stopping": {"min_new_tokens": 21}}, "min_new_tokens"),
-        ({"decoding": {"repetition_penalty": -1}}, "repetition_penalty"),
-        *(({"decoding": {"length_penalty": {"decay_factor": f}}}, "decay_factor") for f in (0, 0.9, 10.1, math.nan)),
-        *(({"stopping": {"stop_sequences": s}}, "stop_sequences") for s in (list("abcdefg"), [""], ["é" * 121])),
-        *(({"response": {name: 1}}, name) for name in ("token_logprobs", "token_ranks", "top_n_tokens")),
+        ({"decoding": {"repetition_penalty": 101}}, "repetition_penalty is 101"),
         ({"response": {"generated_tokens": True, "top_n_tokens": 21}}, "top_n_tokens"),
-        *(({"prefix_id": id}, "PREFIX_STORE_PATH") for id in ("tuned", "")),
+        ({"prefix_id": "{tuned}"}, "can't retrieve prompt prefix with id '{tuned}': This server has no prefix store"),
+        ({"prefix_id": ""}, "PREFIX_STORE_PATH"),
         ({"adapter_id": "lora"}, "--lora-modules"),
         ({"decoding": {"regex": "a("}}, "regex"),
         ({"decoding": {"format": 2}}, "format"),
         ({"text": ""}, "empty"),
-        ({"text": " a" * CONTEXT}, f"{CONTEXT} prompt tokens"),
-        ({"text": " a" * (CONTEXT - 5), "stopping": {"min_new_tokens": 6}}, "6 more"),
     ],
     ids=lambda value: str(value)[:60],
 )
@@ -104,11 +143,11 @@ def test_a_mistake_fails_the_whole_call(tgis, fields, named):
 
 
 def test_calls_that_are_no_requests(tgis):
-    assert "request" in failure(INVALID, lambda: list(tgis.stub.GenerateStream(pb.SingleGenerationRequest())))
+    assert failure(INVALID, lambda: list(tgis.stub.GenerateStream(pb.SingleGenerationRequest()))) == "missing request"
     raw = "/fmaas.GenerationService/Generate"
     assert "not a valid" in failure(INVALID, tgis.channel.unary_unary(raw), b"\xff\xff")
     assert "no request" in failure(INVALID, tgis.channel.stream_unary(raw), iter([]))
-    assert "sequences" in failure(EXHAUSTED, tgis.batch, ["a"] * 2000)
+    assert failure(EXHAUSTED, tgis.batch, ["a"] * 2000) == "Model is overloaded"
     assert "larger than max" in failure(EXHAUSTED, tgis.generate, "a" * (5 << 20))
 
 

@@ -10,8 +10,8 @@ import trustme
 
 from forebay.cli import launcher
 from forebay.runtime.errors import StartupError
-from tests.support.server import PATIENCE, environment, refusal, serving, until
-from tests.support.tgis import EXHAUSTED, LAUNCHER, connect, failure, pb
+from tests.support.server import PATIENCE, environment, refusal, serving
+from tests.support.tgis import EXHAUSTED, INVALID, LAUNCHER, connect, failure, pb
 
 
 @pytest.fixture(scope="module")
@@ -59,17 +59,24 @@ def test_bos_survives_truncation_in_generate_but_not_in_tokenize(launched):
     assert (whole.tokens, tail.tokens) == (["<|im_start|>", "Once", "Ġupon"], ["Once", "Ġupon"])
 
 
+def test_a_text_that_is_far_too_long_is_still_counted(launched):
+    message = failure(INVALID, launched.tgis.generate, " a" * 10_000)
+    assert message == "input tokens (10001) plus prefix length (0) must be < 64"
+
+
 def test_each_input_counts_toward_the_limit_and_time_runs_in_the_queue(launched):
     tgis = launched.tgis
     launched.engine.suspend()
     try:
         streams = [tgis.stream(), tgis.stream()]
-        until(lambda: launched.metric("forebay:memory_used_bytes", account="queue") > 8192)
-        assert "queue is full" in failure(EXHAUSTED, tgis.batch, ["a", "b"])
-        late = tgis.generate(stopping={"time_limit_millis": 50}, response={"input_tokens": True})
+        for stream in streams:
+            next(stream)
+        assert failure(EXHAUSTED, tgis.batch, ["a", "b"]) == "Model is overloaded"
+        late = tgis.stream(stopping={"time_limit_millis": 1}, response={"input_tokens": True})
+        assert next(late) == pb.GenerationResponse(input_token_count=5)
     finally:
         launched.engine.resume()
-    assert late == pb.GenerationResponse(input_token_count=5, stop_reason=pb.TIME_LIMIT)
+    assert list(late) == [pb.GenerationResponse(stop_reason=pb.TIME_LIMIT)]
     assert [list(stream)[-1].generated_token_count for stream in streams] == [20, 20]
     launched.wait_until_idle()
 

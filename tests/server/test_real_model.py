@@ -89,9 +89,9 @@ def test_tgis_token_details_and_the_length_penalty_match_transformers(smol_tgis,
 def test_a_tgis_time_limit_ends_an_answer_with_what_there_is(smol_tgis, smol):
     stopping = {"min_new_tokens": 1024, "time_limit_millis": 500}
     cut = smol_tgis.generate(new=1024, stopping=stopping)
-    assert cut.stop_reason == pb.TIME_LIMIT and cut.generated_token_count < 1024
-    if count := cut.generated_token_count:
-        assert cut.text == smol_tgis.generate(new=count, stopping={"min_new_tokens": count}).text
+    assert cut.stop_reason == pb.TIME_LIMIT and 1 <= cut.generated_token_count < 1024
+    count = cut.generated_token_count
+    assert cut.text == smol_tgis.generate(new=count, stopping={"min_new_tokens": count}).text
     assert list(smol_tgis.stream(new=1024, stopping=stopping))[-1].stop_reason == pb.TIME_LIMIT
     smol.wait_until_idle()
 

@@ -14,6 +14,14 @@ WIDTH, LONG = 60, 2000
 LOADS, PINNED = "forebay:soft_prompt_loads_total", "forebay:soft_prompt_pinned_bytes"
 
 
+def prefix_fault(server, id):
+    """Return the part of TGIS's message that follows the prefix's id."""
+    opening = f"can't retrieve prompt prefix with id '{id}': "
+    message = failure(INVALID, server.tgis.generate, prefix_id=id)
+    assert message.startswith(opening)
+    return message.removeprefix(opening)
+
+
 def test_with_no_store_nothing_is_reserved_and_a_prefix_is_refused(server):
     assert "adapters" not in server.log
     error = refusal(server.http.post("/v1/completions", json={"prompt": "a", "prefix_id": "tuned"}))
@@ -61,15 +69,32 @@ def test_a_replaced_or_removed_file_is_noticed(small):
         first != small.ids(prefix_id=small.put("changing", 9, seed=2)) == small.ids(prefix_id=small.put("b", 9, seed=2))
     )
     (small.folder / "changing/decoder.pt").unlink()
-    assert "not in the prefix store" in failure(INVALID, small.tgis.generate, prefix_id="changing")
+    assert prefix_fault(small, "changing") == 'prefix id "changing" not found'
+
+
+def test_a_bad_prefix_gets_tgiss_exact_message(small):
+    for id, rows in {"flat": torch.zeros(WIDTH), "rowless": torch.zeros(0, WIDTH), "wide": torch.zeros(2, 64)}.items():
+        (small.folder / id).mkdir()
+        torch.save(rows, small.folder / id / "decoder.pt")
+    expected = {
+        "../a": "Invalid prefix id ../a, must contain only alphanumeric, _ and - and /",
+        "/elsewhere": "Invalid prefix id /elsewhere",
+        "flat": "Invalid prefix embedding tensor",
+        "rowless": "Invalid prefix embedding length of 0",
+        small.put("too-long", 4097): "Invalid prefix embedding length of 4097",
+        "wide": f"Prefix embedding tensor dim 64 does not match model ({WIDTH})",
+        small.put("infinite", 2, scale=math.inf): "Prefix contains non-finite elements",
+    }
+    for id, message in expected.items():
+        assert prefix_fault(small, id) == f"Unexpected <class 'Exception'>: {message}"
 
 
 def test_it_counts_in_the_length(small):
     id, text = small.put("long", LONG), " a" * (8192 - LONG - 2)
     response = small.tgis.generate(text, prefix_id=id)
     assert (response.generated_token_count, response.stop_reason) == (2, pb.TOKEN_LIMIT)
-    assert f"after a prefix of {LONG}" in failure(INVALID, small.tgis.generate, text + " a a", prefix_id=id)
-    assert "4096" in failure(INVALID, small.tgis.generate, prefix_id=small.put("too-long", 4097))
+    message = failure(INVALID, small.tgis.generate, text + " a a", prefix_id=id)
+    assert message == f"input tokens ({8192 - LONG}) plus prefix length ({LONG}) must be < 8192"
 
 
 def test_its_places_are_padding_in_input_tokens_and_it_needs_no_text(small):
@@ -132,8 +157,8 @@ def test_a_bad_prefix_fails_only_its_request(small):
     with small.complete(prefix_id=good, stream=True) as stream:
         response = small.http.post("/v1/completions", json={"prompt": "a", "prefix_id": bad, "stream": True})
         assert "NaN" in refusal(response)["message"]
-        assert "NaN" in failure(INVALID, lambda: next(small.tgis.stream(prefix_id=bad)))
-        assert "valid id" in failure(INVALID, small.tgis.generate, prefix_id="../good")
+        assert "non-finite" in failure(INVALID, lambda: next(small.tgis.stream(prefix_id=bad)))
+        assert "Invalid prefix id" in failure(INVALID, small.tgis.generate, prefix_id="../good")
         assert [chunk.choices[0].token_ids[0] for chunk in stream] == expected
     assert small.metric("tgi_prompt_load_failure_total") == failures + 3
     assert small.ids(prefix_id=small.put("bad", 40)) == expected

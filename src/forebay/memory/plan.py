@@ -61,6 +61,8 @@ class PlanInputs:
     http: bool = True
     repository: RepositorySizes | None = None
     disk_cache: bool = False
+    span_bytes: int = 0
+    """The OpenTelemetry spans that wait for export."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,9 @@ class BasePlan(ABC):
     def margin(self) -> int:
         return min(max(self.budget // 64, 16 * MIB), 256 * MIB)
 
-    def _overhead(self) -> dict[str, int]:
-        grpc = self.limits.grpc_core
-        return {"grpc": grpc, "margin": self.margin} if grpc else {"margin": self.margin}
+    def _overhead(self, span_bytes: int) -> dict[str, int]:
+        parts = {"grpc": self.limits.grpc_core, "spans": span_bytes, "margin": self.margin}
+        return {name: size for name, size in parts.items() if size}
 
     def _rows(self, parts: dict[str, int], notes: dict[str, str]) -> list[str]:
         limits = self.limits
@@ -106,6 +108,7 @@ class RepositoryPlan(BasePlan):
     runtime: int
     grpc: bool
     sizes: RepositorySizes
+    span_bytes: int = 0
 
     @property
     def limits(self) -> MemoryLimits:
@@ -113,7 +116,7 @@ class RepositoryPlan(BasePlan):
 
     @property
     def fixed(self) -> dict[str, int]:
-        parts = {"runtime": self.runtime} | self._overhead()
+        parts = {"runtime": self.runtime} | self._overhead(self.span_bytes)
         return parts | {"repository": self.budget - sum(parts.values()) - sum(self.limits.accounts.values())}
 
     def __str__(self) -> str:
@@ -138,7 +141,7 @@ class MemoryPlan(BasePlan):
         parts = {"runtime": self.inputs.runtime, "weights": footprint.weights, "workspace": footprint.workspace}
         if self.inputs.disk_cache:
             parts["disk"] = disk_cache_bytes(self.layout, self.gpu.page if self.gpu else footprint.page)
-        parts |= self._overhead()
+        parts |= self._overhead(self.inputs.span_bytes)
         if self.inputs.repository:
             parts["repository"] = self.inputs.repository.memory or max(0, self._spare // 2)
         return parts
@@ -241,11 +244,13 @@ def plan_memory(budget: int, inputs: PlanInputs, context: int, requested_length:
     return replace(wanted, max_model_len=longest)
 
 
-def plan_repository(budget: int, runtime: int, grpc: bool, sizes: RepositorySizes) -> RepositoryPlan:
+def plan_repository(
+    budget: int, runtime: int, grpc: bool, sizes: RepositorySizes, span_bytes: int = 0
+) -> RepositoryPlan:
     def fits(mib: int) -> bool:
-        return RepositoryPlan(mib * MIB, runtime + RUNTIME_SLACK, grpc, sizes).fixed["repository"] >= MIN_REPOSITORY
+        return replace(plan, budget=mib * MIB, runtime=runtime + RUNTIME_SLACK).fixed["repository"] >= MIN_REPOSITORY
 
-    plan = RepositoryPlan(budget, runtime, grpc, sizes)
+    plan = RepositoryPlan(budget, runtime, grpc, sizes, span_bytes)
     left = plan.fixed["repository"]
     if left < MIN_REPOSITORY:
         remedy = f"Set --memory {bisect_left(range(1 << 30), True, key=fits)}MiB or more"

@@ -5,7 +5,8 @@ Every error has a `Code`, which is all that a transport needs in order to choose
 
 import re
 from collections.abc import Mapping
-from enum import StrEnum, auto
+from enum import Enum, StrEnum, auto
+from typing import Self
 
 UNEXPECTED = "The server failed. The cause is in its log."
 """A client gets this message for any exception that is not a `ForebayError`."""
@@ -46,6 +47,29 @@ class Code(StrEnum):
     """Only a repository's Python model reports this code, which is one of Triton's."""
 
 
+class Reason(Enum):
+    """The exact cause of an error, for a protocol whose clients expect its own words for that cause.
+
+    A comment names the facts that come with a reason. Every reason about a prefix also has the prefix's `id`.
+    """
+
+    TOO_MANY_SEQUENCES = auto()
+    MIN_TOKENS_OVER_MAX = auto()
+    INPUT_TOO_LONG = auto()  # input_tokens, prefix_tokens, limit
+    NO_ROOM_FOR_MIN_TOKENS = auto()  # input_tokens, prefix_tokens, min_tokens, limit
+    PREFIX_NOT_FOUND = auto()
+    PREFIX_INVALID_ID = auto()
+    PREFIX_OUTSIDE_STORE = auto()
+    PREFIX_NOT_A_MATRIX = auto()
+    PREFIX_WRONG_LENGTH = auto()  # length
+    PREFIX_ODD_LENGTH = auto()
+    PREFIX_WRONG_WIDTH = auto()  # width, hidden_size
+    PREFIX_NOT_FINITE = auto()
+    PREFIX_PEFT_FOR_ENCODER_DECODER = auto()
+    PREFIX_UNUSABLE = auto()
+    """Only the message tells what is wrong with the prefix."""
+
+
 class ForebayError(Exception):
     """The base of every error that is reported as a message, not as a traceback.
 
@@ -59,6 +83,14 @@ class ForebayError(Exception):
         self.field = field
         if code is not None:
             self.code = code
+        self.reason: Reason | None = None
+        self.facts: dict[str, object] = {}
+
+    def because(self, reason: Reason, **facts: object) -> Self:
+        """Record the exact cause, and return this error."""
+        self.reason = reason
+        self.facts = facts
+        return self
 
 
 class StartupError(ForebayError):

@@ -21,6 +21,8 @@ from forebay.serving.supervision.engine_client import EngineClient
 log = logging.getLogger(__name__)
 POISON = "This request stopped the engine repeatedly, so it was failed. Please report it, with the server's log."
 NOT_RESUMED = "The engine was restarted, and this request could not go on. The cause is in the log. Send it again."
+MIN_PREPARING_SECONDS = 0.5
+"""However near its deadline, a request gets this long to load its grammar and adapter, and to find memory."""
 
 
 class Dispatcher:
@@ -35,6 +37,8 @@ class Dispatcher:
         self._starting: dict[Generation, asyncio.Timeout] = {}
         self._suspended: dict[Generation, CrashRecord] = {}
         """The requests that a crash has interrupted."""
+        self._overdue: set[Generation] = set()
+        """The requests that are past their deadline, and have sequences that are owed a first token."""
         self._isolated: Generation | None = None
         """The suspect that is being retried with no other suspect in the engine."""
         self._left_waiting = 0
@@ -60,9 +64,10 @@ class Dispatcher:
         """Return once the engine has the request, or its deadline has passed."""
         self._engine.check()
         deadline = generation.request.deadline
+        seconds = None if deadline is None else max(deadline - time.monotonic(), MIN_PREPARING_SECONDS)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(None if deadline is None else deadline - time.monotonic()) as timeout:
+                async with asyncio.timeout(seconds) as timeout:
                     self._starting[generation] = timeout
                     while generation.unfinished and generation.sent_digests is None:
                         if self._accepting.is_set():
@@ -93,11 +98,16 @@ class Dispatcher:
         for id, computed in report.prefilled.items():
             if id in self._in_engine:
                 output, _ = self._in_engine[id]
+                if not (output.begun or output.tokens):  # The exact time comes with the first token.
+                    output.admitted_at = time.monotonic() - (report.step.seconds if report.step else 0)
+                output.begun = True
                 if not output.tokens:
                     self._metrics.on_prefill(output, computed - output.request.soft_prompt_length)
         for update in report.updates:
             if update.id in self._in_engine:  # Otherwise the update crossed with the sequence's cancellation.
                 self._on_update(update)
+        for generation in list(self._overdue):
+            self._expire(generation, queue_waits=bool(report.step and report.waiting))
 
     def _on_update(self, update: SequenceUpdate) -> None:
         output, generation = self._in_engine[update.id]
@@ -124,6 +134,7 @@ class Dispatcher:
         generation.unfinished -= len(outputs)
         self.sequences -= len(outputs)
         if not generation.unfinished:
+            self._overdue.discard(generation)
             self._preparer.abandon(generation)
             generation.while_running.close()
             if generation.crash_record:
@@ -135,9 +146,23 @@ class Dispatcher:
             self._metrics.on_abort(generation.unfinished)
             self._retire(generation, generation.unfinished_outputs())
 
-    def _expire(self, generation: Generation) -> None:
-        self._abort(generation)
-        for output in generation.unfinished_outputs():
+    def _expire(self, generation: Generation, queue_waits: bool = False) -> None:
+        """Finish the sequences of a request whose deadline has passed, except those that are owed a first token.
+
+        A sequence is owed one while the engine has it, unless it has yet to begin and a step has just left sequences
+        in the queue (`queue_waits`). It is then taken to be one of those.
+        """
+        expired = [
+            output
+            for output in generation.unfinished_outputs()
+            if output.tokens or output.id not in self._in_engine or (queue_waits and not output.begun)
+        ]
+        self._overdue.add(generation)
+        if not expired:
+            return
+        self._metrics.on_abort(len(expired))
+        self._retire(generation, expired)
+        for output in expired:
             output.expire()
             generation.notify(output)
 
@@ -176,6 +201,8 @@ class Dispatcher:
             log.error("A request has stopped the engine repeatedly, and has been failed.")
             self._engine.restart_limit.forgive_one()
             self._fail(isolated, EngineFailure(POISON))
+        for generation in list(self._overdue):
+            self._expire(generation)
 
     def _on_restart(self) -> None:
         self._resuming = asyncio.create_task(self._resume())

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from copy import copy
 from pathlib import Path
@@ -68,6 +68,8 @@ class Generation:
         """These resources are held until the engine has been told that the request is over."""
         self.while_open = ExitStack()
         """These charges are held until the generation is closed and the engine has let go of it."""
+        self.on_close: list[Callable[[Generation], None]] = []
+        """These are called as the `with` block is left, with the outputs as they stand."""
 
         self._started = False
         self._failure: ForebayError | None = None
@@ -88,6 +90,8 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         self._runner.close(self)
+        for callback in self.on_close:
+            callback(self)
 
     async def start(self) -> None:
         """Wait for the grammar, the adapter and room for the whole output, then give the request to the engine.

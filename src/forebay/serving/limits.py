@@ -14,7 +14,7 @@ from forebay.memory.accounts import Account
 from forebay.models.config import GenerationConfig
 from forebay.models.pooling import PoolingHead
 from forebay.outputs.grammars import MAX_GRAMMAR_LENGTH, Constraint, Grammar
-from forebay.runtime.errors import Code, InvalidRequest, TooLarge
+from forebay.runtime.errors import Code, InvalidRequest, Reason, TooLarge
 from forebay.serving.request import CheckedRequest, ModelRequest, Pooling, Prompt, SoftPrompt
 from forebay.serving.sampling import WORD_LISTS, Sampling, constraint_of
 
@@ -114,12 +114,19 @@ class ModelLimits:
         if ceiling is None:
             ceiling = max(self.defaults.max_new_tokens or default or room, sampling.min_tokens, 1)
         if sampling.min_tokens > ceiling:
-            raise InvalidRequest(f"min_tokens is {sampling.min_tokens}, but must be at most max_tokens.", "min_tokens")
+            message = f"min_tokens is {sampling.min_tokens}, but must be at most max_tokens."
+            raise InvalidRequest(message, "min_tokens").because(Reason.MIN_TOKENS_OVER_MAX)
         needed = max(sampling.min_tokens, min(ceiling, 1))
         if needed > room:
             size = f"{len(prompt.ids)} prompt tokens" + (f" after a prefix of {prefix}" if prefix else "")
             setting = "min_tokens" if room > 0 else None
-            raise self.too_long(f"{size} and needs room for {needed} more", prompt.field, setting)
+            raise self.too_long(f"{size} and needs room for {needed} more", prompt.field, setting).because(
+                Reason.NO_ROOM_FOR_MIN_TOKENS if room > 0 else Reason.INPUT_TOO_LONG,
+                input_tokens=len(prompt.ids),
+                prefix_tokens=prefix,
+                min_tokens=sampling.min_tokens,
+                limit=self.max_model_len,
+            )
         return min(ceiling, room)
 
     def _check_all_ids(self, prompts: list[Prompt], sampling: Sampling) -> None:

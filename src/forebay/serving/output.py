@@ -127,6 +127,8 @@ class SequenceOutput:
         self.cached_tokens = 0
         self.drafted_tokens = 0
         self.accepted_tokens = 0
+        self.begun = False
+        """Whether a step has left the sequence in the middle of its prompt."""
         self.arrived_at = time.monotonic()
         self.admitted_at = self.arrived_at
         self.first_token_at = self.arrived_at

@@ -68,9 +68,17 @@ class PromptBuilder:
         """A client has no more jobs in the threads' queue than there are threads, so clients take turns."""
 
     async def from_texts(
-        self, texts: Sequence[str], add_special_tokens: bool, field: str = "prompt", keep: int | None = None
+        self,
+        texts: Sequence[str],
+        add_special_tokens: bool,
+        field: str = "prompt",
+        keep: int | None = None,
+        count_long: bool = False,
     ) -> list[Prompt]:
-        """Tokenize texts to continue. Only the last `keep` tokens of each remain, with BOS first if one is added."""
+        """Tokenize texts to continue. Only the last `keep` tokens of each remain, with BOS first if one is added.
+
+        A text with too many characters to fit is refused before it is tokenized, unless `count_long` is set.
+        """
 
         def encode(text: str) -> tuple[Prompt, int]:
             ids = Ids(self.tokenizer.encode(text, add_special_tokens))
@@ -83,7 +91,8 @@ class PromptBuilder:
 
         if keep:
             return await self._encode_part(texts, encode, field, keep, "last", self._max_text_bytes)
-        self._check_characters(max(map(len, texts)), field)
+        if not count_long:
+            self._check_characters(max(map(len, texts)), field)
         return [prompt for prompt, _ in await self.tokenize_each(texts, encode, field)]
 
     async def for_pooling(

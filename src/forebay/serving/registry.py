@@ -57,11 +57,12 @@ class ModelRegistry:
         default_gpu_memory: str | None = None,
         grpc: bool = False,
         repository: RepositorySizes | None = None,
+        span_bytes: int = 0,
     ) -> ModelService:
         """Start a model. Requests can name it once it has been published.
 
         A model that joins a running server gives `reserve`, which sets its part of the budget aside before any weights
-        load. Without that, the model's plan is for the whole server, with room for `grpc` and a `repository`.
+        load. Without that, the model's plan is for the whole server, with room for `grpc`, a `repository` and spans.
         """
         stack = ExitStack()
         startup: Startup | None = None
@@ -76,6 +77,7 @@ class ModelRegistry:
                     guest=reserve is not None,
                     grpc=grpc,
                     repository=repository,
+                    span_bytes=span_bytes,
                     default_gpu_memory=default_gpu_memory,
                     new_engine=self._new_engine,
                 )
@@ -158,20 +160,23 @@ async def open_registry(
     repository: RepositorySizes | None,
     stack: ExitStack,
     new_engine: EngineFactory = EngineProcess,
+    span_bytes: int = 0,
 ) -> ModelRegistry:
     """Plan the server's memory, around its default model if it has one. The `stack` closes the registry."""
     registry = stack.enter_context(closing(ModelRegistry(new_engine)))
     if model is None:
         heap.tidy()
         budget = choose_budget(options.memory)
-        registry.plan = plan_repository(budget, heap.resident(), grpc, repository or RepositorySizes())
+        registry.plan = plan_repository(budget, heap.resident(), grpc, repository or RepositorySizes(), span_bytes)
         registry.ledger = Ledger(registry.plan.limits.accounts, 0, None)
         log.info("%s", registry.plan)
         gauges = CollectorRegistry()
         watch_memory(gauges, "", registry.plan, registry.ledger)
         registry.collectors.append(gauges.collect)
     else:
-        registry.default = await registry.load(name or model, model, options, grpc=grpc, repository=repository)
+        registry.default = await registry.load(
+            name or model, model, options, grpc=grpc, repository=repository, span_bytes=span_bytes
+        )
         registry.publish(registry.default, Pins())
         registry.plan = registry.default.plan
         registry.ledger = registry.default.ledger

@@ -69,6 +69,8 @@ class Quirks:
     """Generated tokens are scored by the distribution that they were drawn from, not by the model's own."""
     score_soft_prompt: bool = False
     """A soft prompt's positions are scored too, as if they held the padding token."""
+    count_long_inputs: bool = False
+    """A text that clearly cannot fit is tokenized all the same, because the error must give its number of tokens."""
     suppress_tokens: bool = True
     """The tokens that the model's generation config suppresses are never sampled."""
 
@@ -89,7 +91,7 @@ class ModelRequest:
     truncate_to: int | None = None
     """Sampling keeps this many of a text's last tokens, and pooling keeps this many of an input's first."""
     deadline: float | None = None
-    """At this time on the monotonic clock, unfinished sequences finish as they stand."""
+    """At this time on the monotonic clock, sequences finish as they stand, or with their first token unless queued."""
     when_full: Literal["refuse", "wait"] = "refuse"
     kept_bytes: int = 0
     """The caller keeps this much for its answer, such as prompts to echo. It is charged with the request."""

@@ -12,7 +12,7 @@ from forebay.config.sizes import format_size
 from forebay.engine.messages import Ids
 from forebay.memory.accounts import Charge, Ledger
 from forebay.memory.plan import MemoryPlan
-from forebay.runtime.errors import InvalidRequest, Overloaded, TooLarge
+from forebay.runtime.errors import InvalidRequest, Overloaded, Reason, TooLarge
 from forebay.serving.client import CLIENT
 from forebay.serving.dispatcher import Dispatcher
 from forebay.serving.generation import Generation
@@ -105,7 +105,12 @@ class ModelService:
             )
         else:
             prompts = await self.tokenize(
-                request.inputs, request.add_special_tokens, task.lora, field, request.truncate_to
+                request.inputs,
+                request.add_special_tokens,
+                task.lora,
+                field,
+                request.truncate_to,
+                request.quirks.count_long_inputs,
             )
         return self.check(request, prompts, soft_prompt)
 
@@ -116,11 +121,12 @@ class ModelService:
         lora: str | None = None,
         field: str = "prompt",
         truncate_to: int | None = None,
+        count_long: bool = False,
     ) -> list[Prompt]:
         """Turn inputs of one kind into prompts. A chat with a LoRA adapter is rendered by that adapter's templates."""
         batch: Sequence[Any] = inputs
         if isinstance(batch[0], str):
-            return await self.prompts.from_texts(batch, add_special_tokens, field, truncate_to)
+            return await self.prompts.from_texts(batch, add_special_tokens, field, truncate_to, count_long)
         if isinstance(batch[0], Chat):
             adapter = self._find_lora(lora)
             templates = adapter.templates if adapter else self.prompts.templates
@@ -131,7 +137,7 @@ class ModelService:
         if id is None:
             return None
         if not self.soft_prompts:
-            raise store_is_off()
+            raise store_is_off(id)
         return await self.soft_prompts.find(id)
 
     def check(
@@ -153,7 +159,7 @@ class ModelService:
                 f"The request has {sequences} sequences (prompts times n), and this server holds {self.capacity}. "
                 "Send it in parts.",
                 field,
-            )
+            ).because(Reason.TOO_MANY_SEQUENCES)
         excess = self._dispatcher.sequences + sequences - self.capacity
         if excess <= 0:
             return

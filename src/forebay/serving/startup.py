@@ -72,6 +72,7 @@ class Planner:
     grpc: bool
     http: bool = True
     repository: RepositorySizes | None = None
+    span_bytes: int = 0
 
     def plan(self, footprint: Footprint, runtime: int) -> MemoryPlan:
         inputs = PlanInputs(
@@ -81,6 +82,7 @@ class Planner:
             adapters=self.adapters.accounts,
             http=self.http,
             repository=self.repository,
+            span_bytes=self.span_bytes,
             disk_cache=self.options.kv_cache_dir is not None,
         )
         return plan_memory(self.budget, inputs, self.context, self.options.max_model_len)
@@ -103,6 +105,7 @@ class Startup:
         grpc: bool = False,
         guest: bool = False,
         repository: RepositorySizes | None = None,
+        span_bytes: int = 0,
         default_gpu_memory: str | None = None,
         new_engine: EngineFactory = EngineProcess,
     ) -> None:
@@ -138,6 +141,7 @@ class Startup:
             grpc=grpc,
             http=not guest,
             repository=repository,
+            span_bytes=span_bytes,
         )
         settings = Start(
             folder=str(folder),

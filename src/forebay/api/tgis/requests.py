@@ -1,4 +1,7 @@
-"""TGIS's parameters, checked by its rules and translated. Zero means off, and the model's own defaults play no part."""
+"""TGIS's parameters, checked by its rules and translated. Zero means off, and the model's own defaults play no part.
+
+Only the rules that are TGIS's own are checked here, in its words. errors.py has its words for those of the service.
+"""
 
 import sys
 from dataclasses import dataclass
@@ -40,9 +43,9 @@ def read_response_options(params: Any) -> ResponseOptions:
     response = params.response
     wants_scores = response.token_logprobs or response.token_ranks or response.top_n_tokens
     if wants_scores and not (response.input_tokens or response.generated_tokens):
-        raise InvalidRequest("token_logprobs, token_ranks and top_n_tokens need generated_tokens or input_tokens.")
+        raise InvalidRequest("must request input and/or generated tokens to request extra token detail")
     max_top_n = MAX_ALTERNATIVES // TIE_FACTOR
-    _require(response.top_n_tokens <= max_top_n, "top_n_tokens", f"at most {max_top_n}")
+    _require(response.top_n_tokens <= max_top_n, "top_n_tokens", f"<= {max_top_n}")
     return ResponseOptions(
         input_text=response.input_text,
         input_tokens=response.input_tokens,
@@ -68,7 +71,7 @@ def to_request(
     eos_penalty = None
     if params.decoding.HasField("length_penalty"):
         penalty = params.decoding.length_penalty
-        _require(1 <= penalty.decay_factor <= 10, "length_penalty.decay_factor", "from 1 to 10")
+        _require(1 <= penalty.decay_factor <= 10, "length_penalty", ">= 1.0 and <= 10.0")
         eos_penalty = penalty.start_index, penalty.decay_factor
     time_limit = params.stopping.time_limit_millis / 1000
     return ModelRequest(
@@ -84,6 +87,7 @@ def to_request(
             limits_first=True,
             final_scores=True,
             score_soft_prompt=True,
+            count_long_inputs=True,
             suppress_tokens=False,
         ),
     )
@@ -94,13 +98,16 @@ def _read_sampling(message: Any, response: ResponseOptions, options: GrpcOptions
     stopping = params.stopping
     _require(params.method in (METHOD_GREEDY, METHOD_SAMPLE), "method", "GREEDY or SAMPLE")
 
+    random_sampling = _random_sampling(params.sampling) if params.method == METHOD_SAMPLE else {"temperature": 0}
     new_tokens = stopping.max_new_tokens or min(DEFAULT_NEW_TOKENS, max_new_tokens)
-    _require(new_tokens <= max_new_tokens, "max_new_tokens", f"at most {max_new_tokens}")
-    _require(stopping.min_new_tokens <= new_tokens, "min_new_tokens", f"at most max_new_tokens, {new_tokens}")
+    _require(new_tokens <= max_new_tokens, "max_new_tokens", f"<= {max_new_tokens}")
+    _require(params.decoding.repetition_penalty >= 0, "repetition_penalty", "> 0.0")
 
     stops = stopping.stop_sequences
-    stops_fit = len(stops) <= MAX_STOPS and all(0 < len(stop.encode()) <= MAX_STOP_BYTES for stop in stops)
-    _require(stops_fit, "stop_sequences", f"at most {MAX_STOPS}, each of 1 to {MAX_STOP_BYTES} bytes")
+    if len(stops) > MAX_STOPS or not all(0 < len(stop.encode()) <= MAX_STOP_BYTES for stop in stops):
+        raise InvalidRequest(
+            f"can specify at most {MAX_STOPS} non-empty stop sequences, each not more than {MAX_STOP_BYTES} UTF8 bytes"
+        )
     include_stop = not options.tgis_exclude_stop_sequences
     if stopping.HasField("include_stop_sequence"):
         include_stop = stopping.include_stop_sequence
@@ -108,7 +115,7 @@ def _read_sampling(message: Any, response: ResponseOptions, options: GrpcOptions
     wants_scores = response.logprobs or response.ranks or response.top_n_tokens
     alternatives = TIE_FACTOR * response.top_n_tokens if wants_scores else None
     return Sampling(
-        **_random_sampling(params.sampling) if params.method == METHOD_SAMPLE else {"temperature": 0},
+        **random_sampling,
         **_constraint(params.decoding),
         lora=message.adapter_id or None,
         min_p=0,
@@ -137,7 +144,8 @@ def _constraint(decoding: Any) -> dict[str, Any]:
 
 
 def _random_sampling(sampling: Any) -> dict[str, Any]:
-    _require(not sampling.temperature or sampling.temperature >= 0.05, "temperature", "0 or at least 0.05")
+    _require(not sampling.temperature or sampling.temperature >= 0.05, "temperature", ">= 0.05")
+    _require(sampling.top_k < 2**31, "top_k", "strictly positive")  # TGIS reads it as a signed number.
     return {
         "temperature": sampling.temperature or 1,
         "top_k": sampling.top_k,
@@ -149,4 +157,4 @@ def _random_sampling(sampling: Any) -> dict[str, Any]:
 
 def _require(condition: bool, field: str, rule: str) -> None:
     if not condition:
-        raise InvalidRequest(f"{field} must be {rule}.", field)
+        raise InvalidRequest(f"{field} must be {rule}", field)

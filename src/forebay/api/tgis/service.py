@@ -7,6 +7,7 @@ from itertools import chain
 
 from forebay.api.tgis import MESSAGES, SERVICE
 from forebay.api.tgis.answers import ResponseWriter, TokenizedText, stop_reason
+from forebay.api.tgis.errors import TGIS
 from forebay.api.tgis.metrics import TgisMetrics
 from forebay.api.tgis.requests import read_response_options, to_request
 from forebay.api.transport.access import AccessLevel
@@ -32,8 +33,8 @@ class GenerationService:
 
     def routes(self) -> list[GrpcRoute]:
         return [
-            grpc_route(SERVICE.full_name, "Generate", GrpcMethod(self.generate), AccessLevel.WORK),
-            grpc_route(SERVICE.full_name, "GenerateStream", GrpcMethod(self.generate_stream), AccessLevel.WORK),
+            grpc_route(SERVICE.full_name, "Generate", GrpcMethod(self.generate), AccessLevel.WORK, TGIS),
+            grpc_route(SERVICE.full_name, "GenerateStream", GrpcMethod(self.generate_stream), AccessLevel.WORK, TGIS),
             grpc_route(SERVICE.full_name, "Tokenize", GrpcMethod(self.tokenize), AccessLevel.WORK),
             grpc_route(SERVICE.full_name, "ModelInfo", GrpcMethod(self.model_info), AccessLevel.WORK),
         ]
@@ -112,7 +113,7 @@ class GenerationService:
             return None, []
         self._service.check_capacity(len(inputs))  # A message may hold millions of inputs, which we would copy below.
         if stream and not message.HasField("request"):
-            raise InvalidRequest("The call has no `request`. Send one with the text.")
+            raise InvalidRequest("missing request")
         texts = [part.text for part in inputs]
         response = read_response_options(message.params)
         request = to_request(

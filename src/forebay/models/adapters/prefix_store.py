@@ -23,7 +23,7 @@ from forebay.models.adapters.files import (
     stamp_of,
 )
 from forebay.models.adapters.torch_file import MAX_METADATA, TorchTensor
-from forebay.runtime.errors import InvalidRequest
+from forebay.runtime.errors import InvalidRequest, Reason
 
 FIELD = "prefix_id"
 PEFT_KEY = "prompt_embeddings"
@@ -70,19 +70,22 @@ class PrefixStore:
 
     def locate(self, id: str) -> PrefixVersion:
         if len(id) > MAX_ID_LENGTH or not re.fullmatch(r"[/\w-]+", id):
-            raise _refusal(id, "is not a valid id. Use letters, digits, _, - and /")
+            raise _refusal(id, "is not a valid id. Use letters, digits, _, - and /", Reason.PREFIX_INVALID_ID)
         # The root is resolved each time, since a store is often updated by moving a link.
         root = Path(os.path.realpath(self._root))
         for name in FILES:
             path = Path(os.path.realpath(root / id / name))
             if not path.is_relative_to(root):
-                raise _refusal(id, "leads out of the prefix store. Name a folder inside it")
+                raise _refusal(
+                    id, "leads out of the prefix store. Name a folder inside it", Reason.PREFIX_OUTSIDE_STORE
+                )
             stamp = stamp_of(path)
             if stamp:
                 return PrefixVersion(path, name, stamp)
         if os.path.exists(root / id / "encoder.pt"):  # noqa: PTH110 (Path.exists raises for a name too long)
-            raise _refusal(id, "has an encoder.pt, and encoder-decoder models are not supported")
-        raise _refusal(id, f"is not in the prefix store. Name a folder there that holds one of {', '.join(FILES)}")
+            raise _refusal(id, "has only an encoder.pt, and this model has no encoder", Reason.PREFIX_NOT_FOUND)
+        remedy = f"Name a folder there that holds one of {', '.join(FILES)}"
+        raise _refusal(id, f"is not in the prefix store. {remedy}", Reason.PREFIX_NOT_FOUND)
 
     def measure(self, id: str, version: PrefixVersion) -> tuple[int, int]:
         """Returns the prompt's length in tokens, and the bytes that reading it takes."""
@@ -100,7 +103,7 @@ class PrefixStore:
         digest = hashlib.sha256()
         for part in parts(rows):
             if not np.isfinite(part).all():
-                raise _refusal(id, "holds NaN or infinite values. Tune it again")
+                raise _refusal(id, "holds NaN or infinite values. Tune it again", Reason.PREFIX_NOT_FINITE)
             digest.update(part.data)
         return rows, digest.digest()
 
@@ -123,13 +126,17 @@ class PrefixStore:
             raise _refusal(id, f"cannot be read: its {name} is damaged. Save it again") from None
 
     def _check(self, id: str, shape: tuple[int, ...], stored_bytes: int) -> None:
-        if len(shape) != 2 or shape[1] != self._width or shape[0] < 1:
-            wanted = f"[tokens, {self._width}]"
-            raise _refusal(id, f"has shape {list(shape[:4])}, but this model takes {wanted}. Use one tuned for it")
+        wrong_shape = f"has shape {list(shape[:4])}, but this model takes [tokens, {self._width}]. Use one tuned for it"
+        if len(shape) != 2:
+            raise _refusal(id, wrong_shape, Reason.PREFIX_NOT_A_MATRIX)
+        if shape[0] < 1:
+            raise _refusal(id, wrong_shape, Reason.PREFIX_WRONG_LENGTH, length=shape[0])
         if shape[0] > self._max_tokens:
             limit = "--max-prompt-prefix-length and --prompt-cache-size-mb allow"
-            remedy = "Raise them, or use a shorter one"
-            raise _refusal(id, f"has {shape[0]} tokens, but {limit} {self._max_tokens}. {remedy}")
+            problem = f"has {shape[0]} tokens, but {limit} {self._max_tokens}. Raise them, or use a shorter one"
+            raise _refusal(id, problem, Reason.PREFIX_WRONG_LENGTH, length=shape[0])
+        if shape[1] != self._width:
+            raise _refusal(id, wrong_shape, Reason.PREFIX_WRONG_WIDTH, width=shape[1], hidden_size=self._width)
         if stored_bytes > self._max_stored:
             remedy = "Save a float32 copy that is no view of a larger tensor"
             raise _refusal(id, f"is stored in {stored_bytes} bytes, over the limit of {self._max_stored}. {remedy}")
@@ -144,5 +151,5 @@ def parts(rows: NDArray[Any]) -> Iterator[NDArray[np.float32]]:
         yield part
 
 
-def _refusal(id: str, problem: str) -> InvalidRequest:
-    return InvalidRequest(f"The prefix {id[:200]!r} {problem}.", FIELD)
+def _refusal(id: str, problem: str, reason: Reason = Reason.PREFIX_UNUSABLE, **facts: object) -> InvalidRequest:
+    return InvalidRequest(f"The prefix {id[:200]!r} {problem}.", FIELD).because(reason, id=id[:200], **facts)

@@ -15,7 +15,7 @@ from forebay.memory.accounts import Account
 from forebay.memory.limits import MIB
 from forebay.models.adapters.files import FileReplaced
 from forebay.models.adapters.prefix_store import FIELD, PrefixStore
-from forebay.runtime.errors import InvalidRequest, Overloaded, StartupError
+from forebay.runtime.errors import InvalidRequest, Overloaded, Reason, StartupError
 from forebay.runtime.threads import in_thread
 from forebay.serving.request import SoftPrompt
 from forebay.serving.resources.cache import ENTRY_BYTES, Resource, ResourceCache
@@ -122,5 +122,6 @@ class SoftPrompts:
             observer(seconds)
 
 
-def store_is_off() -> InvalidRequest:
-    return InvalidRequest("This server has no prefix store. Leave prefix_id out, or set PREFIX_STORE_PATH.", FIELD)
+def store_is_off(id: str) -> InvalidRequest:
+    message = "This server has no prefix store. Leave prefix_id out, or set PREFIX_STORE_PATH."
+    return InvalidRequest(message, FIELD).because(Reason.PREFIX_UNUSABLE, id=id[:200])
