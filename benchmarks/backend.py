@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -47,16 +48,19 @@ def with_state(backend: Backend, chunk: Chunk) -> Chunk:
     return replace(chunk, state=pages if chunk.start else (), saves=[(chunk.end, pages)]) if pages else chunk
 
 
-def all_logits(backend: CpuBackend, ids: list[int], first: int = 0, lora: int | None = None) -> np.ndarray:
-    """Return the logits at every position from `first`, taken from the buffer that scoring leaves them in."""
+def all_logits(backend: CpuBackend, ids: list[int], first: int = 0, **fields: Any) -> np.ndarray:
+    """Return the logits at every position from `first`, taken from the buffer that scoring leaves them in.
+
+    Every `Chunk` gets the `fields`, such as an adapter or an encoder's input.
+    """
     tokens = [*ids, 0]
     pages = page_tables(backend, len(ids))
     rows = []
     if first:
-        backend.run([with_state(backend, Chunk(tokens, 0, first, pages, lora=lora))])
+        backend.run([with_state(backend, Chunk(tokens, 0, first, pages, **fields))])
     for start in range(first, len(ids), LOGIT_ROWS):
         end = min(len(ids), start + LOGIT_ROWS)
-        backend.run([with_state(backend, Chunk(tokens, start, end, pages, scored=range(start, end), lora=lora))])
+        backend.run([with_state(backend, Chunk(tokens, start, end, pages, scored=range(start, end), **fields))])
         rows.append(backend.logits.buffer[: end - start, : backend.shape.vocab].copy())
     return np.vstack(rows)
 

@@ -128,11 +128,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny, monkeypatch, variables
         launcher.launch()
 
 
-def test_an_encoder_decoder_model_is_refused_by_name(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "is_encoder_decoder": True}))
+def test_an_encoder_decoder_without_a_family_is_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "marian", "is_encoder_decoder": True}))
     variables = environment(MODEL_NAME=tmp_path, PORT=0, GRPC_PORT=0)
     done = subprocess.run(LAUNCHER, env=variables, capture_output=True, text=True, timeout=PATIENCE)
-    assert done.returncode == 1 and "Encoder-decoder models such as t5" in done.stderr
+    assert done.returncode == 1 and "The encoder-decoders that run are" in done.stderr
 
 
 @pytest.mark.parametrize("mutual", [False, True])

@@ -133,7 +133,7 @@ def save_random(folder, family="llama", dtype="bfloat16", shard_size="1GB", **co
     }
     settings |= copy.deepcopy(config)  # transformers writes into the rope settings.
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
-    _scatter(model)
+    scatter(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     # transformers' default code for experts needs rows of whole 16 bytes.
     loader = transformers.AutoModelForCausalLM
@@ -148,7 +148,7 @@ def save_encoder(folder, family="bert", dtype="float32", saver="AutoModel", **co
     torch.manual_seed(0)
     settings = {name: value for name, value in SMALL.items() if name != "num_key_value_heads"} | config
     model = getattr(transformers, saver).from_config(transformers.AutoConfig.for_model(family, **settings))
-    _scatter(model)
+    scatter(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return model.base_model.float().eval()
 
@@ -169,7 +169,7 @@ def _stored_less_one(model_type, gain):
     return model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next")) and "linear_attn" not in gain
 
 
-def _scatter(model):
+def scatter(model):
     hidden = model.config.get_text_config().hidden_size
     for name, weight in model.named_parameters():
         is_gain = weight.ndim == 1 and name.endswith(("weight", "scale"))

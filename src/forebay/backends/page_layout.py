@@ -1,13 +1,13 @@
 """Says which layers' KV a page holds. Each back end decides how the bytes of one layer lie within the page."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Self
 
 from forebay.models.cache_groups import CacheGroup
 from forebay.models.layers import Attention, HeadShape
-from forebay.models.model import Model
+from forebay.models.model import Model, find_all
 from forebay.runtime.errors import StartupError
 
 LayerSize = Callable[[HeadShape], int]
@@ -23,18 +23,37 @@ class PageLayout:
     head_shapes: Mapping[int, HeadShape]
     """The heads of each layer, by `Attention.layer`."""
     causal: bool
+    encoder_layers: tuple[int, ...] = ()
+    cross_layers: tuple[int, ...] = ()
+    """The layers whose KV the pages of an encoder's input hold: first the encoder's own, and finally these instead."""
+    hidden_bytes: int = 0
+    """The size of one token's float32 hidden state, which such a page holds after the encoder's own KV."""
 
     @classmethod
     def of(cls, model: Model, groups: tuple[CacheGroup, ...], page_tokens: int) -> Self:
-        head_shapes = {layer.layer: layer.head_shape for layer in model.attentions}
-        if any(layer.head_shape != head_shapes[layer.layer] for layer in model.attentions):
+        layers = find_all(model, Attention)
+        head_shapes = {layer.layer: layer.head_shape for layer in layers}
+        if any(layer.head_shape != head_shapes[layer.layer] for layer in layers):
             raise StartupError("Attention layers with different heads cannot share their KV. Choose another model.")
         if len({layer.causal for layer in model.attentions}) > 1:
             raise StartupError(
                 "Only some of this model's attention layers are causal, and Forebay masks all alike. "
                 "Choose another model."
             )
-        return cls(groups=groups, page_tokens=page_tokens, head_shapes=head_shapes, causal=model.causal)
+        layout = cls(groups=groups, page_tokens=page_tokens, head_shapes=head_shapes, causal=model.causal)
+        if not model.encoder:
+            return layout
+        return replace(
+            layout,
+            encoder_layers=tuple(sorted({each.attention.layer for each in model.encoder.projections})),
+            cross_layers=tuple(layer.layer for layer in model.cross_attentions),
+            hidden_bytes=4 * model.shape.hidden,
+        )
+
+    @property
+    def tables(self) -> int:
+        """The number of a sequence's page tables: one for each group, and then any table of an encoder's input."""
+        return len(self.groups) + bool(self.cross_layers)
 
     @property
     def queries_per_kv_head(self) -> int:
@@ -42,23 +61,34 @@ class PageLayout:
         return gcd(*(shape.group for shape in self.head_shapes.values()))
 
     def page_size(self, size_of: LayerSize) -> int:
-        return max(self._size(group.layers, size_of) for group in self.groups)
+        """Return the room that KV takes. An encoder also needs room for a page's tokens after `hidden_offset`."""
+        return max(self._size(layers, size_of) for _, layers in self._contents)
+
+    def hidden_offset(self, size_of: LayerSize) -> int:
+        """Return the offset in a page at which an encoder keeps its hidden states between two passes."""
+        return self._size(self.encoder_layers, size_of)
 
     def locate(self, attention: Attention, size_of: LayerSize) -> tuple[int, int]:
-        """Return the index of the layer's group, and the layer's offset within that group's pages."""
-        index = next(index for index, group in enumerate(self.groups) if attention.layer in group.layers)
-        layers = self.groups[index].layers
+        """Return the index of the layer's page table, and the layer's offset within that table's pages."""
+        index, layers = next((index, layers) for index, layers in self._contents if attention.layer in layers)
         return index, self._size(layers[: layers.index(attention.layer)], size_of)
 
     def max_table_entries(self, sequences: int, context: int, step_tokens: int) -> int:
-        """Return the most pages that one step's tables can list, over all groups."""
+        """Return the most pages that one step's tables can list, over all groups and any encoder's inputs."""
         whole = sequences * -(-context // self.page_tokens)
-        entries = 0
+        entries = whole if self.cross_layers else 0
         for group in self.groups:
             # A chunk sees its own tokens and a window before them, with part of a page at either end.
             visible = (sequences * (group.window or context) + step_tokens) // self.page_tokens + 2 * sequences
             entries += min(whole, visible)
         return entries
+
+    @property
+    def _contents(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Each list of layers that a page may hold, after the index of the table that has such pages."""
+        last = len(self.groups)
+        own = [(index, group.layers) for index, group in enumerate(self.groups)]
+        return [*own, (last, self.encoder_layers), (last, self.cross_layers)]
 
     def _size(self, layers: tuple[int, ...], size_of: LayerSize) -> int:
         return sum(size_of(self.head_shapes[layer]) for layer in layers)

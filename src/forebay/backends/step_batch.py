@@ -74,13 +74,20 @@ class StepBatch:
         counts = [chunk.end - chunk.start for chunk in chunks]
         if not layout.causal:
             self.last_visible = np.repeat([chunk.end - 1 for chunk in chunks], counts)
+        self.last_encoded = self.last_visible
+        """The same in the table of an encoder's input, if there is one."""
+        if layout.cross_layers:
+            self.last_encoded = np.repeat([chunk.encoder_length - 1 for chunk in chunks], counts)
 
         self.page_tables, origins = _join_tables(chunks, layout)
         self.table_origins = origins if self.rows == len(chunks) else origins.repeat(counts, axis=1)
-        """[groups, rows]. A row finds the page of position p at page_tables[origin + p // page_tokens]."""
+        """[tables, rows]. A row finds the page of position p at page_tables[origin + p // page_tokens]."""
         page_index, slot = np.divmod(self.positions, layout.page_tokens)
-        self.slots = self.page_tables[self.table_origins + page_index] * layout.page_tokens + slot
-        """[groups, rows]. Each row's KV is written at page * page_tokens + its slot in that page."""
+        self.slots = self.page_tables.take(self.table_origins + page_index, mode="clip") * layout.page_tokens + slot
+        """[tables, rows]. Each row's KV is written at page * page_tokens + its slot in that page.
+
+        An encoder writes only to the last table, and its decoder only to the others. The remaining slots mean nothing.
+        """
 
     @property
     def embeddings(self) -> NDArray[np.float32]:
@@ -101,7 +108,7 @@ class StepBatch:
 
 
 def _join_tables(chunks: Sequence[Chunk], layout: PageLayout) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return the page tables end to end, and the origin of each as [groups, chunks].
+    """Return the page tables end to end, and the origin of each as [tables, chunks].
 
     Pages before a group's window are left out, so no kernel can read them and a long context costs nothing to copy.
     An origin is where a table's entry 0 would be, and may be negative.
@@ -115,6 +122,10 @@ def _join_tables(chunks: Sequence[Chunk], layout: PageLayout) -> tuple[NDArray[n
             first = (chunk.start + 1 - window) // page_tokens if window and window <= chunk.start else 0
             origins.append(len(pages) - first)
             pages += chunk.tables[index][first : -(-chunk.end // page_tokens)]
+    if layout.cross_layers:
+        for chunk in chunks:
+            origins.append(len(pages))
+            pages += chunk.encoder_table
     return np.array(pages, np.int64), np.array(origins, np.int64).reshape(-1, len(chunks))
 
 

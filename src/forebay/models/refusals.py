@@ -20,6 +20,10 @@ _REASONS = {
     r"gemma3n|recurrent_gemma": "The nearest that runs is Gemma 4.",
     r"qwen.*(_vl|_omni)": "The nearest that runs is Qwen3.5, for text.",
     r"qwen2_moe|olmoe|phimoe": "The nearest that runs is Qwen3's mixture (qwen3_moe).",
+    r"t5$|t5encoder": "T5 runs only from safetensors, and only with its decoder.",
+    r"t5gemma|longt5|switch_transformers|mbart|marian|pegasus|m2m_100|nllb|led$|blenderbot|plbart|encoder-decoder": (
+        "The encoder-decoders that run are T5, Flan-T5, mT5, umT5 and BART."
+    ),
 }
 """Each pattern is matched at the start of a model type, and the first match counts."""
 

@@ -12,12 +12,13 @@ from typing import Any
 from forebay.models import families
 from forebay.models.config import SERVED_TASKS, unsupported
 from forebay.models.families import Family, ModelTask
-from forebay.models.files import parse, read_json
+from forebay.models.files import parse, read_json, read_settings
 from forebay.models.model import LanguageHead, Model
 from forebay.models.pooling import PoolingHead, read_pooling, refuse_pooled_decoder
 from forebay.models.refusals import why_refused
 from forebay.models.weights.checkpoint import head_is_separate
 from forebay.models.weights.quantized.config import read_method
+from forebay.models.weights.token_tables import read_token_tables
 
 NEUTRAL: dict[str, object] = {
     "add_cross_attention": False,
@@ -27,6 +28,7 @@ NEUTRAL: dict[str, object] = {
     "dual_chunk_attention_config": None,
     "final_logit_softcapping": None,
     "is_causal": True,
+    "is_encoder_decoder": False,
     "per_layer_config": {},
     "pruned_heads": {},
     "rope_interleaved": False,
@@ -59,10 +61,19 @@ def read_model(folder: Path, max_model_len: int | None = None) -> Model:
     read_method(folder)  # This refuses an unsupported quantization before the weights are downloaded.
     if isinstance(model.head, LanguageHead):
         refuse_pooled_decoder(folder)
+        if model.encoder:
+            return build_model(config | _encoder_decoder_fields(folder))
         # Trainers untie the head without updating the config. transformers then uses the stored head too.
         if model.head.output.weights == model.embedding.tokens.weights and head_is_separate(folder):
             return build_model(config, untied=True)
     return model
+
+
+def _encoder_decoder_fields(folder: Path) -> dict[str, Any]:
+    """Returns the fields of an encoder-decoder's config that other files than config.json decide."""
+    fields: dict[str, Any] = {"token_tables": read_token_tables(folder)}
+    start = read_settings(folder / "generation_config.json").get("decoder_start_token_id")
+    return fields if start is None else fields | {"decoder_start_token_id": start}
 
 
 def is_embedding_model(folder: Path) -> bool:
@@ -106,14 +117,12 @@ def _find_family(config: dict[str, Any]) -> Family:
     known = f"Forebay runs {', '.join(family.architecture for family in all_families().values())}."
     named = parse(config.get("architectures") or [], list[str], "architectures in config.json")
     model_type = str(config.get("model_type"))
-    if config.get("is_encoder_decoder"):
-        remedy = f"Encoder-decoder models such as {model_type} are not supported. {known}"
-        raise unsupported("is_encoder_decoder", True, remedy)
     family = all_families().get(model_type)
     if family is None:
         remedy = f"{why_refused(model_type, all_families())} {known}".lstrip()
         raise unsupported("model_type", f"{model_type} ({named[0]})" if named else model_type, remedy)
-    if named and _class_names(family.architecture).isdisjoint(name.lower().removeprefix("fsdp") for name in named):
+    accepted = _class_names(family.architecture).union(map(str.lower, family.other_architectures))
+    if named and accepted.isdisjoint(name.lower().removeprefix("fsdp") for name in named):
         if any(map(_OTHER_TASKS.search, named)):
             remedy = f"That is a classifier, a reward model or a reranker. {SERVED_TASKS}"
             raise unsupported("architectures", named, remedy)

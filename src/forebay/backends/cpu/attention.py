@@ -35,27 +35,9 @@ class AttentionRecorder:
         """Record `Ops.attention` after its norms. `values` has the stride of `qkv`, and is usually a part of it."""
         batch = self._batch
         size = layer.head_size
-        cos_sin = self._angles(layer.rotary) if layer.rotary else qkv
-        cache_group, in_pages = self._kv.locate(layer)
-        common = {
-            "stride": qkv.shape[1],
-            "size": size,
-            "cos_sin": cos_sin,
-            "cos_sin_stride": cos_sin.shape[1],
-            "half": len(layer.rotary.frequencies) if layer.rotary else 0,
-            **in_pages,
-        }
+        cache_group, common = self._locate(layer, qkv, qkv.shape[1])
         if layer.writes_kv:
-            self._program.add(
-                f"layer {layer.layer}: KV write",
-                f"write_kv_{self._kv.operand.name}",
-                Grid(rows=32, groups=layer.kv_heads, min_rows=8),
-                scratch_floats=host().padded(size),
-                keys=qkv[:, layer.first_key :],
-                values=values,
-                slots=batch.slots[cache_group],
-                **common,
-            )
+            self.write(qkv[:, layer.first_key :], values, qkv.shape[1], layer)
         window = min(layer.window or NO_WINDOW, NO_WINDOW)
         plan = batch.plan_for(cache_group, layer.head_shape, window)
         beta, period = layer.query_scaling or (0, 1)
@@ -75,7 +57,7 @@ class AttentionRecorder:
                 tokens=plan.tokens,
                 partial_bounds=plan.partial_bounds,
                 partials=plan.partials,
-                last_visible=batch.last_visible,
+                last_visible=batch.last_visible[cache_group],
                 page_tables=batch.page_tables,
                 table_origins=batch.table_origins[cache_group],
                 qkv=qkv,
@@ -95,6 +77,33 @@ class AttentionRecorder:
                 **self._bias(layer),
                 **common,
             )
+
+    def write(self, keys: Rows, values: Rows, stride: int, layer: Attention) -> None:
+        """Record the storing of each row's keys and values."""
+        cache_group, common = self._locate(layer, keys, stride)
+        self._program.add(
+            f"layer {layer.layer}: KV write",
+            f"write_kv_{self._kv.operand.name}",
+            Grid(rows=32, groups=layer.kv_heads, min_rows=8),
+            scratch_floats=host().padded(layer.head_size),
+            keys=keys,
+            values=values,
+            slots=self._batch.slots[cache_group],
+            **common,
+        )
+
+    def _locate(self, layer: Attention, rows: Rows, stride: int) -> tuple[int, dict[str, Argument]]:
+        """Return the index of the layer's page table, and the arguments that writing and attending both take."""
+        cos_sin = self._angles(layer.rotary) if layer.rotary else rows
+        cache_group, in_pages = self._kv.locate(layer)
+        return cache_group, {
+            "stride": stride,
+            "size": layer.head_size,
+            "cos_sin": cos_sin,
+            "cos_sin_stride": cos_sin.shape[1],
+            "half": len(layer.rotary.frequencies) if layer.rotary else 0,
+            **in_pages,
+        }
 
     def _bias(self, layer: Attention) -> dict[str, Argument]:
         """Return a position bias as a table by head and offset, and the slopes with which it goes on past its ends.

@@ -11,6 +11,7 @@ from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.attention_plan import AttentionJobs
 from forebay.backends.cpu.batch import CpuBatch
 from forebay.backends.cpu.compression import header_sizes
+from forebay.backends.cpu.encoder import CpuEncoder
 from forebay.backends.cpu.kv import CpuKvCache
 from forebay.backends.cpu.loras import CpuLoras
 from forebay.backends.cpu.program import Call, Grid, ThreadPool
@@ -20,6 +21,7 @@ from forebay.backends.cpu.sampler import CpuSampler
 from forebay.backends.cpu.target import PAGE, host
 from forebay.backends.cpu.weight_cache import fill_or_map
 from forebay.backends.cpu.weights import CpuWeights, OperandChoice
+from forebay.backends.encoder_batch import EncoderBatch, encoder_batches
 from forebay.backends.loading import StepWork
 from forebay.backends.page_layout import PageLayout
 from forebay.backends.protocol import Chunk, ChunkOutput, Collect, CostModel, EncoderChunk, TimedOperation
@@ -83,7 +85,8 @@ class CpuBackend:
         context = self.shape.context
         if any(group.window is None for group in layout.groups):
             context = min(context, len(self.kv.pages) * PAGE)
-        self._batch = CpuBatch(self._workspace, layout, self.step_tokens, sequences, context, threads)
+        new_batch = partial(CpuBatch, self._workspace, layout, self.step_tokens, sequences, context, threads)
+        self._batch = new_batch()
         self._states = CpuStates(stateful, self.kv.pages, self._weights, self._workspace, self.step_tokens, sequences)
         self.state_pages = self._states.layout.pages
         self._loras = CpuLoras(model.adaptable_layers, self._workspace, self.step_tokens, lora_rank)
@@ -111,7 +114,15 @@ class CpuBackend:
         self._head_program = head.program
         self._head_attends = bool(trace.head.attentions)
         self._sampler = CpuSampler(self.logits.buffer, self.logits.width)
-        programs = (body.program, head.program, self._sampler.sample_program, self._sampler.score_program)
+        programs = [body.program, head.program, self._sampler.sample_program, self._sampler.score_program]
+        self._sequences = sequences
+        self._encoder_batches: list[EncoderBatch] = []
+        """The encoder's work for the next step."""
+        if model.encoder:
+            batch = new_batch()
+            passes = Recorder(self._weights, self.kv, batch, self._workspace, self._loras, self.step_tokens)
+            self._encoder = CpuEncoder(model.encoder, passes, batch, self.kv, self._loras)
+            programs += self._encoder.programs
         scratch_floats = max(program.scratch_floats for program in programs)
         self._scratch = self._workspace.zeros((threads, host().padded(scratch_floats)))
         self._kernels = self._weights.kernels.union(*(program.kernels for program in programs))
@@ -119,6 +130,7 @@ class CpuBackend:
         mixtures = (*trace.body.mixtures, *trace.head.mixtures)
         dense = [*trace.body.linears, *trace.head.linears]
         self._products = [*dense, *(linear for mixture in mixtures for linear in mixture.linears)]
+        self._products += (linear for part in trace.encoder for linear in part.linears)
         self.bytes_read = self._weights.bytes_by_operand(dense)
         """The bytes of packed weights that a step of one token reads, for each operand."""
         for layer in mixtures:
@@ -161,11 +173,32 @@ class CpuBackend:
         numa.place(matrices, self._threads.helper_ids, numa.divide_threads(self._threads.size))
 
     def encode(self, chunks: Sequence[EncoderChunk]) -> None:
-        raise NotImplementedError
+        self._encoder_batches += encoder_batches(chunks, self.kv.layout, self.step_tokens, self._sequences)
 
     def submit(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> Collect:
         """The helpers begin the body at once, and the caller's thread joins them when it collects the step."""
         self._complete_step()
+        collect: Collect
+        if self._encoder_batches:
+            collect = partial(self._encode_and_run, self._encoder_batches, chunks, timings)
+            self._encoder_batches = []
+        else:
+            collect = self._start(chunks, timings)
+        self._uncollected = cache(collect)
+        return self._uncollected
+
+    def run(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> list[ChunkOutput]:
+        return self.submit(chunks, timings)()
+
+    def _encode_and_run(
+        self, batches: list[EncoderBatch], chunks: Sequence[Chunk], timings: list[TimedOperation] | None
+    ) -> list[ChunkOutput]:
+        """The caller's thread prepares each of the encoder's batches, so such a step begins when it is collected."""
+        self._uncollected = None
+        self._encoder.run(batches, self._threads, timings)
+        return self._start(chunks, timings)() if chunks else []
+
+    def _start(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None) -> Collect:
         step = StepBatch(chunks, self.kv.layout)
         attention = self._batch.fill(step)
         self._states.fill(step)
@@ -175,11 +208,7 @@ class CpuBackend:
             self._threads.start(body)
         else:  # The caller's thread reads the clock, so it must be there from the start.
             self._threads.finish([body], timings)
-        self._uncollected = cache(partial(self._collect, step, lora_runs > 0, timings))
-        return self._uncollected
-
-    def run(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> list[ChunkOutput]:
-        return self.submit(chunks, timings)()
+        return partial(self._collect, step, lora_runs > 0, timings)
 
     def _collect(self, step: StepBatch, has_loras: bool, timings: list[TimedOperation] | None) -> list[ChunkOutput]:
         self._uncollected = None

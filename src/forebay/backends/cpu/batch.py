@@ -23,8 +23,11 @@ class CpuBatch:
     def __init__(
         self, arena: Arena, layout: PageLayout, step_tokens: int, sequences: int, context: int, threads: int
     ) -> None:
-        self.ids, self.second_ids, self.positions, self.last_visible = arena.zeros((4, step_tokens), np.int64)
-        self.slots, self.table_origins = arena.zeros((2, len(layout.groups), step_tokens), np.int64)
+        self.ids, self.second_ids, self.positions = arena.zeros((3, step_tokens), np.int64)
+        self._last_visible, self._last_encoded = arena.zeros((2, step_tokens), np.int64)
+        self.last_visible = [self._last_visible] * len(layout.groups) + [self._last_encoded]
+        """For each page table, the last position in it that each row attends to."""
+        self.slots, self.table_origins = arena.zeros((2, layout.tables, step_tokens), np.int64)
         self.page_tables = arena.zeros((layout.max_table_entries(sequences, context, step_tokens),), np.int64)
         self._new_plan = partial(
             AttentionPlan, arena, step_tokens=step_tokens, sequences=sequences, context=context, threads=threads
@@ -44,7 +47,8 @@ class CpuBatch:
         self.ids[:rows] = step.ids
         self.second_ids[:rows] = step.ids
         self.positions[:rows] = step.positions
-        self.last_visible[:rows] = step.last_visible
+        self._last_visible[:rows] = step.last_visible
+        self._last_encoded[:rows] = step.last_encoded
         self.slots[:, :rows] = step.slots
         self.table_origins[:, :rows] = step.table_origins
         self.page_tables[: len(step.page_tables)] = step.page_tables
@@ -58,14 +62,14 @@ class CpuBatch:
         """Keep only these rows of the step, for attention that writes no KV. Return the jobs as `fill` does."""
         indices = [row.row for row in rows]
         self.positions[: len(rows)] = step.positions[indices]
-        self.last_visible[: len(rows)] = step.last_visible[indices]
+        self._last_visible[: len(rows)] = step.last_visible[indices]
         self.table_origins[:, : len(rows)] = step.table_origins[:, indices]
         return self._plan(run_bounds(rows))
 
     def _plan(self, bounds: list[int]) -> AttentionJobs:
-        last_visible = self.last_visible[: bounds[-1]].tolist()
         most = AttentionJobs()
         for (cache_group, _, _), plan in self._plans.items():
+            last_visible = self.last_visible[cache_group][: bounds[-1]].tolist()
             jobs = plan.fill(bounds, last_visible, self.table_origins[cache_group], self.page_tables)
             most = AttentionJobs(*map(max, most, jobs))
         return most

@@ -7,6 +7,7 @@ import mmap
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forebay.backends.cpu.operands import Operand
 from forebay.backends.cpu.program import Argument
@@ -21,7 +22,9 @@ class CpuKvCache:
         self.layout = layout
         self.operand = operand
         dtype = operand.format.dtype
-        needed = max(layout.page_size(self._layer_items) * dtype.itemsize, min_page_bytes)
+        hidden_start = layout.hidden_offset(self._layer_items) * dtype.itemsize
+        self._hidden = slice(hidden_start, hidden_start + PAGE * layout.hidden_bytes)
+        needed = max(layout.page_size(self._layer_items) * dtype.itemsize, self._hidden.stop, min_page_bytes)
         # With an even number of the system's pages, one head's KV would crowd into a few sets of the CPU's cache.
         self.page_bytes = (-(-needed // mmap.PAGESIZE) | 1) * mmap.PAGESIZE
         self._memory = map_zeroed(max(1, max_bytes // self.page_bytes) * self.page_bytes)
@@ -32,6 +35,10 @@ class CpuKvCache:
         group, offset = self.layout.locate(layer, self._layer_items)
         head_stride = self._head_items(layer.head_size)
         return group, {"kv": self.pages[0, offset:], "page_stride": self.pages.shape[1], "head_stride": head_stride}
+
+    def hidden_states(self) -> NDArray[np.float32]:
+        """Return the part of every page in which an encoder keeps its hidden states, as [pages, slots, hidden]."""
+        return self.pages.view(np.uint8)[:, self._hidden].view(np.float32).reshape(len(self.pages), PAGE, -1)
 
     def keep(self, count: int, moves: Mapping[int, int]) -> None:
         for old, new in moves.items():

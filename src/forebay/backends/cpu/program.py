@@ -60,6 +60,12 @@ class Program:
         self.instructions.append(Instruction(name, kernel, grid, arguments))
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
 
+    def take(self) -> "Program":
+        """Move the instructions that have been added so far to a program of their own."""
+        taken = copy.copy(self)
+        self.instructions = []
+        return taken
+
     @property
     def kernels(self) -> set[str]:
         return {"run", *(instruction.kernel for instruction in self.instructions)}

@@ -182,6 +182,9 @@ class Recorder:
         self._attention.record(qkv.buffer, values, layer, out.buffer)
         return out
 
+    def write_kv(self, kv: CpuValue, layer: Attention) -> None:
+        self._attention.write(kv.buffer, kv.buffer[:, layer.kv_heads * layer.head_size :], kv.stride, layer)
+
     def _can_fuse(self, norm: Norm, layer: Linear) -> bool:
         """Adapters and reordering read the normalized rows before the product does."""
         adapted = layer.weights[0] in self._loras.weight_indices

@@ -13,7 +13,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from forebay.backends.protocol import Chunk, ChunkOutput, Collect, TimedOperation
+from forebay.backends.protocol import Chunk, ChunkOutput, Collect, EncoderChunk, TimedOperation
 from forebay.backends.step_batch import LogitRow, StepBatch
 from forebay.backends.torch.batch import StepPacker, TorchBatch, flat_length, padding
 from forebay.backends.torch.devices import Device, DeviceEvent, Graphed, Work, out_of_memory
@@ -97,6 +97,9 @@ class TorchBackend:
         works: list[Graphed] = [(partial(feed, shape), partial(self._run_body, shape)) for shape in shapes]
         works += [(partial(feed, self._sizes.head_shape(count)), partial(self._run_head, count)) for count in counts]
         self._graphs = dict(zip([*shapes, *counts], self._device.capture(works), strict=True))
+
+    def encode(self, chunks: Sequence[EncoderChunk]) -> None:
+        raise NotImplementedError
 
     def submit(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> Collect:
         began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)

@@ -43,3 +43,5 @@ class Family:
 
     A multimodal checkpoint's `text_config` has already been merged into what it is given.
     """
+    other_architectures: tuple[str, ...] = ()
+    """Further classes that published checkpoints of this model type name."""
