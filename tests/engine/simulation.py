@@ -2,6 +2,7 @@
 
 A page's "KV" is its cache group, a hash of all earlier tokens and its own tokens, so every misuse of a page shows.
 A recurrent "state" is the tokens that it has taken in. A hybrid's output follows from its state and its chunk alone.
+A page of an encoder's input holds that input and the number of passes made over the page. The decoder reads it there.
 """
 
 import marshal
@@ -51,9 +52,10 @@ def expected(request):
     """A request's answer, worked out with no scheduler."""
     task = request.task
     tokens = list(request.prompt)
+    source = list(request.encoder.tokens) if request.encoder else []
     finish = "length"
     while len(tokens) - len(request.prompt) < task.max_tokens:
-        tokens.append(following(tokens, task.params.seed))
+        tokens.append(following(source + tokens, task.params.seed))
         if tokens[-1] in task.stop_ids:
             finish = "stop"
             break
@@ -97,6 +99,7 @@ class FakeBackend:
         *,
         windows=(None,),
         state_pages=0,
+        encoder_passes=0,
         causal=True,
         overlaps=False,
         mistakes=0,
@@ -107,7 +110,8 @@ class FakeBackend:
         self.step_tokens = step_tokens
         self.state_pages = state_pages
         self.cache_groups = tuple(CacheGroup(window, (layer,)) for layer, window in enumerate(windows))
-        self.costs = CostModel(attention=0.001, logits=0.25, causal=causal)
+        encoder = tuple((1 / encoder_passes, 0.001 / encoder_passes) for _ in range(encoder_passes))
+        self.costs = CostModel(attention=0.001, logits=0.25, causal=causal, encoder=encoder)
         self.overlaps = overlaps
         self.mistakes = mistakes
         self.time_scale = time_scale
@@ -120,6 +124,9 @@ class FakeBackend:
         self.overlapped = 0
         self.wrong_states = 0
         """How many chunks read a state other than that of their earlier tokens. A draft's answer would hide that."""
+        self.tiles = []
+        """The number of the encoder's tiles in each step."""
+        self._encoder_chunks = []
         self._pages = {}
         self._in_flight = 0
         self._busy_until = 0
@@ -128,13 +135,18 @@ class FakeBackend:
     def computed(self):
         return sum(map(sum, self.steps))
 
+    def encode(self, chunks):
+        self._encoder_chunks = chunks
+
     def submit(self, chunks, spans=None):
         assert self._in_flight <= (1 if self.overlaps else 0)
         self.overlapped += self._in_flight
         self._in_flight += 1
-        outputs = self.run(list(map(self._resolved, chunks)))
+        work = sum(self.costs.encoding(len(c.tokens), self.page_tokens, c.start, c.end) for c in self._encoder_chunks)
+        self._run_encoder()
+        outputs = self.run(list(map(self._resolved, chunks))) if chunks or not self.tiles[-1] else []
         self._previous = outputs
-        work = sum(self.costs.work(c.start, c.end - c.start, len(c.samples) + len(c.scored)) for c in chunks)
+        work += sum(self.costs.work(c.start, c.end - c.start, len(c.samples) + len(c.scored)) for c in chunks)
         self.clock.now += self.host_seconds
         done_at = max(self.clock.now, self._busy_until) + self.time_scale * max(10, work) / 1000
         self._busy_until = done_at
@@ -188,6 +200,38 @@ class FakeBackend:
         self.followed += 1
         return replace(chunk, tokens=[*chunk.tokens[: chunk.end - 1], sampled[0] if sampled else 0])
 
+    def _run_encoder(self):
+        chunks = self._encoder_chunks
+        self._encoder_chunks = []
+        self.tiles.append(sum(chunk.end - chunk.start for chunk in chunks))
+        pages = [page for chunk in chunks for page in chunk.table]
+        assert len(set(pages)) == len(pages), "two chunks of the encoder named one page"
+        for chunk in chunks:
+            count = -(-len(chunk.tokens) // self.page_tokens)
+            assert len(chunk.table) == count and chunk.start < chunk.end <= count * self.costs.encoder_passes
+            before = self._encoder_pages(chunk.tokens, chunk.table, chunk.start)
+            assert before.items() <= self._pages.items(), "the encoder's unfinished work was lost"
+            self._pages |= self._encoder_pages(chunk.tokens, chunk.table, chunk.end)
+
+    def _encoder_pages(self, tokens, table, tiles):
+        """What an input's pages hold after so many tiles, apart from those that have yet to be written."""
+        passes = (len(range(index, tiles, len(table))) for index in range(len(table)))
+        return {
+            page: ("input", index, made, tuple(tokens))
+            for index, (page, made) in enumerate(zip(table, passes, strict=True))
+            if made
+        }
+
+    def _source(self, chunk):
+        """The input that the chunk's cross-attention finds in its pages."""
+        if not self.costs.encoder_passes:
+            return ()
+        table = chunk.encoder_table
+        *_, tokens = self._pages[table[0]]
+        finished = self._encoder_pages(tokens, table, len(table) * self.costs.encoder_passes)
+        assert len(tokens) == chunk.encoder_length and finished.items() <= self._pages.items()
+        return tokens
+
     def _recur(self, chunks):
         """Write the chunks' states. Returns the chunks with the earlier tokens that their states remember."""
         written = [page for chunk in chunks for _, pages in chunk.saves for page in pages]
@@ -219,7 +263,7 @@ class FakeBackend:
         size = self.page_tokens
         tokens = Ids(chunk.tokens[: chunk.end])
         parts = [tokens[start : start + size].tobytes() for start in range(0, chunk.end, size)]
-        hashes = list(accumulate(parts, lambda before, part: hash((before, part)), initial=0))
+        hashes = list(accumulate(parts, lambda before, part: hash((before, part)), initial=hash(self._source(chunk))))
         current, slot = divmod(chunk.start, size)
         for index, (group, table) in enumerate(zip(self.cache_groups, chunk.tables, strict=True)):
             first = max(0, chunk.start + 1 - group.window) // size if group.window else 0
@@ -247,8 +291,9 @@ class FakeBackend:
     def _output(self, chunk):
         assert set(chunk.scored) <= set(range(chunk.start, chunk.end))
         scores = b"".join(struct.pack("if", 1, score_of(chunk.tokens[: at + 2]).logprob) for at in chunk.scored)
+        source = self._source(chunk)
         rows = enumerate(chunk.samples, chunk.end - len(chunk.samples) + 1)
-        return ChunkOutput(scores, [(self.sample(chunk.tokens[:end], row), b"") for end, row in rows])
+        return ChunkOutput(scores, [(self.sample([*source, *chunk.tokens[:end]], row), b"") for end, row in rows])
 
 
 def simulate(
@@ -260,6 +305,7 @@ def simulate(
     *,
     windows=(None,),
     state_pages=0,
+    encoder_passes=0,
     causal=True,
     overlaps=False,
     draft=None,
@@ -267,7 +313,13 @@ def simulate(
 ):
     """An engine and its fake back end. A `draft` back end joins their clock."""
     backend = FakeBackend(
-        page_tokens, step_tokens, windows=windows, state_pages=state_pages, causal=causal, overlaps=overlaps
+        page_tokens,
+        step_tokens,
+        windows=windows,
+        state_pages=state_pages,
+        encoder_passes=encoder_passes,
+        causal=causal,
+        overlaps=overlaps,
     )
     engine = Engine(backend, pages, max_running, policy, draft=draft, clock=backend.clock, **engine_options)
     if draft:

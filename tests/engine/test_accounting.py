@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from forebay.backends.protocol import SamplingParams
 from forebay.engine.cache.disk.cache import DiskCache
 from forebay.engine.cache.policies import guaranteed_no_evict, max_utilization
-from forebay.engine.messages import Cancel, Resize
+from forebay.engine.messages import Cancel, EncoderInput, Ids, Resize
 from forebay.engine.state import State
 from forebay.memory.kv_layout import KvLayout
 from tests.engine.simulation import FakeBackend, expected, simulate
@@ -60,6 +60,9 @@ def audit(scheduler):
     layout = scheduler.cache.layout
     running = scheduler.running.values()
     holders = Counter(page for sequence in running for pages in held_pages(sequence) for page in pages)
+    encodings = Counter(sequence.encoding for sequence in running if sequence.encoding)
+    assert encodings == {each: each.holders for each in getattr(scheduler.cache, "_encodings", {}).values()}
+    holders.update(page for encoding in encodings for page in encoding.table)
     idle = [entry for entry in [*pool._idle, *pool._idle_protected] if not isinstance(entry, State)]
     assert sorted([*holders, *idle, *pool._blank, *audit_states(scheduler)]) == list(pool.touched)
     assert len(pool.touched) <= pool.size
@@ -78,11 +81,11 @@ def audit(scheduler):
             # The first page held is one that the start of the current page can see.
             page_start = sequence.computed - sequence.computed % layout.page_tokens
             assert first == (max(0, page_start + 1 - window) // layout.page_tokens if window else 0)
-    assert not any(sequence.tables for sequence in scheduler.waiting)
+    assert not any(sequence.tables or sequence.encoding for sequence in scheduler.waiting)
     assert len(scheduler.running) + len(scheduler.waiting) == len(scheduler._sequences)
 
 
-def random_request(rng, earlier, stems, room, drafted):
+def random_request(rng, earlier, stems, room, drafted, encoded=False):
     id = len(earlier)
     prompt = (rng.choice(stems)[: rng.randint(0, room)] + rng.choices(range(2), k=rng.randint(1, 4)))[: room - 1]
     request = generate(
@@ -99,13 +102,28 @@ def random_request(rng, earlier, stems, room, drafted):
     )
     if earlier and rng.random() < 0.5:  # This is another choice of the request before.
         request = replace(request, priority=earlier[-1].priority, client=earlier[-1].client, group=earlier[-1].group)
+    if encoded:  # Inputs often repeat. The decoder's prompt is its start token, perhaps after a prefix.
+        split = rng.choice([1, 1, 1, len(prompt) // 2 or 1])
+        source = stems[0][: rng.choice([1, room // 2])] if rng.random() < 0.5 else prompt
+        source = source[: room - split]
+        task = replace(request.task, max_tokens=rng.randint(0, room - len(source) - split + 1), prompt_logprobs=None)
+        request = replace(request, prompt=[0] * split, task=task, encoder=EncoderInput(Ids(source)))
     if not drafted:
         return request
     right = expected(request)["tokens"][: rng.choice([0, 0, 3, 30])]
     return replace(request, task=replace(request.task, draft=(*right, *rng.choices(range(3), k=rng.randint(0, 2)))))
 
 
-def run(seed, policy, groups=one_group, speculating=False, overlaps=False, state_pages=0, draft_state_pages=0):
+def run(
+    seed,
+    policy,
+    groups=one_group,
+    speculating=False,
+    overlaps=False,
+    state_pages=0,
+    draft_state_pages=0,
+    encoder_passes=0,
+):
     """Returns counts of the events that show which paths the work has reached."""
     rng = random.Random(seed)
     windows = groups(rng)
@@ -115,15 +133,15 @@ def run(seed, policy, groups=one_group, speculating=False, overlaps=False, state
     page_tokens = rng.randint(1, 4)
     max_running = rng.randint(1, 8)
     step_tokens = max_running + rng.randint(1, 12)
-    options = {"windows": windows, "overlaps": overlaps, "state_pages": state_pages}
+    options = {"windows": windows, "overlaps": overlaps, "state_pages": state_pages, "encoder_passes": encoder_passes}
     if speculating:
         mistakes = rng.choice([0, 30])
         draft = FakeBackend(page_tokens, step_tokens, state_pages=draft_state_pages, mistakes=mistakes, time_scale=0.1)
-        options["draft"] = rng.choice([None, draft]) if groups is one_group else None
+        options["draft"] = rng.choice([None, draft]) if groups is one_group and not encoder_passes else None
         options |= {"lookup": rng.random() < 0.5, "lockstep": rng.random() < 0.1}
     engine, backend = simulate(pages, page_tokens, max_running, step_tokens, policy, **options)
     backend.host_seconds = seed % 3 / 200 if overlaps else 0
-    room = min(40, KvLayout(page_tokens, step_tokens, windows, state_pages).max_length(pages))
+    room = min(40, KvLayout(page_tokens, step_tokens, windows, state_pages, encoder_passes).max_length(pages))
     stems = [rng.choices(range(2), k=room) for _ in range(2)]
     requests = []
     cancelled = set()
@@ -132,7 +150,7 @@ def run(seed, policy, groups=one_group, speculating=False, overlaps=False, state
     for step in range(20_000):
         while step < 80 and rng.random() < 0.35:
             drafted = speculating and not (overlaps and len(requests) % 8)  # No step overlaps while a draft waits.
-            requests.append(random_request(rng, requests, stems, room, drafted))
+            requests.append(random_request(rng, requests, stems, room, drafted, encoded=encoder_passes > 0))
             if state_pages and rng.random() < 0.3:
                 requests[-1] = replace(requests[-1], branch_points=(rng.randrange(len(requests[-1].prompt)),))
             engine.apply(requests[-1])
@@ -158,7 +176,9 @@ def run(seed, policy, groups=one_group, speculating=False, overlaps=False, state
     for request in requests:
         if request.id not in cancelled:
             assert answer(updates[request.id], request) == expected(request)
-    assert all(own[-1].cached_tokens < len(requests[id].prompt) for id, own in updates.items())
+    for id, own in updates.items():
+        encoder = requests[id].encoder
+        assert own[-1].cached_tokens in ((0, len(encoder.tokens)) if encoder else range(len(requests[id].prompt)))
     draft = options.get("draft")
     assert not backend.wrong_states and not (draft and draft.wrong_states)
     every = [update for own in updates.values() for update in own]
@@ -222,6 +242,16 @@ def test_random_work_with_recurrent_states(policy):
     assert seen["preemptions"] > 1 if policy.preempts else seen["preemptions"] == 0
     assert min(seen["cached"], seen["followed"], seen["slid"]) > 30
     assert min(seen["accepted"], seen["rejected"]) > 5
+
+
+@pytest.mark.parametrize("policy", [max_utilization, guaranteed_no_evict], ids=["evicting", "guaranteed"])
+def test_random_work_with_an_encoder(policy):
+    seen = averages(
+        run(seed, policy, speculating=seed % 2, overlaps=seed % 4 > 1, encoder_passes=3 + seed % 3)
+        for seed in range(30)
+    )
+    assert seen["preemptions"] > 0.5 if policy.preempts else seen["preemptions"] == 0
+    assert min(seen["cached"], seen["followed"], seen["accepted"]) > 5
 
 
 def test_random_work_with_a_draft_model_that_has_recurrent_states():

@@ -28,7 +28,7 @@ from forebay.engine.cache import policies
 from forebay.engine.cache.disk.identity import model_identity
 from forebay.engine.cache.disk.store import PageStore
 from forebay.engine.grammar import index_vocabulary
-from forebay.engine.loop import Engine
+from forebay.engine.loop import Engine, kv_layout
 from forebay.engine.messages import (
     Command,
     LoadWeights,
@@ -81,7 +81,7 @@ def build_engine(
     return Engine(
         backend,
         # This is enough to warm up. The server then sends the real size.
-        pages=len(backend.cache_groups) + backend.state_pages,
+        pages=kv_layout(backend).peak_pages(1),
         max_running=settings.config.sequences,
         policy=policies.max_utilization if settings.evict else policies.guaranteed_no_evict,
         lockstep=settings.lockstep,

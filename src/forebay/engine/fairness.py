@@ -191,7 +191,7 @@ class FairQueue:
         def order(sequence: Sequence) -> tuple[int, int, bool, int, int, int]:
             request = self._requests[sequence.group]
             on_time, priority, arrival = sequence.rank
-            tokens = sequence.gap * (len(request.running) + len(request.waiting))
+            tokens = sequence.backlog * (len(request.running) + len(request.waiting))
             return max(0, priority), request.client.prefill_turn, on_time, priority, tokens, arrival
 
         return sorted(prompts, key=order)
@@ -241,14 +241,14 @@ def may_precede(sequence: Sequence, other: Sequence) -> bool:
 
 
 def _share_long_prompt(sequence: Sequence, other: Sequence) -> bool:
-    return len(sequence.request.prompt) >= LONG_PROMPT and sequence.request.prompt == other.request.prompt
+    return len(sequence.input) >= LONG_PROMPT and sequence.input == other.input
 
 
 def _stays_together(request: _Request, victim: Sequence, claimant: Sequence) -> bool:
     """Whether the victim stays with its request's other choices, although the claimant's request holds less."""
     if len(request.running) > MAX_TOGETHER or claimant.request.priority < victim.request.priority:
         return False
-    if SHORTER_FACTOR * len(claimant.tokens) <= len(victim.request.prompt):
+    if SHORTER_FACTOR * (len(claimant.input) + claimant.generated) <= len(victim.input):
         return False
     return any(_share_long_prompt(victim, other) for other in request.running if other is not victim)
 

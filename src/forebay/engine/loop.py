@@ -9,9 +9,10 @@ from typing import NoReturn
 
 from llguidance import LLTokenizer
 
-from forebay.backends.protocol import Backend, Collect
+from forebay.backends.protocol import Backend, Collect, TimedOperation
 from forebay.engine.cache.disk.cache import DiskCache
 from forebay.engine.cache.disk.store import PageStore
+from forebay.engine.cache.encodings import EncoderCacheManager
 from forebay.engine.cache.manager import CacheManager
 from forebay.engine.cache.policies import AdmissionPolicy, max_utilization
 from forebay.engine.cache.states import HybridCacheManager
@@ -20,6 +21,7 @@ from forebay.engine.messages import (
     Cancel,
     Command,
     Drop,
+    EncoderInput,
     EngineReport,
     Generate,
     Ids,
@@ -61,6 +63,19 @@ class _InFlightStep:
     collect: Collect
 
 
+def kv_layout(backend: Backend) -> KvLayout:
+    windows = windows_of(backend.cache_groups)
+    return KvLayout(
+        backend.page_tokens, backend.step_tokens, windows, backend.state_pages, backend.costs.encoder_passes
+    )
+
+
+def _cache_manager(layout: KvLayout) -> type[CacheManager]:
+    if layout.encoder_passes:
+        return EncoderCacheManager
+    return HybridCacheManager if layout.state_pages else CacheManager
+
+
 class Engine:
     def __init__(
         self,
@@ -80,14 +95,11 @@ class Engine:
 
         With a `store`, the prefix cache is kept on disk too.
         """
-        layout = KvLayout(
-            backend.page_tokens, backend.step_tokens, windows_of(backend.cache_groups), backend.state_pages
-        )
+        layout = kv_layout(backend)
         self._backend = backend
         self._backends = [backend, draft] if draft else [backend]
         self._clock = clock
-        manager = HybridCacheManager if layout.state_pages else CacheManager
-        self._cache = manager(layout, pages, backend.costs.causal)
+        self._cache = _cache_manager(layout)(layout, pages, backend.costs.causal)
         self._resources = ResourceStore(backend, vocabulary)
         self.step_time = StepTimeModel(backend.costs)
         if store:
@@ -138,7 +150,7 @@ class Engine:
 
         `unsent` is the report of the step before, which is sent as soon as this one is running.
         """
-        if self._in_flight and not self._in_flight.plan.live():  # All its sequences have left since it was planned.
+        if self._in_flight and self._in_flight.plan.abandoned:
             self._in_flight.collect()
             self._in_flight = None
         self._cache.tier.restore(max(self.step_time.decode_seconds, RESTORING_SHARE * self._last_step_seconds))
@@ -150,7 +162,7 @@ class Engine:
         self._in_flight = None
         spans = None if in_flight else self.profiler.begin(self._steps)
         plan = in_flight.plan if in_flight else self.scheduler.plan()
-        if not plan.chunks:  # Every running sequence is waiting for the disk.
+        if plan.empty:  # Every running sequence is waiting for the disk.
             if send and unsent:
                 send(unsent)
             self._cache.tier.save()
@@ -168,7 +180,7 @@ class Engine:
         else:
             drafts = self._speculator.extend(plan)
             running_since = self._clock()
-            collect = self._backend.submit(plan.chunks, spans)
+            collect = self._submit(plan, spans)
         if send and unsent:
             send(unsent)
         # A step that is profiled overlaps with neither of its neighbours.
@@ -190,8 +202,10 @@ class Engine:
     def warm_up(self, first_step: int = 0) -> float:
         """Run one token, which gives the step-time model its first measurement. Returns how long that took."""
         task = Generate(max_tokens=1) if self._cache.causal else Pool()
-        self.apply(Submit(id=-1, prompt=Ids([0]), task=task))
-        self.step()
+        encoder = EncoderInput(Ids([0])) if self._cache.layout.encoder_passes else None
+        self.apply(Submit(id=-1, prompt=Ids([0]), task=task, encoder=encoder))
+        while not self.idle:
+            self.step()
         self._steps = first_step
         if self._draft_model:
             self._draft_model.warm_up()
@@ -243,24 +257,30 @@ class Engine:
         """Return a report of the step's start, if the server has asked for that or the step will be long."""
         seconds = self.step_time.seconds(plan.work)
         if self._announcing:
-            reached = {s.request.id: chunk.end for s, chunk in zip(plan.sequences, plan.chunks, strict=True)}
+            reached = plan.reached(zip(plan.sequences, plan.chunks, strict=True))
             paused = [sequence.request.id for sequence in self.scheduler.waiting if sequence.preemptions]
             return self._report([], StepStarted(self._steps, reached, paused), seconds)
         return self._report([], None, seconds) if seconds > LONG_STEP_SECONDS else None
 
+    def _submit(self, plan: StepPlan, spans: list[TimedOperation] | None = None) -> Collect:
+        if plan.encoder_chunks:
+            self._backend.encode(list(plan.encoder_chunks.values()))
+        return self._backend.submit(plan.chunks, spans)
+
     def _submit_ahead(self, running: StepPlan) -> None:
         if self.scheduler.advance_early(running, unless=self._speculator.worth_drafting) and not self.scheduler.idle:
             plan = self.scheduler.plan()
-            if plan.chunks:  # There are none if every sequence needs a preemption first.
-                self._in_flight = _InFlightStep(plan, self._backend.submit(plan.chunks))
+            if not plan.empty:  # It is empty if every sequence needs a preemption first.
+                self._in_flight = _InFlightStep(plan, self._submit(plan))
 
     def _note_step(self, plan: StepPlan, seconds: float, layers: dict[str, float]) -> None:
         """Keep a finished step's figures for the next report."""
         self._steps += 1
         self._last_step_seconds = seconds
-        prompts = len(plan.chunks) - plan.decodes
-        self._unreported_stats = StepStats(seconds, plan.decodes, prompts, plan.tokens - plan.decodes, layers)
-        self._prefilled = {s.request.id: chunk.end for _, s, chunk in plan.live() if chunk.end < len(s.request.prompt)}
+        prompts = len({*plan.sequences, *plan.encoder_chunks}) - plan.decodes
+        prompt_tokens = plan.tokens - plan.decodes + sum(map(len, plan.encoded.values()))
+        self._unreported_stats = StepStats(seconds, plan.decodes, prompts, prompt_tokens, layers)
+        self._prefilled = plan.reached((s, chunk) for _, s, chunk in plan.live() if chunk.end < len(s.request.prompt))
 
     def _pause(self, inbox: Inbox, seconds: float, send: SendReport) -> None:
         """Wait that long, or until a command comes. The server hears at once of every command that is applied."""

@@ -69,6 +69,15 @@ class PromptEmbedsRef(msgspec.Struct, frozen=True, array_like=True):
     digest: bytes
     """A hash of the rows and the places."""
     places: Ids | None = None
+    first_row: int = 0
+    """The rows before this one belong to the other stack of an encoder-decoder."""
+
+
+class EncoderInput(msgspec.Struct, frozen=True, array_like=True):
+    """The input of an encoder-decoder's encoder. If the decoder has embeddings too, both have the same id."""
+
+    tokens: Ids
+    embeddings: PromptEmbedsRef | None = None
 
 
 class LoraRef(msgspec.Struct, frozen=True, array_like=True):
@@ -136,6 +145,8 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
     adapter: LoraRef | None = None
     branch_points: tuple[int, ...] = ()
     """Positions at which later prompts are expected to depart from this one. A recurrent state is kept for each."""
+    encoder: EncoderInput | None = None
+    """An encoder-decoder needs this. The `prompt` and the `embeddings` are then the decoder's."""
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
@@ -143,7 +154,7 @@ class Cancel(msgspec.Struct, frozen=True, tag=True):
 
 
 class AddPromptEmbeds(msgspec.Struct, frozen=True, tag=True):
-    """A part of some prompt embeddings, as `count` rows of float32. Every part but the last has the same count."""
+    """A part of some prompt embeddings, as `count` rows of float32."""
 
     id: int
     count: int
@@ -275,7 +286,10 @@ class EngineReport(msgspec.Struct, frozen=True, tag=True):
     compiled: dict[int, str] = {}
     """The grammars that are done since the last report, each with its error if it has one."""
     prefilled: dict[int, int] = {}
-    """For each sequence that the step left in the middle of its prompt, how many tokens it has computed."""
+    """For each sequence that the step left in the middle of its prompt, how many tokens it has computed.
+
+    While an encoder runs, this is its share of the work, in tokens of the input.
+    """
     expected_seconds: float = 0
     """The expected time of a long step that is about to begin, so that the step is not mistaken for a stall."""
     disk_cache: DiskCacheStats | None = None

@@ -1,5 +1,6 @@
 """The resources that the engine keeps for sequences to share: prompt embeddings, LoRA adapters and grammars."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,16 +26,18 @@ class PromptEmbedsBuffer:
 
     def __init__(self) -> None:
         self._parts: list[AddPromptEmbeds] = []
+        self._first_rows = [0]
 
     def add(self, part: AddPromptEmbeds) -> None:
         self._parts.append(part)
+        self._first_rows.append(self._first_rows[-1] + part.count)
 
     def read(self, start: int, end: int) -> bytes:
-        part_rows = self._parts[0].count
-        row_bytes = len(self._parts[0].rows) // part_rows
+        row_bytes = len(self._parts[0].rows) // self._parts[0].count
         pieces = []
-        for first in range(start - start % part_rows, end, part_rows):
-            rows = memoryview(self._parts[first // part_rows].rows)
+        for index in range(bisect_right(self._first_rows, start) - 1, bisect_left(self._first_rows, end)):
+            first = self._first_rows[index]
+            rows = memoryview(self._parts[index].rows)
             pieces.append(rows[max(0, start - first) * row_bytes : (end - first) * row_bytes])
         return b"".join(pieces)
 
@@ -72,7 +75,8 @@ class ResourceStore:
                     self._compiled.append((id, ""))
 
     def embeds_for(self, request: Submit) -> PromptEmbedsBuffer | None:
-        return self._embeds[request.embeddings.id] if request.embeddings else None
+        embeddings = request.embeddings or (request.encoder.embeddings if request.encoder else None)
+        return self._embeds[embeddings.id] if embeddings else None
 
     def matcher_for(self, request: Submit) -> GrammarMatcher | None:
         grammar = request.task.grammar if isinstance(request.task, Generate) else None

@@ -2,13 +2,15 @@
 
 A running sequence holds pages, which the cache manager keeps track of, and a waiting one holds none. Steps run in
 order, so a page may go to a later step while an earlier one still uses it.
+
+An encoder-decoder's input is a prompt like any other, whose turns go first to the encoder's tiles and then to tokens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count, islice
 
-from forebay.backends.protocol import Chunk, ChunkOutput
+from forebay.backends.protocol import Chunk, ChunkOutput, EncoderChunk
 from forebay.engine.cache.manager import CacheManager
 from forebay.engine.cache.policies import AdmissionPolicy
 from forebay.engine.fairness import MAX_OVERTAKES, FairQueue, may_precede
@@ -36,6 +38,10 @@ Row = tuple[int, Sequence, Chunk]
 class StepPlan:
     sequences: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    encoder_chunks: dict[Sequence, EncoderChunk] = field(default_factory=dict)
+    """The encoder's work, which runs before the `chunks`, by the sequence that had the turn."""
+    encoded: dict[int, range] = field(default_factory=dict)
+    """The same work as a share of the input's tokens, by the sequence's id."""
     tokens: int = 0
     work: float = 0
     decodes: int = 0
@@ -44,6 +50,20 @@ class StepPlan:
     """The part of `work` that no budget limits: that of the single tokens which fairness guarantees."""
     advanced: list[Row] | None = None
     """The rows that were live when `advance_early` moved on, if it did."""
+
+    @property
+    def empty(self) -> bool:
+        return not (self.chunks or self.encoder_chunks)
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether all its sequences have left since it was planned."""
+        return not (self.live() or any(sequence.tables for sequence in self.encoder_chunks))
+
+    def reached(self, rows: Iterable[tuple[Sequence, Chunk]]) -> dict[int, int]:
+        """How many tokens of input and output the step leaves computed, for the encoder's work and for these rows."""
+        reached = {id: tokens.stop for id, tokens in self.encoded.items()}
+        return reached | {sequence.request.id: sequence.position_for_client(chunk.end) for sequence, chunk in rows}
 
     def live(self) -> list[Row]:
         """The rows whose sequences still hold the pages that they were planned with. Other outputs are dropped."""
@@ -127,7 +147,7 @@ class Scheduler:
         for sequence in self.running.values():
             if sequence in sitting_out:
                 continue
-            if sequence.gap == 1:
+            if sequence.gap == 1 and not sequence.encoder_gap:
                 decodes.append(sequence)
             else:
                 prompts.append(sequence)
@@ -275,8 +295,23 @@ class Scheduler:
         plan.sequences.append(sequence)
         plan.chunks.append(chunk)
         plan.tokens += tokens
-        plan.work += self._step_time.work(chunk.start, tokens, len(chunk.scored) + len(chunk.samples))
+        logit_rows = len(chunk.scored) + len(chunk.samples)
+        plan.work += self._step_time.work(chunk.start, tokens, logit_rows, chunk.encoder_length)
         return chunk
+
+    def _include_encoder(self, plan: StepPlan, sequence: Sequence, budget: float, min_tiles: int) -> None:
+        """Include as much as the budget allows of any work that the encoder has left for the sequence."""
+        encoding = sequence.encoding
+        if not (encoding and encoding.gap):
+            return
+        page_tokens = self.cache.layout.page_tokens
+        tiles = max(min_tiles, self._step_time.tiles_within(budget - plan.work, encoding, page_tokens))
+        if tiles:
+            plan.work += self._step_time.encoder_work(encoding, page_tokens, tiles)
+            chunk = sequence.encoder_chunk(tiles)
+            plan.encoder_chunks[sequence] = chunk
+            plan.encoded[sequence.request.id] = range(encoding.tokens_for(chunk.start), encoding.tokens_for(chunk.end))
+            self.cache.commit_encoder(sequence, chunk)
 
     def _include_decodes(self, plan: StepPlan, decodes: list[Sequence], beside_prompts: bool) -> None:
         """Include the decodes that the step owes. The others take turns in its budget, or in half of that."""
@@ -311,10 +346,16 @@ class Scheduler:
         writing: set[int] = set()
         prompts = self._in_turn(prompts)
         self.waiting.note_prefill(prompts[0])
-        for sequence in self.cache.leaders(prompts):
+        for turn, sequence in enumerate(self.cache.leaders(prompts)):
+            self._include_encoder(plan, sequence, budget, min_tiles=0 if turn else 1)
+            if sequence.encoder_gap:
+                break
             # Unless the model is causal, every token sees every other, so a sequence cannot be cut.
             min_tokens = 1 if self.cache.causal else sequence.gap
-            affordable = self._step_time.tokens_within(budget - plan.work, sequence.computed, sequence.scoring)
+            left = budget - plan.work
+            affordable = self._step_time.tokens_within(
+                left, sequence.computed, sequence.scoring, sequence.encoder_length
+            )
             if not writing:
                 affordable = max(affordable, min_tokens)
             tokens = min(sequence.gap, self._step_tokens - plan.tokens, affordable)

@@ -6,9 +6,10 @@ from bisect import bisect_left
 from dataclasses import replace
 from itertools import zip_longest
 
-from forebay.backends.protocol import Chunk, ChunkOutput, SampleRow
+from forebay.backends.protocol import Chunk, ChunkOutput, EncoderChunk, SampleRow
+from forebay.engine.encoding import Encoding
 from forebay.engine.grammar import GrammarMatcher, allows
-from forebay.engine.messages import Finish, Generate, Ids, SequenceUpdate, Submit, Words
+from forebay.engine.messages import Finish, Generate, Ids, PromptEmbedsRef, SequenceUpdate, Submit, Words
 from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.state import State
 
@@ -46,8 +47,10 @@ class Sequence:
         """Between the planning and the recording of a step, draft tokens may follow the known ones."""
         self.tokens.extend(task.output or ())
         self.computed = 0
-        self.cached = 0
-        """The prompt tokens that the sequence never had to compute."""
+        self.input = request.encoder.tokens if request.encoder else request.prompt
+        """The tokens that the client sent. An encoder-decoder's go to its encoder, and are not among the `tokens`."""
+        self.cached = len(self.input) if request.encoder else 0
+        """The input's tokens that the sequence has not had to compute. An encoder's count as all or none."""
         self.pending_row: int | None = None
         """While the last token is a placeholder, the index of the chunk in the running step that samples it."""
 
@@ -55,6 +58,8 @@ class Sequence:
         """While the sequence runs, a page table for each cache group. Only the cache manager changes them."""
         self.first_held: list[int] = []
         """For each table, the index of its first page that has not left the group's window."""
+        self.encoding: Encoding | None = None
+        """While a sequence of an encoder-decoder runs, its input's pages and the encoder's progress."""
         self.branch_page = 0
         """How many of its first pages the sequence had in common with others when it was first admitted."""
         self.draft_states: list[State] = []
@@ -73,11 +78,12 @@ class Sequence:
         self._stop_words = WordList(task.stop_words) if task.stop_words else None
         self._bad_words = WordList(task.bad_words) if task.bad_words else None
         self._unscored = range(task.scored_from, 0 if task.prompt_logprobs is None else len(request.prompt) - 1)
+        self._lora = request.adapter.id if request.adapter else None
         self._embeds = embeds
-        self._embedded_positions: Ids | range = range(0)
-        if request.embeddings:
-            self._embedded_positions = request.embeddings.places or range(request.embeddings.length)
-        self._root_key = _root_key(request)
+        self._embedded_positions = _embedded_positions(request.embeddings)
+        self.encoder_key = _encoder_key(request)
+        """A hash of all that decides who may share the encoder's output. It is empty if there is no encoder."""
+        self._root_key = self.encoder_key + _root_key(request, request.embeddings)
         self._keys: list[bytes] = []
 
     @property
@@ -89,6 +95,20 @@ class Sequence:
     def gap(self) -> int:
         """The number of known tokens that have yet to be computed."""
         return len(self.tokens) - self.computed
+
+    @property
+    def encoder_gap(self) -> int:
+        """The number of the encoder's tiles that must come before a running sequence's next chunk."""
+        return self.encoding.gap if self.encoding else 0
+
+    @property
+    def backlog(self) -> int:
+        """About how many tokens a running sequence must compute before it can sample, the encoder's included."""
+        return self.gap + (self.encoding.tokens_for(self.encoding.gap) if self.encoding else 0)
+
+    @property
+    def encoder_length(self) -> int:
+        return self.encoding.length if self.encoding else 0
 
     @property
     def generated(self) -> int:
@@ -123,7 +143,7 @@ class Sequence:
 
     def skip_to(self, position: int) -> None:
         """Count the tokens before `position` as computed, since their KV is in the cache."""
-        if not self.preemptions:
+        if not (self.preemptions or self.request.encoder):
             self.cached += position - self.computed
         self.computed = position
 
@@ -133,18 +153,45 @@ class Sequence:
         end = start + count
         samples = [self._sample_row()] if end == len(self.tokens) and self.task.max_tokens else []
         self._stuck = bool(self.matcher and samples and not samples[0].allowed)
-        lora = self.request.adapter.id if self.request.adapter else None
-        chunk = Chunk(self.tokens, start, end, self.tables, samples, follows=self.pending_row, lora=lora)
+        chunk = Chunk(
+            self.tokens,
+            start,
+            end,
+            self.tables,
+            samples,
+            follows=self.pending_row,
+            lora=self._lora,
+            encoder_table=self.encoding.table if self.encoding else (),
+            encoder_length=self.encoder_length,
+        )
         if self._unscored:
             scored = range(max(start, self._unscored.start), min(end, self._unscored.stop))
             chunk = replace(chunk, scored=scored, scored_top=self.task.prompt_logprobs or 0)
-        if self._embeds and start < len(self.request.prompt):
+        if self.request.embeddings and start < len(self.request.prompt):
             first = bisect_left(self._embedded_positions, start)
             last = bisect_left(self._embedded_positions, end)
             if first < last:
-                embeddings = self._embeds.read(first, last)
+                embeddings = self._read_embeddings(self.request.embeddings, first, last)
                 chunk = replace(chunk, embedded_positions=self._embedded_positions[first:last], embeddings=embeddings)
         return chunk
+
+    def encoder_chunk(self, tiles: int) -> EncoderChunk:
+        """The chunk that computes the encoder's next tiles, for all sequences that have this input."""
+        encoding = self.encoding
+        assert encoding and self.request.encoder
+        self.cached = 0
+        chunk = EncoderChunk(self.input, encoding.table, encoding.computed, encoding.computed + tiles, lora=self._lora)
+        ref = self.request.encoder.embeddings
+        if ref and chunk.start < len(chunk.table):  # Only the first pass reads them.
+            embeddings = self._read_embeddings(ref, 0, ref.length)
+            chunk = replace(chunk, embedded_positions=_embedded_positions(ref), embeddings=embeddings)
+        return chunk
+
+    def position_for_client(self, position: int) -> int:
+        """Turn a count of `tokens` into one of the input and the output, which differs in an encoder-decoder."""
+        if not self.request.encoder:
+            return position
+        return len(self.input) + max(0, position - len(self.request.prompt))
 
     def append_draft(self, token: int, before: SampleRow) -> SampleRow | None:
         """Append a draft of the token that `before` samples, and return the row that samples the token after it.
@@ -227,6 +274,10 @@ class Sequence:
             vector=output.vector,
         )
 
+    def _read_embeddings(self, ref: PromptEmbedsRef, first: int, last: int) -> bytes:
+        assert self._embeds
+        return self._embeds.read(ref.first_row + first, ref.first_row + last)
+
     def _sample_row(self) -> SampleRow:
         """How to sample the token that follows `tokens`."""
         task = self.task
@@ -270,9 +321,19 @@ class Sequence:
         return None if self.remaining else "length"
 
 
-def _root_key(request: Submit) -> bytes:
+def _embedded_positions(embeddings: PromptEmbedsRef | None) -> Ids | range:
+    return (embeddings.places or range(embeddings.length)) if embeddings else range(0)
+
+
+def _encoder_key(request: Submit) -> bytes:
+    if not request.encoder:
+        return b""
+    return hashlib.sha256(_root_key(request, request.encoder.embeddings) + request.encoder.tokens.tobytes()).digest()
+
+
+def _root_key(request: Submit, embeddings: PromptEmbedsRef | None) -> bytes:
     """The start of the chain of page keys: a hash of everything but the tokens that decides who may share KV."""
-    digest = request.embeddings.digest if request.embeddings else b""
+    digest = embeddings.digest if embeddings else b""
     if request.adapter:
         digest += request.adapter.digest
     return hashlib.sha256(f"{request.cache_scope.hex()}:{digest.hex()}:{request.cache_salt}".encode()).digest()

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from statistics import median
 
 from forebay.backends.protocol import CostModel
+from forebay.engine.encoding import Encoding
 
 MAX_STREAMING_TIME = 4
 """Streams are promised no pause over 10 decode steps. Aiming well below leaves room for a noisy machine."""
@@ -48,13 +49,22 @@ class StepTimeModel:
         self._saturation_work: float = self._light_work
         """The work whose arithmetic takes as long as reading one token's weights."""
 
-    def work(self, start: int, count: int, logit_rows: int) -> float:
-        return self._costs.work(start, count, logit_rows)
+    def work(self, start: int, count: int, logit_rows: int, encoder_length: int = 0) -> float:
+        return self._costs.work(start, count, logit_rows, encoder_length)
 
-    def tokens_within(self, work: float, start: int, scoring: bool) -> int:
+    def encoder_work(self, encoding: Encoding, page_tokens: int, tiles: int) -> float:
+        """The work of the encoder's next tiles."""
+        return self._costs.encoding(encoding.length, page_tokens, encoding.computed, encoding.computed + tiles)
+
+    def tiles_within(self, work: float, encoding: Encoding, page_tokens: int) -> int:
+        """How many of the encoder's next tiles take no more than `work`."""
+        counts = range(1, encoding.gap + 1)
+        return bisect_right(counts, work, key=lambda tiles: self.encoder_work(encoding, page_tokens, tiles))
+
+    def tokens_within(self, work: float, start: int, scoring: bool, encoder_length: int = 0) -> int:
         """The length of the longest chunk from `start` that takes no more than `work`."""
         counts = range(1, int(work) + 1)  # A token costs at least 1.
-        return bisect_right(counts, work, key=lambda count: self.work(start, count, count if scoring else 0))
+        return bisect_right(counts, work, key=lambda n: self.work(start, n, n if scoring else 0, encoder_length))
 
     def work_budget(self, owed: float, streaming: bool) -> float:
         """The work that a whole step may have, of which `owed` is owed to the running streams."""

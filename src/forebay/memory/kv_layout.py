@@ -46,6 +46,8 @@ class KvLayout(msgspec.Struct, frozen=True, dict=True):
     """The window of each cache group."""
     state_pages: int = 0
     """The pages that hold a sequence's recurrent state, whatever its length."""
+    encoder_passes: int = 0
+    """An encoder-decoder has some. A sequence's length then counts its input, which has a page table of its own."""
 
     @cached_property
     def policies(self) -> list[GroupPolicy]:
@@ -82,6 +84,8 @@ class KvLayout(msgspec.Struct, frozen=True, dict=True):
 
     def _held_pages(self, current: int, total: int) -> int:
         pages = sum(count * len(self.policies[group].held(current, total)) for group, count in self.alike.items())
+        if self.encoder_passes:  # The input's last page and the decoder's may both be partly empty.
+            pages += 1
         return pages + self.state_pages
 
     def _sliding(self, window: int) -> SlidingWindow:

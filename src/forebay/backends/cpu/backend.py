@@ -147,7 +147,9 @@ class CpuBackend:
             workspace=self._workspace.used + temporary,
             starting=max(library.memory_to_prepare(self._kernels), self._weights.loading_peak(threads)),
             page=self.kv.page_bytes,
-            layout=KvLayout(PAGE, self.step_tokens, windows_of(layout.groups), self.state_pages),
+            layout=KvLayout(
+                PAGE, self.step_tokens, windows_of(layout.groups), self.state_pages, self.costs.encoder_passes
+            ),
         )
 
     @cached_property

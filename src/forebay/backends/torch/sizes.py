@@ -210,7 +210,13 @@ def estimate(sizes: list[Sizes], config: BackendConfig, card: Card | None) -> Fo
     """Estimate what the models will take, before anything is loaded."""
     total = MemoryNeeds(*map(sum, zip(*(each.bytes for each in sizes), strict=True)))
     staging = 2 * total.staging
-    layout = KvLayout(PAGE, sizes[0].step_tokens, windows_of(sizes[0].layout.groups), sizes[0].states.pages)
+    layout = KvLayout(
+        PAGE,
+        sizes[0].step_tokens,
+        windows_of(sizes[0].layout.groups),
+        sizes[0].states.pages,
+        sizes[0].step_work.costs.encoder_passes,
+    )
     if not card:
         attention = max(
             each.context * 8 * (5 * shape.size + 3 * PAGE) * shape.heads // each.layout.queries_per_kv_head

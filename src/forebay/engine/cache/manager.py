@@ -10,13 +10,14 @@ window at that point is evicted last, or a busy pool would lose it between arriv
 A position is computed for all groups at once. If one group's page has been evicted, the other groups' cached slots
 are therefore written again, with the same values.
 
-`states.py` extends this for models with recurrent layers, and `tier.py` says how a cache on disk stands behind it.
+`states.py` extends this for models with recurrent layers, and `encodings.py` for encoder-decoders. `tier.py` says how a
+cache on disk stands behind it.
 """
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from forebay.backends.protocol import Chunk
+from forebay.backends.protocol import Chunk, EncoderChunk
 from forebay.engine.cache.pool import PagePool
 from forebay.engine.cache.resume import furthest_page
 from forebay.engine.cache.tier import CacheTier
@@ -37,10 +38,12 @@ class Allocation(NamedTuple):
     keys: list[list[bytes]]
     """For each run, the keys of its first pages, which may be shared. The run's other pages are private."""
     state_pages: int
+    encoder_keys: Collection[bytes] = ()
+    """The keys of all the pages for an encoder's input."""
 
     @property
     def pages(self) -> int:
-        return sum(map(len, self.runs)) + self.state_pages
+        return sum(map(len, self.runs)) + self.state_pages + len(self.encoder_keys)
 
 
 class CacheManager:
@@ -80,7 +83,7 @@ class CacheManager:
 
     def cost(self, allocation: Allocation) -> int:
         """How many of the available pages an allocation takes. Those that others hold already are free."""
-        return allocation.pages - sum(map(self.pool.count_held, allocation.keys))
+        return allocation.pages - sum(map(self.pool.count_held, [*allocation.keys, allocation.encoder_keys]))
 
     def admit(self, sequence: Sequence, allocation: Allocation) -> None:
         """Give the sequence its pages, and skip what they hold. The caller has checked the cost."""
@@ -167,8 +170,15 @@ class CacheManager:
         return self.tier.restoring()
 
     def may_sit_out(self, sequence: Sequence) -> bool:
-        """Whether `sitting_out` could name a sequence that has only its last token to compute."""
+        """Whether a step could leave out a sequence that has only its last token to compute."""
         return False
+
+    def encoder_pages(self, sequences: Iterable[Sequence]) -> int:
+        """How many pages these sequences need together for their encoder's inputs."""
+        return 0
+
+    def commit_encoder(self, sequence: Sequence, chunk: EncoderChunk) -> None:
+        """Record that the step being planned has this chunk of the sequence's encoder."""
 
     def leaders(self, prompts: list[Sequence]) -> list[Sequence]:
         """The sequences that take these prompts' turns. Any holder of a shared KV page can fill it, so each its own."""
@@ -267,7 +277,7 @@ class CacheManager:
         return self.pool.min_filled(sequence.tables, index) > 0
 
     def _claim_allocation(self, sequence: Sequence, allocation: Allocation) -> None:
-        resume_page, runs, keys, _ = allocation
+        resume_page, runs, keys, *_ = allocation
         sequence.first_held = [run.start for run in runs]
         # The cached pages of all groups are claimed first, since claiming an empty page could evict one of them.
         sequence.tables = [

@@ -45,12 +45,13 @@ class GuaranteedNoEvict:
 
         There are two upper bounds on the groups that have windows, and either may be the lower: they hold no more than
         a group that frees nothing, and no more than each sequence's own peak in them. Every sequence's recurrent
-        state is counted until the last of them has finished.
+        state and encoder's input is counted until the last of them has finished.
         """
         layout = cache.layout
         size = layout.page_tokens
         peak = _peak_tokens(cache, running)
-        kv_pages = cache.guaranteed_pages - len(running) * layout.state_pages
+        pages = cache.guaranteed_pages - cache.encoder_pages(running)
+        kv_pages = pages - len(running) * layout.state_pages
 
         def spare_within(pages_per_group: int) -> int:
             return (pages_per_group + 1) * size - 1 - peak
@@ -61,7 +62,7 @@ class GuaranteedNoEvict:
         full_groups = layout.windows.count(None)
         lengths = map(_final_length, running)
         bounded_pages = sum(layout.peak_pages(length) - full_groups * layout.pages_for(length) for length in lengths)
-        left = cache.guaranteed_pages - bounded_pages
+        left = pages - bounded_pages
         if left < 0:
             return spare
         return max(spare, spare_within(left // full_groups)) if full_groups else math.inf

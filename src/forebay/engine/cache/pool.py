@@ -137,6 +137,10 @@ class PagePool:
             page.filled = slots
             page.draft_filled = min(slots, page.draft_filled)
 
+    def clear(self, number: int) -> None:
+        """Record that a held page is about to be overwritten, so that none of its slots counts as computed."""
+        self._touched[number].filled = 0
+
     def draft_filled(self, number: int) -> int:
         return self._touched[number].draft_filled
 

@@ -177,7 +177,7 @@ class Speculator:
 
     def _could_pay(self, plan: StepPlan) -> bool:
         """Whether even certain draft tokens would pay, for one sequence or for all. A busy engine skips the search."""
-        if not self._proposers:
+        if not (self._proposers and plan.tokens):
             return False
         plain_rate = plan.tokens / self._step_time.relative_time(plan.work)
         for count in (1, plan.tokens):
@@ -258,7 +258,7 @@ class Speculator:
 
     def _work(self, draft: Draft) -> float:
         """The target model's work to verify one more token."""
-        return self._step_time.work(len(draft.sequence.tokens), 1, 1)
+        return self._step_time.work(len(draft.sequence.tokens), 1, 1, draft.sequence.encoder_length)
 
     def _add(self, plan: StepPlan, draft: Draft, token: int, budget: float) -> bool:
         sequence = draft.sequence
