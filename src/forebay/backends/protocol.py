@@ -50,6 +50,8 @@ class SampleRow:
 
     The mask is little-endian 32-bit words, for any number of ids.
     """
+    returns_logits: bool = False
+    """Whether the chunk's output gets the model's logits in place of a token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +141,8 @@ class ChunkOutput:
     """Whether the logits at every scored position, or the vector, were finite."""
     vector: bytes = b""
     """The float32 output of a pooling head."""
+    logits: bytes = b""
+    """The float32 logits of the whole vocabulary, for a sample that returns them."""
 
 
 class TimedOperation(NamedTuple):
@@ -265,6 +269,10 @@ class Backend(Protocol):
 
         An input has at most one chunk in a step.
         """
+        ...
+
+    def sample(self, chunk: Chunk, logits: bytes) -> ChunkOutput:
+        """Take the one sample of a computed chunk from these float32 logits. Every step must have been collected."""
         ...
 
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:

@@ -34,7 +34,10 @@ class LogitRow:
         """Add a result to the chunk's output. A negative token or a rank of 0 means that a logit was not finite."""
         finite = token >= 0 and score[:4] != bytes(4)
         if self.sample:
-            self.output.sampled.append((token, score) if finite else None)
+            if not finite:
+                self.output.sampled.append(None)
+            elif not self.sample.returns_logits:
+                self.output.sampled.append((token, score))
         elif finite:
             self.output.scores += score
         else:

@@ -26,6 +26,7 @@ from forebay.engine.messages import (
     Generate,
     Ids,
     Pool,
+    ProcessedLogits,
     Profile,
     Resize,
     SequenceUpdate,
@@ -33,6 +34,7 @@ from forebay.engine.messages import (
     StepStats,
     Submit,
 )
+from forebay.engine.post_processing import MAX_HOLD_SECONDS, PostProcessing
 from forebay.engine.profiler import Profiler
 from forebay.engine.resources import ResourceStore
 from forebay.engine.scheduler import Scheduler, StepPlan
@@ -108,6 +110,7 @@ class Engine:
             self._cache, self.step_time, policy, max_running=max_running, lockstep=lockstep, clock=clock
         )
         self.profiler = Profiler(None)
+        self._post_processing = PostProcessing(self.scheduler, backend, clock)
 
         proposers: list[Proposer] = [PromptLookup()] if lookup else []
         self._draft_model: DraftModel | None = None
@@ -135,6 +138,9 @@ class Engine:
                 self.scheduler.add(command, self._resources.embeds_for(command), self._resources.matcher_for(command))
             case Cancel():
                 self.scheduler.remove(command.id)
+                self._post_processing.forget(command.id)
+            case ProcessedLogits():
+                self._post_processing.answer(command)
             case Resize():
                 self._keep_pages(command.pages)
                 self._cache.resize(command.pages, command.guaranteed_pages)
@@ -162,7 +168,7 @@ class Engine:
         self._in_flight = None
         spans = None if in_flight else self.profiler.begin(self._steps)
         plan = in_flight.plan if in_flight else self.scheduler.plan()
-        if plan.empty:  # Every running sequence is waiting for the disk.
+        if plan.empty:  # Every running sequence is waiting for the disk or for its post-processor.
             if send and unsent:
                 send(unsent)
             self._cache.tier.save()
@@ -194,6 +200,7 @@ class Engine:
         self._note_step(plan, self._collected_at - began_at, layers)
         updates = self.scheduler.record(plan, outputs)
         self._speculator.learn(plan, drafts)
+        self._post_processing.note_outputs(plan, outputs)
         if self._backend.overlaps:
             self.step_time.observe_host(waiting_since - began_at + self._clock() - self._collected_at)
         self._cache.tier.save()
@@ -229,6 +236,8 @@ class Engine:
                 self._take_commands(inbox, None, send)
             for _ in range(inbox.qsize()):
                 self._take_commands(inbox, 0, send)
+            if sampled := self._post_processing.advance():
+                send(self._report(sampled))
             pause = self.scheduler.pause_seconds
             if pause:
                 self._pause(inbox, pause, send)
@@ -237,6 +246,8 @@ class Engine:
                 while inbox.empty() and self._may_wait_for_next_step(report):
                     report = self._report(self.step(send, report))
                 send(report)
+                if not report.step and self._post_processing.blocks_all:
+                    self._pause(inbox, MAX_HOLD_SECONDS / 4, send)
 
     def _may_wait_for_next_step(self, report: EngineReport) -> bool:
         """Whether to send a report only once the next step has been started.
@@ -250,6 +261,8 @@ class Engine:
         if self.idle or self.scheduler.waiting or not report.step or report.step.prompts:
             return False
         if any(update.finish for update in report.updates) or self._cache.tier.restoring():
+            return False
+        if self._post_processing.in_use:
             return False
         return not any(sequence.matcher for sequence in self.scheduler.running.values())
 
@@ -268,6 +281,8 @@ class Engine:
         return self._backend.submit(plan.chunks, spans)
 
     def _submit_ahead(self, running: StepPlan) -> None:
+        if self._post_processing.in_use:
+            return
         if self.scheduler.advance_early(running, unless=self._speculator.worth_drafting) and not self.scheduler.idle:
             plan = self.scheduler.plan()
             if not plan.empty:  # It is empty if every sequence needs a preemption first.
@@ -328,4 +343,6 @@ class Engine:
             prefilled=self._prefilled if stats else {},
             expected_seconds=expected_seconds,
             disk_cache=self._cache.tier.take_stats(),
+            logits=self._post_processing.take_logits(),
+            set_aside=self._post_processing.take_set_aside(),
         )

@@ -121,6 +121,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     """The sender's draft of how the output begins."""
     output: Ids | None = None
     """The output so far, if the sequence is resumed after an engine crashed."""
+    post_processed: bool = False
+    """Whether the engine reports the `Logits` for each token, and samples from the `ProcessedLogits` that answer."""
 
 
 class Pool(msgspec.Struct, frozen=True, tag=True):
@@ -151,6 +153,14 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     id: int
+
+
+class ProcessedLogits(msgspec.Struct, frozen=True, tag=True):
+    """The answer to `Logits`. Every value is finite."""
+
+    id: int
+    position: int
+    values: bytes
 
 
 class AddPromptEmbeds(msgspec.Struct, frozen=True, tag=True):
@@ -203,7 +213,7 @@ class Profile(msgspec.Struct, frozen=True, tag=True):
 
 
 ResourceCommand = AddPromptEmbeds | AddLora | FillLora | AddGrammar | Drop
-Command = Submit | Cancel | ResourceCommand | Resize | Announce | Profile
+Command = Submit | Cancel | ProcessedLogits | ResourceCommand | Resize | Announce | Profile
 
 
 class Measured(msgspec.Struct, frozen=True, tag=True):
@@ -236,6 +246,14 @@ class SequenceUpdate(msgspec.Struct, array_like=True):
     drafted: int
     """The number of draft tokens that the step verified. Each of `tokens` but the first follows an accepted one."""
     vector: bytes = b""
+
+
+class Logits(msgspec.Struct, frozen=True, array_like=True):
+    """A sequence's float32 logits for the token at a position of its output."""
+
+    id: int
+    position: int
+    values: bytes
 
 
 class StepStats(msgspec.Struct, frozen=True, array_like=True):
@@ -293,6 +311,9 @@ class EngineReport(msgspec.Struct, frozen=True, tag=True):
     expected_seconds: float = 0
     """The expected time of a long step that is about to begin, so that the step is not mistaken for a stall."""
     disk_cache: DiskCacheStats | None = None
+    logits: list[Logits] = []
+    set_aside: list[int] = []
+    """The sequences that have just given up their places, because their post-processors are slow."""
 
 
 def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:

@@ -114,10 +114,14 @@ class Scheduler:
 
     def add(self, request: Submit, embeds: PromptEmbedsBuffer | None, matcher: GrammarMatcher | None) -> None:
         sequence = Sequence(request, next(self._arrivals), embeds, matcher)
-        self._sequences[request.id] = sequence
-        self.waiting.add(sequence)
+        self.enqueue(sequence)
         if sequence.task.draft:
             self._with_own_draft[request.id] = sequence
+
+    def enqueue(self, sequence: Sequence) -> None:
+        """Queue a new sequence, or one that was removed before it had finished."""
+        self._sequences[sequence.request.id] = sequence
+        self.waiting.add(sequence)
 
     def remove(self, request_id: int) -> None:
         """Remove a finished or cancelled sequence. A cancellation may cross a finish, so the id may be unknown."""
@@ -145,7 +149,7 @@ class Scheduler:
         decodes = []
         prompts = []
         for sequence in self.running.values():
-            if sequence in sitting_out:
+            if sequence in sitting_out or not sequence.gap:  # Without a gap, it is waiting for its post-processor.
                 continue
             if sequence.gap == 1 and not sequence.encoder_gap:
                 decodes.append(sequence)

@@ -307,6 +307,7 @@ class Sequence:
             favour=favour,
             embedded_positions=self._embedded_positions,
             allowed=allowed,
+            returns_logits=task.post_processed and self.gap > 0,
         )
 
     def _append(self, token: int) -> Finish | None:

@@ -108,6 +108,9 @@ class Dispatcher:
                 self._on_update(update)
         for generation in list(self._overdue):
             self._expire(generation, queue_waits=bool(report.step and report.waiting))
+        isolated = self._isolated
+        if isolated and isolated.crash_record and any(output.id in report.set_aside for output in isolated.outputs):
+            isolated.crash_record.cleared.set()  # Its strikes stay, but nobody waits for its slow post-processor.
 
     def _on_update(self, update: SequenceUpdate) -> None:
         output, generation = self._in_engine[update.id]

@@ -25,6 +25,8 @@ PROMPT_TOKEN_BYTES = 24
 OUTPUT_TOKEN_BYTES = 14
 SETTING_BYTES = 256
 """An entry of logit_bias or stop_token_ids takes this much, as does an id in a word or a draft."""
+LOGIT_BYTES = 5 * 4
+"""A float32 logit that is post-processed has up to five copies at once, in the two processes and between them."""
 GRAMMAR_CHARACTER_BYTES = 16
 """A grammar's text is held as it was given, as one grammar, and as llguidance's definition, with escapes."""
 
@@ -86,10 +88,12 @@ class ModelLimits:
             output_bytes = 2 * 4 * self.hidden_size * len(prompts)  # A vector of float32 is held in both processes.
         else:
             sequence_bytes = SEQUENCE_BYTES + SETTING_BYTES * (len(self.banned_ids) + len(self.banned_first_ids))
+            logit_bytes = sampling.n * len(prompts) * self.vocab * LOGIT_BYTES if request.post_processed else 0
+            max_output_bytes -= logit_bytes
             if grammar:
                 max_output_bytes //= 2  # The rest is for the grammar's matchers, whose size is not known yet.
             max_tokens = _fit_output(lengths, max_tokens, sampling, max_output_bytes)
-            output_bytes = _output_bytes(lengths, max_tokens, sampling)
+            output_bytes = logit_bytes + _output_bytes(lengths, max_tokens, sampling)
         return CheckedRequest(
             prompts=[each if isinstance(each.ids, Ids) else replace(each, ids=Ids(each.ids)) for each in prompts],
             task=task,
@@ -104,6 +108,7 @@ class ModelLimits:
             deadline=request.deadline,
             when_full=request.when_full,
             quirks=request.quirks,
+            post_processed=request.post_processed,
         )
 
     def _max_tokens(self, prompt: Prompt, sampling: Sampling, prefix: int, default: int | None) -> int:

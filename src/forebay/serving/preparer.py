@@ -151,6 +151,7 @@ class RequestPreparer:
                 grammar=grammar,
                 draft=tuple(request.prompts[output.prompt_index].draft),
                 output=output.tokens or None,
+                post_processed=request.post_processed,
             )
 
         return [

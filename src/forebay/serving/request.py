@@ -95,6 +95,8 @@ class ModelRequest:
     when_full: Literal["refuse", "wait"] = "refuse"
     kept_bytes: int = 0
     """The caller keeps this much for its answer, such as prompts to echo. It is charged with the request."""
+    post_processed: bool = False
+    """Whether the caller answers the `Logits` that the engine reports for each token."""
     quirks: Quirks = Quirks()
 
 
@@ -154,6 +156,7 @@ class CheckedRequest:
     deadline: float | None
     when_full: Literal["refuse", "wait"]
     quirks: Quirks
+    post_processed: bool = False
 
     @property
     def sequence_count(self) -> int:

@@ -21,6 +21,7 @@ class CpuSampler:
         rows, stride = logits.shape
         width = 1 + MAX_ALTERNATIVES
         self._logits = logits
+        self._vocab = vocab
         self._settings = np.zeros((rows, 6))
         self._keys, self._masks = np.zeros((2, rows, 2), np.uint64)
         self._tokens, self._tops = np.zeros((2, rows), np.int64)
@@ -61,7 +62,7 @@ class CpuSampler:
         for index, row in enumerate(rows):
             if row.sample:
                 self._describe(index, row.position, row.sample)
-                if _needs_adjusting(row.sample):
+                if row.sample.returns_logits or _needs_adjusting(row.sample):
                     adjusted.append((index, row, row.sample))
             else:
                 self._settings[index] = SKIP
@@ -74,6 +75,8 @@ class CpuSampler:
             threads.finish(after, timings)
             after = ()
         for index, row, sample in adjusted:
+            if sample.returns_logits:
+                row.output.logits = self._logits[index, : self._vocab].tobytes()
             changed = _adjust(self._logits[index], row, sample)
             if not sample.final:
                 originals.append((index, *changed))

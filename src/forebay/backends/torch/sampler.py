@@ -68,7 +68,9 @@ class TorchSampler:
             scores = self._records[: len(rows) * (1 + self._max_top) * 2].view(len(rows), -1, 2)
             self._kernels.score(scores, logits, tokens, settings)
             records = self._staging.fetch(scores)
-        return partial(_deliver, rows, self._staging.fetch(tokens), records)
+        wanted = [index for index, row in enumerate(rows) if row.sample and row.sample.returns_logits]
+        returned = {index: self._staging.fetch(logits[index]) for index in wanted}
+        return partial(_deliver, rows, self._staging.fetch(tokens), records, returned)
 
     def _adjust(self, rows: Sequence[LogitRow], settings: RowSettings, page_tables: Tensor, history: Tensor) -> Tensor:
         """Return the logits with biases, penalties, bans and masks. It is a copy, since scores describe the model."""
@@ -128,6 +130,10 @@ def _float_settings(params: SamplingParams, vocab: int) -> tuple[float, ...]:
     )
 
 
-def _deliver(rows: Sequence[LogitRow], tokens: NDArray[Any], records: NDArray[Any] | None) -> None:
+def _deliver(
+    rows: Sequence[LogitRow], tokens: NDArray[Any], records: NDArray[Any] | None, logits: dict[int, NDArray[Any]]
+) -> None:
+    for index, values in logits.items():
+        rows[index].output.logits = values.tobytes()
     for index, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
         row.deliver(token, b"" if records is None or row.top is None else records[index, : 1 + row.top].tobytes())

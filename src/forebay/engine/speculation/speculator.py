@@ -142,7 +142,9 @@ class Speculator:
         drafts = [
             Draft(row, sequence, list(chunk.samples))
             for row, (sequence, chunk) in enumerate(zip(plan.sequences, plan.chunks, strict=True))
-            if chunk.samples and (proposers or sequence.generated < len(sequence.task.draft))
+            if chunk.samples
+            and not sequence.task.post_processed
+            and (proposers or sequence.generated < len(sequence.task.draft))
         ]
         if not drafts:
             return []
