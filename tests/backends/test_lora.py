@@ -37,6 +37,8 @@ CASES = {
     "gemma2": ("gemma2", GEMMA | {"final_logit_softcapping": 4.0}, {"r": 32, "lora_alpha": 16}),
     "phi3": ("phi3", {}, {"rank_pattern": {"gate_up_proj": 5}}),
     "gpt2": ("gpt2", {}, {"fan_in_fan_out": True}),
+    "neox": ("gpt_neox", {}, {}),
+    "bigcode": ("gpt_bigcode", {}, {"target_modules": ["c_attn"]}),
 }
 
 

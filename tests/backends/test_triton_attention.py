@@ -35,3 +35,14 @@ def test_sinks_in_a_layer_whose_group_is_larger_than_a_tiles(dtype, size, spans)
     *arguments, operands = contexts.arguments([(index, *span) for index, span in enumerate(spans)])
     assert operands.group == 2 and arguments[3].merges.any()
     compare("attend", *arguments, operands._replace(sinks=torch.tensor([-30.0, 2.0, 5.0, 7.0])), ulps=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "causal", "spans"),
+    [("slopes", True, [(0, 3), (520, 521)]), ("biases", True, [(60, 70), (520, 521)]), ("biases", False, [(0, 70)])],
+)
+def test_position_biases(dtype, kind, causal, spans):
+    contexts = Contexts(dtype, 4, 2, 10, [end for _, end in spans], causal=causal)
+    *arguments, operands = contexts.arguments([(index, *span) for index, span in enumerate(spans)])
+    bias = torch.tensor([0.5, 0.1, 0.02, 0.001]) if kind == "slopes" else 2 * torch.randn(4, 41)
+    compare("attend", *arguments, operands._replace(**{kind: bias}), ulps=2)

@@ -6,10 +6,14 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
+from transformers.models.bloom.modeling_bloom import build_alibi_tensor
+from transformers.models.t5.modeling_t5 import T5Attention
 
 from benchmarks.backend import all_logits
 from forebay.backends.protocol import SamplingParams
 from forebay.engine.loop import Engine
+from forebay.models.families.bloom import alibi_slopes
+from forebay.models.layers import RelativeBias, Weight
 from forebay.models.registry import build_model, read_model
 from tests.support.checkpoints import (
     FAMILIES,
@@ -126,8 +130,9 @@ def test_configs_as_transformers_4_writes_them(tmp_path, family, config, scaling
     assert error(tmp_path, oracle) < WIDE
 
 
-def test_a_base_models_tensor_names(tmp_path):
-    oracle = save_random(tmp_path, "gpt2", "float32")
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
+def test_a_base_models_tensor_names(tmp_path, family):
+    oracle = save_random(tmp_path, family, "float32")
     config = (tmp_path / "config.json").read_text()
     oracle.transformer.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(config)
@@ -160,6 +165,40 @@ def test_yarn_lengthens_the_context(tmp_path):
 def rewrite_config(folder, dropped, **fields):
     saved = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({k: v for k, v in saved.items() if k not in dropped} | fields))
+
+
+def test_neox_as_transformers_4_writes_it(tmp_path):
+    oracle = save_random(tmp_path, "gpt_neox", "float32", rotary_pct=0.6, rotary_emb_base=300)
+    rewrite_config(tmp_path, ["rope_parameters"], rotary_pct=0.6, rotary_emb_base=300)
+    arrays = {name: array.copy() for name, array in load_file(tmp_path / "model.safetensors").items()}
+    assert "embed_out.weight" in arrays
+    arrays["gpt_neox.layers.0.attention.bias"] = np.tri(700, dtype=bool)[None, None]
+    arrays["gpt_neox.layers.0.attention.masked_bias"] = np.array(-1e9, np.float32)
+    save_file(arrays, tmp_path / "model.safetensors")
+    assert error(tmp_path, oracle) < WIDE
+
+
+def test_bloom_under_its_first_field_names_and_past_its_trained_length(tmp_path):
+    oracle = save_random(tmp_path, "bloom", "float32")
+    rewrite_config(tmp_path, ["hidden_size", "n_head"], n_embed=60, num_attention_heads=6, seq_length=100)
+    assert read_model(tmp_path).shape.context == 100
+    assert error(tmp_path, oracle, max_model_len=300) < WIDE
+
+
+@pytest.mark.parametrize("heads", [1, 6, 16, 20, 112])
+def test_alibis_slopes(heads):
+    expected = build_alibi_tensor(torch.ones(1, 2), heads, torch.float32)[:, 0, 1]
+    np.testing.assert_allclose(alibi_slopes(heads), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("bidirectional", [True, False])
+@pytest.mark.parametrize(("buckets", "max_distance"), [(32, 128), (12, 50), (64, 256), (320, 800), (32, 1024)])
+def test_the_buckets_of_a_relative_bias(buckets, max_distance, bidirectional):
+    bias = RelativeBias(Weight("table", (1, buckets)), max_distance, bidirectional)
+    offsets = torch.arange(-2 * max_distance, 2 * max_distance + 1)
+    expected = T5Attention._relative_position_bucket(offsets, bidirectional, buckets, max_distance).tolist()
+    assert list(bias.buckets(2 * max_distance)) == expected
+    assert (bias.bucket(-max_distance), bias.bucket(max_distance)) == (expected[0], expected[-1])
 
 
 def test_gemma3_as_transformers_4_writes_it(tmp_path):

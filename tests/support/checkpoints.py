@@ -79,6 +79,14 @@ FAMILIES = {
     "gpt2": ("gpt2", {}),
     "gpt2-relu": ("gpt2", {"n_inner": 35, "activation_function": "relu", "scale_attn_by_inverse_layer_idx": True}),
     "gpt2-untied": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+    "bigcode": ("gpt_bigcode", {}),
+    "bigcode-multi-head": ("gpt_bigcode", {"multi_query": False, "n_inner": 35, "tie_word_embeddings": False}),
+    "neox": ("gpt_neox", {}),
+    "neox-sequential": (
+        "gpt_neox",
+        {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.6, "rotary_emb_base": 300},
+    ),
+    "bloom": ("bloom", {}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
     "gemma2-biases": (
         "gemma2",

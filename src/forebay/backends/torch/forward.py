@@ -16,7 +16,18 @@ from forebay.backends.torch.recurrent import TorchStates
 from forebay.backends.torch.sizes import HISTORY_GROUP, PAGE, Sizes, layer_items
 from forebay.backends.torch.weights import TorchWeights
 from forebay.models.experts import Experts
-from forebay.models.layers import Activation, Attention, Linear, Norm, QueryScaling, Rotary, Weight, name_of
+from forebay.models.layers import (
+    Activation,
+    Alibi,
+    Attention,
+    Linear,
+    Norm,
+    QueryScaling,
+    RelativeBias,
+    Rotary,
+    Weight,
+    name_of,
+)
 from forebay.models.recurrent import Convolution, Scan
 
 
@@ -217,6 +228,7 @@ class Forward:
         queries = self._new(qkv.rows, layer.heads * layer.head_size)
         out = self._new(queries)
         weights = buffers.weights
+        bias = layer.position_bias
         operands = AttentionOperands(
             layer=layer,
             group=buffers.sizes.layout.queries_per_kv_head,
@@ -225,6 +237,8 @@ class Forward:
             key_norm=weights.norms[layer.key_norm] if layer.key_norm else None,
             query_factors=self._factors(layer.query_scaling) if layer.query_scaling else None,
             sinks=weights.vectors[layer.sinks] if layer.sinks else None,
+            biases=weights.biases[bias] if isinstance(bias, RelativeBias) else None,
+            slopes=weights.slopes[bias] if isinstance(bias, Alibi) else None,
         )
         cache_group, kv = buffers.kv.locate(layer)
         buffers.kernels.write_kv(queries, kv, qkv.rows, batch.slots[cache_group], operands)

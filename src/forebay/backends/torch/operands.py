@@ -69,6 +69,10 @@ class AttentionOperands(NamedTuple):
     query_factors: Tensor | None = None
     """A factor on each token's queries."""
     sinks: Tensor | None = None
+    biases: Tensor | None = None
+    """[heads, 2 * reach + 1]. A bias on scores by the key's offset from its query. Further keys get that of an end."""
+    slopes: Tensor | None = None
+    """A score gains its head's slope times that offset."""
 
 
 class RowSettings(NamedTuple):

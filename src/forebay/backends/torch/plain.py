@@ -125,6 +125,13 @@ def attend(
         q = queries[token, :, head].double().transpose(0, 1)  # [tiles, queries, size]
         scores = (q.reshape(len(k), -1, layer.head_size) @ k.mT).view(len(q), count, -1) * layer.scale
         scores = (scores / layer.cap).tanh() * layer.cap if layer.cap else scores
+        offsets = positions - batch.positions[token, None]
+        if operands.biases is not None:
+            reach = operands.biases.shape[1] // 2
+            by_offset = operands.biases.view(len(q), operands.group, -1)
+            scores += by_offset[:, head[:, None], offsets.clamp(-reach, reach) + reach]
+        if operands.slopes is not None:
+            scores += operands.slopes.view(len(q), -1)[:, head, None].double() * offsets
         behind = batch.last_visible[token, None] - positions
         scores.masked_fill_((behind < 0) | (behind >= window), -math.inf)
         results = (scores.softmax(-1).view(len(v), -1, len(positions)) @ v).view(q.shape)

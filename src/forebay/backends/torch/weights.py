@@ -12,7 +12,7 @@ from forebay.backends.torch.reading import WeightReader
 from forebay.backends.torch.routes import RouterWeights
 from forebay.backends.torch.weight_layout import WeightLayout
 from forebay.models.experts import Experts
-from forebay.models.layers import Linear, Norm, Rotary, Weight
+from forebay.models.layers import Alibi, Linear, Norm, RelativeBias, Rotary, Weight
 from forebay.models.model import Model, find_all
 
 
@@ -44,6 +44,14 @@ class TorchWeights:
         self.frequencies = {
             rotary: torch.tensor(rotary.frequencies, dtype=torch.float32, device=reader.device)
             for rotary in find_all(model, Rotary)
+        }
+        self.biases = {
+            bias: reader.plain((bias.table,))[:, list(bias.buckets(bias.max_distance))].contiguous()
+            for bias in find_all(model, RelativeBias)
+        }
+        self.slopes = {
+            alibi: torch.tensor(alibi.slopes, dtype=torch.float32, device=reader.device)
+            for alibi in find_all(model, Alibi)
         }
 
 

@@ -35,7 +35,7 @@ PEAK_EXPONENT = 8
 MAX_CHANGE = float(np.finfo(np.float16).max)
 _MATRIX = re.compile(r"(?P<module>.+)\.lora_[AB](?P<adapter>\.[^.]+|)\.weight")
 """peft takes the adapter's name out of the keys. A trainer that writes its own state dict leaves it in."""
-_VOCABULARY = re.compile(r"(lm_head|shared|((en|de)coder\.)?embed_(tokens|positions)|wte|wpe)\.")
+_VOCABULARY = re.compile(r"(lm_head|shared|((en|de)coder\.)?embed_(tokens|positions|in)|word_embeddings|wte|wpe)\.")
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 HEAD = "lm_head.weight"
-EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
+EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight", "word_embeddings.weight")
 NOT_USED_FOR_TEXT = re.compile(
     r"^(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector|v_head\.summary)\."
 )
@@ -42,8 +42,10 @@ _NESTED_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkp
 """torch.compile, FSDP, activation checkpointing and peft may each wrap a module at any depth."""
 _TRAINER_PREFIXES = re.compile(r"^((module|_forward_module|pretrained_model|base_model\.model)\.)+")
 """These come from DistributedDataParallel and DeepSpeed, Lightning, TRL's model with a value head, and peft."""
-_CLASS_PREFIXES = re.compile(r"^((base_model|model|language_model|transformer|bert|roberta)\.)+")
+_CLASS_PREFIXES = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox|bert|roberta)\.)+")
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_OLD_HEAD_NAME = re.compile(r"^embed_out\.")
+"""GPT-NeoX's checkpoints have this name for the module that transformers now calls lm_head."""
 _SCORING_HEADS = re.compile(r"^(score|classifier|qa_outputs|v_head|value_head|reward_head)\.")
 _LORA_MATRICES = re.compile(r"\.lora_(embedding_)?[AB]\.")
 
@@ -213,7 +215,7 @@ def unwrapped_name(name: str) -> str:
 
 def plain_name(name: str) -> str:
     """Returns a name that is the same whichever of transformers' classes saved the tensor."""
-    name = _CLASS_PREFIXES.sub("", unwrapped_name(name))
+    name = _OLD_HEAD_NAME.sub("lm_head.", _CLASS_PREFIXES.sub("", unwrapped_name(name)))
     for old, new in _OLD_NORM_NAMES.items():
         if name.endswith(old):
             return name.removesuffix(old) + new

@@ -29,7 +29,7 @@ def _query_offsets(query: tl.tensor, group: int, SIZE: tl.constexpr) -> tl.tenso
     return (((query // group).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * group + query % group) * SIZE
 
 
-@triton.jit(do_not_specialize=["group", "kv_heads", "window"])
+@triton.jit(do_not_specialize=["group", "kv_heads", "window", "reach"])
 def _attend(
     out: tl.tensor,
     partials: tl.tensor,
@@ -41,6 +41,10 @@ def _attend(
     tables: tl.tensor,
     origins: tl.tensor,
     sinks: tl.tensor,
+    positions: tl.tensor,
+    biases: tl.tensor,
+    slopes: tl.tensor,
+    reach: int,
     scale: float,
     group: int,
     kv_heads: int,
@@ -74,7 +78,9 @@ def _attend(
     own = _query_offsets(query, group, SIZE)[:, None] + depth[None, :]
     deep = (depth < SIZE)[None, :]
     q = tl.load(queries + own, deep, 0.0)
-    position = tl.load(last_visible + query // group).to(tl.int32)
+    visible = tl.load(last_visible + query // group).to(tl.int32)
+    position = tl.load(positions + query // group).to(tl.int32)
+    query_head = tl.program_id(0) * group + query % group
     earliest = tl.maximum(tl.load(last_visible + first // group).to(tl.int32) - window + 1, 0)
     last = tl.load(last_visible + (first + count - 1) // group).to(tl.int32)
     each = tl.cdiv(last // KEYS + 1 - earliest // KEYS, parts)
@@ -85,7 +91,7 @@ def _attend(
     top = tl.full((ROWS,), NO_SCORE, tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
     if sinks is not None:  # A sink is a first score in the first part, whose weight is 1 while it is the largest.
-        top = tl.where(part == 0, tl.load(sinks + tl.program_id(0) * group + query % group) * LOG2_E, top)
+        top = tl.where(part == 0, tl.load(sinks + query_head) * LOG2_E, top)
         mass = tl.where(part == 0, 1.0, mass)
     sums = tl.zeros((ROWS, PADDED), tl.float32)
     for index in range(begin, end):
@@ -97,10 +103,16 @@ def _attend(
         written = (at <= last)[:, None] & deep  # Later slots may hold anything, and 0 x NaN is NaN.
         k = tl.load(page, written, 0.0)
         v = tl.load(page + kv_heads * (PAGE * SIZE), written, 0.0)
-        behind = position[:, None] - at[None, :]
+        behind = visible[:, None] - at[None, :]
         scores = tl.dot(q, tl.trans(k)) * scale
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        offset = at[None, :] - position[:, None]
+        if biases is not None:
+            centre = query_head * (2 * reach + 1) + reach
+            scores += tl.load(biases + (centre[:, None] + tl.minimum(tl.maximum(offset, -reach), reach))) * LOG2_E
+        if slopes is not None:
+            scores += (tl.load(slopes + query_head) * LOG2_E)[:, None] * offset
         scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - higher[:, None])
@@ -167,8 +179,10 @@ def attend(
     # Only tiles longer than a part are split, so rounding their parts up at most doubles them.
     masses = out.new_empty(2 * SPLITS * groups * batch.tile, dtype=torch.float32)
     partials = masses.new_empty(len(masses) * size)
+    reach = 0 if operands.biases is None else operands.biases.shape[1] // 2
     _attend[groups, len(batch.items), batch.tile // rows](
         *(out, partials, masses, queries, kv, batch.items, batch.last_visible, tables, origins, operands.sinks),
+        *(batch.positions, operands.biases, operands.slopes, reach),
         *(layer.scale * math.log2(math.e), group, kv_heads, min(layer.window or 2**30, 2**30), kv.stride(0)),
         *((layer.cap or 0) * math.log2(math.e), ITEM, batch.tile, rows, page, min(page, block), size, padded),
         num_warps=4 if padded <= 128 else 8,
