@@ -130,7 +130,7 @@ def test_models_come_and_go_within_the_budget(triton, tiny):
         return [model.id for model in triton.server.client.models.list()]
 
     before, processes = triton.memory("models"), len(triton.server.main_process.children())
-    for settings, cause in [({"memory": "2GiB"}, "needs at least 2"), ({"tensor_parallel_size": 2}, "tensor_parallel")]:
+    for settings, cause in [({"memory": "2GiB"}, "needs at least 2"), ({"tensor_parallel_size": 5}, "tensor_parallel")]:
         language_model(triton.folder, "second", model=str(tiny), **settings)
         assert cause in failure(triton.http.load_model, "second")[1]
     language_model(triton.folder, "second", model=str(tiny), max_model_len=2000)

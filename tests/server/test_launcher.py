@@ -88,6 +88,31 @@ def test_the_gpus_variables(monkeypatch):
     assert (options.device, options.gpu_memory, options.batch_invariant) == ("cuda:1", "50%", True)
 
 
+@pytest.mark.parametrize(
+    ("variables", "driver", "shards"),
+    [
+        ({"NUM_SHARD": "2"}, False, 2),
+        ({"NUM_GPUS": "4", "NUM_SHARD": "4"}, True, 4),
+        ({"NUM_GPUS": "0"}, False, 1),
+        ({"CUDA_VISIBLE_DEVICES": "4,5", "NVIDIA_VISIBLE_DEVICES": "a,b,c"}, True, 2),
+        ({"NVIDIA_VISIBLE_DEVICES": "a,b,c"}, True, 3),
+        ({"NVIDIA_VISIBLE_DEVICES": "all"}, True, 1),
+        ({"CUDA_VISIBLE_DEVICES": "4,5", "NUM_SHARD": "1"}, True, 1),
+        ({"CUDA_VISIBLE_DEVICES": "4,5", "FOREBAY_DEVICE": "cuda:1"}, True, 1),
+        ({"CUDA_VISIBLE_DEVICES": "4,5"}, False, 1),
+    ],
+    ids=str,
+)
+def test_the_number_of_shards(monkeypatch, variables, driver, shards):
+    monkeypatch.setattr("forebay.backends.choice.has_driver", lambda: driver)
+    for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    options, _ = launcher.translate(launcher.parse(["--model-name", "m"]))
+    assert options.tensor_parallel_size == shards
+
+
 def test_default_ports(monkeypatch):
     monkeypatch.delenv("PORT", raising=False)
     given = launcher.parse(["--model-name", "m", "--output-special-tokens", "--dtype-str", "float16"])
@@ -104,8 +129,9 @@ def test_default_ports(monkeypatch):
     ("variables", "named"),
     [
         ({"MODEL_NAME": ""}, "MODEL_NAME"),
-        ({"NUM_SHARD": "2"}, "NUM_SHARD"),
-        ({"NUM_GPUS": "4"}, "NUM_GPUS"),
+        ({"NUM_SHARD": "2", "NUM_GPUS": "4"}, "NUM_SHARD is 2, but NUM_GPUS is 4"),
+        ({"NUM_SHARD": "0"}, "--num-shard"),
+        ({"NUM_GPUS": "4"}, "--num-shard is 4, but 6 attention heads"),
         ({"QUANTIZE": "gptq"}, "QUANTIZE"),
         ({"DTYPE_STR": "int8"}, "int8"),
         ({"DTYPE": "float16", "DTYPE_STR": "float32"}, "DTYPE and DTYPE_STR"),

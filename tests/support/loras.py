@@ -41,9 +41,9 @@ def peft_logits(model_folder, folder, ids):
         return peft_model(model_folder, folder)(torch.tensor([ids])).logits[0].numpy()
 
 
-def add_lora(backend, id, model_folder, folder):
+def add_lora(backend, id, model_folder, folder, shards=1):
     """Loads an adapter as the server process and the engine do between them. Returns the blob's size."""
-    reader = LoraReader(read_model(model_folder), 512)
+    reader = LoraReader(read_model(model_folder), 512, shards=shards)
     offset = 0
     lora = reader.measure(reader.locate(folder))
     backend.add_lora(id, lora.ranks)

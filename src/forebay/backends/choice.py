@@ -22,17 +22,21 @@ def open_model(folder: Path, max_model_len: int | None = None, declared: bool = 
 
 
 def choose(model: ModelFiles, draft: ModelFiles | None, config: BackendConfig) -> Loader:
+    """Return the loader of this process's rank. Several ranks never fall back to the CPU, since all must agree."""
     options = config.options
+    sharded = options.tensor_parallel_size > 1
     asks_for_gpu = options.device.startswith("cuda") or options.gpu_memory is not None
     may_use_gpu = options.device == "auto" and options.backend != "cpu" and not asks_for_gpu and has_driver()
     if asks_for_gpu or may_use_gpu:
         try:
             return _torch_loader(model, draft, config, int(options.device.partition(":")[2] or 0))
         except Unsuited as reason:
-            if asks_for_gpu:
+            if asks_for_gpu or sharded:
                 raise
             log.warning("The GPU is not used. %s", reason)
-    if options.backend == "torch":
+    if sharded and options.backend == "auto" and config.rank == 0:
+        log.warning("On a CPU, several ranks need the torch back end. One rank would be many times faster.")
+    if sharded or options.backend == "torch":
         return _torch_loader(model, draft, config, None)
     from forebay.backends.cpu.loader import CpuLoader
 
@@ -57,6 +61,8 @@ def check_for_torch(options: Placement, gpu: bool) -> None:
     if parse_size(options.weight_cache):
         cpu_only.add("weight_cache")
     instead = "--device cpu" if gpu else "--backend cpu"
+    if options.tensor_parallel_size > 1:
+        instead += " with a --tensor-parallel-size of 1"
     for name in changed(options):
         if name in cpu_only:
             raise Unsuited(
@@ -70,7 +76,10 @@ def _torch_loader(model: ModelFiles, draft: ModelFiles | None, config: BackendCo
     for package in ["torch"] if gpu is None else ["torch", "triton"]:
         if not find_spec(package):
             raise Unsuited(f"The torch back end needs {package}. {INSTALL}")
-    from forebay.backends.torch.devices import Cuda, Device
+    from forebay.backends.torch.devices import Cuda, Device, check_gpu_count
     from forebay.backends.torch.loader import TorchLoader
 
-    return TorchLoader(models, config, Device() if gpu is None else Cuda(gpu))
+    if gpu is None:
+        return TorchLoader(models, config, Device())
+    check_gpu_count(gpu, config.options.tensor_parallel_size)
+    return TorchLoader(models, config, Cuda(gpu + config.rank))

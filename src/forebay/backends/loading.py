@@ -29,6 +29,10 @@ class BackendConfig(msgspec.Struct, frozen=True):
     """The highest rank that an adapter may have. At 0 there are no adapters, and nothing is spent on them."""
     lora_bytes: int = 0
     """The most that the blobs of all loaded adapters take together."""
+    rank: int = 0
+    """This process's rank, under tensor parallelism. The other fields are for all ranks together."""
+    rendezvous: str = ""
+    """The path of an empty file through which the ranks find each other."""
 
 
 class Loaded(NamedTuple):

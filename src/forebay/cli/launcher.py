@@ -37,8 +37,8 @@ SETTINGS = {
     "quantize": Setting(str, None, "refused"),
     "activations": Setting(str, "auto", "float32 never rounds them"),
     "weight_cache": Setting(str, Options.weight_cache, "disk space for packed weights; 0 turns it off"),
-    "num_shard": Setting(int, 1, "refused above 1"),
-    "num_gpus": Setting(int, 1, "refused above 1"),
+    "num_shard": Setting(int, None, "ranks of tensor parallelism; by default one for each visible GPU"),
+    "num_gpus": Setting(int, None, "the same as --num-shard"),
     "port": Setting(int, 3000, "for /health and /metrics"),
     "grpc_port": Setting(int, 8033, "for fmaas.GenerationService"),
     "max_sequence_length": Setting(int, None, "by default the model's, or the longest that fits"),
@@ -95,6 +95,7 @@ SPELLINGS = {
     "--max-model-len": "--max-sequence-length",
     "--max-num-seqs": "--max-batch-size",
     "--tgis-max-new-tokens": "--max-new-tokens",
+    "--tensor-parallel-size": "--num-shard",
     "--tls-cert": "--tls-cert-path",
     "--tls-key": "--tls-key-path",
 }
@@ -129,8 +130,6 @@ def _check(given: argparse.Namespace) -> None:
     """Refuse the settings that cannot be honoured, and warn of those that are ignored."""
     if not given.model_name:
         raise StartupError("No model is named. Set MODEL_NAME, or give --model-name.")
-    if given.num_shard != 1 or given.num_gpus > 1:
-        raise StartupError("Forebay runs a model as one shard. Leave NUM_SHARD and NUM_GPUS out, or set them to 1.")
     if given.quantize:
         raise StartupError(
             f"QUANTIZE is {given.quantize}, which Forebay does not read. Leave it out, or use forebay serve --quantize."
@@ -152,6 +151,24 @@ def _check(given: argparse.Namespace) -> None:
                 log.warning("%s has no meaning here, and is ignored: %s.", name.upper(), reason)
 
 
+def _shard_count(given: argparse.Namespace) -> int:
+    """TGIS shards over all the GPUs that the environment lists, even if neither of its settings asks for that."""
+    if given.num_shard is not None and given.num_gpus and given.num_shard != given.num_gpus:
+        raise StartupError(f"NUM_SHARD is {given.num_shard}, but NUM_GPUS is {given.num_gpus}. Leave one out.")
+    if given.num_shard is not None or given.num_gpus is not None:
+        return int((given.num_gpus or 1) if given.num_shard is None else given.num_shard)
+    name = "CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in os.environ else "NVIDIA_VISIBLE_DEVICES"
+    listed = sum(1 for device in os.environ.get(name, "").split(",") if device.strip())
+    if listed < 2 or given.device not in ("auto", "cuda"):
+        return 1
+    from forebay.backends.choice import has_driver
+
+    if not has_driver():
+        return 1
+    log.warning("%s lists %d GPUs, so the model is cut into as many shards. NUM_SHARD=1 keeps it whole.", name, listed)
+    return listed
+
+
 def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
     _check(given)
     max_running = min(given.max_batch_size, given.max_concurrent_requests)
@@ -165,6 +182,7 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
         device=given.device,
         gpu_memory=given.gpu_memory,
         batch_invariant=given.batch_invariant,
+        tensor_parallel_size=_shard_count(given),
         max_model_len=given.max_sequence_length,
         max_num_seqs=max_running,
         max_queued=given.max_concurrent_requests - max_running,

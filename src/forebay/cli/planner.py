@@ -5,7 +5,7 @@ import math
 from forebay.backends.choice import check_for_torch, choose, has_driver, open_model
 from forebay.backends.loading import BackendConfig, ModelFiles
 from forebay.backends.protocol import CostModel
-from forebay.backends.torch.sizes import estimate, sizes_of
+from forebay.backends.torch.shards import RankPlan
 from forebay.config.options import Options, read_size
 from forebay.config.sizes import format_size
 from forebay.memory.gpu import LARGEST_CONTEXT, Card
@@ -24,6 +24,7 @@ from forebay.serving.startup import Planner, backend_config
 PROCESS_BYTES = 128 * MIB
 GRPC_BYTES = 24 * MIB
 TORCH_BYTES = 200 * MIB
+FOLLOWER_BYTES = 260 * MIB
 BYTES_PER_VOCABULARY_ENTRY = 900
 BATCH_TOKENS = 16
 """The plan of a mixture gives the weights that a step of this many tokens reads, as an example."""
@@ -52,8 +53,9 @@ def run(name: str, options: Options, grpc: bool) -> None:
     runtime = PROCESS_BYTES + BYTES_PER_VOCABULARY_ENTRY * shape.vocab
     if grpc:
         runtime += GRPC_BYTES
-    if footprint.gpu or options.backend == "torch":
-        runtime += TORCH_BYTES
+    followers = options.tensor_parallel_size - 1
+    if footprint.gpu or options.backend == "torch" or followers:
+        runtime += TORCH_BYTES + followers * FOLLOWER_BYTES
     planner = Planner(
         budget=read_budget(options.memory),
         context=shape.context,
@@ -95,4 +97,4 @@ def _footprint(model: ModelFiles, draft: ModelFiles | None, config: BackendConfi
         return choose(model, draft, config).footprint
     models = [model, draft] if draft else [model]
     check_for_torch(config.options, gpu=True)
-    return estimate(sizes_of(models, config, gpu=True), config, Card("GPU", gpu_bytes + LARGEST_CONTEXT, gpu_bytes))
+    return RankPlan(models, config, Card("GPU", gpu_bytes + LARGEST_CONTEXT, gpu_bytes)).footprint

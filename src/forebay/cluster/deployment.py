@@ -85,7 +85,7 @@ def _size_replica(config: ServerConfig, max_replicas: int) -> tuple[ServerConfig
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     may_use_gpu = config.model is not None and "cpu" not in (options.device, options.backend)
     uses_gpu = options.device == "cuda" or (may_use_gpu and any(node.get("GPU") for node in nodes))
-    gpus = 1 if uses_gpu else 0
+    gpus = options.tensor_parallel_size if uses_gpu else 0
     nodes = [node for node in nodes if node.get("CPU") and node.get("GPU", 0) >= gpus]
     if not nodes and not (options.threads and options.memory and "%" not in options.memory):
         raise StartupError("The cluster has no node for a replica yet. Give --memory as a size, and --threads.")

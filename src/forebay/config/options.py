@@ -83,6 +83,8 @@ class Placement(Precision):
     """The most GPU memory to take, such as 20GiB or 50%. The default is 90% of what is free."""
     batch_invariant: bool = False
     """Give a request the same bits under any load on a GPU too, at some cost in speed."""
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
+    """Split the model among so many processes, each on a GPU of its own, starting from --device."""
     weight_cache: Size = "32GiB"
     """Disk space for packed weights, which make restarts quick and let replicas share memory. 0 turns it off."""
     release_after: Annotated[float, Meta(ge=0)] = 300
@@ -99,6 +101,8 @@ class Placement(Precision):
             raise StartupError(f"--backend cpu cannot run on {self.device}. Leave one of it and --device out.")
         if self.gpu_memory is not None and "cpu" in (self.device, self.backend):
             raise StartupError("--gpu-memory is for a GPU, and the CPU was asked for. Leave it out.")
+        if self.tensor_parallel_size > 1 and self.backend == "cpu":
+            raise StartupError("--backend cpu runs on all cores in one process. Leave --tensor-parallel-size out.")
 
     @property
     def placement(self) -> "Placement":
@@ -138,6 +142,8 @@ class ModelOptions(Placement):
             raise StartupError(f"--kv-cache-dir-size is {self.kv_cache_dir_size}, under 1 MiB. Write it as 16GiB.")
         if "kv_cache_dir_size" in changed(self) and self.kv_cache_dir is None:
             raise StartupError("--kv-cache-dir-size is the size of a cache on disk. Add --kv-cache-dir.")
+        if self.tensor_parallel_size > 1 and self.kv_cache_dir is not None:
+            raise StartupError("--kv-cache-dir cannot be used with --tensor-parallel-size above 1. Leave one out.")
 
 
 @dataclass(frozen=True, kw_only=True)

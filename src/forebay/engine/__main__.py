@@ -22,7 +22,7 @@ import msgspec
 from llguidance import LLTokenizer
 
 from forebay.backends.choice import choose, open_model
-from forebay.backends.loading import ModelFiles
+from forebay.backends.loading import Loader, ModelFiles
 from forebay.backends.protocol import Backend
 from forebay.engine.cache import policies
 from forebay.engine.cache.disk.identity import model_identity
@@ -51,8 +51,8 @@ def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     config = settings.config
     draft_files = open_model(Path(settings.draft_folder), config.max_model_len) if settings.draft_folder else None
     files = open_model(Path(settings.folder), config.max_model_len)
-    loader = choose(files, draft_files, config)
-    send(Measured(loader.footprint, heap.resident()))
+    loader, resident_bytes = open_loader(settings, files, draft_files, send)
+    send(Measured(loader.footprint, resident_bytes()))
     # Indexing the vocabulary holds the interpreter's lock, so it would pause streams if it waited for a request.
     with ThreadPoolExecutor(1) as indexer:
         vocabulary = indexer.submit(index_vocabulary, inbox.get().vocabulary)
@@ -60,10 +60,22 @@ def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     engine = build_engine(settings, files, backend, draft, vocabulary.result())
     step_seconds = engine.warm_up(settings.first_step)
     engine.profiler = Profiler(settings.trace)
-    send(Ready(footprint, heap.resident() - resident, step_seconds))
+    send(Ready(footprint, resident_bytes() - resident, step_seconds))
     gc.freeze()  # With PyTorch imported, a full collection would pause every stream for a tenth of a second.
     logs.expect_requests()
     engine.serve(inbox, send, math.inf if footprint.gpu else config.options.release_after)
+
+
+def open_loader(
+    settings: Start, files: ModelFiles, draft_files: ModelFiles | None, send: Callable[[object], None]
+) -> tuple[Loader, Callable[[], int]]:
+    """Return the loader, and a function that measures the memory of the engine's processes."""
+    if settings.config.options.tensor_parallel_size == 1:
+        return choose(files, draft_files, settings.config), heap.resident
+    from forebay.engine.ranks.leader import ShardedLoader  # This imports asyncio, which would enlarge every engine.
+
+    loader = ShardedLoader(settings, files, draft_files, send)
+    return loader, loader.resident
 
 
 def build_engine(

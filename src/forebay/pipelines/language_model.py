@@ -58,7 +58,6 @@ class _VllmSettings(msgspec.Struct, forbid_unknown_fields=True):
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     # The rest are accepted only with values that describe what Forebay does anyway.
-    tensor_parallel_size: Literal[1] = 1
     pipeline_parallel_size: Literal[1] = 1
     enforce_eager: bool | str = True
     disable_log_requests: bool | str = True
@@ -70,6 +69,7 @@ class _VllmSettings(msgspec.Struct, forbid_unknown_fields=True):
 
 OPTION_KEYS = (
     *("revision", "memory", "gpu_memory", "max_model_len", "max_num_seqs", "batch_invariant"),
+    "tensor_parallel_size",
     *("quantize", "kv_cache_dtype", "activations", "speculate", "draft_model"),
     *("tool_call_parser", "reasoning_parser"),
 )

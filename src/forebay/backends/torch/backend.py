@@ -19,6 +19,7 @@ from forebay.backends.step_batch import LogitRow, StepBatch
 from forebay.backends.torch.batch import StepPacker, TorchBatch, flat_length, padding
 from forebay.backends.torch.devices import Device, DeviceEvent, Graphed, Work, out_of_memory
 from forebay.backends.torch.forward import Forward, StaticBuffers, TorchKvCache, TorchValue
+from forebay.backends.torch.group import Group
 from forebay.backends.torch.loras import TorchLoras
 from forebay.backends.torch.recurrent import StatePieces, TorchStates
 from forebay.backends.torch.sampler import TorchSampler
@@ -39,7 +40,9 @@ class TorchBackend:
     page_tokens = PAGE
     overlaps = True
 
-    def __init__(self, model: Model, sizes: Sizes, weights: TorchWeights, device: Device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Model, sizes: Sizes, weights: TorchWeights, device: Device, dtype: torch.dtype, group: Group
+    ) -> None:
         """The back end can run once `allocate_kv` has given it pages."""
         self.shape = model.shape
         self.cache_groups = sizes.layout.groups
@@ -56,6 +59,7 @@ class TorchBackend:
         self.buffers = StaticBuffers(
             sizes=sizes,
             kernels=device.kernels,
+            group=group,
             dtype=dtype,
             weights=weights,
             kv=TorchKvCache(device, sizes, dtype, 0),
@@ -64,7 +68,7 @@ class TorchBackend:
             embeddings=zeros(tokens, self.shape.hidden),
             previous_tokens=zeros(tokens, dtype=torch.int64),
             logits=zeros(sizes.logit_rows, self.shape.vocab),
-            loras=TorchLoras(model, sizes, device) if sizes.lora_bytes else None,
+            loras=TorchLoras(model, sizes, device, group.shard.rank) if sizes.lora_bytes else None,
         )
         largest = sizes.step_shape(tokens, tokens), sizes.head_shape(sizes.logit_rows)
         self._flat_batch = zeros(max(map(flat_length, largest)), dtype=torch.int64)
@@ -178,7 +182,8 @@ class TorchBackend:
         """Launch the step whole, or in halves of any piece that runs out of memory.
 
         A body is safe to repeat, because it writes again all that it wrote, unless it has overwritten a recurrent
-        state. Once a body has been launched, only its heads are repeated.
+        state. Once a body has been launched, only its heads are repeated. One of several ranks repeats nothing, since
+        the others have gone on to the next collective.
         """
         if time.monotonic() > self._shrunk_at + SHRUNK_SECONDS:
             self._piece_tokens = self.step_tokens
@@ -198,7 +203,8 @@ class TorchBackend:
                 continue
             except RuntimeError as error:
                 repeatable = first in launched or not states.overwrites(first, stop)
-                if not (out_of_memory(error) and repeatable) or stop == packer.piece_stop(first, 1):
+                alone = self.buffers.group.shard.ranks == 1
+                if not (out_of_memory(error) and repeatable and alone) or stop == packer.piece_stop(first, 1):
                     raise
             # The traceback holds the failed piece's tensors, so they can be freed only outside the handler.
             self._piece_tokens = (stop - first) // 2

@@ -135,7 +135,7 @@ class Cuda(Device):
         graphs = [torch.cuda.CUDAGraph() for _ in works]
         for (feed, work), graph in zip(works, graphs, strict=True):
             feed()
-            graph.capture_begin(pool=pool)
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # NCCL's threads call CUDA meanwhile.
             work()
             graph.capture_end()
             graph.replay()  # The first replay uploads it, which takes memory.
@@ -161,6 +161,16 @@ class Cuda(Device):
         super().empty_cache()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+
+
+def check_gpu_count(first: int, ranks: int) -> None:
+    """Refuse more ranks than GPUs. If there is no GPU at all, `Cuda` says why."""
+    count = torch.cuda.device_count()
+    if first < count < first + ranks:
+        raise Unsuited(
+            f"--tensor-parallel-size is {ranks}, which needs cuda:{first} to cuda:{first + ranks - 1}, but the last "
+            f"GPU here is cuda:{count - 1}. Lower it, or make more GPUs visible."
+        )
 
 
 def _accumulate_in_float32() -> None:

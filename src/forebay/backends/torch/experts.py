@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from forebay.backends.torch.group import Group
 from forebay.backends.torch.operands import Kernels
 from forebay.backends.torch.routes import Routes
 from forebay.backends.torch.weights import TorchWeights
@@ -20,19 +21,22 @@ class ExpertsPass:
     layer: Experts
     kernels: Kernels
     weights: TorchWeights
+    group: Group
     invariant: bool
 
     def run(self, x: Tensor, logits: Tensor, live: Tensor, shared: Tensor | None) -> Tensor:
         """Rows that are not `live` are padding. They go to no expert, and their results are undefined."""
         layer = self.layer
         routes = self._route(logits, live)
-        inner = x.new_empty((routes.chosen.numel(), layer.first.outputs))
+        inner = x.new_empty((routes.chosen.numel(), layer.first.stored.outputs))
         self.kernels.activate(inner, self._product(x, layer.first, routes), layer.clamp or layer.first.activation)
+        inner = self.group.gather_output(inner, layer.first)
         results = self._product(inner, layer.last, routes).view(*routes.chosen.shape, -1)  # [tokens, top_k, hidden]
-        out = x.new_empty((len(x), layer.last.outputs))
+        out = x.new_empty((len(x), layer.last.stored.outputs))
         gates = None if shared is None else logits[:, layer.routing.experts]
-        self.kernels.add_up(out, results, routes.weights, shared, gates)
-        return out
+        own_shared = None if shared is None else self.group.own_columns(shared)
+        self.kernels.add_up(out, results, routes.weights, own_shared, gates)
+        return self.group.gather_output(out, layer.last)
 
     def _route(self, logits: Tensor, live: Tensor) -> Routes:
         routing = self.layer.routing

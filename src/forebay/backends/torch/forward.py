@@ -9,6 +9,7 @@ from torch import Tensor
 from forebay.backends.torch.batch import TorchBatch
 from forebay.backends.torch.devices import Device
 from forebay.backends.torch.experts import ExpertsPass
+from forebay.backends.torch.group import Group
 from forebay.backends.torch.loras import TorchLoras
 from forebay.backends.torch.operands import AttentionOperands, Kernels
 from forebay.backends.torch.packed import PackedMatrix
@@ -29,6 +30,7 @@ from forebay.models.layers import (
     name_of,
 )
 from forebay.models.recurrent import Convolution, Scan
+from forebay.models.sharding import GatheredLinear
 
 
 @dataclass
@@ -83,6 +85,7 @@ class StaticBuffers:
 
     sizes: Sizes
     kernels: Kernels
+    group: Group
     dtype: torch.dtype
     weights: TorchWeights
     kv: TorchKvCache
@@ -164,11 +167,13 @@ class Forward:
         x = self.norm(x, norm) if norm else x
         buffers = self.buffers
         parts = buffers.weights.linears[layer.stored]
-        rows = x.summed().to(buffers.dtype)
-        if layer is buffers.sizes.logits_layer:
+        rows = buffers.group.gather_input(x.summed().to(buffers.dtype), layer)
+        is_logits = layer is buffers.sizes.logits_layer
+        is_gathered = isinstance(layer, GatheredLinear)
+        if is_logits and not is_gathered:
             out = buffers.logits[: len(rows)]
         else:
-            dtype = torch.float32 if layer.weights[0].exact else buffers.dtype
+            dtype = torch.float32 if is_logits or layer.weights[0].exact else buffers.dtype
             out = rows.new_empty((len(rows), parts[-1].columns.stop), dtype=dtype)
         for part in parts:
             buffers.kernels.linear(out[:, part.columns], rows, part.matrix, part.bias, buffers.sizes.invariant)
@@ -177,8 +182,11 @@ class Forward:
             buffers.kernels.adapt(out, rows, adapters)
         if layer.gated or layer.activation != Activation.NONE:
             product = out
-            out = self._new(product, layer.outputs)
+            out = self._new(product, layer.stored.outputs)
             buffers.kernels.activate(out, product, layer.activation)
+        out = buffers.group.gather_output(out, layer)
+        if is_logits and is_gathered:
+            out = buffers.logits[: len(rows)].copy_(out)
         if layer.cap:
             out.mul_(layer.scale / layer.cap).tanh_()
         _scale_in_place(out, layer.cap or layer.scale)
@@ -194,7 +202,7 @@ class Forward:
         residual: TorchValue | None = None,
     ) -> TorchValue:
         buffers = self.buffers
-        experts = ExpertsPass(layer, buffers.kernels, buffers.weights, buffers.sizes.invariant)
+        experts = ExpertsPass(layer, buffers.kernels, buffers.weights, buffers.group, buffers.sizes.invariant)
         rows = x.summed().to(buffers.dtype)
         out = experts.run(rows, logits.summed(), self._live_rows(rows), shared.summed() if shared else None)
         self.on_launch(name_of(*layer.first.weights, *layer.last.weights))
@@ -251,6 +259,10 @@ class Forward:
         return TorchValue(out)
 
     def _look_up(self, table: Linear, ids: Tensor) -> Tensor:
+        if isinstance(table, GatheredLinear):  # Each rank has a run of the rows, and one of them has the right row.
+            share = table.stored.outputs
+            candidates = self.buffers.group.all_gather(self._look_up(table.stored, ids % share))
+            return candidates[ids // share, torch.arange(len(ids), device=ids.device)]
         [part] = self.buffers.weights.linears[table.stored]
         if not isinstance(part.matrix, PackedMatrix):
             return part.matrix[ids].float()

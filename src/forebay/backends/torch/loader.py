@@ -12,8 +12,10 @@ from forebay.backends.protocol import Chunk, SampleRow, SamplingParams
 from forebay.backends.scores import MAX_ALTERNATIVES
 from forebay.backends.torch.backend import TorchBackend
 from forebay.backends.torch.devices import Device, out_of_memory
+from forebay.backends.torch.group import Group, open_group
 from forebay.backends.torch.reading import WeightReader
-from forebay.backends.torch.sizes import LIBRARY_BYTES, PAGE, Sizes, estimate, sizes_of
+from forebay.backends.torch.shards import RankPlan
+from forebay.backends.torch.sizes import LIBRARY_BYTES, PAGE, Sizes
 from forebay.backends.torch.weights import TorchWeights
 from forebay.memory.gpu import GpuPlan
 from forebay.models.weights.formats import FLOAT16
@@ -32,25 +34,31 @@ ROOFLINE_SECONDS = 0.5
 
 
 class TorchLoader:
-    def __init__(self, models: list[ModelFiles], config: BackendConfig, device: Device) -> None:
-        """A second model is the draft."""
-        self._models = models
-        self._config = config
+    def __init__(
+        self, models: list[ModelFiles], config: BackendConfig, device: Device, group: Group | None = None
+    ) -> None:
+        """A second model is the draft. With several ranks this loads one's shard, and all must load at once."""
+        plan = RankPlan(models, config, device.card)
+        self._models = plan.models
+        self._config = plan.config
         self._device = device
-        self._sizes = sizes_of(models, config, device.card is not None)
-        self.footprint = estimate(self._sizes, config, device.card)
+        self._group = group or open_group(config)
+        self._sizes = plan.sizes
+        self.footprint = plan.footprint
         self.step_work = self._sizes[0].step_work
-        torch.set_num_threads(config.threads)
+        torch.set_num_threads(plan.config.threads)
 
     def load(self) -> Loaded:
         card = self._device.card
         footprint = self.footprint
+        self._group.join(self._device)
         try:
             backends = [self._open(files, sizes) for files, sizes in zip(self._models, self._sizes, strict=True)]
             if footprint.gpu:
                 gpu = self._measure(backends, footprint.gpu)
                 gpu.check(self._config.max_model_len or 1)
-                footprint = replace(footprint, workspace=footprint.workspace - LIBRARY_BYTES, gpu=gpu)
+                libraries = self._group.shard.ranks * LIBRARY_BYTES
+                footprint = replace(footprint, workspace=footprint.workspace - libraries, gpu=gpu)
             pages = footprint.gpu.pages if footprint.gpu else self._config.memory // footprint.page
             for backend in backends:  # A draft model warms up on a page and a state, however small the pool is.
                 backend.allocate_kv(max(pages, 1 + backend.state_pages))
@@ -91,7 +99,7 @@ class TorchLoader:
         dtype = self._dtype(files)
         with closing(WeightReader(files.weights, self._device.torch_device, self._config.threads)) as reader:
             weights = TorchWeights(files.model, sizes.weight_layout, reader, dtype)
-        return TorchBackend(files.model, sizes, weights, self._device, dtype)
+        return TorchBackend(files.model, sizes, weights, self._device, dtype, self._group)
 
     def _measure(self, backends: list[TorchBackend], plan: GpuPlan) -> GpuPlan:
         """Measure the workspace and the graphs with a pool of one page. The real pool needs new graphs."""

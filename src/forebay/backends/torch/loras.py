@@ -19,7 +19,9 @@ from forebay.models.model import Model
 
 
 class TorchLoras:
-    def __init__(self, model: Model, sizes: Sizes, device: Device) -> None:
+    def __init__(self, model: Model, sizes: Sizes, device: Device, rank: int) -> None:
+        """Under tensor parallelism an adapter comes as one blob for each rank, end to end. This keeps `rank`'s."""
+        self._rank = rank
         layers = model.adaptable_layers
         self._sizes = sizes
         self._weights = model.adaptable_weights
@@ -43,8 +45,10 @@ class TorchLoras:
         self._lengths[id] = size
 
     def fill(self, id: int, offset: int, data: bytes) -> None:
-        part = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
-        self._pool[self._offsets[id] + offset :][: len(data)].copy_(part)
+        length = self._lengths[id]
+        start = offset - self._rank * length
+        own = np.frombuffer(data, np.uint8)[max(0, -start) : max(0, length - start)]
+        self._pool[self._offsets[id] + max(0, start) :][: len(own)].copy_(torch.from_numpy(own.copy()))
 
     def drop(self, id: int) -> None:
         """Close the gap by moving the later adapters down."""

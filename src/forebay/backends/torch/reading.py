@@ -14,6 +14,7 @@ from forebay.backends.precision import too_large
 from forebay.backends.torch.packed import Matrix, PackedMatrix
 from forebay.backends.torch.weight_layout import MatrixLayout, strip_rows
 from forebay.models.layers import Weight
+from forebay.models.sharding import rows_of, whole_of
 from forebay.models.weights.checkpoint import WeightSource
 from forebay.models.weights.formats import BFLOAT16, BLOCK, FLOAT16, Blocks, WeightFormat
 
@@ -49,10 +50,13 @@ class WeightReader:
 
     def _strips(self, weight: Weight) -> Iterator[tuple[int, NDArray[Any] | Blocks]]:
         """Yield each strip with its first row."""
-        data = self._source.read(weight)
+        data = self._source.read(whole_of(weight))
         rows = strip_rows(weight)
-        for start in range(0, weight.shape[0], rows):
-            yield start, data[start : start + rows]
+        first = 0
+        for run in rows_of(weight):
+            for start in run[::rows]:
+                yield first + start - run.start, data[start : min(start + rows, run.stop)]
+            first += len(run)
 
     def _fill(self, out: Tensor, weight: Weight) -> None:
         for start, strip in self._strips(weight):

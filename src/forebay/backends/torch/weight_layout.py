@@ -13,6 +13,7 @@ from forebay.backends.precision import FormatChoice
 from forebay.config.options import Precision
 from forebay.models.layers import Linear, Weight
 from forebay.models.model import find_all, tensors
+from forebay.models.sharding import whole_of
 from forebay.models.trace import ModelTrace
 from forebay.models.weights.checkpoint import held_bytes
 from forebay.models.weights.formats import BLOCK, SUPER_BLOCK, WeightFormat
@@ -80,7 +81,7 @@ class WeightLayout:
     def quantizes(self) -> bool:
         """Whether loading has to round any plain weights to codes."""
         quantized = (weight for matrix in self._all() if matrix.format for weight in matrix.weights)
-        return any(not self._source.format_of(weight).scales for weight in quantized)
+        return any(not self._source.format_of(whole_of(weight)).scales for weight in quantized)
 
     @property
     def bytes(self) -> int:
@@ -104,7 +105,7 @@ class WeightLayout:
 
     def _reading_bytes(self, tensor: Weight) -> int:
         strip = min(tensor.shape[0], strip_rows(tensor)) * prod(tensor.shape[1:])
-        return held_bytes(self._source, tensor) + strip * packing.STRIP_COPIES
+        return held_bytes(self._source, whole_of(tensor)) + strip * packing.STRIP_COPIES
 
     def _all(self) -> list[MatrixLayout]:
         return [matrix for matrices in self.matrices.values() for matrix in matrices]
@@ -112,7 +113,7 @@ class WeightLayout:
     def _matrices_of(self, layer: Linear) -> list[MatrixLayout]:
         matrices: list[MatrixLayout] = []
         for weight in layer.weights:
-            chosen = self._choice.for_weight(weight)
+            chosen = self._choice.for_weight(whole_of(weight))
             kept = chosen if chosen.scales else None
             if matrices and matrices[-1].format == kept and not chosen.reordered:
                 matrices[-1] = MatrixLayout((*matrices[-1].weights, weight), kept)

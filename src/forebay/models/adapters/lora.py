@@ -17,6 +17,7 @@ from forebay.models.adapters.lora_config import CONFIG, MERGE, WITHOUT_EXPERTS, 
 from forebay.models.adapters.lora_layout import layout, pack, padded
 from forebay.models.layers import Weight
 from forebay.models.model import Model, tensors
+from forebay.models.sharding import Shard, rows_of, shard_model, whole_of
 from forebay.models.weights.checkpoint import HEAD, NOT_USED_FOR_TEXT, model_extents, plain_name, unwrapped_name
 from forebay.models.weights.extents import read_extents, same_values
 from forebay.runtime.errors import InvalidRequest, StartupError
@@ -52,7 +53,7 @@ class Lora:
     ranks: tuple[int, ...]
     """The rank for each of the model's adaptable weights, or 0 for one that is left alone."""
     size: int
-    """The bytes of its blob."""
+    """The bytes of its blobs."""
     scales: tuple[float, ...]
 
 
@@ -63,8 +64,12 @@ class _AdaptedModule(NamedTuple):
 
 
 class LoraReader:
-    def __init__(self, model: Model, max_rank: int, base: Path | None = None) -> None:
-        """`base` is the model's folder. Without it, an adapter that holds copies of the model's weights is refused."""
+    def __init__(self, model: Model, max_rank: int, base: Path | None = None, shards: int = 1) -> None:
+        """`base` is the model's folder. Without it, an adapter that holds copies of the model's weights is refused.
+
+        Under tensor parallelism there is a blob for each of the `shards`, with all of A and that shard's rows of B.
+        """
+        self._shards = [shard_model(model, Shard(rank, shards)).adaptable_weights for rank in range(shards)]
         self._base = base
         self._max_rank = max_rank
         self._base_tensors = tensors(model)
@@ -110,25 +115,29 @@ class LoraReader:
             if max(ranks) > self._max_rank:
                 raise Unreadable(f"has rank {max(ranks)}, but --max-lora-rank is {self._max_rank}. Raise it")
             self._check_copies(files, [key for key in stored.keys() if plain_name(key) in self._base_names])  # noqa: SIM118
-        return Lora(files, ranks, layout(self._weights, ranks).size, scales)
+        return Lora(files, ranks, sum(layout(weights, ranks).size for weights in self._shards), scales)
 
     def parts(self, lora: Lora) -> Iterator[bytes]:
-        """Yields the blob in order. The parts are sound only if the iterator is exhausted without an error."""
-        pending = bytearray(layout(self._weights, lora.ranks).header)
+        """Yields the blobs in order. The parts are sound only if the iterator is exhausted without an error."""
+        pending = bytearray()
         with self._refusing(lora.files):
             stored = self._open(lora.files)
             modules = self._adapted_modules(stored)
             self._check_unchanged(lora.files)  # These must be the tensors that were measured.
-            for weight, rank, scale in zip(self._weights, lora.ranks, lora.scales, strict=True):
-                if not rank:
-                    continue
-                for array in _read(stored, modules[_module_of(weight)], weight, scale):
-                    for start in range(0, len(array), PART_BYTES):
-                        pending += array[start : start + PART_BYTES].data
-                        if len(pending) > PART_BYTES:
-                            yield bytes(pending[:PART_BYTES])
-                            del pending[:PART_BYTES]
+            for array in self._arrays(stored, modules, lora):
+                for start in range(0, len(array), PART_BYTES):
+                    pending += array[start : start + PART_BYTES].data
+                    if len(pending) > PART_BYTES:
+                        yield bytes(pending[:PART_BYTES])
+                        del pending[:PART_BYTES]
         yield bytes(pending)
+
+    def _arrays(self, stored: Any, modules: dict[str, _AdaptedModule], lora: Lora) -> Iterator[NDArray[np.uint8]]:
+        for weights in self._shards:
+            yield np.frombuffer(layout(weights, lora.ranks).header, np.uint8)
+            for weight, rank, scale in zip(weights, lora.ranks, lora.scales, strict=True):
+                if rank:
+                    yield from _read(stored, modules[_module_of(weight)], weight, scale)
 
     def _open(self, files: LoraFiles) -> Any:
         problem = f"has an {WEIGHTS} that is damaged, or is for a far larger model. Save it again"
@@ -225,11 +234,11 @@ def _check_matrix(stored: Any, key: str, shape: list[int]) -> None:
 
 
 def _read(stored: Any, module: _AdaptedModule, weight: Weight, scale: float) -> list[NDArray[np.uint8]]:
-    """Returns one weight's part of the blob."""
+    """Returns one weight's part of the blob. B is scaled before it is cut, so that every shard rounds it alike."""
     matrices = []
     shifts = 0
     change = abs(scale)
-    for key, rows in ((module.a_key, slice(None)), (module.b_key, weight.rows)):
+    for key, rows in ((module.a_key, slice(None)), (module.b_key, whole_of(weight).rows)):
         with np.errstate(over="ignore"):
             matrix = np.array(stored.get_tensor(key)[rows], np.float32)
         peak = float(np.abs(matrix).max())
@@ -244,7 +253,8 @@ def _read(stored: Any, module: _AdaptedModule, weight: Weight, scale: float) -> 
             f"changes {module.peft_name:.200} by more than 16 bits can hold. Check its lora_alpha, or train it again"
         )
     factor = math.ldexp(scale, -shifts) if change > 1e-20 else 0  # A denormal would slow the kernel.
-    return pack(matrices[0], matrices[1], factor)
+    a, b = matrices
+    return pack(a, np.concatenate([b[run.start : run.stop] for run in rows_of(weight)]), factor)
 
 
 def _refusal(folder: Path, problem: str) -> InvalidRequest:

@@ -31,7 +31,8 @@ class AdapterPlan:
             raise StartupError("An encoder takes no soft prompts, LoRA adapters or draft model. Leave those flags out.")
         self._options = options
         self._soft_prompts = SoftPromptConfig.of(options, model.shape.hidden)
-        self._reader = LoraReader(model, options.max_lora_rank, folder) if options.uses_lora else None
+        shards = options.tensor_parallel_size
+        self._reader = LoraReader(model, options.max_lora_rank, folder, shards) if options.uses_lora else None
 
     def accounts(self, context: int) -> dict[str, int]:
         """Return the sizes of the memory accounts that adapters need, which are none if adapters are off."""

@@ -2,14 +2,16 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
+import psutil
 
 from forebay.engine.messages import Command, EngineReport, LoadWeights, Measured, Ready, Start, StartFailed
-from forebay.runtime.child_process import ChildProcess, describe_exit
+from forebay.runtime.child_process import MAX_POLL_SECONDS, ChildProcess, describe_exit
 from forebay.runtime.errors import StartupError
 from forebay.runtime.framing import encode, frame
 
@@ -31,14 +33,22 @@ class EngineProcess:
         self.killed = False
         """Whether the engine was killed from outside."""
         self._unsent: list[msgspec.Raw] = []
+        self._sharded = False
+        self._followers: list[psutil.Process] = []
+        """The processes of the other ranks. They die with the engine, but free their memory a little later."""
 
     def start(self, settings: Start) -> None:
+        self._sharded = settings.config.options.tensor_parallel_size > 1
         with suppress(ConnectionError):  # `measured` reports that the engine has exited.
             self._child.socket.sendall(frame(settings))
 
     async def measured(self) -> Measured:
         await self._child.connect()
-        return await self._read_answer(Measured)
+        measured = await self._read_answer(Measured)
+        if self._sharded:
+            with suppress(psutil.NoSuchProcess):
+                self._followers = psutil.Process(self.pid).children()
+        return measured
 
     async def load(self, vocabulary: list[bytes]) -> Ready:
         self._child.send(LoadWeights(vocabulary))
@@ -67,9 +77,13 @@ class EngineProcess:
 
     async def stop(self) -> None:
         await self._child.stop()
+        while not all(map(_has_exited, self._followers)):
+            await asyncio.sleep(MAX_POLL_SECONDS)
 
     def close(self) -> None:
         self._child.close()
+        while not all(map(_has_exited, self._followers)):
+            time.sleep(MAX_POLL_SECONDS)
 
     def _flush(self) -> None:
         if self._unsent:
@@ -94,3 +108,11 @@ class EngineProcess:
         if status < 0:
             return describe_exit(status)
         return f"{describe_exit(status)}; the cause is printed above"
+
+
+def _has_exited(process: psutil.Process) -> bool:
+    """A process is a zombie once its main thread has exited, but it holds its memory until its last thread has."""
+    try:
+        return not process.is_running() or (process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
+    except psutil.NoSuchProcess:
+        return True
