@@ -71,7 +71,7 @@ def test_norm(dtype, width, adds, centres):
 def test_activation(dtype, activation, halves):
     x = 3 * torch.randn(3, 1100 * halves)
     x[0, :2] = torch.tensor([-300, 300])
-    compare("activate", nans(3, 1100, dtype=dtype), x.to(dtype), activation)
+    compare("activate", nans(3, 1100, dtype=dtype), x.to(dtype), activation, 0.25)
 
 
 @pytest.mark.parametrize(

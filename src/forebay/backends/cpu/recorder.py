@@ -109,9 +109,11 @@ class Recorder:
             gated = layer.gated and len(packed.weights) == 2
             if layer.gated and packed.weights[0] is not layer.weights[0]:
                 activation = Activation.NONE
+                scale = 1.0
                 combine = MULTIPLY
             else:
                 activation = layer.activation
+                scale = float(layer.scale)
                 combine = ADD if residual else OVERWRITE
             rows = block_rows(operand, layer.inputs)
             deltas = self._adapt(x, packed, gated)
@@ -128,7 +130,7 @@ class Recorder:
                 bias=packed.bias,
                 activation=activation,
                 gated=gated,
-                scale=float(layer.scale),
+                scale=scale,
                 cap=float(layer.cap or 0),
                 other=(residual or out).buffer[:, column:],
                 combine=combine,

@@ -1,7 +1,8 @@
 """The PyTorch back end. Submitting a step only enqueues work, and collecting it is the one wait for the device.
 
 A step runs the model's body over all its tokens, and then the head and the sampler for each group of rows of logits.
-All heads, and bodies up to the largest bucket, are graphs, which allocate nothing.
+All heads, and bodies up to the largest bucket, are graphs, which allocate nothing. An encoder's batches come before the
+body. One of that size is a graph too if it takes all the encoder's passes, as short inputs do.
 """
 
 import logging
@@ -14,6 +15,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
+from forebay.backends.encoder_batch import EncoderBatch, encoder_batches
 from forebay.backends.protocol import Chunk, ChunkOutput, Collect, EncoderChunk, TimedOperation
 from forebay.backends.step_batch import LogitRow, StepBatch
 from forebay.backends.torch.batch import StepPacker, TorchBatch, flat_length, padding
@@ -34,6 +36,8 @@ SHRUNK_SECONDS = 60
 """Steps are run in pieces for this long after the device has run out of memory."""
 Deliver = Callable[[], None]
 """Fills in chunks' outputs, once the device has finished the step."""
+GraphKey = StepShape | int | tuple[StepShape, range]
+"""A body's graph goes by its shape, a head's by its rows, and an encoder's by its shape and passes."""
 
 
 class TorchBackend:
@@ -77,8 +81,9 @@ class TorchBackend:
         self._previous_rows = [0]
         self._staging = Staging(device, sizes.bytes.staging)
         self._sampler = TorchSampler(device.kernels, self._staging, self.buffers.logits)
-        self._graphs: dict[StepShape | int, Work] = {}
-        """The body's graphs by their shape, and the head's by their rows."""
+        self._graphs: dict[GraphKey, Work] = {}
+        self._encoder_batches: list[EncoderBatch] = []
+        """The encoder's work for the next step."""
         self._piece_tokens = self.step_tokens
         self._shrunk_at = 0.0
         self._events: list[tuple[str, DeviceEvent]] | None = None
@@ -97,31 +102,29 @@ class TorchBackend:
             self._flat_batch[: flat_length(shape)] = torch.from_numpy(padding(shape, self.buffers.kv.spare_slot))
             self.buffers.states.clear()
 
-        shapes = self._sizes.graph_shapes()
-        counts = [count for count in reversed(BUCKETS) if count <= self._sizes.logit_rows]
-        works: list[Graphed] = [(partial(feed, shape), partial(self._run_body, shape)) for shape in shapes]
-        works += [(partial(feed, self._sizes.head_shape(count)), partial(self._run_head, count)) for count in counts]
-        self._graphs = dict(zip([*shapes, *counts], self._device.capture(works), strict=True))
+        works: dict[GraphKey, Graphed] = {}
+        passes = range(self.costs.encoder_passes)
+        for shape in self._sizes.graph_shapes():
+            works[shape] = partial(feed, shape), partial(self._run_body, shape)
+            if passes:
+                works[shape, passes] = partial(feed, shape), partial(self._run_encoder, shape, passes)
+        for count in reversed(BUCKETS):
+            if count <= self._sizes.logit_rows:
+                works[count] = partial(feed, self._sizes.head_shape(count)), partial(self._run_head, count)
+        self._graphs = dict(zip(works, self._device.capture(list(works.values())), strict=True))
 
     def encode(self, chunks: Sequence[EncoderChunk]) -> None:
-        raise NotImplementedError
+        self._encoder_batches += encoder_batches(chunks, self._sizes.layout, self.step_tokens, self._sizes.sequences)
 
     def submit(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> Collect:
         began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         events = None if timings is None else [("", self._device.record_event())]
         self._events = events
-        step = StepBatch(chunks, self._sizes.layout)
-        packer = StepPacker(step, self._sizes, self._previous_rows)
         self._staging.begin_step()
-        self._staging.send(step.page_tables, self.buffers.page_tables)
-        if step.embedded_rows:
-            self._staging.send(step.embeddings, self.buffers.embeddings.view(-1))
-        deliveries = self._launch_in_pieces(packer)
-        if isinstance(self._model.head, PoolingHead):
-            states = self._staging.fetch(self.buffers.embeddings[: step.rows])
-            deliveries.append(partial(step.pool, self._model.head, states))
-        self.buffers.previous_tokens.copy_(self._sampled_tokens)
-        self._previous_rows = [stop - 1 for stop in accumulate(len(c.scored) + len(c.samples) for c in chunks)]
+        for batch in self._encoder_batches:
+            self._launch_encoder(batch)
+        self._encoder_batches = []
+        outputs, deliveries = self._launch_step(chunks) if chunks else ([], [])
         done = self._device.record_event()
         self._events = None
 
@@ -133,7 +136,7 @@ class TorchBackend:
                 times = pairwise(began + self._device.nanoseconds(events[0][1], event) for _, event in events)
                 for (name, _), (start, end) in zip(events[1:], times, strict=True):
                     timings.append(TimedOperation(name, start, end))
-            return step.outputs
+            return outputs
 
         return collect
 
@@ -178,6 +181,36 @@ class TorchBackend:
             raise ValueError("The back end was opened with no room for adapters")
         return self.buffers.loras
 
+    def _launch_encoder(self, batch: EncoderBatch) -> None:
+        """Running out of memory here restarts the engine: passes overwrite what they read, so they cannot run again."""
+        step, passes = batch
+        shape = self._send_rows(self._send_step(step), 0, step.rows)
+        self._replay((shape, passes), partial(self._run_encoder, shape, passes))
+
+    def _launch_step(self, chunks: Sequence[Chunk]) -> tuple[list[ChunkOutput], list[Deliver]]:
+        step = StepBatch(chunks, self._sizes.layout)
+        deliveries = self._launch_in_pieces(self._send_step(step))
+        if isinstance(self._model.head, PoolingHead):
+            states = self._staging.fetch(self.buffers.embeddings[: step.rows])
+            deliveries.append(partial(step.pool, self._model.head, states))
+        self.buffers.previous_tokens.copy_(self._sampled_tokens)
+        self._previous_rows = [stop - 1 for stop in accumulate(len(c.scored) + len(c.samples) for c in chunks)]
+        return step.outputs, deliveries
+
+    def _send_step(self, step: StepBatch) -> StepPacker:
+        """Send what all the step's pieces share, and return the packer of those pieces."""
+        self._staging.send(step.page_tables, self.buffers.page_tables)
+        if step.embedded_rows:
+            self._staging.send(step.embeddings, self.buffers.embeddings.view(-1))
+        return StepPacker(step, self._sizes, self._previous_rows)
+
+    def _send_rows(self, packer: StepPacker, first: int, stop: int) -> StepShape:
+        shape, flat = packer.pack(first, stop, self.buffers.kv.spare_slot)
+        self._staging.send(flat, self._flat_batch)
+        if self.buffers.loras:
+            self.buffers.loras.arrange(self._staging, packer.step.loras[first:stop], shape.tokens)
+        return shape
+
     def _launch_in_pieces(self, packer: StepPacker) -> list[Deliver]:
         """Launch the step whole, or in halves of any piece that runs out of memory.
 
@@ -214,12 +247,8 @@ class TorchBackend:
         return deliveries
 
     def _launch_body(self, packer: StepPacker, states: StatePieces, first: int, stop: int) -> None:
-        step = packer.step
-        shape, flat = packer.pack(first, stop, self.buffers.kv.spare_slot)
-        self._staging.send(flat, self._flat_batch)
+        shape = self._send_rows(packer, first, stop)
         self.buffers.states.send(self._staging, states.spans(first, stop))
-        if self.buffers.loras:
-            self.buffers.loras.arrange(self._staging, step.loras[first:stop], shape.tokens)
         self._replay(shape, partial(self._run_body, shape))
         if isinstance(self._model.head, PoolingHead):
             # A pooled input has no prompt embeddings, so their buffer can gather the pieces' states.
@@ -252,22 +281,28 @@ class TorchBackend:
         self._replay(count, partial(self._run_head, count))
         return self._sampler.sample(rows, settings, self.buffers.page_tables, self.buffers.kv.token_ids)
 
-    def _replay(self, key: StepShape | int, work: Work) -> None:
+    def _replay(self, key: GraphKey, work: Work) -> None:
         """Replay the work's graph if it has one. A profiled step runs eagerly: a graph cannot be timed from inside."""
         if self._events or key not in self._graphs:
             work()
         else:
             self._graphs[key]()
 
+    def _forward(self, shape: StepShape) -> Forward:
+        return Forward(self.buffers, self._on_launch, TorchBatch.within(self._flat_batch, shape))
+
+    def _run_encoder(self, shape: StepShape, passes: range) -> None:
+        assert self._model.encoder
+        self._forward(shape).run_encoder(self._model.encoder, passes)
+
     def _run_body(self, shape: StepShape) -> None:
-        hidden = self._model.hidden(Forward(self.buffers, self._on_launch, TorchBatch.within(self._flat_batch, shape)))
+        hidden = self._model.hidden(self._forward(shape))
         for output, value in zip(self._body_outputs, hidden, strict=True):
             output[: shape.tokens] = value.summed()
 
     def _run_head(self, count: int) -> None:
         hidden = tuple(TorchValue(output[self._sampler.token_rows[:count]]) for output in self._body_outputs)
-        ops = Forward(self.buffers, self._on_launch, TorchBatch.within(self._flat_batch, self._sizes.head_shape(count)))
-        self._model.logits(ops, hidden)
+        self._model.logits(self._forward(self._sizes.head_shape(count)), hidden)
 
     def _on_launch(self, name: str) -> None:
         if self._events:

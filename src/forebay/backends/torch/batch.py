@@ -13,8 +13,8 @@ from torch import Tensor
 from forebay.backends.step_batch import LogitRow, StepBatch, run_bounds
 from forebay.backends.torch.sizes import BUCKETS, MIN_SPLIT, SPLITS, Sizes, StepShape, bucket
 
-COLUMNS = 5
-"""Each token has a value in the first five fields of `TorchBatch`, then a slot and an origin for each cache group."""
+COLUMNS = 6
+"""Each token has a value in the first six fields of `TorchBatch`, then a slot and an origin for each page table."""
 ITEM = 5
 """The numbers in one of attention's work items."""
 NONE = -1
@@ -31,6 +31,7 @@ class TorchBatch(NamedTuple):
     """The row of the step's prompt embeddings that replaces the id's own, or NONE."""
     positions: Tensor
     last_visible: Tensor
+    last_encoded: Tensor
     slots: Tensor
     table_origins: Tensor
     items: Tensor
@@ -46,15 +47,16 @@ class TorchBatch(NamedTuple):
     @classmethod
     def within(cls, flat: Tensor, shape: StepShape) -> "TorchBatch":
         columns, items, merges = _sections(flat, shape)
-        ids, followed, embedded, positions, last_visible = columns[:COLUMNS, : shape.tokens]
+        ids, followed, embedded, positions, last_visible, last_encoded = columns[:COLUMNS, : shape.tokens]
         return cls(
             ids=ids,
             followed=followed,
             embedded=embedded,
             positions=positions,
             last_visible=last_visible,
-            slots=columns[COLUMNS : COLUMNS + shape.cache_groups, : shape.tokens],
-            table_origins=columns[COLUMNS + shape.cache_groups :, : shape.tokens],
+            last_encoded=last_encoded,
+            slots=columns[COLUMNS : COLUMNS + shape.tables, : shape.tokens],
+            table_origins=columns[COLUMNS + shape.tables :, : shape.tokens],
             items=items,
             merges=merges,
             tile=shape.tile,
@@ -74,9 +76,12 @@ class StepPacker:
             NONE if chunk.follows is None else previous_rows[chunk.follows] for chunk in step.chunks
         ]
         embedded[step.embedded_rows] = range(len(step.embedded_rows))
+        visible = step.last_visible, step.last_encoded
         self._columns = np.vstack(
-            [step.ids, followed, embedded, step.positions, step.last_visible, step.slots, step.table_origins]
+            [step.ids, followed, embedded, step.positions, *visible, step.slots, step.table_origins]
         )
+        self._last_keys = np.maximum(*visible)
+        """Self-attention and cross-attention take the same items, so the longer context decides a tile's parts."""
 
     def piece_stop(self, first: int, tokens: int) -> int:
         """Return the row at which a piece of about that many tokens stops. Only causal attention can cut a chunk."""
@@ -93,7 +98,7 @@ class StepPacker:
         flat = padding(shape, spare_slot)
         columns, items, merges = _sections(flat, shape)
         columns[:, :count] = self._columns[:, first:stop]
-        self._cut_tiles(items, merges, shape, bounds, self.step.last_visible[first:stop])
+        self._cut_tiles(items, merges, shape, bounds, self._last_keys[first:stop])
         return shape, flat
 
     def pack_head(self, rows: Sequence[LogitRow], shape: StepShape, spare_slot: int) -> NDArray[np.int64]:
@@ -102,7 +107,7 @@ class StepPacker:
         flat = padding(shape, spare_slot)
         columns, items, merges = _sections(flat, shape)
         columns[:, : len(rows)] = self._columns[:, indices]
-        self._cut_tiles(items, merges, shape, np.array(run_bounds(rows)), self.step.last_visible[indices])
+        self._cut_tiles(items, merges, shape, np.array(run_bounds(rows)), self._last_keys[indices])
         return flat
 
     def _cut_tiles(
@@ -111,7 +116,7 @@ class StepPacker:
         merges: NDArray[np.int64],
         shape: StepShape,
         bounds: NDArray[np.int64],
-        last_visible: NDArray[np.int64],
+        last_keys: NDArray[np.int64],
     ) -> None:
         """Cut each chunk's queries into tiles, and the keys of a tile with a long context into parts."""
         group = self._sizes.layout.queries_per_kv_head
@@ -119,7 +124,7 @@ class StepPacker:
         chunk, nth = _spread(-(-np.diff(query_bounds) // shape.tile))
         query = query_bounds[chunk] + nth * shape.tile
         queries = np.minimum(shape.tile, query_bounds[chunk + 1] - query)
-        keys = last_visible[(query + queries - 1) // group] + 1
+        keys = last_keys[(query + queries - 1) // group] + 1
         parts = -(-keys // max(MIN_SPLIT, -(-keys.sum() // SPLITS))) if shape.merges else np.ones_like(keys)
         partials = np.where(parts > 1, parts, 0)
         tiles = np.stack([query, queries, np.zeros_like(parts), parts, np.cumsum(partials) - partials], 1)
@@ -132,7 +137,7 @@ class StepPacker:
 
 
 def flat_length(shape: StepShape) -> int:
-    return (COLUMNS + 2 * shape.cache_groups) * _even(shape.tokens) + ITEM * (_even(shape.items) + shape.merges)
+    return (COLUMNS + 2 * shape.tables) * _even(shape.tokens) + ITEM * (_even(shape.items) + shape.merges)
 
 
 def padding(shape: StepShape, spare_slot: int) -> NDArray[np.int64]:
@@ -140,13 +145,13 @@ def padding(shape: StepShape, spare_slot: int) -> NDArray[np.int64]:
     flat = np.zeros(flat_length(shape), np.int64)
     columns, _, _ = _sections(flat, shape)
     columns[1:3] = NONE  # These are `followed` and `embedded`.
-    columns[COLUMNS : COLUMNS + shape.cache_groups] = spare_slot
+    columns[COLUMNS : COLUMNS + shape.tables] = spare_slot
     return flat
 
 
 def _sections(flat: _Array, shape: StepShape) -> tuple[_Array, _Array, _Array]:
     """Return views of the columns, the items and the merges."""
-    columns = COLUMNS + 2 * shape.cache_groups
+    columns = COLUMNS + 2 * shape.tables
     start = columns * _even(shape.tokens)
     work = flat[start : flat_length(shape)].reshape(_even(shape.items) + shape.merges, ITEM)
     return flat[:start].reshape(columns, _even(shape.tokens)), work[: shape.items], work[_even(shape.items) :]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ from forebay.models.layers import (
     Weight,
     name_of,
 )
+from forebay.models.model import Encoder
 from forebay.models.recurrent import Convolution, Scan
 from forebay.models.sharding import GatheredLinear
 
@@ -61,10 +63,16 @@ class TorchKvCache:
         self.spare_slot = pages * PAGE
 
     def locate(self, layer: Attention) -> tuple[int, Tensor]:
-        """Return the layer's cache group, and its part of every page as [pages, 2, kv_heads, PAGE, head_size]."""
-        group, offset = self._layout.locate(layer, layer_items)
+        """Return the index of the layer's table, and its part of every page as [pages, 2, kv_heads, PAGE, size]."""
+        table, offset = self._layout.locate(layer, layer_items)
         own = self.pages[:, offset : offset + layer_items(layer.head_shape)]
-        return group, own.view(len(own), 2, layer.kv_heads, PAGE, layer.head_size)
+        return table, own.view(len(own), 2, layer.kv_heads, PAGE, layer.head_size)
+
+    @property
+    def hidden_states(self) -> Tensor:
+        """[pages, PAGE, hidden]. The float32 states that an encoder keeps in its input's pages between two passes."""
+        own = self.pages.narrow(1, self._layout.hidden_offset(layer_items), PAGE * self._layout.hidden_bytes // 2)
+        return own.view(torch.float32).view(len(own), PAGE, -1)
 
     def page_parts(self, page: int, host: memoryview) -> list[tuple[Tensor, Tensor]]:
         """Pair the bytes of a page's KV, and those of its tokens' ids, with their places in the host's copy."""
@@ -100,7 +108,7 @@ class StaticBuffers:
 
 @dataclass
 class Forward:
-    """One pass over a model's body or head."""
+    """One pass over a model's body or head, or some of an encoder's passes."""
 
     buffers: StaticBuffers
     on_launch: Callable[[str], None]
@@ -110,11 +118,21 @@ class Forward:
     _query_factors: dict[QueryScaling, Tensor] = field(default_factory=dict)
     _live: Tensor | None = None
 
+    def run_encoder(self, encoder: Encoder, passes: range) -> None:
+        """Run an `EncoderBatch`. Each pass ends with its sum, so it takes the same kernels wherever a batch begins."""
+        saved = self.buffers.kv.hidden_states
+        h = saved[self._encoder_places] if passes.start else encoder.first_pass(self).summed()
+        for index in range(max(passes.start, 1), passes.stop):
+            h = encoder.later_pass(self, index, TorchValue(h)).summed()
+        if passes.stop < encoder.passes:
+            saved[self._encoder_places] = h
+
     def embed_tokens(self, table: Linear, embeds_scale: float = 1.0) -> TorchValue:
         buffers = self.buffers
         batch = self.batch
         ids = self._token_ids()
         is_token = batch.embedded < 0
+        # An encoder's slots in this group lie somewhere in its inputs' pages, whose token ids nothing reads.
         buffers.kv.token_ids[batch.slots[HISTORY_GROUP]] = torch.where(is_token, ids, -1).int()
         looked_up = _scale_in_place(self._look_up(table, ids), table.scale)
         embeds = _scale_in_place(buffers.embeddings[batch.embedded], embeds_scale)
@@ -180,16 +198,20 @@ class Forward:
         adapters = buffers.loras.operands(layer, len(rows)) if buffers.loras else None
         if adapters:
             buffers.kernels.adapt(out, rows, adapters)
+        scale = layer.scale
         if layer.gated or layer.activation != Activation.NONE:
             product = out
             out = self._new(product, layer.stored.outputs)
-            buffers.kernels.activate(out, product, layer.activation)
+            buffers.kernels.activate(out, product, layer.activation, scale)
+            scale = 1
         out = buffers.group.gather_output(out, layer)
         if is_logits and is_gathered:
             out = buffers.logits[: len(rows)].copy_(out)
         if layer.cap:
-            out.mul_(layer.scale / layer.cap).tanh_()
-        _scale_in_place(out, layer.cap or layer.scale)
+            out.mul_(scale / layer.cap).tanh_()
+        elif residual and scale > 1 and out.dtype == torch.float16:
+            out = out.float()  # The scaled result may be beyond float16's range.
+        _scale_in_place(out, layer.cap or scale)
         self.on_launch(name_of(*layer.weights))
         return TorchValue(residual.summed(), out) if residual else TorchValue(out)
 
@@ -228,7 +250,10 @@ class Forward:
         return TorchValue(out)
 
     def write_kv(self, kv: TorchValue, layer: Attention) -> None:
-        raise NotImplementedError
+        _, stored = self.buffers.kv.locate(layer)
+        pages, slots = self._encoder_places
+        stored[pages, :, :, slots] = kv.rows.view(len(pages), 2, layer.kv_heads, layer.head_size)
+        self.on_launch(f"layer {layer.layer}: KV write")
 
     def attention(self, qkv: TorchValue, layer: Attention) -> TorchValue:
         buffers = self.buffers
@@ -248,15 +273,23 @@ class Forward:
             biases=weights.biases[bias] if isinstance(bias, RelativeBias) else None,
             slopes=weights.slopes[bias] if isinstance(bias, Alibi) else None,
         )
-        cache_group, kv = buffers.kv.locate(layer)
-        buffers.kernels.write_kv(queries, kv, qkv.rows, batch.slots[cache_group], operands)
+        table, kv = buffers.kv.locate(layer)
+        if table == len(buffers.sizes.layout.groups):
+            batch = batch._replace(last_visible=batch.last_encoded)
+        buffers.kernels.write_kv(queries, kv, qkv.rows, batch.slots[table], operands)
         self.on_launch(f"layer {layer.layer}: rotary and KV write")
-        buffers.kernels.attend(out, queries, kv, batch, buffers.page_tables, batch.table_origins[cache_group], operands)
+        buffers.kernels.attend(out, queries, kv, batch, buffers.page_tables, batch.table_origins[table], operands)
         if layer.gated:
             gates = qkv.rows[:, : layer.first_key].view(len(out), layer.heads, 2, layer.head_size)[:, :, 1]
             out.view(gates.shape).mul_(torch.sigmoid(gates, out=queries.view(gates.shape)))
         self.on_launch(f"layer {layer.layer}: attention")
         return TorchValue(out)
+
+    @cached_property
+    def _encoder_places(self) -> tuple[Tensor, Tensor]:
+        """The page of each of an encoder's rows, and its slot within that page."""
+        slots = self.batch.slots[-1]
+        return slots // PAGE, slots % PAGE
 
     def _look_up(self, table: Linear, ids: Tensor) -> Tensor:
         if isinstance(table, GatheredLinear):  # Each rank has a run of the rows, and one of them has the right row.

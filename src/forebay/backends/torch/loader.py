@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from forebay.backends.loading import BackendConfig, Loaded, ModelFiles, Roofline
-from forebay.backends.protocol import Chunk, SampleRow, SamplingParams
+from forebay.backends.protocol import Chunk, EncoderChunk, SampleRow, SamplingParams
 from forebay.backends.scores import MAX_ALTERNATIVES
 from forebay.backends.torch.backend import TorchBackend
 from forebay.backends.torch.devices import Device, out_of_memory
@@ -119,9 +119,19 @@ class TorchLoader:
             samples = [FULL_SAMPLE] if sizes.logit_rows else []
             longest = min(sizes.context, -(-sizes.step_tokens // sizes.sequences))
             lengths = [min(longest, left) for left in range(sizes.step_tokens, 0, -longest)][: sizes.sequences]
-            tables = [[0] * -(-longest // PAGE)] * len(backend.cache_groups)
             state = [0] * backend.state_pages
-            backend.submit([Chunk([0] * n, 0, n, tables, samples, saves=[(n, state)]) for n in lengths])()
+            inputs = []
+            chunks = []
+            for n in lengths:
+                table = [0] * -(-n // PAGE)
+                tables = [table] * len(backend.cache_groups)
+                inputs.append(EncoderChunk([0] * n, table, 0, len(table) * backend.costs.encoder_passes))
+                chunks.append(
+                    Chunk([0] * n, 0, n, tables, samples, saves=[(n, state)], encoder_table=table, encoder_length=n)
+                )
+            if backend.costs.encoder_passes:
+                backend.encode(inputs)
+            backend.submit(chunks)()
 
     def _best_seconds(self, work: Callable[[], object]) -> float:
         times: list[float] = []

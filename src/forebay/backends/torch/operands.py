@@ -136,8 +136,8 @@ class Kernels(Protocol):
     def norm(self, out: Tensor, total: Tensor | None, x: Tensor, added: Tensor | None, layer: NormWeights) -> None:
         """Normalize x + added, and write that sum to `total`."""
 
-    def activate(self, out: Tensor, x: Tensor, activation: Activation | ClampedGlu) -> None:
-        """If x is twice as wide as `out`, its second half multiplies the result."""
+    def activate(self, out: Tensor, x: Tensor, activation: Activation | ClampedGlu, scale: float = 1.0) -> None:
+        """If x is twice as wide as `out`, its second half multiplies the result. So does `scale`, before rounding."""
 
     def write_kv(self, queries: Tensor, kv: Tensor, qkv: Tensor, slots: Tensor, operands: AttentionOperands) -> None:
         """Normalize, rotate and scale the queries as the layer asks, and likewise store any keys and values."""

@@ -61,7 +61,7 @@ def norm(out: Tensor, total: Tensor | None, x: Tensor, added: Tensor | None, lay
     out.copy_(_normed(x.double(), layer))
 
 
-def activate(out: Tensor, x: Tensor, activation: Activation | ClampedGlu) -> None:
+def activate(out: Tensor, x: Tensor, activation: Activation | ClampedGlu, scale: float = 1.0) -> None:
     x, *gate = x.double().split(out.shape[1], 1)
     match activation:
         case ClampedGlu(limit, alpha):
@@ -75,7 +75,7 @@ def activate(out: Tensor, x: Tensor, activation: Activation | ClampedGlu) -> Non
             x = x.relu()
         case Activation.GELU:
             x = functional.gelu(x)
-    out.copy_(x * gate[0] if gate else x)
+    out.copy_(scale * (x * gate[0] if gate else x))
 
 
 def write_kv(queries: Tensor, kv: Tensor, qkv: Tensor, slots: Tensor, operands: AttentionOperands) -> None:

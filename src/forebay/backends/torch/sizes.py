@@ -20,7 +20,7 @@ from forebay.models.adapters.lora_layout import LINE
 from forebay.models.cache_groups import cache_groups, single_group, windows_of
 from forebay.models.experts import Experts
 from forebay.models.layers import HeadShape
-from forebay.models.model import LanguageHead
+from forebay.models.model import InputEmbedding, LanguageHead, Residual, find_all
 from forebay.models.trace import ModelTrace
 
 PAGE = 64
@@ -72,13 +72,13 @@ class StepShape:
     """The sizes of a step's arrays, padding included. One graph serves every step of the same shape."""
 
     tokens: int
-    cache_groups: int
+    tables: int
     tile: int
     items: int
     merges: int
 
 
-NO_TOKENS = StepShape(tokens=0, cache_groups=0, tile=0, items=0, merges=0)
+NO_TOKENS = StepShape(tokens=0, tables=0, tile=0, items=0, merges=0)
 
 
 class MemoryNeeds(NamedTuple):
@@ -111,7 +111,8 @@ class Sizes:
         self.weight_layout = WeightLayout(files, config.options, is_draft)
         self.layout = PageLayout.of(model, groups, PAGE)
         stateful = stateful_layers(model)
-        self.page_bytes = max(2 * self.layout.page_size(layer_items), min_page_bytes(stateful))
+        encoding = 2 * self.layout.hidden_offset(layer_items) + PAGE * self.layout.hidden_bytes
+        self.page_bytes = max(2 * self.layout.page_size(layer_items), encoding, min_page_bytes(stateful))
         self.states = StateLayout(stateful, self.page_bytes)
         self.sequences = config.sequences
         self.context = min(config.max_model_len or self.shape.context, self.shape.context)
@@ -121,7 +122,10 @@ class Sizes:
         self.table_entries = self.layout.max_table_entries(self.sequences, self.context, self.step_tokens)
         self.hidden_widths = trace.hidden_widths
         self.head_attends = bool(trace.head.attentions)
-        self.stream_norms = {model.embedding.norm, *(residual.sum_norm for residual in model.residuals)}
+        self.stream_norms = {
+            *(embedding.norm for embedding in find_all(model, InputEmbedding)),
+            *(residual.sum_norm for residual in find_all(model, Residual)),
+        }
         """The norms whose results are the residual stream itself, which is kept in float32."""
         self.logits_layer = model.head.output if isinstance(model.head, LanguageHead) else None
         self.logit_rows = bucket(min(max(self.sequences, 64), 256)) if self.logits_layer else 0
@@ -140,7 +144,7 @@ class Sizes:
         splits = 0 if self.invariant else SPLITS
         return StepShape(
             tokens=tokens,
-            cache_groups=len(self.layout.groups),
+            tables=self.layout.tables,
             tile=SHORT_TILE if short else TALL_TILE,
             items=tiles + splits,
             merges=min(tiles, splits),
@@ -161,8 +165,9 @@ class Sizes:
     def _count_bytes(self, trace: ModelTrace) -> MemoryNeeds:
         shape = self.shape
         layout = self.layout
-        inputs = 8 * self.table_entries + self.step_tokens * (512 + 16 * len(layout.groups) + 4 * shape.hidden)
-        activations = self.step_tokens * (4 * max(trace.body.widest, 8 * shape.hidden) + 12 * sum(self.hidden_widths))
+        inputs = 8 * self.table_entries + self.step_tokens * (512 + 16 * layout.tables + 4 * shape.hidden)
+        widest = max(part.widest for part in (trace.body, *trace.encoder))
+        activations = self.step_tokens * (4 * max(widest, 8 * shape.hidden) + 12 * sum(self.hidden_widths))
         experts = self.step_tokens * max(map(_bytes_for_experts, trace.body.mixtures + trace.head.mixtures), default=0)
         if self.states.pages:
             inputs += 8 * max_states(self.sequences, self.step_tokens) * (3 + self.states.pages)
@@ -236,7 +241,7 @@ def estimate(sizes: list[Sizes], config: BackendConfig, card: Card | None) -> Fo
         runtime=card.context,
         weights=total.weights,
         workspace=total.workspace,
-        graphs=GRAPH_BYTES,
+        graphs=GRAPH_BYTES * (2 if layout.encoder_passes else 1),
         page=total.page,
         layout=layout,
         adapters=sizes[0].lora_bytes,

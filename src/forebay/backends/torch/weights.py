@@ -60,7 +60,7 @@ def _parts(layer: Linear, layout: WeightLayout, reader: WeightReader, dtype: tor
     parts = []
     first = 0
     for matrix in layout.matrices[layer]:
-        bias = reader.plain(tuple(biases[weight] for weight in matrix.weights), dtype) if biases else None
+        bias = reader.plain(tuple(biases[weight] for weight in matrix.weights), dtype).flatten() if biases else None
         parts.append(LinearPart(reader.matrix(matrix, dtype), bias, slice(first, first + matrix.outputs)))
         first += matrix.outputs
     return parts

@@ -24,6 +24,12 @@ from forebay.models.model import (
 )
 from forebay.models.weights.token_tables import UNUSED_COPIES
 
+MLP_HEADROOM = 64.0
+"""T5's MLPs give values beyond float16's range, so they are divided by this until they join the residual stream.
+
+A power of two changes no bits in a wider type.
+"""
+
 
 class T5Config(EncoderDecoderConfig):
     vocab_size: Count = 32_128
@@ -106,8 +112,8 @@ def build_t5(config: T5Config, bias_in_every_layer: bool = False) -> Model:
     def feed_forward(name: str) -> Residual:
         parts = ("wi_0", "wi_1") if config.gated else ("wi",)
         weights = tuple(Weight(f"{name}.DenseReluDense.{part}.weight", (config.d_ff, hidden)) for part in parts)
-        first = Linear(weights, activation=config.act, gated=config.gated)
-        last = Linear((Weight(f"{name}.DenseReluDense.wo.weight", (hidden, config.d_ff)),))
+        first = Linear(weights, activation=config.act, gated=config.gated, scale=1 / MLP_HEADROOM)
+        last = Linear((Weight(f"{name}.DenseReluDense.wo.weight", (hidden, config.d_ff)),), scale=MLP_HEADROOM)
         return Residual(norm(f"{name}.layer_norm"), Mlp(first, last))
 
     def encoder_layer(layer: int) -> tuple[KvProjection, Block]:

@@ -50,6 +50,7 @@ def _activate(
     out: tl.tensor,
     x: tl.tensor,
     width: int,
+    scale: float,
     limit: float,
     alpha: float,
     KIND: tl.constexpr,
@@ -75,16 +76,16 @@ def _activate(
     if GATED:
         up = tl.load(own + width, inside, 0.0).to(tl.float32)
         y *= tl.clamp(up, -limit, limit, tl.PropagateNan.ALL) + 1 if KIND == "CLAMPED_GLU" else up
-    tl.store(out + row * width + column, y, inside)
+    tl.store(out + row * width + column, y * scale, inside)
 
 
-def activate(out: Tensor, x: Tensor, activation: Activation | ClampedGlu) -> None:
+def activate(out: Tensor, x: Tensor, activation: Activation | ClampedGlu, scale: float = 1.0) -> None:
     width = out.shape[1]
     if isinstance(activation, ClampedGlu):
         kind = float(activation.limit), float(activation.alpha), "CLAMPED_GLU"
     else:
         kind = 0.0, 0.0, activation.name
-    _activate[len(x), triton.cdiv(width, BLOCK)](out, x, width, *kind, x.shape[1] > width, BLOCK)
+    _activate[len(x), triton.cdiv(width, BLOCK)](out, x, width, float(scale), *kind, x.shape[1] > width, BLOCK)
 
 
 @triton.jit
