@@ -1,4 +1,4 @@
-"""Install OpenVINO GenAI and llama.cpp, each with its copies of the models, and Triton, outside Forebay's environment.
+"""Install OpenVINO GenAI, llama.cpp, CTranslate2 and Triton, and their copies of models, outside our environment.
 
 Each is installed when it is first needed. llama.cpp needs cmake and a C++ compiler, and 20 minutes on two cores.
 """
@@ -85,6 +85,7 @@ class Peers:
         self.llama_source = self.folder / "llama.cpp-source"
         self.llama_build = self.folder / "llama.cpp"
         self.llama_avx2 = self.folder / "llama.cpp-avx2"
+        self.ctranslate2_env = self.folder / "ctranslate2-env"
         self.triton_env = self.folder / "triton-env"
         self.triton = self.triton_env / "wheel/pytriton/tritonserver"
         self.perf_analyzer = self.triton_env / "client/bin/perf_analyzer"
@@ -105,6 +106,17 @@ class Peers:
     def openvino_version(self) -> str:
         script = "from importlib.metadata import version; print(version('openvino-genai'))"
         return subprocess.check_output([self.openvino_tool("python"), "-c", script], text=True).strip()
+
+    def ctranslate2_python(self) -> Path:
+        return _ensure(self.ctranslate2_env, install_ctranslate2, self) / "bin/python"
+
+    def ctranslate2_model(self, model: str) -> Path:
+        out = self.folder / f"ctranslate2-{Path(model).name}"
+        return _ensure(out, partial(convert_for_ctranslate2, model, out), self)
+
+    def ctranslate2_version(self) -> str:
+        script = "from importlib.metadata import version; print(version('ctranslate2'))"
+        return subprocess.check_output([self.ctranslate2_python(), "-c", script], text=True).strip()
 
     def gguf(self, name: str, kind: str) -> Path:
         out = self.folder / f"{name}-{kind}.gguf"
@@ -137,6 +149,18 @@ def install_openvino(peers: Peers) -> None:
 def export_openvino(name: str, weights: str, out: Path, peers: Peers) -> None:
     settings = ["-m", peers.checkpoint(name), "--weight-format", weights, "--task", "text-generation-with-past"]
     _run(peers.openvino_tool("optimum-cli"), "export", "openvino", *settings, out)
+
+
+def install_ctranslate2(peers: Peers) -> None:
+    _run(sys.executable, "-m", "venv", peers.ctranslate2_env)
+    _run(peers.ctranslate2_env / "bin/python", "-m", "pip", "install", "ctranslate2")
+
+
+def convert_for_ctranslate2(model: str, out: Path, peers: Peers) -> None:
+    """The converter borrows our PyTorch and transformers. Installed beside the peer, they would load with it."""
+    [packages] = peers.ctranslate2_python().parents[1].glob("lib/*/site-packages")
+    script = "import sys; sys.path.append(sys.argv.pop(1)); import ctranslate2.converters.transformers as t; t.main()"
+    _run(sys.executable, "-c", script, packages, "--model", locate(model, None), "--output_dir", out)
 
 
 def fetch_llama(peers: Peers) -> None:

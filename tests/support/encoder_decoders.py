@@ -72,7 +72,7 @@ def expected_logits(oracle, ids, decoder_ids):
     import torch
 
     with torch.no_grad():
-        return oracle(torch.tensor([ids]), decoder_input_ids=torch.tensor([decoder_ids])).logits[0].numpy()
+        return oracle(input_ids=torch.tensor([ids]), decoder_input_ids=torch.tensor([decoder_ids])).logits[0].numpy()
 
 
 def tiles(backend, ids):
