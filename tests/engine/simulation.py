@@ -14,7 +14,7 @@ from itertools import accumulate, repeat
 from typing import NamedTuple
 
 from forebay.backends.protocol import MAX_SAVES, ChunkOutput, CostModel
-from forebay.backends.scores import Score
+from forebay.backends.scores import LOWEST, Score
 from forebay.engine.cache.policies import max_utilization
 from forebay.engine.loop import Engine
 from forebay.engine.messages import Ids
@@ -22,6 +22,8 @@ from forebay.models.cache_groups import CacheGroup
 from forebay.models.model import Shape
 
 VOCAB = 3
+BEAM_VOCAB = 7
+"""Beams choose among more tokens, so that a wide search has some to leave out."""
 GEMMA_3_1B = {
     "model_type": "gemma3_text",
     "hidden_size": 1152,
@@ -42,6 +44,20 @@ def text(length, seed):
 
 def following(tokens, seed):
     return zlib.crc32(repr((list(tokens), seed)).encode()) % VOCAB
+
+
+def next_logprobs(tokens):
+    """The model's distribution for beams. Its values are exact in float32, and seldom tie."""
+    rng = random.Random(bytes(list(tokens)))
+    return [-rng.randrange(1, 2**20) / 2**18 for _ in range(BEAM_VOCAB)]
+
+
+def alternatives_of(tokens, row):
+    if not row.beam:
+        return b""
+    pairs = [pair for pair in enumerate(next_logprobs(tokens)) if pair[0] not in row.banned]
+    pairs = sorted(pairs, key=lambda pair: -pair[1]) + [(0, LOWEST)] * row.top
+    return b"".join(struct.pack("if", *pair) for pair in [(1, pairs[0][1]), *pairs[: row.top]])
 
 
 def score_of(tokens):
@@ -293,7 +309,8 @@ class FakeBackend:
         scores = b"".join(struct.pack("if", 1, score_of(chunk.tokens[: at + 2]).logprob) for at in chunk.scored)
         source = self._source(chunk)
         rows = enumerate(chunk.samples, chunk.end - len(chunk.samples) + 1)
-        return ChunkOutput(scores, [(self.sample([*source, *chunk.tokens[:end]], row), b"") for end, row in rows])
+        contexts = [([*source, *chunk.tokens[:end]], row) for end, row in rows]
+        return ChunkOutput(scores, [(self.sample(*each), alternatives_of(*each)) for each in contexts])
 
 
 def simulate(

@@ -32,6 +32,10 @@ def held_pages(sequence):
     return [table[first:] for table, first in zip(sequence.tables, sequence.first_held, strict=True)]
 
 
+def page_holders(scheduler):
+    return [beam for sequence in scheduler.running.values() for beam in sequence.beams if beam.tables]
+
+
 def audit_states(scheduler):
     """Returns the pages of all states."""
     cache = scheduler.cache
@@ -47,7 +51,7 @@ def audit_states(scheduler):
     assert all(state.key or state in of_drafts + being_read for state in idle)
     assert pool._snapshots == {state.key: state for state in pool._states if state.key}
     assert pool._held_for_states == sum(len(state.pages) for state in holders)
-    assert pool.reserved == len(scheduler.running) * cache.layout.state_pages
+    assert pool.reserved == len(page_holders(scheduler)) * cache.layout.state_pages
     assert all((state in pool._idle_protected) == pool.is_protected(state) for state in idle)
     assert pool._protected_for_snapshots == sum(len(s.pages) + len(k) for s, k in pool._protected_snapshots.items())
     if cache.layout.state_pages and not scheduler.running:
@@ -58,7 +62,7 @@ def audit_states(scheduler):
 def audit(scheduler):
     pool = scheduler.cache.pool
     layout = scheduler.cache.layout
-    running = scheduler.running.values()
+    running = page_holders(scheduler)
     holders = Counter(page for sequence in running for pages in held_pages(sequence) for page in pages)
     encodings = Counter(sequence.encoding for sequence in running if sequence.encoding)
     assert encodings == {each: each.holders for each in getattr(scheduler.cache, "_encodings", {}).values()}
@@ -81,7 +85,7 @@ def audit(scheduler):
             # The first page held is one that the start of the current page can see.
             page_start = sequence.computed - sequence.computed % layout.page_tokens
             assert first == (max(0, page_start + 1 - window) // layout.page_tokens if window else 0)
-    assert not any(sequence.tables or sequence.encoding for sequence in scheduler.waiting)
+    assert not any(beam.tables or beam.encoding for sequence in scheduler.waiting for beam in sequence.beams)
     assert len(scheduler.running) + len(scheduler.waiting) == len(scheduler._sequences)
 
 

@@ -52,6 +52,18 @@ class SampleRow:
     """
     returns_logits: bool = False
     """Whether the chunk's output gets the model's logits in place of a token."""
+    beam: bool = False
+    """Whether biases, penalties and bans apply to the model's log probabilities, as in transformers' beam search.
+
+    The score's alternatives are the results, not normalized again. Such a row is `final`, and its temperature is 0.
+    """
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether the row has any bias, penalty or ban."""
+        params = self.params
+        penalizes = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        return bool(penalizes or params.logit_bias or self.banned or self.favoured)
 
 
 @dataclass(frozen=True, slots=True)

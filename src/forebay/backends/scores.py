@@ -35,6 +35,22 @@ def record_size(top: int | None) -> int:
     return 0 if top is None else _PAIR.size * (1 + top)
 
 
+def alternatives(record: bytes) -> list[tuple[int, float]]:
+    """Return the id and log probability of each token that a record lists as possible, likeliest first."""
+    return [pair for pair in _PAIR.iter_unpack(record[_PAIR.size :]) if pair[1] > IMPOSSIBLE]
+
+
+def as_alternative(record: bytes, place: int, top: int) -> bytes:
+    """Return the record that the alternative at this place would have had as the chosen token, with `top` others."""
+    _, logprob = _PAIR.unpack_from(record, record_size(place))
+    return _PAIR.pack(place + 1, logprob) + record[_PAIR.size : record_size(top)]
+
+
+def certain(token: int, top: int) -> bytes:
+    """Return the record of the only possible token. It has at least one alternative."""
+    return _PAIR.pack(1, 0) + _PAIR.pack(token, 0) + _PAIR.pack(0, LOWEST) * (top - 1)
+
+
 class Scores:
     """A list of packed records, with `top` alternatives each."""
 
@@ -48,8 +64,9 @@ class Scores:
         return len(self.packed) // self._size if self.packed else 0
 
     def __getitem__(self, index: int) -> Score:
-        (rank, logprob), *top = _PAIR.iter_unpack(self.record(index))
-        return Score(logprob, rank, [pair for pair in top if pair[1] > IMPOSSIBLE])
+        record = self.record(index)
+        rank, logprob = _PAIR.unpack_from(record)
+        return Score(logprob, rank, alternatives(record))
 
     def record(self, index: int) -> bytes:
         return bytes(self.packed[index * self._size : (index + 1) * self._size])

@@ -93,7 +93,7 @@ class Engine:
         store: PageStore | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`lookup` and `draft` are the sources of draft tokens. Grammars need the `vocabulary`.
+        """`lookup` and `draft` are the sources of draft tokens. Grammars and beams' stop strings need the `vocabulary`.
 
         With a `store`, the prefix cache is kept on disk too.
         """
@@ -107,7 +107,13 @@ class Engine:
         if store:
             self._cache.tier = DiskCache(store, self._cache, backend, self.step_time, clock)
         self.scheduler = Scheduler(
-            self._cache, self.step_time, policy, max_running=max_running, lockstep=lockstep, clock=clock
+            self._cache,
+            self.step_time,
+            policy,
+            max_running=max_running,
+            lockstep=lockstep,
+            clock=clock,
+            vocabulary=vocabulary,
         )
         self.profiler = Profiler(None)
         self._post_processing = PostProcessing(self.scheduler, backend, clock)
@@ -199,6 +205,8 @@ class Engine:
         layers = {} if spans is None else self.profiler.end(self._steps, spans)
         self._note_step(plan, self._collected_at - began_at, layers)
         updates = self.scheduler.record(plan, outputs)
+        for copies in self._cache.take_copies():
+            self._backend.keep_pages(self._cache.pool.size, copies)
         self._speculator.learn(plan, drafts)
         self._post_processing.note_outputs(plan, outputs)
         if self._backend.overlaps:

@@ -95,6 +95,29 @@ class GrammarRef(msgspec.Struct, frozen=True, array_like=True):
     """The tokens that finish an output to which the grammar can add nothing."""
 
 
+class BeamChoice(msgspec.Struct, frozen=True, array_like=True):
+    """A result that a beam search reports, as the sequence `id`."""
+
+    id: int
+    rank: int
+    """The best beam has rank 0."""
+    known_tokens: int = 0
+    """An earlier engine has reported this many tokens. The search begins again, and leaves those out."""
+
+
+class Beams(msgspec.Struct, frozen=True):
+    """The settings of a beam search. The `Submit` has the id of its first choice, and a `Cancel` of that ends it."""
+
+    width: int
+    returned: int
+    choices: tuple[BeamChoice, ...] = ()
+    length_penalty: float = 1
+    early_stopping: bool | Literal["never"] = False
+    groups: int = 1
+    diversity_penalty: float = 0
+    stop_strings: tuple[bytes, ...] = ()
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True):
     """The task of sampling tokens after the prompt, and perhaps of scoring the prompt."""
 
@@ -108,6 +131,14 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     """Unlike `bad_words`, these do not depend on the last token, so steps can still overlap."""
     banned_first_ids: tuple[int, ...] = ()
     """These are banned only as the first token of the output."""
+    delayed_ids: tuple[int, ...] = ()
+    delayed_until: int = 0
+    """The delayed ids are banned until the output has this many tokens."""
+    no_repeat_ngram_size: int = 0
+    """No run of this many tokens may occur twice in the prompt and the output. With 0, any may."""
+    forced_first: int | None = None
+    forced_last: int | None = None
+    """The output's first token, and its last if it reaches `max_tokens`. A task with a grammar has neither."""
     length_penalty: tuple[int, float] | None = None
     """A length and a factor. For each token past that length, the stop ids are favoured by a further factor."""
     logprobs: int | None = None
@@ -123,6 +154,18 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     """The output so far, if the sequence is resumed after an engine crashed."""
     post_processed: bool = False
     """Whether the engine reports the `Logits` for each token, and samples from the `ProcessedLogits` that answer."""
+    beams: Beams | None = None
+    """A task with beams has no grammar, draft, earlier output or post-processor, and its temperature is 0."""
+
+    def forced_at(self, generated: int) -> int | None:
+        """The token that must follow so many generated tokens, if there is one."""
+        if self.is_cut_at(generated):
+            return self.forced_last
+        return None if generated else self.forced_first
+
+    def is_cut_at(self, generated: int) -> bool:
+        """Whether the next token is the forced last one. It finishes the output for its length, even if it is EOS."""
+        return self.forced_last is not None and generated == self.max_tokens - 1
 
 
 class Pool(msgspec.Struct, frozen=True, tag=True):
@@ -232,6 +275,14 @@ class StartFailed(msgspec.Struct, frozen=True, tag=True):
     message: str
 
 
+class BeamUpdate(msgspec.Struct, frozen=True, array_like=True):
+    """How far a beam search has got, and in a choice's last update, how the search scored that choice."""
+
+    length: int
+    score: float | None = None
+    logprob: float | None = None
+
+
 class SequenceUpdate(msgspec.Struct, array_like=True):
     """The additions of one step to a sequence. Scores are packed, and a prompt's arrive in order."""
 
@@ -246,6 +297,8 @@ class SequenceUpdate(msgspec.Struct, array_like=True):
     drafted: int
     """The number of draft tokens that the step verified. Each of `tokens` but the first follows an accepted one."""
     vector: bytes = b""
+    beam: BeamUpdate | None = None
+    """A beam search updates every choice for each token, but gives only the tokens that all its beams agree on."""
 
 
 class Logits(msgspec.Struct, frozen=True, array_like=True):

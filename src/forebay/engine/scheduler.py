@@ -3,20 +3,25 @@
 A running sequence holds pages, which the cache manager keeps track of, and a waiting one holds none. Steps run in
 order, so a page may go to a later step while an earlier one still uses it.
 
+A beam search is one sequence here, which is admitted and preempted as a whole. Its pages and chunks are its beams'.
+
 An encoder-decoder's input is a prompt like any other, whose turns go first to the encoder's tiles and then to tokens.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count, islice, zip_longest
+
+from llguidance import LLTokenizer
 
 from forebay.backends.protocol import Chunk, ChunkOutput, EncoderChunk
+from forebay.engine.beams.sequences import SearchSequence
 from forebay.engine.cache.manager import CacheManager
 from forebay.engine.cache.policies import AdmissionPolicy
 from forebay.engine.fairness import MAX_OVERTAKES, FairQueue, may_precede
 from forebay.engine.grammar import GrammarMatcher
 from forebay.engine.mask_budget import MaskBudget
-from forebay.engine.messages import SequenceUpdate, Submit
+from forebay.engine.messages import Generate, SequenceUpdate, Submit
 from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.sequence import Sequence
 from forebay.engine.step_time import MAX_STREAMING_TIME, StepTimeModel
@@ -80,6 +85,7 @@ class Scheduler:
         max_running: int,
         lockstep: bool,
         clock: Callable[[], float],
+        vocabulary: LLTokenizer | None = None,
     ) -> None:
         """A `lockstep` scheduler admits no sequence until all that were admitted together have finished."""
         self.cache = cache
@@ -93,6 +99,7 @@ class Scheduler:
         self._step_tokens = cache.layout.step_tokens
         self._lockstep = lockstep
         self._clock = clock
+        self._vocabulary = vocabulary
         self._sequences: dict[int, Sequence] = {}
         self._with_own_draft: dict[int, Sequence] = {}
         self._arrivals = count()
@@ -113,7 +120,12 @@ class Scheduler:
         return self.masks.pause_seconds(self._sequences.values())
 
     def add(self, request: Submit, embeds: PromptEmbedsBuffer | None, matcher: GrammarMatcher | None) -> None:
-        sequence = Sequence(request, next(self._arrivals), embeds, matcher)
+        arrival = next(self._arrivals)
+        sequence: Sequence
+        if isinstance(request.task, Generate) and request.task.beams:
+            sequence = SearchSequence(request, arrival, embeds, self._vocabulary)
+        else:
+            sequence = Sequence(request, arrival, embeds, matcher)
         self.enqueue(sequence)
         if sequence.task.draft:
             self._with_own_draft[request.id] = sequence
@@ -136,7 +148,7 @@ class Scheduler:
         """Get everything into the pool's first pages, by preemption if eviction is not enough. Returns the moves."""
         while self.cache.held > pages:
             self._preempt_last()
-        return self.cache.compact(pages, self.running.values())
+        return self.cache.compact(pages, self._beams())
 
     def plan(self) -> StepPlan:
         self._plans += 1
@@ -146,18 +158,17 @@ class Scheduler:
             while self.waiting and (self._admit_follower() or self._admit_one()):
                 pass
         sitting_out |= self.cache.sitting_out()
+        ready, further_beams = self._ready(sitting_out)
         decodes = []
         prompts = []
-        for sequence in self.running.values():
-            if sequence in sitting_out or not sequence.gap:  # Without a gap, it is waiting for its post-processor.
-                continue
+        for sequence in (*ready, *further_beams):
             if sequence.gap == 1 and not sequence.encoder_gap:
                 decodes.append(sequence)
             else:
                 prompts.append(sequence)
         plan = StepPlan()
         self.masks.begin_step(decodes + prompts, MAX_STREAMING_TIME * self._step_time.decode_seconds)
-        self._include_decodes(plan, decodes, beside_prompts=bool(prompts))
+        self._include_decodes(plan, decodes, set(further_beams), beside_prompts=bool(prompts))
         if prompts:
             self._include_prompts(plan, prompts)
         plan.chunks = self.cache.with_states(plan.sequences, plan.chunks)
@@ -196,7 +207,8 @@ class Scheduler:
     def record(self, plan: StepPlan, outputs: list[ChunkOutput]) -> list[SequenceUpdate]:
         self._planning_ahead = False
         updates = []
-        for index, sequence, chunk in plan.live() if plan.advanced is None else plan.advanced:
+        rows = plan.live() if plan.advanced is None else plan.advanced
+        for index, sequence, chunk in rows:
             if plan.advanced:
                 update = sequence.resolve(chunk, outputs[index])
             else:
@@ -206,19 +218,50 @@ class Scheduler:
                 updates.append(update)
                 if update.finish:
                     self.remove(update.id)
+        return updates + self._advance_searches(rows)
+
+    def _advance_searches(self, rows: list[Row]) -> list[SequenceUpdate]:
+        """Forks claim pages, so this comes once the step's chunks have given back the states that they held."""
+        updates = []
+        for id in dict.fromkeys(sequence.request.id for _, sequence, _ in rows if sequence.task.beams):
+            search = self.running[id]
+            assert isinstance(search, SearchSequence)
+            own = search.advance(self.cache)
+            if any(update.finish for update in own):
+                self.remove(id)
+            updates += own
         return updates
+
+    def _beams(self) -> list[Sequence]:
+        """The running sequences, with each search replaced by its beams."""
+        return [beam for sequence in self.running.values() for beam in sequence.beams]
+
+    def _ready(self, sitting_out: set[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        """Return a beam of each running sequence that can be computed, and further beams for the free places.
+
+        A step has at most `max_running` chunks. A sequence with no gap waits for other beams or its post-processor.
+        """
+        ready = [
+            [beam for beam in sequence.beams if beam.gap and beam.tables and beam not in sitting_out]
+            for sequence in self.running.values()
+        ]
+        firsts = [beams[0] for beams in ready if beams]
+        in_turn = zip_longest(*(beams[1:] for beams in ready if len(beams) > 1))
+        further = [beam for turn in in_turn for beam in turn if beam]
+        return firsts, further[: self._max_running - len(firsts)]
 
     def _extend_running(self) -> set[Sequence]:
         """Get each running sequence the pages for its next chunk, preempting from the back of the ranking.
 
         Returns the sequences that must sit out this step, because the preemption that they need has to wait.
         """
-        for sequence in self.running.values():  # Catching up may free pages, so it comes first.
-            if sequence.gap > 1:
+        beams = self._beams()
+        for sequence in beams:  # Catching up may free pages, so it comes first.
+            if sequence.gap > 1 and sequence.tables:
                 self.cache.catch_up(sequence)
         sitting_out = set()
-        for sequence in sorted(self.cache.lacking_pages(self.running.values()), key=lambda s: s.rank):
-            while sequence.tables and not self.cache.extend(sequence):
+        for sequence in sorted(self.cache.lacking_pages(beams), key=lambda s: s.rank):
+            while sequence.request.id in self.running and not self.cache.extend(sequence):
                 if self._planning_ahead:
                     self._preemption_due = True
                     sitting_out.add(sequence)
@@ -230,7 +273,7 @@ class Scheduler:
         """Free the pages of the last in the ranking, unless another client or request holds far more."""
         client = max(self.running.values(), key=_rank_between_clients).request.client
         last = max((s for s in self.running.values() if s.request.client == client), key=lambda s: s.rank)
-        victim = self.waiting.victim(last, self.cache.share, 0, self._max_running) or last
+        victim = self.waiting.victim(last, self._share, 0, self._max_running) or last
         victim.overdue |= victim.preemptions + 1 >= MAX_PREEMPTIONS
         self._preempt(victim)
 
@@ -243,7 +286,9 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
-        self.cache.release(sequence)
+        for beam in sequence.beams:
+            if beam.tables:
+                self.cache.release(beam)
         if sequence.matcher:  # The memory plan counts a matcher only while its sequence holds pages.
             sequence.matcher.release()
 
@@ -271,15 +316,26 @@ class Scheduler:
         """Give the sequence a place and pages, displacing sequences that hold more than a fair share if it must."""
         if len(self.running) >= self._max_running and not (may_displace and self._displace(sequence, _places, 1)):
             return False
-        allocation = self.cache.look_up(sequence)
-        while not self._policy.admits(self.cache, self.running.values(), sequence, self.cache.cost(allocation)):
-            if not (may_displace and self._displace(sequence, self.cache.share, allocation.pages)):
+        first, *others = sequence.beams
+        allocations = list(map(self.cache.look_up, sequence.beams))
+        forks = sequence.task.beams.width - len(allocations) if sequence.task.beams else 0
+        for_forks = forks * self.cache.fork_pages
+        need = allocations[0].pages + len(others) * self.cache.fork_pages + for_forks
+        running = self.running.values()
+        while not self._policy.admits(self.cache, running, sequence, self.cache.cost(*allocations) + for_forks):
+            if not (may_displace and self._displace(sequence, self._share, need)):
                 return False
         self.waiting.admit(sequence)
         self.running[sequence.request.id] = sequence
-        self.cache.admit(sequence, allocation)
+        first.preemptions = sequence.preemptions
+        self.cache.admit(first, allocations[0])
+        for beam in others:  # One that does not fit after all is dealt with by `_extend_running`.
+            self.cache.extend(beam)
         sequence.admitted_at = sequence.admitted_at or self._clock()
         return True
+
+    def _share(self, sequence: Sequence) -> float:
+        return sum(self.cache.share(beam) for beam in sequence.beams if beam.tables)
 
     def _displace(self, claimant: Sequence, size: Callable[[Sequence], float], need: int) -> bool:
         assured = max(1, self._max_running // ASSURED_FRACTION)
@@ -317,8 +373,15 @@ class Scheduler:
             plan.encoded[sequence.request.id] = range(encoding.tokens_for(chunk.start), encoding.tokens_for(chunk.end))
             self.cache.commit_encoder(sequence, chunk)
 
-    def _include_decodes(self, plan: StepPlan, decodes: list[Sequence], beside_prompts: bool) -> None:
-        """Include the decodes that the step owes. The others take turns in its budget, or in half of that."""
+    def _include_decodes(
+        self, plan: StepPlan, decodes: list[Sequence], further_beams: set[Sequence], beside_prompts: bool
+    ) -> None:
+        """Include the decodes that the step owes. The others take turns in its budget, or in half of that.
+
+        A search is owed what one sequence is, so its `further_beams` are among the others.
+        """
+        unowed = [sequence for sequence in decodes if sequence in further_beams]
+        decodes = [sequence for sequence in decodes if sequence not in further_beams]
 
         def include(sequence: Sequence) -> None:
             if self.masks.allows(sequence):
@@ -339,7 +402,7 @@ class Scheduler:
         limit = self._step_time.work_budget(plan.owed, streaming=True)
         if beside_prompts:
             limit = (plan.owed + limit) / 2
-        for sequence in optional:
+        for sequence in sorted(optional + unowed, key=lambda s: s.last_step) if unowed else optional:
             if plan.work >= limit:
                 break
             include(sequence)

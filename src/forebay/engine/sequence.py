@@ -9,26 +9,12 @@ from itertools import zip_longest
 from forebay.backends.protocol import Chunk, ChunkOutput, EncoderChunk, SampleRow
 from forebay.engine.encoding import Encoding
 from forebay.engine.grammar import GrammarMatcher, allows
-from forebay.engine.messages import Finish, Generate, Ids, PromptEmbedsRef, SequenceUpdate, Submit, Words
+from forebay.engine.messages import Finish, Generate, Ids, PromptEmbedsRef, SequenceUpdate, Submit
 from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.state import State
+from forebay.engine.words import WordList, repeating_tokens
 
 _NO_GENERATION = Generate(max_tokens=0)
-
-
-class WordList:
-    """Stop words or bad words, which are runs of token ids."""
-
-    def __init__(self, words: Words) -> None:
-        self._endings: dict[tuple[int, ...], list[int]] = {}
-        for word in words:
-            self._endings.setdefault(word[:-1], []).append(word[-1])
-        self._lengths = set(map(len, self._endings))
-
-    def endings(self, tokens: Ids, start: int = 0) -> list[int]:
-        """The tokens that would complete a word if they came next. The word must begin at `start` or later."""
-        stems = (tuple(tokens[len(tokens) - n :]) for n in self._lengths if n <= len(tokens) - start)
-        return [token for stem in stems for token in self._endings.get(stem, ())]
 
 
 class Sequence:
@@ -92,6 +78,11 @@ class Sequence:
         return not self.overdue, 0 if self.overdue else self.request.priority, self.arrival
 
     @property
+    def beams(self) -> list["Sequence"]:
+        """The sequences that hold pages and are computed for this one. Only a beam search has others than itself."""
+        return [self]
+
+    @property
     def gap(self) -> int:
         """The number of known tokens that have yet to be computed."""
         return len(self.tokens) - self.computed
@@ -126,7 +117,7 @@ class Sequence:
     @property
     def can_overlap(self) -> bool:
         """Whether the next chunk can be planned without knowing the token before it."""
-        return not (self._bad_words or self.matcher)
+        return not (self._bad_words or self.matcher or self.task.no_repeat_ngram_size)
 
     @property
     def skippable(self) -> int:
@@ -291,10 +282,18 @@ class Sequence:
             banned += task.banned_first_ids
         if self.generated < task.min_tokens:
             banned += task.stop_ids
+        if self.generated < task.delayed_until:
+            banned += task.delayed_ids
+        if task.no_repeat_ngram_size:
+            banned += tuple(repeating_tokens(self.tokens, task.no_repeat_ngram_size, self._embedded_positions))
         if self._bad_words:
             banned += tuple(self._bad_words.endings(self.tokens))
         allowed = b""
-        if self.matcher:
+        forced = task.forced_at(self.generated)
+        if forced is not None:
+            allowed = (1 << forced).to_bytes(4 * (forced // 32 + 1), "little")
+            banned = ()
+        elif self.matcher:
             allowed = self.matcher.allowed(self.tokens, len(self.request.prompt), task.stop_ids, banned)
             banned = ()
         return SampleRow(
@@ -314,8 +313,9 @@ class Sequence:
         """Append a sampled token. Returns the reason if it finishes the sequence."""
         completes_word = self._stop_words and token in self._stop_words.endings(self.tokens, len(self.request.prompt))
         completes_grammar = self.matcher and self.matcher.final_length == self.generated
+        is_stop = token in self.task.stop_ids and not self.task.is_cut_at(self.generated)
         self.tokens.append(token)
-        if completes_grammar or token in self.task.stop_ids:
+        if completes_grammar or is_stop:
             return "stop"
         if completes_word and self.generated > self.task.min_tokens:
             return "words"

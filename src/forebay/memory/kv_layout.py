@@ -66,6 +66,15 @@ class KvLayout(msgspec.Struct, frozen=True, dict=True):
         """The most pages that a sequence of this length holds at once, in all groups and for its state."""
         return self._held_pages(0, self.pages_for(length))
 
+    def search_pages(self, prompt: int, length: int, width: int) -> int:
+        """The most pages that so many beams of this length hold at once, without those of an encoder's input.
+
+        Beams are sure to share only their prompt's whole pages, and only in the groups that free nothing.
+        """
+        shared = self.windows.count(None) * (prompt // self.page_tokens)
+        input_page = 1 if self.encoder_passes else 0
+        return shared + width * (self.peak_pages(length) - input_page - shared)
+
     def decoding_pages(self, length: int) -> int:
         """The pages that a sequence holds, counted likewise, while it computes the last token of this length."""
         total = self.pages_for(length)

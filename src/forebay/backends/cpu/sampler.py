@@ -62,7 +62,7 @@ class CpuSampler:
         for index, row in enumerate(rows):
             if row.sample:
                 self._describe(index, row.position, row.sample)
-                if row.sample.returns_logits or _needs_adjusting(row.sample):
+                if row.sample.returns_logits or row.sample.adjusts:
                     adjusted.append((index, row, row.sample))
             else:
                 self._settings[index] = SKIP
@@ -77,6 +77,8 @@ class CpuSampler:
         for index, row, sample in adjusted:
             if sample.returns_logits:
                 row.output.logits = self._logits[index, : self._vocab].tobytes()
+            if sample.beam:
+                _normalize(self._logits[index, : self._vocab])
             changed = _adjust(self._logits[index], row, sample)
             if not sample.final:
                 originals.append((index, *changed))
@@ -86,6 +88,10 @@ class CpuSampler:
                 self._logits[index, ids] = values
             self._tops[self._tokens < 0] = SKIP
             threads.finish([Call(self.score_program, (len(rows),))], timings)
+            for index, _, sample in adjusted:
+                if sample.beam:  # The kernel has normalized the adjusted values again. It pads with -inf.
+                    listed = self._values[index] > -np.inf
+                    self._values[index, listed] = self._logits[index, self._ids[index, listed]]
         for index, (row, token, top) in enumerate(zip(rows, self._tokens.tolist(), self._tops.tolist(), strict=False)):
             row.deliver(token, b"" if top == SKIP else self._record(index, top))
 
@@ -103,10 +109,11 @@ class CpuSampler:
         return pairs.tobytes()
 
 
-def _needs_adjusting(sample: SampleRow) -> bool:
-    params = sample.params
-    penalizes = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    return bool(penalizes or params.logit_bias or sample.banned or sample.favoured)
+def _normalize(logits: NDArray[np.float32]) -> None:
+    """Turn logits into log probabilities in place. A logit that is not finite leaves one that is not."""
+    with np.errstate(invalid="ignore"):
+        logits -= logits.max()
+        logits -= np.log(np.exp(logits).sum())
 
 
 def _adjust(logits: NDArray[np.float32], row: LogitRow, sample: SampleRow) -> tuple[NDArray[Any], NDArray[Any]]:

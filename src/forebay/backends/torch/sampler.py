@@ -67,6 +67,10 @@ class TorchSampler:
         if self._max_top >= 0:
             scores = self._records[: len(rows) * (1 + self._max_top) * 2].view(len(rows), -1, 2)
             self._kernels.score(scores, logits, tokens, settings)
+            for index in _adjusted_beams(rows):  # The kernel has normalized their values again. It pads with -inf.
+                values = scores[index, 1:, 1].view(torch.float32)
+                ids = scores[index, 1:, 0].long().clamp(0, self._vocab - 1)
+                values.copy_(self._adjusted[index, ids].where(values > -math.inf, values))
             records = self._staging.fetch(scores)
         wanted = [index for index, row in enumerate(rows) if row.sample and row.sample.returns_logits]
         returned = {index: self._staging.fetch(logits[index]) for index in wanted}
@@ -83,6 +87,8 @@ class TorchSampler:
         if not (biases or favours or bans or masks or self._any_penalty):
             return logits
         adjusted = self._adjusted[: len(rows)].copy_(logits)
+        for index in _adjusted_beams(rows):  # A copy of one row is summed in the same order wherever the row was.
+            adjusted[index] = logits[index].clone().log_softmax(0)
         self._edit(biases, lambda old, bias: old + bias)
         self._edit(favours, lambda old, favour: old + (old.abs() * favour).clamp(max=MAX_FAVOUR))
         if self._any_penalty:
@@ -98,6 +104,10 @@ class TorchSampler:
             indices, amounts = zip(*edits[first : first + MAX_EDITS], strict=True)
             at = self._staging.send(np.array(indices), self._edit_indices)
             flat[at] = change(flat[at], self._staging.send(np.array(amounts, np.float32), self._edit_amounts))
+
+
+def _adjusted_beams(rows: Sequence[LogitRow]) -> list[int]:
+    return [index for index, row in enumerate(rows) if row.sample and row.sample.beam and row.sample.adjusts]
 
 
 def _pack_masks(masks: list[tuple[int, bytes]], vocab: int) -> NDArray[np.int32]:

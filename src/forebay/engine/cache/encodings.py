@@ -28,6 +28,10 @@ class EncoderCacheManager(CacheManager):
         self._hold_encoding(sequence)
         super().admit(sequence, allocation)
 
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        self._hold_encoding(child)
+        super().fork(parent, child)
+
     def encoder_pages(self, sequences: Iterable[Sequence]) -> int:
         lengths = {sequence.encoder_key: len(sequence.input) for sequence in sequences}
         return sum(map(self.layout.pages_for, lengths.values()))

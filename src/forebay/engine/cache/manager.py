@@ -10,6 +10,9 @@ window at that point is evicted last, or a busy pool would lose it between arriv
 A position is computed for all groups at once. If one group's page has been evicted, the other groups' cached slots
 are therefore written again, with the same values.
 
+A beam that forks holds the same pages as its parent. Both are about to write to the last of them, so the fork gets a
+copy of that one, unless it is full.
+
 `states.py` extends this for models with recurrent layers, and `encodings.py` for encoder-decoders. `tier.py` says how a
 cache on disk stands behind it.
 """
@@ -60,6 +63,9 @@ class CacheManager:
         self.key_suffixes = [group.to_bytes(2) if group else b"" for group in range(len(layout.windows))]
         """A page's key in the pool is its key in the sequence, followed by its group's suffix."""
         self.tier = CacheTier()
+        self.fork_pages = len(layout.windows) + layout.state_pages
+        """The pages that a fork needs of its own, to compute its first token."""
+        self._copies: list[dict[int, int]] = []
 
     @property
     def held(self) -> int:
@@ -81,9 +87,11 @@ class CacheManager:
         ]
         return Allocation(resume_page, runs, keys, self.layout.state_pages)
 
-    def cost(self, allocation: Allocation) -> int:
-        """How many of the available pages an allocation takes. Those that others hold already are free."""
-        return allocation.pages - sum(map(self.pool.count_held, [*allocation.keys, allocation.encoder_keys]))
+    def cost(self, *allocations: Allocation) -> int:
+        """How many of the available pages the allocations take together. Those that others hold already are free."""
+        keys = [key for each in allocations for run in (*each.keys, each.encoder_keys) for key in run]
+        distinct = set(keys)
+        return sum(each.pages for each in allocations) - len(keys) + len(distinct) - self.pool.count_held(distinct)
 
     def admit(self, sequence: Sequence, allocation: Allocation) -> None:
         """Give the sequence its pages, and skip what they hold. The caller has checked the cost."""
@@ -93,6 +101,33 @@ class CacheManager:
         self._claim_allocation(sequence, allocation)
         self.catch_up(sequence)
         self.tier.admitted(sequence)
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Give a new beam the pages of one that has computed the same tokens. The caller has checked `fork_pages`."""
+        child.computed = parent.computed
+        child.first_held = list(parent.first_held)
+        child.tables = [list(table) for table in parent.tables]
+        whole_pages, slots = divmod(parent.computed, self._page_tokens)
+        for table, first in zip(child.tables, child.first_held, strict=True):
+            self.pool.hold(table[first:whole_pages])
+        if slots:
+            copies = {table[-1]: self.pool.claim() for table in parent.tables}
+            for table in child.tables:
+                table[-1] = copies[table[-1]]
+                self.pool.fill(table[-1], slots)
+            self._copies.append(copies)
+        self.pool.protect(self._branch_keys(child))
+        self.tier.forked(parent, child)
+
+    def take_copies(self) -> list[dict[int, int]]:
+        """For each fork since the last call, the pages that the back end must copy before anything else is done."""
+        copies = self._copies
+        self._copies = []
+        return copies
+
+    def prune(self, beam: Sequence) -> None:
+        """Release a beam that its search has dropped."""
+        self.release(beam)
 
     def look_again(self, sequence: Sequence) -> None:
         """Have a running sequence skip to the furthest place that has been cached since it was admitted."""
@@ -124,15 +159,20 @@ class CacheManager:
         return len(sequence.tables[-1]) * self._page_tokens
 
     def lacking_pages(self, sequences: Iterable[Sequence]) -> list[Sequence]:
-        """The sequences that have known tokens past their capacity."""
+        """The sequences that have known tokens past their capacity. A running search's beam may have no pages yet."""
         size = self._page_tokens
-        return [sequence for sequence in sequences if len(sequence.tokens) > len(sequence.tables[-1]) * size]
+        return [each for each in sequences if not each.tables or len(each.tokens) > len(each.tables[-1]) * size]
 
     def extend(self, sequence: Sequence) -> bool:
         """Take pages for the known tokens, as far as the policies and the pool allow.
 
         Returns whether at least the next token has its pages.
         """
+        if not sequence.tables:
+            allocation = self.look_up(sequence)
+            if self.cost(allocation) > self.available:
+                return False
+            self.admit(sequence, allocation)
         self._claim(sequence, len(sequence.tokens))
         while sequence.gap > 1 and self.catch_up(sequence):
             self._claim(sequence, len(sequence.tokens))

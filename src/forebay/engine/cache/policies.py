@@ -26,7 +26,8 @@ class MaxUtilization:
 
     def admits(self, cache: CacheManager, running: Collection[Sequence], newcomer: Sequence, pages: int) -> bool:
         """A spare page for each running table keeps the newcomer from being preempted at once."""
-        return pages + len(running) * len(cache.layout.windows) <= cache.available
+        tables = sum(len(sequence.beams) for sequence in running) * len(cache.layout.windows)
+        return pages + tables <= cache.available
 
     def spare_tokens(self, cache: CacheManager, running: Collection[Sequence]) -> float:
         return math.inf
@@ -45,12 +46,17 @@ class GuaranteedNoEvict:
 
         There are two upper bounds on the groups that have windows, and either may be the lower: they hold no more than
         a group that frees nothing, and no more than each sequence's own peak in them. Every sequence's recurrent
-        state and encoder's input is counted until the last of them has finished.
+        state and encoder's input is counted until the last of them has finished, and so is a beam search's peak.
         """
         layout = cache.layout
         size = layout.page_tokens
-        peak = _peak_tokens(cache, running)
         pages = cache.guaranteed_pages - cache.encoder_pages(running)
+        for sequence in running:
+            if sequence.task.beams:
+                prompt = len(sequence.request.prompt)
+                pages -= layout.search_pages(prompt, prompt + sequence.task.max_tokens, sequence.task.beams.width)
+        running = [sequence for sequence in running if not sequence.task.beams]
+        peak = _peak_tokens(cache, running)
         kv_pages = pages - len(running) * layout.state_pages
 
         def spare_within(pages_per_group: int) -> int:

@@ -113,6 +113,11 @@ class PagePool:
         page.holders += 1
         return number
 
+    def hold(self, numbers: Iterable[int]) -> None:
+        """Take one more hold on each of these pages, which are held already."""
+        for number in numbers:
+            self._touched[number].holders += 1
+
     def publish(self, number: int, key: bytes) -> None:
         """Let other sequences find the page by its key, unless another page has that key."""
         if self._by_key.setdefault(key, number) == number:

@@ -12,7 +12,7 @@ snapshots at a common prefix and at a prompt's end therefore have a fallback, wh
 Each running sequence has the pages of one state reserved, and nothing else about states can keep a request waiting.
 A sequence's state may be a snapshot, in which case its next chunk writes to another state, or takes the snapshot over
 if there is no room for one. Further states are claimed only once a step has been planned, from whatever is left, and
-are held only until that step is recorded.
+are held only until that step is recorded. Beams that fork share their state in the same way, so it is never copied.
 
 A snapshot that has been reused, or is at the end of a common prefix, is protected, with the KV pages that it needs.
 """
@@ -54,7 +54,7 @@ class HybridCacheManager(CacheManager):
         self._states: dict[Sequence, _SequenceStates] = {}
         self._branches = Branches(layout.page_tokens)
         self._resumed: dict[Sequence, int] = {}
-        """The sequences that have computed nothing since they resumed from a snapshot, and the steps each sat out."""
+        """The sequences that have computed nothing since they resumed or forked, and the steps that each sat out."""
         self._overtaken: set[Sequence] = set()
         """The sequences that may find a later snapshot, because another has passed or left their branch."""
         self._draft_pages = 0
@@ -71,6 +71,21 @@ class HybridCacheManager(CacheManager):
             states.common = {sequence.branch_page * size}
             states.kept = {*named, *states.common, self._prompt_end(sequence)}
             self._branches.add(sequence)
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        states = self._states[parent]
+        assert states.current
+        self.pool.reserved += self.layout.state_pages
+        self.pool.hold_state(states.current)
+        self._states[child] = replace(states, writing=[], spare=[], kept=set(states.kept), common=set(states.common))
+        self._resumed[parent] = 0
+        self._resumed[child] = 0
+        super().fork(parent, child)
+
+    def prune(self, beam: Sequence) -> None:
+        """No later prompt will continue this beam, so its provisional snapshot is not made to last."""
+        self._states[beam].latest = 0
+        super().prune(beam)
 
     def catch_up(self, sequence: Sequence) -> bool:
         """Resume from a snapshot that another sequence has taken further along a common prefix."""
@@ -151,7 +166,7 @@ class HybridCacheManager(CacheManager):
 
     def commit(self, sequence: Sequence, start: int, end: int) -> None:
         states = self._states[sequence]
-        if self._resumed.pop(sequence, None) is not None:
+        if self._resumed.pop(sequence, None) is not None and not start % self._page_tokens:
             self.tier.snapshot_kept(sequence, start // self._page_tokens, new=False)
         if states.current and states.current is not states.writing[-1]:
             self.pool.release_state(states.current)
@@ -258,7 +273,7 @@ class HybridCacheManager(CacheManager):
 
     def _final_state(self, current: State | None) -> State:
         """The state that a chunk leaves its sequence in."""
-        if current and not current.key:
+        if current and not current.key and _can_overwrite(current):
             return current
         needed = not _can_overwrite(current)
         urgent = needed or (current is not None and self.pool.is_protected(current))

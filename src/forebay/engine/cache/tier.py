@@ -9,7 +9,7 @@ from forebay.engine.sequence import Sequence
 class CacheTier:
     """This base class keeps nothing, so the engine and the cache manager need no branch for the lack of a tier.
 
-    The first five methods are called while the scheduler plans or records a step, so they must leave the pool as it is.
+    The first six methods are called while the scheduler plans or records a step, so they must leave the pool as it is.
     The engine calls the others between steps.
     """
 
@@ -18,6 +18,9 @@ class CacheTier:
 
     def admitted(self, sequence: Sequence) -> None:
         """The sequence has its pages, and has skipped what the pool has cached."""
+
+    def forked(self, parent: Sequence, child: Sequence) -> None:
+        """A new beam holds the pages of a running one."""
 
     def restoring(self) -> set[Sequence]:
         """The running sequences that sit out the step being planned, because their prefix is on its way."""

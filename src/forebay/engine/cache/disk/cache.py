@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from forebay.backends.protocol import Backend
 from forebay.engine.cache.disk.restorer import Restorer
@@ -60,6 +60,9 @@ class DiskCache(CacheTier):
         self._progress[sequence] = _Progress()
         if len(sequence.tokens) >= MIN_TOKENS:
             self._restorer.look_for(sequence)
+
+    def forked(self, parent: Sequence, child: Sequence) -> None:
+        self._progress[child] = replace(self._progress[parent])
 
     def restoring(self) -> set[Sequence]:
         return self._restorer.sitting_out()
