@@ -1,6 +1,6 @@
 """The speed that this machine's bandwidth and arithmetic rate allow a model, and the share that a run reached."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from forebay.backends.loading import Loader, Roofline, StepWork
@@ -23,19 +23,21 @@ class Limits:
 
     def prefill_seconds(self, workload: Workload) -> float:
         """Returns the least time for the prompts and their first tokens. A shared prefix is computed once."""
+        encoded, workload = self._by_stack(workload)
         shared = workload.shared_tokens
         work = self.model.costs.work(0, shared, 0)
-        work += workload.requests * self.model.costs.work(shared, workload.prompt_tokens, 1)
+        work += workload.requests * self._request_work(encoded, shared, workload.prompt_tokens, 1)
         return self._arithmetic_seconds(work)
 
     def decode_seconds(self, workload: Workload) -> float:
         """Returns the least time for all other tokens, in steps of one token for each client."""
+        encoded, workload = self._by_stack(workload)
         streams = workload.clients
         prompt = workload.shared_tokens + workload.prompt_tokens
         seconds = 0.0
         for position in range(prompt, prompt + workload.output_tokens - 1):
-            read = self._weight_bytes(streams) + self._kv_bytes(streams, position + 1, workload.shared_tokens)
-            work = streams * self.model.costs.work(position, 1, 1)
+            read = self._weight_bytes(streams) + self._kv_bytes(streams, encoded + position + 1, workload.shared_tokens)
+            work = streams * self.model.costs.work(position, 1, 1, encoded)
             seconds += max(read / self.machine.bytes_per_second, self._arithmetic_seconds(work))
         return seconds * workload.requests / streams
 
@@ -50,10 +52,11 @@ class Limits:
         work that was needed, over the whole time. Requests at a fixed rate have no limit, since that sets their pace.
         """
         costs = self.model.costs
-        shared = workload.shared_tokens
+        encoded, decoded = self._by_stack(workload)
+        shared = decoded.shared_tokens
         served = workload.requests - result["failed"]
-        own_tokens = workload.prompt_tokens + workload.output_tokens - 1
-        work = costs.work(0, shared, 0) + served * costs.work(shared, own_tokens, 0)
+        own_tokens = decoded.prompt_tokens + workload.output_tokens - 1
+        work = costs.work(0, shared, 0) + served * self._request_work(encoded, shared, own_tokens, 0)
         work += costs.logits * result["output_tokens"]
         step = result["inter_token_ms"]["p50"] / 1000
         reading = self._weight_bytes(workload.clients) / self.machine.bytes_per_second
@@ -64,6 +67,19 @@ class Limits:
             "bandwidth_share": reading / step if step else 0.0,
             "arithmetic_share": self._arithmetic_seconds(work) / result["seconds"],
         }
+
+    def _by_stack(self, workload: Workload) -> tuple[int, Workload]:
+        """Returns the length of an encoder's input, which shares no prefix, and the workload that the decoder sees."""
+        if not self.kv.encoder_passes:
+            return 0, workload
+        return workload.shared_tokens + workload.prompt_tokens, replace(workload, prompt_tokens=1, shared_tokens=0)
+
+    def _request_work(self, encoded: int, start: int, count: int, logit_rows: int) -> float:
+        """Returns the work of encoding an input of `encoded` tokens, and of these tokens of the decoder."""
+        costs = self.model.costs
+        tiles = self.kv.pages_for(encoded) * self.kv.encoder_passes
+        encoding = costs.encoding(encoded, self.kv.page_tokens, 0, tiles) if tiles else 0
+        return encoding + costs.work(start, count, logit_rows, encoded)
 
     def _arithmetic_seconds(self, work: float) -> float:
         return 2 * self.model.products * work / self.machine.operations_per_second

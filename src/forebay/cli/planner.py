@@ -18,7 +18,7 @@ from forebay.models.weights.gguf.index import widening_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.disk_cache import disk_cache_config
 from forebay.serving.resources.adapters import AdapterPlan
-from forebay.serving.startup import Planner, backend_config
+from forebay.serving.startup import Planner, backend_config, context_of
 
 # These sizes of a server's runtime are fitted to what servers measure.
 PROCESS_BYTES = 128 * MIB
@@ -58,7 +58,7 @@ def run(name: str, options: Options, grpc: bool) -> None:
         runtime += TORCH_BYTES + followers * FOLLOWER_BYTES
     planner = Planner(
         budget=read_budget(options.memory),
-        context=shape.context,
+        context=context_of(model.model, options),
         options=options,
         adapters=AdapterPlan(options, model.model, None),
         grpc=grpc,

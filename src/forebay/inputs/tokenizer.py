@@ -26,6 +26,8 @@ class Tokenizer:
         self._decoder = self.backend.decoder
         self._byte_level = self._decoder is not None and self._decoder.decode(["Ã", "©"]) == "é"
         self._byte_fallback = self._decoder is not None and self._decoder.decode(["<0xC3>", "<0xA9>"]) == "é"
+        self.drops_first_space = self._decoder is not None and self._decoder.decode(["▁a", "▁a"]) == "a a"
+        """Whether a text's first token is spelt with a space that decoding leaves out, as SentencePiece's are."""
 
         vocabulary: dict[str, int] = self.backend.get_vocab()
         self.size = max(vocabulary.values(), default=-1) + 1

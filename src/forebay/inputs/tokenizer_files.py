@@ -1,6 +1,6 @@
-"""Loads a model folder's tokenizer.json, which alone decides how text is split.
+"""Loads a model folder's tokenizer.json, which alone decides how text is split. A T5 or a BART may have older files.
 
-The files beside it name the special tokens, and may declare tokens that it lacks. Their tokenizer_class, legacy,
+The other files name the special tokens, and may declare tokens that it lacks. Their tokenizer_class, legacy,
 add_prefix_space, add_bos_token and add_eos_token change no ids. transformers rebuilds some tokenizers from the class,
 which drops steps that the model was trained with, such as SmolLM2's splitting of digits.
 """
@@ -10,16 +10,23 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models
 
-from forebay.models.files import how_to_restore, read_settings, read_text
+from forebay.inputs.older_tokenizers import from_merges, from_sentencepiece
+from forebay.models.files import TOKENIZER, how_to_restore, read_settings, read_text, tokenizer_files
 from forebay.runtime.errors import StartupError
 
 _CLASS_OF_MODEL = {
     "gpt2": "GPT2Tokenizer",
+    "bart": "BartTokenizer",
+    **dict.fromkeys(("t5", "mt5", "umt5"), "T5Tokenizer"),
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
 }
 _QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+_T5_TOKENS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _DEFAULT_TOKENS = {
+    "T5Tokenizer": _T5_TOKENS,
+    "MT5Tokenizer": _T5_TOKENS,
+    "BartTokenizer": _T5_TOKENS | {"bos_token": "<s>"},
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2Tokenizer": _QWEN_TOKENS,
     "Qwen3_5Tokenizer": _QWEN_TOKENS,
@@ -27,13 +34,17 @@ _DEFAULT_TOKENS = {
 }
 # Tokens that the vocabulary lacks get their ids in this order, ahead of any with other names.
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_IF_MISSING = (
+    "Download the model again. If it comes without this file, make one with transformers: "
+    "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+)
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     """Returns the tokenizer, and its special tokens by name."""
-    tokenizer = _parse(folder / "tokenizer.json")
     settings = read_settings(folder / "tokenizer_config.json")
+    tokenizer = _parse(folder, settings)
     if "added_tokens_decoder" not in settings:
         settings |= read_settings(folder / "special_tokens_map.json")
     try:
@@ -48,16 +59,21 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     return tokenizer, {name: token.content for name, token in named.items()}
 
 
-def _parse(path: Path) -> Tokenizer:
-    source = read_text(
-        path,
-        "Download the model again. If it comes without this file, make one with transformers: "
-        "AutoTokenizer.from_pretrained(folder).save_pretrained(folder).",
-    )
+def _parse(folder: Path, settings: dict[str, Any]) -> Tokenizer:
+    paths = [folder / name for name in tokenizer_files(folder)]
     try:
-        tokenizer: Tokenizer = Tokenizer.from_str(source)
+        match paths:
+            case [model] if model.name != TOKENIZER and model.exists():
+                tokenizer = from_sentencepiece(model, settings)
+            case [vocabulary, merges] if vocabulary.exists():
+                tokenizer = from_merges(vocabulary, merges, settings)
+            case _:
+                tokenizer = Tokenizer.from_str(read_text(folder / TOKENIZER, _IF_MISSING))
+    except StartupError:
+        raise
     except Exception as error:  # The library raises nothing narrower.
-        raise StartupError(f"{path} is damaged: {error}. {how_to_restore(path)}") from error
+        damaged = " or ".join(map(str, paths))
+        raise StartupError(f"{damaged} is damaged: {error}. {how_to_restore(paths[0])}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if isinstance(tokenizer.model, models.BPE | models.Unigram):

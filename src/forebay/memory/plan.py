@@ -224,6 +224,8 @@ class MemoryPlan(BasePlan):
         if self.layout.state_pages:
             state = format_size(self.layout.state_pages * (gpu.page if gpu else self.page_bytes))
             lines.append(f"Recurrent state: {state} of the KV pool for each running sequence, and for each snapshot.")
+        if self.layout.encoder_passes:
+            lines.append("The context covers the encoder's input and the output together. The KV pool holds both.")
         return "\n".join(
             [f"Memory: {format_size(self.budget)}", *lines, f"Context: {self.max_model_len} tokens. {fitting}"]
         )

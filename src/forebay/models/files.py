@@ -14,6 +14,9 @@ import msgspec
 from forebay.runtime.errors import StartupError
 
 T = TypeVar("T")
+TOKENIZER = "tokenizer.json"
+_OLDER_TOKENIZERS = dict.fromkeys(("t5", "mt5", "umt5"), ("spiece.model",)) | {"bart": ("vocab.json", "merges.txt")}
+"""Many checkpoints of these model types are older than tokenizer.json."""
 _IN_HUB_CACHE = re.compile(r"/models--([\w.-]+)/snapshots/([0-9a-f]{40})(/|$)")
 
 
@@ -52,6 +55,13 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise StartupError(f"{path} does not hold a JSON object. {how_to_restore(path)}")
     return settings
+
+
+def tokenizer_files(folder: Path) -> tuple[str, ...]:
+    """Returns the names of the files that define the model's tokenizer, whether or not they are there."""
+    if (folder / TOKENIZER).exists():
+        return (TOKENIZER,)
+    return _OLDER_TOKENIZERS.get(str(read_settings(folder / "config.json").get("model_type")), (TOKENIZER,))
 
 
 def parse(value: Any, kind: type[T], where: str = "config.json") -> T:

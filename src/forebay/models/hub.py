@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from forebay.models import pooling
+from forebay.models.files import TOKENIZER, tokenizer_files
 from forebay.models.hub_client import (
     cached_file,
     cached_listing,
@@ -160,7 +161,7 @@ def _cached(model: str, revision: str | None) -> tuple[Path | None, list[str]]:
         return None, []
     folder = config.parent
     try:
-        needed = ["tokenizer.json", *_weight_files(model, folder), *_small_files(model, folder)]
+        needed = [*tokenizer_files(folder), *_weight_files(model, folder), *_small_files(model, folder)]
     except StartupError:
         return None, []
     return folder, sorted({name for name in needed if not (folder / name).exists()})
@@ -214,6 +215,8 @@ def _download(model: str, revision: str | None) -> Path:
     # Refuse what cannot run before fetching gigabytes of it.
     refuse_adapter(model, cached_listing(model, commit) or [], commit)
     read_model(folder)
-    if not (folder / "tokenizer.json").exists():
+    if TOKENIZER not in tokenizer_files(folder):
+        download_snapshot(model, commit, tokenizer_files(folder))
+    if not all((folder / name).exists() for name in tokenizer_files(folder)):
         raise StartupError(f"{model} has no tokenizer.json. Save a copy with transformers, and give that folder.")
     return download_exactly(model, commit, _weight_files(model, folder))

@@ -24,7 +24,7 @@ class Constraint:
 
 @dataclass(frozen=True)
 class Grammar:
-    """A grammar in llguidance's Lark, with a rule `start`. It refers to its parts as @g0, @g1 and so on."""
+    """A grammar in llguidance's Lark, whose first rule is `start`. It refers to its parts as @g0, @g1 and so on."""
 
     lark: str
     parts: tuple[Constraint, ...]
@@ -32,6 +32,10 @@ class Grammar:
     @staticmethod
     def of(constraint: Constraint | None) -> "Grammar | None":
         return Grammar("start: @g0", (constraint,)) if constraint else None
+
+    def after_space(self) -> "Grammar":
+        """The grammar of the same texts with one space before them."""
+        return Grammar(f'start: " " after_space\nafter_space{self.lark.removeprefix("start")}', self.parts)
 
     @property
     def field(self) -> str:

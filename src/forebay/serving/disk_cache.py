@@ -23,6 +23,10 @@ def disk_cache_config(options: ModelOptions, model: Model) -> DiskCacheConfig | 
         return None
     if not model.causal:
         raise StartupError("--kv-cache-dir keeps prefixes, and an encoder can reuse none. Leave it out.")
+    if model.encoder:
+        raise StartupError(
+            "--kv-cache-dir keeps prefixes, and an encoder-decoder shares only whole inputs. Leave it out."
+        )
     try:
         folder = options.kv_cache_dir.expanduser().resolve()
         is_file = folder.exists() and not folder.is_dir()

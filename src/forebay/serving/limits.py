@@ -11,6 +11,7 @@ from forebay.backends.scores import record_size
 from forebay.config.sizes import format_size
 from forebay.engine.messages import Ids
 from forebay.memory.accounts import Account
+from forebay.memory.kv_layout import MAX_LENGTH
 from forebay.models.config import GenerationConfig
 from forebay.models.pooling import PoolingHead
 from forebay.outputs.grammars import MAX_GRAMMAR_LENGTH, Constraint, Grammar
@@ -29,6 +30,7 @@ LOGIT_BYTES = 5 * 4
 """A float32 logit that is post-processed has up to five copies at once, in the two processes and between them."""
 GRAMMAR_CHARACTER_BYTES = 16
 """A grammar's text is held as it was given, as one grammar, and as llguidance's definition, with escapes."""
+_NO_SOFT_PROMPT = SoftPrompt("", ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,23 @@ class ModelLimits:
     banned_first_ids: tuple[int, ...] = ()
     """The tokens that the generation config suppresses in a whole answer, and as its first token."""
     pooling: PoolingHead | None = None
+    positions: int = MAX_LENGTH
+    """The most tokens in one stack. An encoder-decoder's `max_model_len` covers both of its stacks, so may be more."""
+    decoder_start: int | None = None
+    """The token with which an encoder-decoder's decoder begins."""
+    drops_first_space: bool = False
+    """Whether an output's first token has a space that its text leaves out. A grammar must then allow for it."""
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether the model is an encoder-decoder."""
+        return self.decoder_start is not None
+
+    def decoder_prompt(self, soft_prompt: SoftPrompt | None) -> Ids:
+        """Return an encoder-decoder's start token, after a padding token for each row of the decoder's prefix."""
+        if self.decoder_start is None:
+            return Ids()
+        return Ids([*[self.pad_id] * (soft_prompt.decoder_length if soft_prompt else 0), self.decoder_start])
 
     def check_task(self, pooling: bool) -> None:
         if self.pooling and not pooling:
@@ -76,13 +95,21 @@ class ModelLimits:
         task = request.task
         self.check_task(pooling=isinstance(task, Pooling))
         sampling = Sampling(max_tokens=0, priority=task.priority) if isinstance(task, Pooling) else task
-        prefix = soft_prompt.length if soft_prompt else 0
+        if self.has_encoder and sampling.prompt_logprobs is not None:
+            raise InvalidRequest(
+                "This model is an encoder-decoder, which predicts none of its input's tokens. "
+                "Leave out prompt_logprobs, or with echo leave out logprobs.",
+                "prompt_logprobs",
+            )
+        prefix = soft_prompt or _NO_SOFT_PROMPT
         max_tokens = [self._max_tokens(each, sampling, prefix, request.quirks.default_max_tokens) for each in prompts]
         self._check_all_ids(prompts, sampling)
         constraint = request.constraint or constraint_of(sampling)
         grammar = _grammar(prompts[0], constraint)
+        if grammar and self.drops_first_space:
+            grammar = grammar.after_space()
 
-        lengths = [prefix + len(prompt.ids) for prompt in prompts]
+        lengths = [prefix.counted_length + len(prompt.ids) for prompt in prompts]
         if isinstance(task, Pooling):
             sequence_bytes = SEQUENCE_BYTES // 2
             output_bytes = 2 * 4 * self.hidden_size * len(prompts)  # A vector of float32 is held in both processes.
@@ -101,6 +128,7 @@ class ModelLimits:
             max_tokens=max_tokens,
             soft_prompt=soft_prompt,
             pad_id=self.pad_id,
+            decoder_prompt=self.decoder_prompt(soft_prompt),
             constraint=constraint,
             grammar=grammar,
             queue_bytes=request.kept_bytes + _queue_bytes(prompts, lengths, sampling, grammar, sequence_bytes),
@@ -111,10 +139,19 @@ class ModelLimits:
             post_processed=request.post_processed,
         )
 
-    def _max_tokens(self, prompt: Prompt, sampling: Sampling, prefix: int, default: int | None) -> int:
-        if not prompt.ids and not prefix:
+    def _max_tokens(self, prompt: Prompt, sampling: Sampling, soft_prompt: SoftPrompt, default: int | None) -> int:
+        input_length = soft_prompt.length + len(prompt.ids)
+        if not input_length:
             raise InvalidRequest(f"{prompt.field} is empty. Send at least one token.", prompt.field)
-        room = self.max_model_len - prefix - len(prompt.ids)
+        if self.positions < min(input_length, self.max_model_len):
+            raise InvalidRequest(
+                f"This model's maximum context length is {self.positions} tokens for its encoder. However, the request "
+                f"has {input_length}. Shorten the {prompt.field}.",
+                prompt.field,
+                Code.CONTEXT_LENGTH_EXCEEDED,
+            )
+        prefix = soft_prompt.counted_length
+        room = min(self.max_model_len - prefix - len(prompt.ids), self.positions - soft_prompt.decoder_length)
         ceiling = sampling.max_tokens
         if ceiling is None:
             ceiling = max(self.defaults.max_new_tokens or default or room, sampling.min_tokens, 1)

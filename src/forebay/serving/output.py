@@ -301,7 +301,8 @@ class _TextDecoder:
         markers = tuple(output.reply_format.tokens.values()) if output.reply_format else ()
         self.has_stops = bool(sampling.stop)
         self.stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
-        self._detokenizer = Detokenizer(output.tokenizer, output.prompt, sampling.skip_special_tokens, markers)
+        preceding = () if output.request.decoder_prompt else output.prompt  # An encoder-decoder begins a new text.
+        self._detokenizer = Detokenizer(output.tokenizer, preceding, sampling.skip_special_tokens, markers)
         self._tokenizer = output.tokenizer
         self._quirks = output.request.quirks
         self._tokens_past_minimum = -sampling.min_tokens

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from forebay.engine.messages import Drop, Generate, GrammarRef, LoraRef, Pool, PromptEmbedsRef, Submit
+from forebay.engine.messages import Drop, EncoderInput, Generate, GrammarRef, LoraRef, Pool, PromptEmbedsRef, Submit
 from forebay.memory.accounts import Account
 from forebay.runtime.errors import EngineFailure
 from forebay.serving.generation import Generation
@@ -154,7 +154,7 @@ class RequestPreparer:
                 post_processed=request.post_processed,
             )
 
-        return [
+        sequences = [
             Submit(
                 id=output.id,
                 prompt=prompts[output.prompt_index],
@@ -172,3 +172,16 @@ class RequestPreparer:
             )
             for output in generation.unfinished_outputs()
         ]
+        return [_with_encoder(each, request) for each in sequences] if request.decoder_prompt else sequences
+
+
+def _with_encoder(sequence: Submit, request: CheckedRequest) -> Submit:
+    """Move a sequence's prompt to the encoder, and divide the rows of any soft prompt between the two stacks."""
+    for_encoder = sequence.embeddings
+    for_decoder = None
+    prefix = request.soft_prompt
+    if for_encoder and prefix and prefix.decoder_length:
+        for_decoder = replace(for_encoder, length=prefix.decoder_length, first_row=prefix.length)
+        for_encoder = replace(for_encoder, length=prefix.length) if prefix.length else None
+    encoder = EncoderInput(sequence.prompt, for_encoder)
+    return replace(sequence, prompt=request.decoder_prompt, embeddings=for_decoder, encoder=encoder)

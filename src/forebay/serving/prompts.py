@@ -140,6 +140,11 @@ class PromptBuilder:
                 "or start the server with --trust-request-chat-template.",
                 "chat_template",
             )
+        if chat.continue_final_message and self.limits.has_encoder:
+            raise InvalidRequest(
+                "This model is an encoder-decoder, which begins every reply anew. Leave continue_final_message out.",
+                "continue_final_message",
+            )
         max_size = self._account.largest // RENDERING_BYTES
         size = chat_size(chat, max_size)
         if size > max_size:

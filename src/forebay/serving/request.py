@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,14 +100,38 @@ class ModelRequest:
     quirks: Quirks = Quirks()
 
 
+class SoftPromptFile(NamedTuple):
+    version: PrefixVersion
+    length: int
+    stored_bytes: int
+
+
 @dataclass(frozen=True)
 class SoftPrompt:
     """A soft prompt that has been found and measured, but perhaps not loaded."""
 
     id: str
-    version: PrefixVersion
-    length: int
-    stored_bytes: int
+    files: tuple[SoftPromptFile, ...]
+    """The engine holds their rows end to end. Those for the input come first."""
+
+    @property
+    def versions(self) -> tuple[PrefixVersion, ...]:
+        return tuple(file.version for file in self.files)
+
+    @property
+    def length(self) -> int:
+        """The number of rows that go before the input."""
+        return sum(file.length for file in self.files if not file.version.for_decoder)
+
+    @property
+    def decoder_length(self) -> int:
+        """The number of rows that go before an encoder-decoder's start token."""
+        return sum(file.length for file in self.files if file.version.for_decoder)
+
+    @property
+    def counted_length(self) -> int:
+        """The tokens that it takes from the context. As in TGIS, a decoder's rows count with the start token."""
+        return self.length + (self.decoder_length + 1 if self.decoder_length else 0)
 
 
 @dataclass(frozen=True)
@@ -148,6 +172,8 @@ class CheckedRequest:
     soft_prompt: SoftPrompt | None
     pad_id: int
     """This token stands in for each of the soft prompt's positions."""
+    decoder_prompt: Ids
+    """The tokens from which an encoder-decoder's decoder starts. Other models have none, and continue the input."""
     constraint: Constraint | None
     grammar: Grammar | None
     """The grammar combines the constraint with the format of a chat's reply."""
@@ -164,4 +190,5 @@ class CheckedRequest:
 
     @property
     def soft_prompt_length(self) -> int:
+        """The number of the soft prompt's positions that go before each input."""
         return self.soft_prompt.length if self.soft_prompt else 0

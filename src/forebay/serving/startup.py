@@ -14,6 +14,7 @@ from forebay.backends.loading import BackendConfig
 from forebay.config.options import Options
 from forebay.engine.messages import Measured, Start, TraceConfig
 from forebay.inputs.chat.detection import Parsers
+from forebay.inputs.chat.template_files import ENCODER_DECODER_TEMPLATE
 from forebay.inputs.chat.templates import ChatTemplates
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.memory import heap
@@ -59,6 +60,12 @@ def backend_config(options: Options, memory: int, default_gpu_memory: str | None
         lora_rank=options.max_lora_rank if options.uses_lora else 0,
         lora_bytes=options.prompt_cache_size_mb * MIB if options.uses_lora else 0,
     )
+
+
+def context_of(model: Model, options: Options) -> int:
+    """Return the longest context to plan for. An encoder-decoder's covers both stacks, and may fill both."""
+    positions = model.shape.context
+    return min(max(positions, options.max_model_len or 0), 2 * positions) if model.encoder else positions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +142,7 @@ class Startup:
             log.warning("%s", note)
         self._planner = Planner(
             budget=budget,
-            context=model.shape.context,
+            context=context_of(model, options),
             options=options,
             adapters=AdapterPlan(options, model, folder),
             grpc=grpc,
@@ -170,6 +177,7 @@ class Startup:
             options.chat_template,
             options.chat_template_content_format,
             Parsers(options.tool_call_parser, options.reasoning_parser),
+            fallback=ENCODER_DECODER_TEMPLATE if model.encoder else None,
         )
         if guest:
             heap.trim()
@@ -275,6 +283,9 @@ def _model_limits(model: Model, folder: Path, tokenizer: Tokenizer) -> ModelLimi
         banned_ids=tuple(known(*defaults.suppress_tokens or ())),
         banned_first_ids=tuple(known(*defaults.begin_suppress_tokens or ())),
         pooling=model.head if isinstance(model.head, PoolingHead) else None,
+        positions=model.shape.context,
+        decoder_start=model.shape.decoder_start,
+        drops_first_space=model.encoder is not None and tokenizer.drops_first_space,
     )
 
 

@@ -13,6 +13,7 @@ from forebay.inputs.chat.template_files import read_override, stored_templates
 from forebay.models import hub
 from forebay.models.adapters.prefix_store import PrefixStore
 from forebay.models.cache import digest_of, name_for, state_of
+from forebay.models.files import tokenizer_files
 from forebay.models.layers import Rotary
 from forebay.models.model import find_all
 from forebay.models.registry import read_model
@@ -102,6 +103,7 @@ class Provenance:
         else:
             weights = [folder / name for name in shards(folder)]
             configuration = [path for pattern in CONFIGURATION_FILES for path in sorted(folder.glob(pattern))]
+            configuration += [folder / name for name in tokenizer_files(folder) if name not in CONFIGURATION_FILES]
         override = options.chat_template
         templates = read_override(override) if override else sorted(stored_templates(folder).items())
         # Options at their defaults are left out, so that adding an option to Forebay keeps old outputs valid.
@@ -126,10 +128,16 @@ class Provenance:
             return []
         root = Path(self._options.prefix_store_path)
         try:
-            version = PrefixStore(root, width=0, max_tokens=0, max_stored=0).locate(prefix_id)
+            store = PrefixStore(root, width=0, max_tokens=0, max_stored=0, has_encoder=self._has_encoder)
+            versions = store.versions(prefix_id)
         except InvalidRequest:  # The route refuses this line, with the cause.
             return []
-        return [root / prefix_id / version.name]
+        return [root / prefix_id / version.name for version in versions]
+
+    @cached_property
+    def _has_encoder(self) -> bool:
+        options = self._options
+        return read_model(hub.locate(self.model, options.revision), options.max_model_len).encoder is not None
 
     def _hash_files(self, paths: list[Path]) -> str:
         for path in paths:

@@ -45,7 +45,7 @@ class ResponseWriter:
 
     def whole(self, out: bytearray) -> Iterator[int]:
         with field(out, RESPONSES_FIELD):
-            yield from self._write_start(out, self.output.texts())
+            yield from self._write_start(out, chain([self.options.input_separator], self.output.texts()))
             yield from self.input_tokens(out)
             if self.options.generated_tokens:
                 for event in self.output.events():

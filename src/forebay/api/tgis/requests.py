@@ -31,7 +31,11 @@ class ResponseOptions:
     """The details that a response is to hold."""
 
     input_text: bool
+    input_separator: str
+    """A whole response has this between the input's text and the output's."""
     input_tokens: bool
+    input_scores: bool
+    """Whether the input's tokens can have scores, which an encoder's cannot."""
     generated_tokens: bool
     logprobs: bool
     ranks: bool
@@ -39,7 +43,7 @@ class ResponseOptions:
     seed: bool
 
 
-def read_response_options(params: Any) -> ResponseOptions:
+def read_response_options(params: Any, has_encoder: bool) -> ResponseOptions:
     response = params.response
     wants_scores = response.token_logprobs or response.token_ranks or response.top_n_tokens
     if wants_scores and not (response.input_tokens or response.generated_tokens):
@@ -48,7 +52,9 @@ def read_response_options(params: Any) -> ResponseOptions:
     _require(response.top_n_tokens <= max_top_n, "top_n_tokens", f"<= {max_top_n}")
     return ResponseOptions(
         input_text=response.input_text,
+        input_separator="\n\n" if response.input_text and has_encoder else "",
         input_tokens=response.input_tokens,
+        input_scores=response.input_tokens and not has_encoder,
         generated_tokens=response.generated_tokens,
         logprobs=response.token_logprobs,
         ranks=response.token_ranks,
@@ -126,7 +132,7 @@ def _read_sampling(message: Any, response: ResponseOptions, options: GrpcOptions
         include_stop_str_in_output=include_stop,
         skip_special_tokens=not options.tgis_output_special_tokens,
         logprobs=alternatives if response.generated_tokens else None,
-        prompt_logprobs=alternatives if response.input_tokens else None,
+        prompt_logprobs=alternatives if response.input_scores else None,
     )
 
 

@@ -81,8 +81,13 @@ class GenerationService:
     async def model_info(self, call: GrpcCall) -> None:
         await call.request(MESSAGES["ModelInfoRequest"])
         call.parsed.close()
-        length = self._service.limits.max_model_len
-        await call.reply(MESSAGES["ModelInfoResponse"](max_sequence_length=length, max_new_tokens=self._max_new_tokens))
+        limits = self._service.limits
+        info = MESSAGES["ModelInfoResponse"](
+            model_kind="ENCODER_DECODER" if limits.has_encoder else "DECODER_ONLY",
+            max_sequence_length=limits.max_model_len,
+            max_new_tokens=self._max_new_tokens,
+        )
+        await call.reply(info)
 
     @asynccontextmanager
     async def _generation(
@@ -115,7 +120,7 @@ class GenerationService:
         if stream and not message.HasField("request"):
             raise InvalidRequest("missing request")
         texts = [part.text for part in inputs]
-        response = read_response_options(message.params)
+        response = read_response_options(message.params, self._service.limits.has_encoder)
         request = to_request(
             message, texts, response, options=self._options, max_new_tokens=self._max_new_tokens, arrived_at=arrived_at
         )

@@ -11,6 +11,11 @@ from forebay.runtime.errors import StartupError
 log = logging.getLogger(__name__)
 DEFAULT = "default"
 TOOL_USE = "tool_use"
+ENCODER_DECODER_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.content }}"
+    "{% if not loop.last %}{{ '\\n\\n' }}{% endif %}{% endfor %}{{ eos_token }}"
+)
+"""Encoder-decoders have no templates, and were tuned on plain texts. One message is the same prompt as its text."""
 # transformers reads the last two only for processors, so they must not outrank the tokenizer's own.
 _JSON_FILES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 

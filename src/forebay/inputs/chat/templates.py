@@ -63,10 +63,12 @@ class ChatTemplates:
         override: Path | None = None,
         content_format: ContentFormat = "auto",
         parsers: Parsers | None = None,
+        fallback: str | None = None,
     ) -> None:
+        """`fallback` is the source of the template to use if the folder has none."""
         self._parsers = parsers or Parsers()
         self._formats: WeakKeyDictionary[CompiledTemplate, TemplateFormats] = WeakKeyDictionary()
-        self._sources = stored_templates(folder)
+        self._sources = stored_templates(folder) or ({DEFAULT: fallback} if fallback else {})
         self._special_tokens = special_tokens
         self._content_format = content_format
         self._overridden = override is not None

@@ -29,8 +29,10 @@ class AdapterPlan:
         needs_language_head = options.prefix_store_path or options.uses_lora or options.draft_model
         if needs_language_head and not isinstance(model.head, LanguageHead):
             raise StartupError("An encoder takes no soft prompts, LoRA adapters or draft model. Leave those flags out.")
+        if options.draft_model and model.encoder:
+            raise StartupError("An encoder-decoder takes no draft model. Leave --draft-model out.")
         self._options = options
-        self._soft_prompts = SoftPromptConfig.of(options, model.shape.hidden)
+        self._soft_prompts = SoftPromptConfig.of(options, model)
         shards = options.tensor_parallel_size
         self._reader = LoraReader(model, options.max_lora_rank, folder, shards) if options.uses_lora else None
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from forebay.config.options import Options
 from forebay.engine.messages import PromptEmbedsRef
@@ -15,9 +16,10 @@ from forebay.memory.accounts import Account
 from forebay.memory.limits import MIB
 from forebay.models.adapters.files import FileReplaced
 from forebay.models.adapters.prefix_store import FIELD, PrefixStore
+from forebay.models.model import Model
 from forebay.runtime.errors import InvalidRequest, Overloaded, Reason, StartupError
 from forebay.runtime.threads import in_thread
-from forebay.serving.request import SoftPrompt
+from forebay.serving.request import SoftPrompt, SoftPromptFile
 from forebay.serving.resources.cache import ENTRY_BYTES, Resource, ResourceCache
 from forebay.serving.supervision.engine_client import EngineClient
 
@@ -31,26 +33,30 @@ class SoftPromptConfig:
     width: int
     capacity: int
     max_tokens: int | None
+    stacks: int = 1
+    """An encoder-decoder has two. Its prefix may have the most tokens for each, in two files or in one."""
 
     @staticmethod
-    def of(options: Options, width: int) -> "SoftPromptConfig | None":
+    def of(options: Options, model: Model) -> "SoftPromptConfig | None":
         if not options.prefix_store_path:
             return None
         root = Path(options.prefix_store_path).absolute()
         if not root.is_dir():
             raise StartupError(f"--prefix-store-path is {root}, which is no folder. Make it, or leave the flag empty.")
-        return SoftPromptConfig(root, width, options.prompt_cache_size_mb * MIB, options.max_prompt_prefix_length)
+        capacity = options.prompt_cache_size_mb * MIB
+        stacks = 2 if model.encoder else 1
+        return SoftPromptConfig(root, model.shape.hidden, capacity, options.max_prompt_prefix_length, stacks)
 
     def size(self, length: int) -> int:
         """Return the bytes that a soft prompt of `length` tokens takes in the cache."""
         return ENTRY_BYTES + 4 * self.width * length * 257 // 256
 
     def max_length(self, context: int) -> int:
-        fitting = (self.capacity - ENTRY_BYTES) * 256 // 257 // (4 * self.width)
+        fitting = (self.capacity - ENTRY_BYTES) * 256 // 257 // (4 * self.width * self.stacks)
         return min(self.max_tokens or (context + 1) // 2, fitting)
 
     def max_stored_bytes(self, context: int) -> int:
-        return max(4 * self.width * self.max_length(context), MIB)
+        return max(4 * self.width * self.stacks * self.max_length(context), MIB)
 
     def loading_bytes(self, context: int) -> int:
         return self.max_stored_bytes(context) + READER_BYTES
@@ -71,18 +77,20 @@ class SoftPrompts:
         self._loading = loading
         self._engine = engine
         self._store = PrefixStore(
-            config.root, config.width, config.max_length(context), config.max_stored_bytes(context)
+            config.root, config.width, config.max_length(context), config.max_stored_bytes(context), config.stacks > 1
         )
         self._find_thread = ThreadPoolExecutor(1, "find-prefix")
         self._read_thread = ThreadPoolExecutor(1, "read-prefix")
 
     async def find(self, id: str) -> SoftPrompt:
-        """Look at the soft prompt's file. Every request does, so a replaced file is noticed at once."""
+        """Look at the soft prompt's files. Every request does, so a replaced file is noticed at once."""
 
         def look() -> SoftPrompt:
-            version = self._store.locate(id)
-            known = self.cache.get(version)
-            return known.metadata if known else SoftPrompt(id, version, *self._store.measure(id, version))
+            versions = self._store.versions(id)
+            known = self.cache.get(versions)
+            if known:
+                return cast(SoftPrompt, known.metadata)
+            return SoftPrompt(id, tuple(SoftPromptFile(each, *self._store.measure(id, each)) for each in versions))
 
         try:
             return await asyncio.wrap_future(self._find_thread.submit(look))
@@ -93,11 +101,11 @@ class SoftPrompts:
     async def pin(self, prompt: SoftPrompt, held: ExitStack) -> PromptEmbedsRef:
         while True:
             with suppress(FileReplaced):
-                resource = Resource(prompt.version, self._config.size(prompt.length), prompt, self._load)
-                return await self.cache.pin(resource, held)
-            queued_length = prompt.length
+                size = self._config.size(prompt.length + prompt.decoder_length)
+                return await self.cache.pin(Resource(prompt.versions, size, prompt, self._load), held)
+            queued_lengths = prompt.length, prompt.decoder_length
             prompt = await self.find(prompt.id)
-            if prompt.length != queued_length:  # The request was measured and queued by that length.
+            if (prompt.length, prompt.decoder_length) != queued_lengths:  # The request was measured by those.
                 raise Overloaded(f"The prefix {prompt.id!r} changed its length while the request waited. Retry it.")
 
     def close(self) -> None:
@@ -106,16 +114,21 @@ class SoftPrompts:
 
     async def _load(self, prompt: SoftPrompt, id: int) -> PromptEmbedsRef:
         began = time.monotonic()
-        read = partial(self._store.read, prompt.id, prompt.version, (prompt.length, prompt.stored_bytes))
-        with await self._loading.reserve(prompt.stored_bytes + READER_BYTES // 2):
+        digests = [await self._upload(prompt.id, file, id) for file in prompt.files]
+        self._notify(time.monotonic() - began)
+        return PromptEmbedsRef(id, prompt.length + prompt.decoder_length, b"".join(digests))
+
+    async def _upload(self, name: str, file: SoftPromptFile, id: int) -> bytes:
+        """Add a file's rows to those that the engine has under this id, and return their digest."""
+        read = partial(self._store.read, name, file.version, (file.length, file.stored_bytes))
+        with await self._loading.reserve(file.stored_bytes + READER_BYTES // 2):
             try:
                 rows, digest = await in_thread(self._read_thread, read)
             except InvalidRequest:
                 self._notify(None)
                 raise
             await self._engine.send_prompt_embeds(id, rows)
-        self._notify(time.monotonic() - began)
-        return PromptEmbedsRef(id, prompt.length, digest)
+        return digest
 
     def _notify(self, seconds: float | None) -> None:
         for observer in self.observers:
