@@ -1,6 +1,7 @@
 """Replicas on two nodes of a real Ray cluster. The tests share the cluster, and run in this order."""
 
 import json
+import os
 import signal
 import socket
 import sys
@@ -9,13 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import pytest
 import yaml
 
+from benchmarks.collector import Collector
 from benchmarks.nodes import two_nodes
 from tests.support.server import ENDLESS, EOS, FORGED, HELLO, PATIENCE, Server, events, refusal, serving, until
+from tests.support.spans import PHASES, PROMPTLY, Trace
 
 FLAGS = "--served-model-name", "tiny", "--memory", "2GiB", "--max-num-seqs", 8, "--max-queued", 1
 KEY = {"Authorization": "Bearer secret"}
@@ -25,8 +29,14 @@ LONG = SHARED | {"stream": True, "return_token_ids": True}
 
 @pytest.fixture(scope="module")
 def nodes():
-    with two_nodes() as nodes:
+    with patch.dict(os.environ, PROMPTLY), two_nodes() as nodes:
         yield nodes
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with Collector() as collector:
+        yield collector
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +48,10 @@ def repository(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def gateway(tiny, nodes, repository):
+def gateway(tiny, nodes, repository, collector):
     flags = "--replicas", 2, "--ray-address", nodes.address, "--model-repository", repository
     flags += "--client-timeout", 3600  # Clients here read nothing for as long as a test takes.
+    flags += "--otlp-traces-endpoint", collector.grpc_url
     with serving(tiny, *FLAGS, *flags, **nodes.environment) as server:
         yield server
 
@@ -58,13 +69,13 @@ def loads(server, total):
     return until(reading)
 
 
-def test_the_shipped_config_file_serves_with_a_key_scales_up_and_moves_a_stream(tiny, nodes, tmp_path):
+def test_the_shipped_config_file_serves_with_a_key_scales_up_and_moves_a_stream(tiny, nodes, collector, tmp_path):
     """This goes through Ray's own command and proxy. It comes first, since the gateway starts Serve with no proxy."""
     config = yaml.safe_load((Path(__file__).parents[2] / "deploy/serve.yaml").read_text())
     with socket.create_server(("127.0.0.1", 0)) as free:
         config["http_options"]["port"] = port = free.getsockname()[1]
     [application] = config["applications"]
-    application["args"]["model"] = str(tiny)
+    application["args"] |= {"model": str(tiny), "otlp_traces_endpoint": collector.grpc_url}
     application["runtime_env"] = {"env_vars": {"FOREBAY_API_KEY": "secret"}}
     eager = {"target_ongoing_requests": 1, "upscale_delay_s": 0, "look_back_period_s": 2, "metrics_interval_s": 0.5}
     application["deployments"][0]["autoscaling_config"] |= eager | {"max_replicas": 2}
@@ -90,6 +101,9 @@ def test_the_shipped_config_file_serves_with_a_key_scales_up_and_moves_a_stream(
         until(has_replica)
         assert http.get("/health").is_success
         assert http.get("/v1/models").status_code == 401
+        trace = Trace(collector)
+        http.post("/v1/completions", json={"prompt": "a"}, headers=KEY | trace.headers)
+        assert trace.tree(5) == ("POST /v1/completions", [("llm_request", PHASES)])
         [first] = nodes.replicas()
         body = LONG | {"prompt": "Once", "seed": 1}
         with ExitStack() as load:
@@ -114,6 +128,14 @@ def test_the_routes_are_a_servers(gateway):
     assert "Deploy them again" in gateway.http.put("/v2/models/writer/limits", json={}).json()["error"]
     refusal(gateway.http.post("/v1/completions", content=bytes(9 << 20)), 413)
     assert gateway.http.post("/v1/completions", content=bytes(5 << 20)).status_code in (400, 413)  # From a replica.
+
+
+def test_a_trace_passes_through_the_gateway(gateway, collector):
+    unsampled, trace = Trace(collector, flags="00"), Trace(collector)
+    for each, tokens in ((unsampled, 13), (trace, 14)):
+        gateway.http.post("/v1/completions", json={"prompt": "a", "max_tokens": tokens}, headers=each.headers)
+    assert trace.tree(5) == ("POST /v1/completions", [("llm_request", PHASES)])
+    assert not any(span.attributes.get("gen_ai.request.max_tokens") == 13 for span in collector.spans)
 
 
 def test_a_typed_turn_boundary_is_text_unless_the_request_opts_out(gateway):

@@ -1,8 +1,10 @@
 """`text-generation-launcher`, and TLS."""
 
 import json
+import os
 import shutil
 import subprocess
+from unittest.mock import patch
 
 import grpc
 import pytest
@@ -79,6 +81,17 @@ def test_each_input_counts_toward_the_limit_and_time_runs_in_the_queue(launched)
     assert list(late) == [pb.GenerationResponse(stop_reason=pb.TIME_LIMIT)]
     assert [list(stream)[-1].generated_token_count for stream in streams] == [20, 20]
     launched.wait_until_idle()
+
+
+def test_the_variables_for_tracing():
+    def options(**variables):
+        with patch.dict(os.environ, variables):
+            otlp = launcher.otlp_options(launcher.parse(["--otlp-endpoint", "http://127.0.0.1:1"]))
+            return otlp.otlp_traces_endpoint, otlp.otlp_service_name, os.environ["OTEL_TRACES_SAMPLER"]
+
+    assert options() == ("http://127.0.0.1:1", "text-generation-inference.router", "always_on")
+    assert options(OTEL_SERVICE_NAME="a", OTEL_TRACES_SAMPLER="always_off")[1:] == ("a", "always_off")
+    assert options(OTEL_SERVICE_NAME="a", OTLP_SERVICE_NAME="b")[1] == "b"
 
 
 def test_the_gpus_variables(monkeypatch):

@@ -18,7 +18,7 @@ from forebay.backends.choice import choose, open_model
 from forebay.cli.listener import ListenConfig
 from forebay.cli.server import open_server
 from forebay.config.options import Options
-from forebay.config.server_options import AccessOptions, GrpcOptions, ProcessOptions, RepositoryOptions
+from forebay.config.server_options import AccessOptions, GrpcOptions, OtlpOptions, ProcessOptions, RepositoryOptions
 from forebay.engine.__main__ import build_engine
 from forebay.engine.grammar import index_vocabulary
 from forebay.engine.messages import Command, EngineReport, Measured, Ready, decoder
@@ -153,14 +153,21 @@ class InProcessServer(ServerClients):
     have `grpc` at a time, since gRPC's asyncio support serves one event loop.
     """
 
-    def __init__(self, folder, *, name=None, real=False, simulated_time=False, grpc=False, keys=(), **options):
+    def __init__(
+        self, folder, *, name=None, real=False, simulated_time=False, grpc=False, keys=(), otlp=None, **options
+    ):
         super().__init__()
         self.log = ""
         self._keys = keys
         self._simulated_time = simulated_time
         self._script = None if real else []
         self._config = ServerConfig(
-            str(folder), name, Options(**OPTIONS | options), RepositoryOptions(), new_engine=self._new_engine
+            str(folder),
+            name,
+            Options(**OPTIONS | options),
+            RepositoryOptions(),
+            otlp or OtlpOptions(),
+            new_engine=self._new_engine,
         )
         self._listen = ListenConfig(
             host="127.0.0.1",

@@ -3,7 +3,7 @@
 import sys
 import time
 from contextlib import AsyncExitStack, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
 from forebay.api.monitoring import routes as monitoring
@@ -15,11 +15,12 @@ from forebay.api.transport.http.json_post import ModelApi
 from forebay.api.transport.http.router import AnyRoute, Router, RouteTable, bind, not_found
 from forebay.api.transport.routes import Probe, Route
 from forebay.config.options import Options, changed, flag
-from forebay.config.server_options import RepositoryOptions
+from forebay.config.server_options import OtlpOptions, RepositoryOptions
 from forebay.memory.limits import KIB, MIB, RepositorySizes
 from forebay.memory.machine import read_budget
 from forebay.runtime import logs
 from forebay.runtime.errors import StartupError
+from forebay.runtime.spans import Tracer
 from forebay.serving.registry import ModelRegistry, open_registry
 from forebay.serving.supervision.engine_client import EngineFactory
 from forebay.serving.supervision.engine_process import EngineProcess
@@ -43,6 +44,7 @@ class ServerConfig:
     name: str | None
     options: Options
     repository: RepositoryOptions
+    otlp: OtlpOptions = field(default_factory=OtlpOptions)
     new_engine: EngineFactory = EngineProcess
 
     def __post_init__(self) -> None:
@@ -95,8 +97,12 @@ def _read_size(text: str | None, flag: str, max_bytes: int) -> int | None:
 
 
 def route_table(config: ServerConfig) -> RouteTable:
-    """Return the routes that `create_router` serves, for a gateway that guards them but has no models to run them."""
-    routes: list[AnyRoute] = [*openai.ROUTES, *monitoring.ROUTES, *page.ROUTES]
+    """Return the routes that `create_router` serves, for a gateway that guards them but has no models to run them.
+
+    The gateway's spans are named after their routes, so that a trace has only one `llm_request`, which is a replica's.
+    """
+    routes: list[AnyRoute] = [replace(route, span_name=None) for route in openai.ROUTES]
+    routes += [*monitoring.ROUTES, *page.ROUTES]
     if not config.repository.model_repository:
         return RouteTable(routes + ABSENT_KSERVE_PROBES)
     from forebay.api.kserve import routes as kserve
@@ -124,7 +130,10 @@ def create_router(
 
 
 class Application:
-    def __init__(self, registry: ModelRegistry, repository_api: "RepositoryApi | None", router: Router) -> None:
+    def __init__(
+        self, registry: ModelRegistry, repository_api: "RepositoryApi | None", router: Router, tracer: Tracer | None
+    ) -> None:
+        self.tracer = tracer
         self.registry = registry
         self.repository_api = repository_api
         self.asgi = router
@@ -140,7 +149,12 @@ class Application:
         if sizes:  # The import comes before the registry measures the runtime's memory.
             from forebay.api.kserve.repository_api import RepositoryApi
         stack = held.enter_context(ExitStack())
-        registry = await open_registry(config.model, config.name, config.options, grpc, sizes, stack, config.new_engine)
+        tracer = config.otlp.open_tracer()
+        if tracer:
+            stack.callback(tracer.close)
+        registry = await open_registry(
+            config.model, config.name, config.options, grpc, sizes, stack, config.new_engine, config.otlp.span_bytes
+        )
         if registry.default:
             held.push_async_callback(registry.default.engine.flush)
         repository_api = None
@@ -148,7 +162,7 @@ class Application:
             repository_api = await held.enter_async_context(RepositoryApi(registry, config.repository, config.options))
         router = create_router(registry, config.options.client_timeout, repository_api, monitoring_only)
         logs.expect_requests()
-        return cls(registry, repository_api, router)
+        return cls(registry, repository_api, router, tracer)
 
     def begin_stopping(self, seconds: float) -> None:
         self.registry.stopping = True

@@ -9,7 +9,14 @@ from forebay import __version__
 from forebay.bench.options import BenchedOptions, BenchOptions
 from forebay.cli import process
 from forebay.config.options import ModelOptions, Options
-from forebay.config.server_options import AccessOptions, ClusterOptions, GrpcOptions, ProcessOptions, RepositoryOptions
+from forebay.config.server_options import (
+    AccessOptions,
+    ClusterOptions,
+    GrpcOptions,
+    OtlpOptions,
+    ProcessOptions,
+    RepositoryOptions,
+)
 
 app = App(
     name="forebay",
@@ -36,6 +43,7 @@ def serve(
     repository: Annotated[RepositoryOptions | None, FLAT] = None,
     access: Annotated[AccessOptions | None, FLAT, UNSPLIT] = None,
     process_options: Annotated[ProcessOptions | None, FLAT] = None,
+    otlp: Annotated[OtlpOptions | None, FLAT] = None,
     cluster: Annotated[ClusterOptions | None, FLAT] = None,
 ) -> None:
     """Serve a language model over OpenAI's and TGIS's APIs, a model repository over Triton's, or both.
@@ -59,7 +67,9 @@ def serve(
     from forebay.cli.listener import ListenConfig
 
     listen_config = ListenConfig(host, port, grpc or GrpcOptions(), access or AccessOptions(), process_options)
-    server_config = ServerConfig(model, served_model_name, options or Options(), repository or RepositoryOptions())
+    server_config = ServerConfig(
+        model, served_model_name, options or Options(), repository or RepositoryOptions(), otlp or OtlpOptions()
+    )
     if cluster and cluster.replicas:
         from forebay.cli import replicas
 
@@ -116,7 +126,11 @@ def batch(
 
 @app.command
 def plan(
-    model: str, *, options: Annotated[Options | None, FLAT] = None, grpc: Annotated[GrpcOptions | None, FLAT] = None
+    model: str,
+    *,
+    options: Annotated[Options | None, FLAT] = None,
+    grpc: Annotated[GrpcOptions | None, FLAT] = None,
+    otlp: Annotated[OtlpOptions | None, FLAT] = None,
 ) -> None:
     """Print how `serve` would divide its memory, without loading the model or downloading its safetensors.
 
@@ -127,7 +141,7 @@ def plan(
     """
     from forebay.cli.planner import run
 
-    run(model, options or Options(), grpc is not None and grpc.grpc_port is not None)
+    run(model, options or Options(), grpc is not None and grpc.grpc_port is not None, otlp.span_bytes if otlp else 0)
 
 
 @app.command

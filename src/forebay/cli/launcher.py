@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from forebay.cli import process
 from forebay.config.options import Options, flag
-from forebay.config.server_options import AccessOptions, GrpcOptions, ProcessOptions, RepositoryOptions
+from forebay.config.server_options import AccessOptions, GrpcOptions, OtlpOptions, ProcessOptions, RepositoryOptions
 from forebay.runtime.errors import StartupError, respell_options
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,8 @@ SETTINGS = {
     "tls_key_path": Setting(Path, None, "its PEM private key"),
     "tls_client_ca_cert_path": Setting(Path, None, "PEM certificates, one of which must have signed each client's"),
     "json_output": Setting(switch, False, "whether each line of the log is a JSON object"),
+    "otlp_endpoint": Setting(str, None, "the collector that gets OpenTelemetry spans"),
+    "otlp_service_name": Setting(str, None, "their service.name; by default OTEL_SERVICE_NAME, or TGIS's own"),
     "prefix_store_path": Setting(str, "", "a folder of soft prompts"),
     "prompt_cache_size_mb": Setting(int, Options.prompt_cache_size_mb, "MiB of soft prompts kept in memory"),
     "max_prompt_prefix_length": Setting(int, None, "by default half the sequence length"),
@@ -74,6 +76,7 @@ OWN_SETTINGS = {
     "allow_host": Setting(str, "", "names to answer to on loopback, with spaces between"),
     "log_requests": Setting(switch, False, "whether each request gets a line in the log"),
     "log_exception_messages": Setting(switch, False, "whether tracebacks keep messages, which may quote prompts"),
+    "otlp_include_prompts": Setting(switch, False, "whether spans hold the start of each prompt, as TGIS's do"),
     "exit_timeout_secs": Setting(float, ProcessOptions.exit_timeout_secs, "seconds that requests get after SIGTERM"),
 }
 # These settings of TGIS are accepted and ignored, each for the reason that it is listed under.
@@ -87,7 +90,6 @@ IGNORED_SETTINGS = {
         *("deployment_framework", "flash_attention", "paged_attention", "pt2_compile"),
         *("master_addr", "master_port", "shard_uds_path", "speculator_name"),
     ],
-    "there is no tracing": ["otlp_endpoint", "otlp_service_name"],
 }
 SHORT_FLAGS = {"port": "-p", "grpc_port": "-g", "cuda_process_memory_fraction": "-c"}
 # Messages name the flags of `forebay serve`, and a user of this command needs TGIS's.
@@ -96,6 +98,7 @@ SPELLINGS = {
     "--max-num-seqs": "--max-batch-size",
     "--tgis-max-new-tokens": "--max-new-tokens",
     "--tensor-parallel-size": "--num-shard",
+    "--otlp-traces-endpoint": "--otlp-endpoint",
     "--tls-cert": "--tls-cert-path",
     "--tls-key": "--tls-key-path",
 }
@@ -200,6 +203,19 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
     )
 
 
+def otlp_options(given: argparse.Namespace) -> OtlpOptions:
+    """TGIS samples every request, whatever its `traceparent` says, and has a service name of its own."""
+    if given.otlp_endpoint:
+        os.environ.setdefault("OTEL_TRACES_SAMPLER", "always_on")
+    return OtlpOptions(
+        otlp_traces_endpoint=given.otlp_endpoint,
+        otlp_service_name=given.otlp_service_name
+        or _variable("otel_service_name")
+        or "text-generation-inference.router",
+        otlp_include_prompts=given.otlp_include_prompts,
+    )
+
+
 def launch() -> None:
     try:
         _serve(parse())
@@ -237,7 +253,7 @@ def _serve(given: argparse.Namespace) -> None:
     from forebay.cli.server import run
 
     run(
-        ServerConfig(given.model_name, None, options, RepositoryOptions()),
+        ServerConfig(given.model_name, None, options, RepositoryOptions(), otlp_options(given)),
         ListenConfig(host, given.port, grpc, access, process_options, monitoring_only=True),
     )
 

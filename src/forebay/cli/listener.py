@@ -27,6 +27,7 @@ from forebay.memory.accounts import Ledger
 from forebay.memory.limits import CONNECTION_BYTES, TLS_CONNECTION_BYTES
 from forebay.runtime import logs
 from forebay.runtime.errors import StartupError
+from forebay.runtime.spans import Tracer
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 1
@@ -56,6 +57,7 @@ class ServedApp(Protocol):
 
     ledger: Ledger
     routes: RouteTable
+    tracer: Tracer | None
 
     @property
     def asgi(self) -> ASGIApp: ...
@@ -103,7 +105,7 @@ class HttpServer(uvicorn.Server):
             max_connections = fit_connections(planned, has_workers=True).http
         super().__init__(
             uvicorn.Config(
-                guard(app.asgi, app.routes, listener.policy, listener.tracker),
+                guard(app.asgi, app.routes, listener.policy, listener.tracker, app.tracer),
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -45,13 +45,13 @@ def declare(name: str, options: Options) -> tuple[ModelFiles, ModelFiles | None,
     return model, draft, backend_config(options, min(read_budget(options.memory), usable_memory()))
 
 
-def run(name: str, options: Options, grpc: bool) -> None:
+def run(name: str, options: Options, grpc: bool, span_bytes: int = 0) -> None:
     model, draft, config = declare(name, options)
     disk_cache = disk_cache_config(options, model.model)
     footprint = _footprint(model, draft, config)
     shape = model.model.shape
     runtime = PROCESS_BYTES + BYTES_PER_VOCABULARY_ENTRY * shape.vocab
-    if grpc:
+    if grpc or span_bytes:  # The exporter of spans imports gRPC too.
         runtime += GRPC_BYTES
     followers = options.tensor_parallel_size - 1
     if footprint.gpu or options.backend == "torch" or followers:
@@ -62,6 +62,7 @@ def run(name: str, options: Options, grpc: bool) -> None:
         options=options,
         adapters=AdapterPlan(options, model.model, None),
         grpc=grpc,
+        span_bytes=span_bytes,
     )
     plan = planner.plan(footprint, runtime)
     print(plan)

@@ -10,8 +10,14 @@ from forebay.memory import heap
 from forebay.runtime import logs
 from forebay.runtime.errors import ForebayError
 
-TGIS_VARIABLES = ("PREFIX_STORE_PATH", "PROMPT_CACHE_SIZE_MB", "MAX_PROMPT_PREFIX_LENGTH")
-"""Every command reads these variables without the FOREBAY_ prefix too, as TGIS does."""
+TGIS_VARIABLES = {
+    "PREFIX_STORE_PATH": "FOREBAY_PREFIX_STORE_PATH",
+    "PROMPT_CACHE_SIZE_MB": "FOREBAY_PROMPT_CACHE_SIZE_MB",
+    "MAX_PROMPT_PREFIX_LENGTH": "FOREBAY_MAX_PROMPT_PREFIX_LENGTH",
+    "OTLP_ENDPOINT": "FOREBAY_OTLP_TRACES_ENDPOINT",
+    "OTLP_SERVICE_NAME": "FOREBAY_OTLP_SERVICE_NAME",
+}
+"""Every command reads these variables of TGIS where its own are not set."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _STDOUT = 1
 
@@ -24,9 +30,9 @@ def run(command: Callable[[], object]) -> None:
         # Compose files and shell scripts pass on an unset variable as an empty one.
         if name.startswith("FOREBAY_") and not value:
             del os.environ[name]
-    for name in TGIS_VARIABLES:
+    for name, own_name in TGIS_VARIABLES.items():
         if os.environ.get(name):
-            os.environ.setdefault(f"FOREBAY_{name}", os.environ[name])
+            os.environ.setdefault(own_name, os.environ[name])
     logs.set_up()
     try:
         command()

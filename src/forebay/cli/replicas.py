@@ -1,7 +1,7 @@
 """`forebay serve --replicas`: this process has the port and is the gateway, and Ray Serve has the replicas."""
 
 import asyncio
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
 
 import uvloop
@@ -17,7 +17,8 @@ from forebay.runtime.errors import StartupError
 
 def run(config: ServerConfig, listen: ListenConfig, cluster: ClusterOptions) -> None:
     async def serve() -> None:
-        await HttpServer(listener, config, Gateway(handle, config)).serve([])
+        with closing(Gateway(handle, config)) as gateway:
+            await HttpServer(listener, config, gateway).serve([])
         await asyncio.to_thread(deployment.close)  # Ray's router complains if its event loop ends first.
 
     if listen.grpc.grpc_port is not None:

@@ -91,7 +91,7 @@ def _prepare_grpc(listener: Listener, placeholder: socket.socket, client_timeout
         server = await start_grpc_server(
             app.registry,
             services,
-            GrpcGuard(listener.policy, listener.tracker),
+            GrpcGuard(listener.policy, listener.tracker, app.tracer),
             address=address,
             credentials=credentials,
             client_timeout=client_timeout,

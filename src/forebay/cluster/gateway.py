@@ -28,6 +28,7 @@ from forebay.cluster.routing import prefix_key
 from forebay.memory.accounts import Ledger
 from forebay.memory.limits import DEFAULT_MAX_BODY, DEFAULT_MAX_TENSOR_BODY, MIB
 from forebay.runtime.errors import Code, ForebayError, Overloaded
+from forebay.runtime.spans import SPAN
 from forebay.serving.client import CLIENT
 from forebay.serving.metrics import merged
 
@@ -54,6 +55,7 @@ class _Collected:
 class Gateway:
     def __init__(self, replicas: DeploymentHandle, config: ServerConfig) -> None:
         self.ledger = Ledger(ACCOUNTS, 0, None)
+        self.tracer = config.otlp.open_tracer()
         self._replicas = replicas
         self._config = config
         self.routes = route_table(config)
@@ -62,6 +64,10 @@ class Gateway:
         self._max_kserve_body = (sizes.request or DEFAULT_MAX_TENSOR_BODY) if sizes else DEFAULT_MAX_BODY
         self._in_flight: set[asyncio.Timeout] = set()
         self._stop_reason = ""
+
+    def close(self) -> None:
+        if self.tracer:
+            self.tracer.close()
 
     def begin_stopping(self, seconds: float) -> None:
         """Does nothing, since the replicas are deleted after the gateway has stopped."""
@@ -169,6 +175,9 @@ class Gateway:
                 held.enter_context(await account.reserve(size, client=client.id))
             body += piece
         headers = [(name, value) for name, value in request.headers.raw if name in FORWARDED_HEADERS]
+        span = SPAN.get()
+        if span:  # A span that is not recording counts too, so that the replica follows the sampler's decision.
+            headers += [(name.encode(), value.encode()) for name, value in span.headers().items()]
         return ForwardedRequest(
             method=request.method,
             path=path,

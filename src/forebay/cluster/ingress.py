@@ -16,7 +16,7 @@ from forebay.api.transport.request_tracker import RequestTracker
 from forebay.cluster.deployment import MAX_REQUESTS, QUIET, replicas, runtime_env
 from forebay.cluster.gateway import Gateway
 from forebay.config.options import Options
-from forebay.config.server_options import AccessOptions, ClusterOptions, ProcessOptions, RepositoryOptions
+from forebay.config.server_options import AccessOptions, ClusterOptions, OtlpOptions, ProcessOptions, RepositoryOptions
 from forebay.runtime.errors import StartupError
 
 T = TypeVar("T")
@@ -30,7 +30,11 @@ class Ingress:
         access = replace(access, api_key=(key,) if key else (), allow_remote_admin=not key)
         policy = AccessPolicy(access, "localhost", loopback=False)
         gateway = Gateway(replicas, config)
-        self._app = guard(gateway.asgi, gateway.routes, policy, RequestTracker())
+        self._gateway = gateway
+        self._app = guard(gateway.asgi, gateway.routes, policy, RequestTracker(), gateway.tracer)
+
+    def __del__(self) -> None:
+        self._gateway.close()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return Router(default=self._app)  # The router answers ASGI's lifespan events.
@@ -49,9 +53,10 @@ def build(args: dict[str, Any]) -> serve.Application:
     repository = take(RepositoryOptions)
     access = take(AccessOptions, "allow_origin", "allow_host", "share_prefix_cache")
     process = take(ProcessOptions, "log_format", "log_exception_messages", "exit_timeout_secs")
+    otlp = take(OtlpOptions)
     if left:
         raise StartupError(f"A Serve config's args cannot have {next(iter(left))!r}. Leave it out.")
-    config = ServerConfig(model, name, options, repository)
+    config = ServerConfig(model, name, options, repository, otlp)
     config.check_replicable()
     ingress = serve.deployment(
         serve.ingress()(Ingress),

@@ -13,6 +13,7 @@ from starlette.types import Message
 from forebay.api.app import Application, ServerConfig
 from forebay.api.transport.http.inside import Headers, ask
 from forebay.api.transport.http.responses import COMMENT
+from forebay.api.transport.http.spans import with_spans
 from forebay.cluster.messages import ForwardedRequest, ResponsePart
 from forebay.config.server_options import ProcessOptions
 from forebay.memory.limits import CONNECTION_BYTES
@@ -30,6 +31,7 @@ class Replica:
         self._id = serve.get_replica_context().replica_id.unique_id
         self._held = AsyncExitStack()
         self._app = await Application.open(config, self._held)
+        self._asgi = with_spans(self._app.asgi, self._app.routes, self._app.tracer)
         main = self._app.registry.default
         if main:
             main.engine.on_shutdown.append(_exit_replica)
@@ -69,7 +71,7 @@ class Replica:
         CLIENT.set(call.client)
         try:
             with await self._app.registry.ledger["connections"].reserve(CONNECTION_BYTES):
-                await ask(self._app.asgi, call.method, call.path, call.query, call.headers, call.body, outbox.send)
+                await ask(self._asgi, call.method, call.path, call.query, call.headers, call.body, outbox.send)
         except Exception:
             log.exception("A request failed.")
         finally:

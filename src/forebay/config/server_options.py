@@ -11,6 +11,13 @@ from msgspec import Meta
 from forebay.config.options import OptionGroup, Size, changed, flag
 from forebay.runtime import logs
 from forebay.runtime.errors import StartupError
+from forebay.runtime.spans import Tracer
+
+SPAN_QUEUE_SIZE = 2048
+SPAN_BATCH_SIZE = 128
+"""The exporter competes with the event loop for the interpreter while it encodes a batch, so ours are small."""
+SPAN_BYTES = 16 << 10
+"""A request's span takes 14 KiB with every attribute and its `tracestate` at their longest. Most take far less."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +98,58 @@ class ProcessOptions(OptionGroup):
         logs.choose(self.log_format, self.log_exception_messages)
         for name in ("FOREBAY_API_KEY", "FOREBAY_ADMIN_KEY"):  # A model's code must not see the keys.
             os.environ.pop(name, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtlpOptions(OptionGroup):
+    otlp_traces_endpoint: str | None = None
+    """Send OpenTelemetry spans to this collector, such as http://localhost:4317. OTEL_ variables set the rest."""
+    otlp_service_name: str | None = None
+    """The spans' service.name. The default is OTEL_SERVICE_NAME, or forebay."""
+    otlp_include_prompts: bool = False
+    """Put the start of each prompt in its span, and errors' messages, which may quote prompts."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        endpoint = self.otlp_traces_endpoint
+        if endpoint and not re.fullmatch(r"((https?|grpcs?)://)?[\w.:@%\[\]-]+(/[^/\s]\S*|/)?", endpoint, re.ASCII):
+            raise StartupError("--otlp-traces-endpoint is no address. Give one such as http://localhost:4317.")
+
+    @property
+    def queue_size(self) -> int:
+        """The most spans that wait for export."""
+        return _read_count("OTEL_BSP_MAX_QUEUE_SIZE", SPAN_QUEUE_SIZE)
+
+    @property
+    def batch_size(self) -> int:
+        """The most spans in one export."""
+        return min(_read_count("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", SPAN_BATCH_SIZE), self.queue_size)
+
+    @property
+    def span_bytes(self) -> int:
+        """The memory for a full queue, and for a batch with its encoding."""
+        return SPAN_BYTES * (self.queue_size + 2 * self.batch_size) if self.otlp_traces_endpoint else 0
+
+    def open_tracer(self) -> Tracer | None:
+        """Return None if there is no endpoint. OpenTelemetry is then not imported."""
+        if not self.otlp_traces_endpoint:
+            return None
+        from forebay.runtime.otlp import OtlpTracer
+
+        return OtlpTracer(
+            self.otlp_traces_endpoint,
+            service_name=self.otlp_service_name,
+            includes_prompts=self.otlp_include_prompts,
+            queue_size=self.queue_size,
+            batch_size=self.batch_size,
+        )
+
+
+def _read_count(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "").strip() or str(default)
+    if not re.fullmatch(r"[1-9]\d{0,8}", text, re.ASCII):
+        raise StartupError(f"{variable} is {text!r}. Give a whole number from 1.")
+    return int(text)
 
 
 @dataclass(frozen=True, kw_only=True)

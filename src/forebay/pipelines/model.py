@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from forebay.pipelines.scheduling.queue import QueuePolicy, RequestQueue
 from forebay.pipelines.scheduling.resources import Demand, ResourceClient, ResourcePools
 from forebay.pipelines.signature import Signature
 from forebay.pipelines.stats import ModelStats
+from forebay.pipelines.tensors import ErrorInfo
 from forebay.runtime.errors import ForebayError
 from forebay.runtime.pins import Pins
 
@@ -89,6 +91,8 @@ class RepositoryModel(ABC):
 
     LIMITS: ClassVar[tuple[str, ...]] = COMMON_LIMITS
     """The fields of `QueueLimits` that this kind of model has."""
+    HAS_COMPUTE_SPAN: ClassVar[bool] = True
+    """Whether a request's time after the queue is one span. Otherwise the model makes finer spans itself."""
 
     def __init__(self, source: ModelSource, context: RepositoryContext) -> None:
         self.source = source
@@ -151,17 +155,21 @@ class RepositoryModel(ABC):
 
     def submit(self, request: InferRequest) -> None:
         """Queue a request, or raise. An accepted request always finishes, and the model stays loaded until it has."""
+        request.span_name = self.name
         try:
             request.batch_size = self.signature.check_request(request.inputs, request.requested_outputs)
             self.queue.add(request, self._cached_policy(request.priority, request.timeout))
         except ForebayError as error:
             self.stats.record_failure(error.code)
+            self._end_span(request, ErrorInfo.of(error))
             raise
         request.requested_outputs = request.requested_outputs or list(self.signature.outputs)
         if request.origin is not Origin.STEP:
             request.output_account = self.tensor_account
         self.pins.pin()
         request.on_finish += [self.stats.record_request, self.pins.unpin]
+        if request.parent_span:
+            request.on_finish.append(lambda finished: self._end_span(finished, finished.error))
 
     def apply_limit_overrides(self) -> None:
         self.limits = QueueLimits(**self._configured_limits | self.source.limit_overrides)
@@ -190,6 +198,26 @@ class RepositoryModel(ABC):
     @abstractmethod
     def _queue_policy(self, priority: int, timeout: float) -> QueuePolicy:
         """Return the policy for a request that has this priority and timeout."""
+
+    def _end_span(self, request: InferRequest, error: ErrorInfo | None) -> None:
+        span = request.span
+        if not span:
+            return
+        ended_at = time.monotonic()
+        started_at = request.started_ns / 1e9 or ended_at
+        span.child("queue", request.arrived_ns / 1e9).end(started_at)
+        if request.started_ns and self.HAS_COMPUTE_SPAN:
+            span.child("compute", started_at).end(ended_at)
+        span.set(
+            {
+                "triton.model_name": self.name,
+                "triton.model_version": self.version,
+                "triton.request_id": request.id or None,
+            }
+        )
+        if error:
+            span.fail(error.code, error.message)
+        span.end(ended_at)
 
     def _run_dispatch(self) -> None:
         self._dispatch_due = False

@@ -11,6 +11,7 @@ from typing import Protocol, Self
 from forebay.memory.accounts import Account
 from forebay.pipelines.tensors import ErrorInfo, Parameters, Tensors, charge_all
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest
+from forebay.runtime.spans import Span, current_span
 from forebay.serving.client import CLIENT
 from forebay.serving.supervision.replay import REPLAY_LOG
 
@@ -85,6 +86,10 @@ class InferRequest:
         self.batch_size = 1
         self.client = CLIENT.get()
         self.replay_log = REPLAY_LOG.get()
+        self.parent_span = current_span()
+        self.span_name = ""
+        """The model that is given the request sets this."""
+        self._span: Span | None = None
 
         self.window = DEFAULT_WINDOW
         """How many responses a decoupled model may be ahead of the reader."""
@@ -104,6 +109,13 @@ class InferRequest:
         self.on_finish: list[Callable[[InferRequest], object]] = []
         self._unread: deque[InferResponse] = deque()
         self._responded: asyncio.Future[None] | None = None
+
+    @property
+    def span(self) -> Span | None:
+        """The request's own span. It is made on first use, so that a queued request takes no memory for one."""
+        if self.parent_span and not self._span:
+            self._span = self.parent_span.child(self.span_name, self.arrived_ns / 1e9)
+        return self._span
 
     def __enter__(self) -> Self:
         return self

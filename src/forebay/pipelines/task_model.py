@@ -13,6 +13,7 @@ from forebay.pipelines.scheduling.queue import QueuePolicy
 from forebay.pipelines.scheduling.resources import ResourceLease
 from forebay.pipelines.tensors import ErrorInfo
 from forebay.runtime.errors import UNEXPECTED, Code, ForebayError
+from forebay.runtime.spans import SPAN
 from forebay.serving.client import CLIENT
 from forebay.serving.supervision.replay import REPLAY_LOG
 
@@ -23,6 +24,7 @@ DEFAULT_PRIORITY = 100
 class TaskModel(RepositoryModel):
     """Requests wait in the queue in the form in which they came, until the model has room for one more."""
 
+    HAS_COMPUTE_SPAN = False
     WAITS_FOR_MODELS: ClassVar[bool]
     """Whether its requests spend their time waiting for other models. If so, they lend their resources meanwhile."""
 
@@ -100,6 +102,7 @@ class TaskModel(RepositoryModel):
     async def _run(self, request: InferRequest) -> InferResponse:
         REPLAY_LOG.set(request.replay_log)  # The task has the context of whatever woke the queue.
         CLIENT.set(request.client)
+        SPAN.set(request.span)
         try:
             return await self._serve(request)
         except ForebayError as error:

@@ -13,6 +13,7 @@ from forebay.engine.messages import Ids
 from forebay.memory.accounts import Charge, Ledger
 from forebay.memory.plan import MemoryPlan
 from forebay.runtime.errors import InvalidRequest, Overloaded, Reason, TooLarge
+from forebay.runtime.spans import current_span
 from forebay.serving.client import CLIENT
 from forebay.serving.dispatcher import Dispatcher
 from forebay.serving.generation import Generation
@@ -26,6 +27,8 @@ from forebay.serving.resources.adapters import Adapters
 from forebay.serving.resources.grammars import Grammars
 from forebay.serving.resources.loras import NamedLora, lora_is_off
 from forebay.serving.resources.soft_prompts import store_is_off
+from forebay.serving.sampling import sampling_params
+from forebay.serving.spans import describe_request, follow_generation
 from forebay.serving.supervision.engine_client import EngineClient
 from forebay.serving.supervision.replay import REPLAY_LOG
 
@@ -81,6 +84,9 @@ class ModelService:
         when it is read, so the caller can release its decoded body before it waits for the engine.
         """
         if isinstance(request, ModelRequest):
+            span = current_span()
+            if span:
+                describe_request(span, request, self.name)
             if request.when_full == "refuse":
                 self._refuse_early(request)
             request = await self.prepare(request)
@@ -201,6 +207,9 @@ class ModelService:
         self._requests_by_client[generation.client.id] += 1
         generation.while_open.enter_context(charge)
         generation.while_open.callback(self._forget_request, generation.client.id)
+        span = current_span()
+        if span:
+            follow_generation(span, generation, sampling_params(request.sampling, self.limits.defaults))
         return generation
 
     def _forget_request(self, client: int) -> None:

@@ -15,6 +15,7 @@ from forebay.api.transport.http.connections import OVERFLOW_SLOTS
 from forebay.api.transport.http.responses import json_parts, send_events, send_json
 from forebay.pipelines.request import InferRequest, InferResponse
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest
+from forebay.runtime.spans import record_error
 
 
 class InferenceHandlers:
@@ -56,6 +57,7 @@ class InferenceHandlers:
                 async for response in responses:
                     yield json_parts(generate_answer(inference, response))
             except ForebayError as error:
+                record_error(error.code, str(error))
                 yield json_parts({"error": str(error)})
 
         with self._begin(request) as inference:

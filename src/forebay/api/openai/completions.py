@@ -14,6 +14,7 @@ from forebay.api.transport.http.json_post import Answer, StreamableAnswer
 from forebay.api.transport.http.responses import Encoded, Items, Text, encode, json_parts
 from forebay.api.transport.routes import Json
 from forebay.runtime.errors import ForebayError
+from forebay.runtime.spans import annotate, record_error
 from forebay.serving.generation import Generation
 from forebay.serving.output import SequenceOutput, TokenEvent
 from forebay.serving.service import ModelService
@@ -58,7 +59,9 @@ class ChoicesAnswer(StreamableAnswer):
         self._stream_options = body.stream_options or StreamOptions()
         self._prompt_logprobs = body.prompt_logprobs
         self._with_token_ids = body.return_token_ids
-        self._head = {"id": f"{self.id_prefix}-{generation.id}", "created": generation.created, "model": model}
+        id = f"{self.id_prefix}-{generation.id}"
+        annotate({"gen_ai.request.id": id})
+        self._head = {"id": id, "created": generation.created, "model": model}
 
     @abstractmethod
     def _content(self, output: SequenceOutput, event: TokenEvent | None) -> Json:
@@ -108,6 +111,7 @@ class ChoicesAnswer(StreamableAnswer):
             if options.include_usage:
                 yield [encode(chunk([]))]
         except ForebayError as error:
+            record_error(error.code, str(error))
             yield [encode(error_body(error))]
         yield [b"[DONE]"]
 

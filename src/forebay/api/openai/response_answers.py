@@ -11,6 +11,7 @@ from forebay.api.transport.http.responses import PIECE, Encoded, NamedEvent, Tex
 from forebay.api.transport.routes import Json
 from forebay.outputs.parser import BlockEvent, ContentBlock
 from forebay.runtime.errors import ForebayError, InvalidRequest
+from forebay.runtime.spans import record_error
 from forebay.serving.generation import Generation
 from forebay.serving.service import ModelService
 
@@ -76,6 +77,7 @@ class ResponseAnswer(StreamableAnswer):
                     for name, fields in self._translate(change):
                         yield numbered(name, fields)
         except ForebayError as error:
+            record_error(error.code, str(error))
             code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
             failed = self._response("failed", error={"code": code, "message": str(error)})
             yield numbered("failed", {"response": failed})

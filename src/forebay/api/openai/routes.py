@@ -106,6 +106,8 @@ def _model_card(service: ModelService) -> Json:
     }
 
 
+LLM_REQUEST = "llm_request"
+"""vLLM gives a request's span this name."""
 ROUTES: list[HttpRoute[ModelApi]] = [
     json_post(
         "/v1/chat/completions",
@@ -119,6 +121,7 @@ ROUTES: list[HttpRoute[ModelApi]] = [
             media_types=(EVENT_STREAM,),
             example={"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8},
         ),
+        span_name=LLM_REQUEST,
     ),
     json_post(
         "/v1/completions",
@@ -132,6 +135,7 @@ ROUTES: list[HttpRoute[ModelApi]] = [
             media_types=(EVENT_STREAM,),
             example={"prompt": "Once upon a time"},
         ),
+        span_name=LLM_REQUEST,
     ),
     json_post(
         "/v1/responses",
@@ -145,6 +149,7 @@ ROUTES: list[HttpRoute[ModelApi]] = [
             media_types=(EVENT_STREAM,),
             example={"input": "Hello", "max_output_tokens": 8},
         ),
+        span_name=LLM_REQUEST,
     ),
     json_post(
         "/v1/embeddings",
@@ -152,6 +157,7 @@ ROUTES: list[HttpRoute[ModelApi]] = [
         AccessLevel.WORK,
         OPENAI,
         Operation("Embed texts", schemas.EmbeddingList, Embed, example={"input": "Hello"}),
+        span_name=LLM_REQUEST,
     ),
     json_post(
         "/v1/load_lora_adapter",

@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from itertools import chain
 
 from forebay.api.tgis import MESSAGES, SERVICE
@@ -10,11 +11,13 @@ from forebay.api.tgis.answers import ResponseWriter, TokenizedText, stop_reason
 from forebay.api.tgis.errors import TGIS
 from forebay.api.tgis.metrics import TgisMetrics
 from forebay.api.tgis.requests import read_response_options, to_request
+from forebay.api.tgis.spans import describe_answer, describe_call
 from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.grpc.calls import GrpcCall, GrpcMethod, GrpcRoute, grpc_route
 from forebay.config.server_options import GrpcOptions
 from forebay.engine.messages import Ids
 from forebay.runtime.errors import ForebayError, InvalidRequest, TooLarge
+from forebay.runtime.spans import current_span
 from forebay.serving.generation import Generation
 from forebay.serving.service import ModelService
 
@@ -32,11 +35,12 @@ class GenerationService:
         self._max_new_tokens = max(1, min(options.tgis_max_new_tokens, service.limits.max_model_len - 1))
 
     def routes(self) -> list[GrpcRoute]:
+        route = partial(grpc_route, SERVICE.full_name, access=AccessLevel.WORK)
         return [
-            grpc_route(SERVICE.full_name, "Generate", GrpcMethod(self.generate), AccessLevel.WORK, TGIS),
-            grpc_route(SERVICE.full_name, "GenerateStream", GrpcMethod(self.generate_stream), AccessLevel.WORK, TGIS),
-            grpc_route(SERVICE.full_name, "Tokenize", GrpcMethod(self.tokenize), AccessLevel.WORK),
-            grpc_route(SERVICE.full_name, "ModelInfo", GrpcMethod(self.model_info), AccessLevel.WORK),
+            route("Generate", GrpcMethod(self.generate), protocol=TGIS, span_name="generate"),
+            route("GenerateStream", GrpcMethod(self.generate_stream), protocol=TGIS, span_name="generate_stream"),
+            route("Tokenize", GrpcMethod(self.tokenize)),
+            route("ModelInfo", GrpcMethod(self.model_info)),
         ]
 
     async def generate(self, call: GrpcCall) -> None:
@@ -103,6 +107,9 @@ class GenerationService:
         except ForebayError as error:
             self._metrics.on_failure(error)
             raise
+        span = current_span()
+        if span and writers:
+            describe_answer(span, writers[-1].output, arrived_at)
         seconds = time.monotonic() - arrived_at
         for writer in writers:
             self._metrics.on_answer(writer.output, stop_reason(writer.output), _kind(stream, len(writers)), seconds)
@@ -120,6 +127,9 @@ class GenerationService:
         if stream and not message.HasField("request"):
             raise InvalidRequest("missing request")
         texts = [part.text for part in inputs]
+        span = current_span()
+        if span:
+            describe_call(span, dict(call.context.invocation_metadata() or ()), texts, message.prefix_id)
         response = read_response_options(message.params, self._service.limits.has_encoder)
         request = to_request(
             message, texts, response, options=self._options, max_new_tokens=self._max_new_tokens, arrived_at=arrived_at

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from forebay.runtime.errors import Code, ForebayError
+from forebay.runtime.spans import annotate
 
 log = logging.getLogger("forebay.requests")
 ID_HEADER = "x-request-id"
@@ -38,6 +39,7 @@ class RequestTracker:
         """Give the current request the id that its client sent, or a new one if that is not valid."""
         request_id = given if _VALID_ID.fullmatch(given) else new_request_id()
         self._ids[_current_task()] = request_id
+        annotate({"request_id": request_id})
         return request_id
 
     def add_id_to_record(self, record: logging.LogRecord) -> bool:

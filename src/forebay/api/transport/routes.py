@@ -73,3 +73,10 @@ class Route(Generic[H, P]):
     operation: Operation | None = None
     """A route without one is left out of the OpenAPI document."""
     probe: Probe | None = None
+    span_name: str | None = None
+    """The name of a request's OpenTelemetry span, if it is not to be named after the route."""
+
+    @property
+    def has_span(self) -> bool:
+        """Probes, metrics and the page are polled all the time, and their spans would drown the others."""
+        return self.access in (AccessLevel.WORK, AccessLevel.CHANGE)

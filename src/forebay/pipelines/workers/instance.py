@@ -277,6 +277,8 @@ class Instance:
         work = call.work
         request = InferRequest(work.inputs, work.requested_outputs, work.id, work.parameters, Origin.CALL)
         request.client = on_behalf_of(parent.client for parent in self.requests.values())
+        # A call does not say which request of a batch it is for, and must not appear in another request's trace.
+        request.parent_span = next(iter(self.requests.values())).span if len(self.requests) == 1 else None
         request.depth = max((parent.depth for parent in self.requests.values()), default=0)
         model.submit(request)
         charge_all(work.inputs, model.input_account)

@@ -183,6 +183,11 @@ GRPC = Protocol(name="gRPC", error_body=str)
 
 
 def grpc_route(
-    service: str, name: str, method: GrpcMethod, access: AccessLevel, protocol: Protocol = GRPC
+    service: str,
+    name: str,
+    method: GrpcMethod,
+    access: AccessLevel,
+    protocol: Protocol = GRPC,
+    span_name: str | None = None,
 ) -> GrpcRoute:
-    return Route("POST", f"/{service}/{name}", method, access, protocol)
+    return Route("POST", f"/{service}/{name}", method, access, protocol, span_name=span_name)

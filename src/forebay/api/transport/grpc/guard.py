@@ -15,6 +15,7 @@ from forebay.api.transport.grpc.calls import GrpcRoute
 from forebay.api.transport.grpc.hang_up import split_peer
 from forebay.api.transport.request_tracker import ID_HEADER, RequestTracker
 from forebay.runtime.errors import UNEXPECTED, Code, ForebayError
+from forebay.runtime.spans import Tracer, annotate, record_error, serving
 from forebay.serving.client import CLIENT
 
 log = logging.getLogger(__name__)
@@ -49,13 +50,22 @@ STATUSES = {
 class GrpcGuard:
     policy: AccessPolicy
     tracker: RequestTracker
+    tracer: Tracer | None = None
 
     def wrap(self, route: GrpcRoute, serve: Serve) -> Callable[[object, Any], Awaitable[bytes | None]]:
-        """Return the function that gRPC calls for a route. It gives each call an id and a line in the log."""
+        """Return the function that gRPC calls for a route. It gives each call an id, a log line and a span."""
 
         async def handle(_: object, context: Any) -> bytes | None:
-            started_at = time.monotonic()
             metadata = dict(context.invocation_metadata() or ())
+            if not (self.tracer and route.has_span):
+                return await answer(metadata, context)
+            method = route.path.removeprefix("/")
+            with serving(self.tracer.request_span(route.span_name or method, metadata)):
+                annotate({"rpc.system.name": "grpc", "rpc.method": method})
+                return await answer(metadata, context)
+
+        async def answer(metadata: dict[str, str], context: Any) -> bytes | None:
+            started_at = time.monotonic()
             request_id = self.tracker.assign_id(metadata.get(ID_HEADER, ""))
             status = "CANCELLED"
             try:
@@ -66,6 +76,7 @@ class GrpcGuard:
                     context.set_trailing_metadata([(ID_HEADER, request_id)])
                 return reply
             finally:
+                annotate({"rpc.response.status_code": status})
                 self.tracker.log_request("gRPC", route.path, status, started_at)
 
         return handle
@@ -76,6 +87,7 @@ class GrpcGuard:
             self._check(route, authorization, context)
             return await serve(context)
         except ForebayError as error:
+            record_error(error.code, str(error))
             cut_short = error.code is Code.ENGINE_FAILURE and self.tracker.stopping
             context.set_code(STATUSES[Code.UNAVAILABLE if cut_short else error.code])
             context.set_details(route.protocol.error_body(error))
@@ -84,9 +96,10 @@ class GrpcGuard:
             traceback.clear_frames(error.__traceback__)
             raise
         except grpc.aio.BaseError:  # The client has gone.
-            pass
+            record_error(Code.CANCELLED)
         except Exception:
             log.exception("A call failed.")
+            record_error(Code.INTERNAL)
             context.set_code(grpc.StatusCode.INTERNAL)
             context.set_details(UNEXPECTED)
         return None

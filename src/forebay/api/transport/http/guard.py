@@ -13,9 +13,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forebay.api.transport.access import AccessLevel, AccessPolicy
 from forebay.api.transport.http.router import RouteTable, error_response, route_path
+from forebay.api.transport.http.spans import with_spans
 from forebay.api.transport.request_tracker import ID_HEADER, RequestTracker
 from forebay.api.transport.routes import Probe
 from forebay.runtime.errors import ForebayError
+from forebay.runtime.spans import Tracer
 from forebay.serving.client import CLIENT
 
 LINGER_SECONDS = 2
@@ -24,7 +26,9 @@ CLIENT_CLOSED_REQUEST = 499
 EXPOSED_HEADERS = ID_HEADER, "retry-after", "inference-header-content-length"
 
 
-def guard(app: ASGIApp, routes: RouteTable, policy: AccessPolicy, tracker: RequestTracker) -> ASGIApp:
+def guard(
+    app: ASGIApp, routes: RouteTable, policy: AccessPolicy, tracker: RequestTracker, tracer: Tracer | None = None
+) -> ASGIApp:
     app = _AccessCheck(app, routes, policy, tracker)
     if policy.origins:
         # CORS comes first, since a preflight has no key and a page must be able to read a refusal.
@@ -36,7 +40,7 @@ def guard(app: ASGIApp, routes: RouteTable, policy: AccessPolicy, tracker: Reque
             allow_private_network=True,
             expose_headers=EXPOSED_HEADERS,
         )
-    return _RequestLog(app, tracker)
+    return with_spans(_RequestLog(app, tracker), routes, tracer)
 
 
 @dataclass

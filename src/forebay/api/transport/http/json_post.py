@@ -55,7 +55,12 @@ class ModelApi:
 
 
 def json_post(
-    path: str, translate: Translate, access: AccessLevel, protocol: HttpProtocol, operation: Operation
+    path: str,
+    translate: Translate,
+    access: AccessLevel,
+    protocol: HttpProtocol,
+    operation: Operation,
+    span_name: str | None = None,
 ) -> HttpRoute[ModelApi]:
     """Make a route whose body has the type `operation.body`, with a `model` and a `refuse_unimplemented` method.
 
@@ -74,7 +79,7 @@ def json_post(
         with ExitStack() as held:
             await _send_answer(await read_and_translate(api, request, held), held, send)
 
-    return Route("POST", path, handle, access=access, protocol=protocol, operation=operation)
+    return Route("POST", path, handle, access=access, protocol=protocol, operation=operation, span_name=span_name)
 
 
 async def _send_answer(answer: Answer | Json | str, held: ExitStack, send: Send) -> None:

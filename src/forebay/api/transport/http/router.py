@@ -17,6 +17,7 @@ from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.http.responses import json_response
 from forebay.api.transport.routes import HttpProtocol, Route
 from forebay.runtime.errors import UNEXPECTED, Code, ForebayError, InvalidRequest
+from forebay.runtime.spans import record_error
 
 log = logging.getLogger(__name__)
 S = TypeVar("S")
@@ -55,6 +56,7 @@ ERROR_HEADERS = {
 
 
 def error_response(protocol: HttpProtocol, error: ForebayError) -> Response:
+    record_error(error.code, str(error))
     return json_response(protocol.error_body(error), STATUSES[error.code], ERROR_HEADERS.get(error.code))
 
 
