@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.shapes import SHAPES
@@ -15,12 +16,13 @@ from forebay.backends.protocol import SamplingParams
 from forebay.backends.torch.devices import Device, check_gpu_count
 from forebay.config.options import Options, Placement
 from forebay.engine.loop import Engine
-from forebay.engine.messages import AddPromptEmbeds, Ids, LoraRef, PromptEmbedsRef
+from forebay.engine.messages import AddPromptEmbeds, EncoderInput, Ids, LoraRef, PromptEmbedsRef
 from forebay.models.sharding import Shard
 from forebay.runtime.errors import StartupError
 from tests.models import test_quantized_models as quantized
 from tests.support.checkpoints import DELTA_NET, FAMILIES, MAMBA, save_random
 from tests.support.devices import loader_for
+from tests.support.encoder_decoders import save_encoder_decoder
 from tests.support.engines import answer, complete, generate
 from tests.support.loras import add_lora, save_lora
 from tests.support.mixtures import MIXTURES
@@ -34,6 +36,7 @@ KEY_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 MODELS = {
     "biases": ("llama", HEADS | {"attention_bias": True, "mlp_bias": True}),
     "fused and transposed": ("gpt2", {"n_embd": 60, "n_head": 4}),
+    "ALiBi and interleaved heads": ("bloom", {"num_attention_heads": 4}),
     "shared KV and embeddings by layer": ("gemma4_text", FAMILIES["gemma4"][1] | HEADS),
     "experts and sinks": ("gpt_oss", MIXTURES["gpt_oss"][1] | HEADS),
     "delta net and a gated shared expert": (
@@ -54,13 +57,17 @@ def answers(backend, lora=False):
     rows = np.random.default_rng(1).standard_normal((4, backend.shape.hidden), np.float32)
     engine.apply(AddPromptEmbeds(1, len(rows), rows.tobytes()))
     sampled = SamplingParams(seed=2**64 - 1, top_p=0.9, repetition_penalty=1.2, logit_bias={5: 1.5})
-    scored = None if backend.costs.encoder_passes else 2
     requests = [
-        generate(0, Ids(PROMPT), 3, SamplingParams(temperature=0), logprobs=5, prompt_logprobs=scored),
+        generate(0, Ids(PROMPT), 3, SamplingParams(temperature=0), logprobs=5, prompt_logprobs=2),
         generate(1, Ids(PROMPT[:9]), 3, sampled, logprobs=5, embeddings=PromptEmbedsRef(1, len(rows), b"rows")),
         generate(2, Ids(PROMPT[:9]), 3, sampled, logprobs=5),
         generate(3, Ids(PROMPT[:9]), 3, sampled, logprobs=5, adapter=LoraRef(2, b"lora") if lora else None),
     ]
+    if backend.costs.encoder_passes:  # The prompts and the soft prompt are then the encoder's.
+        requests = [
+            replace(each, prompt=Ids([0, 7]), embeddings=None, encoder=EncoderInput(each.prompt, each.embeddings))
+            for each in requests
+        ]
     updates = complete(engine, requests)
     found = [answer(updates[request.id], request) for request in requests]
     assert all(each["finish"] == "length" for each in found)
@@ -74,13 +81,13 @@ def weight_bytes(backend):
     return sum(leaf.untyped_storage().nbytes() for leaf in leaves if torch.is_tensor(leaf))
 
 
-def check(folder, counts, adapter=None, base=None, **options):
+def check(folder, counts, adapter=None, **options):
     results = {}
     for ranks in (1, *counts):
         with open_ranks(folder, ranks, **options) as (backend, shards):
             if adapter:
-                add_lora(backend, 7, base or folder, adapter, ranks)
-                add_lora(backend, 2, base or folder, adapter, ranks)
+                add_lora(backend, 7, folder, adapter, ranks)
+                add_lora(backend, 2, folder, adapter, ranks)
                 backend.drop_lora(7)
             results[ranks] = answers(backend, bool(adapter)), max(map(weight_bytes, shards))
     expected, whole = results.pop(1)
@@ -96,6 +103,12 @@ def test_the_same_bits_from_slices(tmp_path, name):
     attention = ["q_proj", "o_proj"]
     targets = {"gpt_oss": attention, "granitemoehybrid": attention, "qwen3_next": ["in_proj_qkvz", "out_proj"]}
     check(tmp_path, [2, 4], save_lora(tmp_path, tmp_path / "lora", target_modules=targets.get(family, "all-linear")))
+
+
+@pytest.mark.parametrize(("name", "counts"), [("flan-t5", [2, 4]), ("bart", [2])])
+def test_encoder_decoders(tmp_path, name, counts):
+    save_encoder_decoder(tmp_path, name)
+    check(tmp_path, counts, save_lora(tmp_path, tmp_path / "lora"))
 
 
 def test_weights_that_are_quantized_while_loading(tmp_path):

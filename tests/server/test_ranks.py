@@ -1,17 +1,20 @@
-"""A server with two ranks in real processes, which are killed and stopped. The tests share it, and the last ends it."""
+"""A server with two ranks in real processes, which are killed and stopped. One test ends the server that they share."""
 
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.server.test_devices import STAND_IN
 from tests.support.in_process import InProcessServer
 from tests.support.loras import save_lora
-from tests.support.server import ended, events, serving, until
+from tests.support.server import ended, events, forebay, serving, until
 
 RESTARTS = "forebay:engine_restarts_total"
 STREAMS = 16
 TOKENS = 12
+WITH_STAND_IN = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +86,19 @@ def test_no_rank_outlives_the_server_even_if_it_is_stopped(sharded):
         process.suspend()
     sharded.process.kill()
     until(lambda: all(map(ended, processes)))
+
+
+def test_on_stand_in_gpus_the_fuller_one_bounds_the_pool_and_a_draft_is_cut_too(tiny, expected):
+    flags = ["--tensor-parallel-size", 2, "--device", "cuda:4", "--batch-invariant", "--draft-model", tiny]
+    flags += ["--max-model-len", 256, "--max-num-seqs", 2, "--memory", "16GiB"]
+    with serving(tiny, *flags, PYTHONPATH=WITH_STAND_IN) as server:
+        assert "Stand-in 5 of each of the 2 ranks" in server.log
+        found = server.ids(max_tokens=TOKENS, ignore_eos=True, seed=0, temperature=1)
+        assert found == [token for event in expected[0] for token in event["token_ids"]]
+
+
+def test_a_follower_that_cannot_start_says_why(tiny):
+    flags = ["--tensor-parallel-size", 2, "--device", "cuda:6", "--max-model-len", 256, "--memory", "16GiB"]
+    status, _, log = forebay("serve", tiny, "--port", 0, *flags, PYTHONPATH=WITH_STAND_IN)
+    assert status == 1 and "Rank 1 cannot start. It has another kind, but rank 0 has the usual kind" in log
+    assert "Traceback" not in log

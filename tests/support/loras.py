@@ -11,7 +11,8 @@ from forebay.models.registry import read_model
 
 
 def _base(model_folder):
-    loader = transformers.AutoModelForCausalLM
+    has_encoder = transformers.AutoConfig.from_pretrained(model_folder).is_encoder_decoder
+    loader = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     return loader.from_pretrained(model_folder, dtype=torch.float32, experts_implementation="eager")
 
 

@@ -24,7 +24,7 @@ from forebay.serving.startup import Planner, backend_config, context_of
 PROCESS_BYTES = 128 * MIB
 GRPC_BYTES = 24 * MIB
 TORCH_BYTES = 200 * MIB
-FOLLOWER_BYTES = 260 * MIB
+FOLLOWER_BYTES = 315 * MIB
 BYTES_PER_VOCABULARY_ENTRY = 900
 BATCH_TOKENS = 16
 """The plan of a mixture gives the weights that a step of this many tokens reads, as an example."""

@@ -2,7 +2,11 @@
 
 import sys
 
-if "forebay.engine" in sys.orig_argv:
+HALF_FULL = 5
+OTHER_KIND = 7
+"""The GPUs with these indices differ from the rest."""
+
+if {"forebay.engine", "forebay.engine.ranks"} & set(sys.orig_argv):
     from forebay.backends import choice
     from forebay.backends.torch import devices, sizes
     from forebay.memory.gpu import Card
@@ -10,7 +14,8 @@ if "forebay.engine" in sys.orig_argv:
     class StandIn(devices.Device):
         def __init__(self, index):
             super().__init__()
-            self.card = Card(f"Stand-in {index}", 2 << 30, 2 << 30)
+            self.card = Card(f"Stand-in {index}", 2 << 30, 1 << 30 if index == HALF_FULL else 2 << 30)
+            self.arithmetic = "another kind" if index == OTHER_KIND else "the usual kind"
 
     devices.Cuda = StandIn
     choice.has_driver = lambda: True
