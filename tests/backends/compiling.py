@@ -23,11 +23,12 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.backend import with_state
 from benchmarks.gpu.shapes import SHAPES, Random
 from forebay.backends.loading import BackendConfig, ModelFiles
-from forebay.backends.protocol import Chunk, SampleRow, SamplingParams
+from forebay.backends.protocol import Chunk, EncoderChunk, SampleRow, SamplingParams
 from forebay.backends.torch import kernels
 from forebay.backends.torch.devices import Device
 from forebay.backends.torch.loader import FULL_SAMPLE, TorchLoader
 from forebay.backends.torch.packed import PackedMatrix
+from forebay.backends.torch.sizes import PAGE
 from forebay.backends.torch.staging import Staging
 from forebay.config.options import Placement
 from forebay.memory.gpu import Card
@@ -74,6 +75,8 @@ MAMBA = NARROW | {
     "mamba_d_state": 128,
     "layer_types": ["mamba", "attention"],
 }
+ALIBI = {"model_type": "bloom", "hidden_size": 768, "n_head": 12, "vocab_size": 50_257}
+T5 = {"model_type": "t5", "vocab_size": 1023, "d_model": 1024, "num_layers": 2, "feed_forward_proj": "gated-gelu"}
 
 
 class Case(NamedTuple):
@@ -89,11 +92,13 @@ MODELS = {
     80: [
         Case(MAMBA, "bfloat16", formats={"embed": FP8, "v_proj": replace(Q6_HALVES, reordered=True)}),
         Case(GPT2, "float16", invariant=True, lora_rank=512),
+        Case(ALIBI, "float16", invariant=True),
         Case(WIDE_HEADS, "bfloat16", invariant=True),
         Case(SINKS, "bfloat16", formats={".experts": MXFP4}),
     ],
     90: [
         Case(CAPPED, "bfloat16", lora_rank=64),
+        Case(T5, "float16"),
         Case(BERT, "float16", invariant=True),
         Case(
             DELTA_NET, "bfloat16", formats={"embed": Q2_HALVES, ".experts": IQ4, "v_proj": replace(IQ4, reordered=True)}
@@ -151,6 +156,9 @@ def traffic(backend):
         ]
         samples = [SampleRow(params, 1, top=top, allowed=b"mask" * words) for params, top, words in settings]
         chunks = [Chunk([0] * 1024, 0, n, tables, [d], range(n // 9)) for n, d in zip(counts, samples, strict=True)]
+        if passes := backend.costs.encoder_passes:
+            backend.encode([EncoderChunk([0] * n, range(-(-n // PAGE)), 1, passes) for n in counts])
+            chunks = [replace(chunk, encoder_table=range(16), encoder_length=1000) for chunk in chunks]
         backend.submit([with_state(backend, chunk) for chunk in chunks])()
 
 
