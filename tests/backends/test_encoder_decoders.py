@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import peft
 import pytest
 import torch
 from msgspec.structs import replace
@@ -16,13 +17,15 @@ from forebay.engine.messages import EncoderInput, Ids
 from tests.support.devices import DEVICES, DTYPES, GPU, ON_GPU, Metered, loader_for, open_torch, triton_device
 from tests.support.encoder_decoders import ENCODER_DECODERS, encode, expected_logits, save_encoder_decoder
 from tests.support.engines import answer, complete, generate
+from tests.support.loras import add_lora
 
 INPUT = np.random.default_rng(0).integers(0, 211, 600).tolist()
 OUTPUT = np.random.default_rng(1).integers(0, 211, 60).tolist()
 
 
 def logits_after(backend, ids, output, cuts=(), **fields):
-    named = encode(backend, ids, 2, cuts, **fields)
+    """The chunks of both stacks get the `fields`."""
+    named = encode(backend, ids, 2, cuts, **fields) | fields
     tables = page_tables(backend, len(output))
     backend.submit([Chunk([*output, 0], 0, len(output), tables, scored=range(len(output)), **named)])()
     return backend.buffers.logits[: len(output)].cpu().numpy().copy()
@@ -62,6 +65,22 @@ def test_an_mlp_may_exceed_the_range_of_float16(tmp_path):
     assert min(peaks) > torch.finfo(torch.float16).max
     found = logits_after(open_torch(tmp_path, Device(), dtype="float16"), INPUT[:50], OUTPUT)
     assert divergence(exact, found) < 1e-4
+
+
+def test_an_adapter_and_prefixes_change_both_stacks_as_in_peft(tmp_path):
+    oracle = save_encoder_decoder(tmp_path, "flan-t5", "float16")
+    config = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=4, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(oracle, config).eval()
+    adapted.save_pretrained(tmp_path / "lora")
+    prefix = torch.randn(6, 60)
+    with torch.no_grad():
+        source, target = (torch.cat([prefix, oracle.shared(torch.tensor(ids[6:]))]) for ids in (INPUT[:70], OUTPUT))
+        expected = adapted(inputs_embeds=source[None], decoder_inputs_embeds=target[None]).logits[0].numpy()
+    backend = open_torch(tmp_path, Device(), lora_rank=4)
+    add_lora(backend, 0, tmp_path, tmp_path / "lora")
+    fields = {"lora": 0, "embedded_positions": range(6), "embeddings": prefix.numpy().tobytes()}
+    found = logits_after(backend, INPUT[:70], OUTPUT, cuts=(1, 5), **fields)
+    assert divergence(expected, found) < 1e-3 * divergence(expected, logits_after(backend, INPUT[:70], OUTPUT))
 
 
 @pytest.mark.parametrize("kind", ["stream", GPU])
