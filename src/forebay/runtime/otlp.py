@@ -123,6 +123,7 @@ def _setting(name: str) -> str:
 def _exporter(endpoint: str) -> SpanExporter:
     protocol = _setting("PROTOCOL") or "grpc"
     if protocol == "grpc":
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its core would print a line for each failed handshake.
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
 
         # vLLM sends plain text to any address but an https one. With credentials, we leave the choice to the SDK.
