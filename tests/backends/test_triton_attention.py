@@ -46,3 +46,11 @@ def test_position_biases(dtype, kind, causal, spans):
     *arguments, operands = contexts.arguments([(index, *span) for index, span in enumerate(spans)])
     bias = torch.tensor([0.5, 0.1, 0.02, 0.001]) if kind == "slopes" else 2 * torch.randn(4, 41)
     compare("attend", *arguments, operands._replace(**{kind: bias}), ulps=2)
+
+
+def test_a_context_with_fewer_pages_than_its_tile_has_parts(dtype):
+    """A decoder's short self-attention takes the parts that were planned for its long cross-attention."""
+    out, queries, kv, batch, *others = Contexts(dtype, 2, 2, 10, [800]).arguments([(0, 799, 800)])
+    assert batch.merges[0, 3] == 4
+    compare("attend", out, queries, kv, batch._replace(last_visible=torch.tensor([2])), *others, ulps=2)
+    assert out.isfinite().all()
