@@ -45,7 +45,6 @@ REFUSED = {
     "response_format": {"type": "structural_tag"},
     "structural_tag": "{}",
     "guided_whitespace_pattern": " ",
-    "use_beam_search": True,
 }
 CONSTRAINTS = [
     ({"response_format": {"type": "json_schema"}}, "response_format"),

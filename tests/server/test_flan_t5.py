@@ -170,3 +170,19 @@ def test_load_and_an_engines_death_change_no_bit(server):
     chunks = [[first, *stream] for first, stream in zip(firsts, streams, strict=True)]
     assert [logprobs(chunk.choices[0] for chunk in each) for each in chunks] == alone
     server.wait_until_idle()
+
+
+@pytest.mark.parametrize("settings", [{}, {"length_penalty": 2.0, "no_repeat_ngram_size": 2, "early_stopping": True}])
+def test_beams_are_transformers(server, oracle, tokenizer, settings):
+    made = oracle.generate(
+        **tokenizer(TEXT, return_tensors="pt"),
+        num_beams=4,
+        num_return_sequences=4,
+        max_new_tokens=2 * NEW,
+        output_scores=True,
+        return_dict_in_generate=True,
+        **settings,
+    )
+    choices = server.complete(TEXT, use_beam_search=True, n=4, max_tokens=2 * NEW, **settings).choices
+    assert [choice.text for choice in choices] == tokenizer.batch_decode(made.sequences, skip_special_tokens=True)
+    assert [choice.beam_score for choice in choices] == pytest.approx(made.sequences_scores.tolist(), abs=0.002)

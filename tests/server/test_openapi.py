@@ -89,7 +89,7 @@ def test_the_document_is_valid_and_has_only_this_servers_routes(whole, server):
     assert plain["paths"].keys() == {path for path in full["paths"] if not path.startswith("/v2")}
     fields = full["components"]["schemas"]["ChatCompletion"]["properties"]
     assert fields["n"]["anyOf"][0] == {"type": "integer", "minimum": 1, "maximum": 128}
-    assert "use_beam_search" not in fields
+    assert "structural_tag" not in fields
 
 
 @pytest.mark.parametrize(

@@ -80,10 +80,22 @@ class FakeBackend:
         for length, row in enumerate(chunk.samples, chunk.end - len(chunk.samples) + 1):
             context = tokens[:length]
             token = self._sample(context, row)
-            output.sampled.append((token, b"" if row.top is None else self._score(context, token, row.top)))
+            if row.beam:
+                output.sampled.append((token, self._alternatives(context, row)))
+            else:
+                output.sampled.append((token, b"" if row.top is None else self._score(context, token, row.top)))
         return output
 
     def _sample(self, context, row):
+        return int(self._adjusted(context, row).argmax())
+
+    def _alternatives(self, context, row):
+        values = self._adjusted(context, row)
+        best = np.argpartition(-values, row.top)[: row.top]
+        pairs = sorted(zip(best.tolist(), values[best].tolist(), strict=True), key=lambda pair: -pair[1])
+        return b"".join(struct.pack("if", *pair) for pair in [(1, pairs[0][1]), *pairs])
+
+    def _adjusted(self, context, row):
         params = row.params
         generated = context[row.prompt_length :]
         logits = _rotated(self._logprobs, context)[1].copy()
@@ -101,7 +113,7 @@ class FakeBackend:
         if row.allowed:
             allowed = np.unpackbits(np.frombuffer(row.allowed, np.uint8), count=VOCAB, bitorder="little")
             logits = np.where(allowed, logits, MASKED)
-        return int(logits.argmax())
+        return logits
 
     def _score(self, context, token, top):
         shift, logprobs = _rotated(self._logprobs, context)

@@ -1,7 +1,7 @@
 """Field types and refusals that the families' configs share, and a model's generation_config.json."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -22,6 +22,8 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "relu": Activation.RELU,
 }
+OLDER_DEFAULT_MAX_LENGTH = 20
+"""Older versions of transformers wrote this max_length into config.json although nobody had chosen it."""
 SERVED_TASKS = "Forebay serves only text generation, and embeddings from BERT and RoBERTa encoders."
 
 
@@ -35,8 +37,25 @@ def activation(field: str, name: str) -> Activation:
     return ACTIVATIONS[name]
 
 
-class GenerationConfig(msgspec.Struct, frozen=True):
-    """The sampling defaults that the model's authors chose."""
+class _SearchConfig(msgspec.Struct, frozen=True):
+    """The keys that are read from config.json if a checkpoint is too old to have a generation_config.json."""
+
+    do_sample: bool | None = None
+    num_beams: int | None = None
+    num_beam_groups: int | None = None
+    diversity_penalty: float | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    no_repeat_ngram_size: int | None = None
+    min_length: int | None = None
+    max_length: int | None = None
+    """These two lengths count a decoder's prompt, or an encoder-decoder's start token."""
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: int | list[int] | None = None
+
+
+class GenerationConfig(_SearchConfig, frozen=True):
+    """The defaults for generation that the model's authors chose."""
 
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
     top_p: Probability | None = None
@@ -44,6 +63,7 @@ class GenerationConfig(msgspec.Struct, frozen=True):
     min_p: Probability | None = None
     repetition_penalty: Positive | None = None
     max_new_tokens: Count | None = None
+    min_new_tokens: int | None = None
     suppress_tokens: list[int] | None = None
     begin_suppress_tokens: list[int] | None = None
     eos_token_id: int | list[int] | None = None
@@ -57,10 +77,17 @@ class _EosTokens(msgspec.Struct):
 def generation_config(folder: Path) -> GenerationConfig:
     """Reads generation_config.json. If that names no EOS token, the one in config.json is used."""
     path = folder / "generation_config.json"
-    config = read_json(path, GenerationConfig) if path.exists() else GenerationConfig()
+    config = read_json(path, GenerationConfig) if path.exists() else _older_config(folder)
     if config.eos_token_id is not None:
         return config
     declared = read_json(folder / "config.json", _EosTokens)
     if declared.eos_token_id is None and declared.text_config:
         declared = declared.text_config
     return msgspec.structs.replace(config, eos_token_id=declared.eos_token_id)
+
+
+def _older_config(folder: Path) -> GenerationConfig:
+    settings = msgspec.structs.asdict(read_json(folder / "config.json", _SearchConfig))
+    if settings["max_length"] == OLDER_DEFAULT_MAX_LENGTH:
+        del settings["max_length"]
+    return GenerationConfig(**settings)

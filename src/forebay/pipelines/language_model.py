@@ -46,7 +46,7 @@ _NOT_OFFERED = {
 SAMPLING_TYPES = {name: kind for name, kind in get_type_hints(Sampling).items() if name not in _NOT_OFFERED}
 """A request may set every other field of `Sampling`, which checks the limits."""
 _SamplingJson: Any = TypedDict("_SamplingJson", SAMPLING_TYPES, total=False)  # type: ignore[misc]
-NEUTRAL_PARAMETERS = {"best_of": 1, "length_penalty": 1, "use_beam_search": False}
+NEUTRAL_PARAMETERS = {"best_of": 1, "use_beam_search": False}
 """These parameters of vLLM are accepted only with the values that ask for nothing."""
 MAX_SAMPLING_PARAMETERS_LENGTH = 1 << 18
 

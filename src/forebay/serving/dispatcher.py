@@ -1,7 +1,8 @@
 """Runs requests from their start to their finish, through as many engines as that takes.
 
 The server process has every token that was reported, and a draw depends only on the tokens and the seed, so a new
-engine goes on exactly where a crashed one stopped. New requests wait until the interrupted ones are back in the engine.
+engine goes on exactly where a crashed one stopped. A beam search begins again, and leaves out the tokens that it has
+given. New requests wait until the interrupted ones are back in the engine.
 """
 
 import asyncio
@@ -117,15 +118,16 @@ class Dispatcher:
         previous_count = len(output.tokens)
         previous_time = output.last_token_at
         try:
-            if not output.advance(update, generation.text_allowance):
-                return
+            has_news = output.advance(update, generation.text_allowance)
         except ForebayError as error:
             self._fail(generation, error)
             return
-        self._metrics.on_tokens(output, previous_count, previous_time)
-        generation.notify(output)
         if generation.crash_record:
             generation.crash_record.note_progress(output)
+        if not has_news:
+            return
+        self._metrics.on_tokens(output, previous_count, previous_time)
+        generation.notify(output)
         if update.finish:
             del self._in_engine[update.id]
         if output.finish:
@@ -158,7 +160,7 @@ class Dispatcher:
         expired = [
             output
             for output in generation.unfinished_outputs()
-            if output.tokens or output.id not in self._in_engine or (queue_waits and not output.begun)
+            if output.progress or output.id not in self._in_engine or (queue_waits and not output.begun)
         ]
         self._overdue.add(generation)
         if not expired:

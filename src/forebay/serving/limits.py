@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 
 from forebay.backends.scores import record_size
 from forebay.config.sizes import format_size
-from forebay.engine.messages import Ids
+from forebay.engine.messages import Beams, Ids
 from forebay.memory.accounts import Account
-from forebay.memory.kv_layout import MAX_LENGTH
+from forebay.memory.kv_layout import MAX_LENGTH, KvLayout
 from forebay.models.config import GenerationConfig
 from forebay.models.pooling import PoolingHead
 from forebay.outputs.grammars import MAX_GRAMMAR_LENGTH, Constraint, Grammar
 from forebay.runtime.errors import Code, InvalidRequest, Reason, TooLarge
-from forebay.serving.request import CheckedRequest, ModelRequest, Pooling, Prompt, SoftPrompt
+from forebay.serving.beams import KvRoom, asks_for_beams, choose_beams, too_wide
+from forebay.serving.config_rules import default_max_tokens
+from forebay.serving.request import CheckedRequest, ModelRequest, Pooling, Prompt, Quirks, SoftPrompt
 from forebay.serving.sampling import WORD_LISTS, Sampling, constraint_of
 
 SEQUENCE_BYTES = 6 << 10
@@ -30,6 +32,9 @@ LOGIT_BYTES = 5 * 4
 """A float32 logit that is post-processed has up to five copies at once, in the two processes and between them."""
 GRAMMAR_CHARACTER_BYTES = 16
 """A grammar's text is held as it was given, as one grammar, and as llguidance's definition, with escapes."""
+OUTPUTS_PER_BEAM = 3
+"""For each beam, the engine holds an output that goes on, the one that replaces it in a step, and a finished one."""
+_UNPLANNED = KvRoom(KvLayout(1, 1), MAX_LENGTH)
 _NO_SOFT_PROMPT = SoftPrompt("", ())
 
 
@@ -53,6 +58,7 @@ class ModelLimits:
     """The token with which an encoder-decoder's decoder begins."""
     drops_first_space: bool = False
     """Whether an output's first token has a space that its text leaves out. A grammar must then allow for it."""
+    kv: KvRoom = _UNPLANNED
 
     @property
     def has_encoder(self) -> bool:
@@ -64,6 +70,14 @@ class ModelLimits:
         if self.decoder_start is None:
             return Ids()
         return Ids([*[self.pad_id] * (soft_prompt.decoder_length if soft_prompt else 0), self.decoder_start])
+
+    def decoder_length(self, prompt: Sequence[int]) -> int:
+        """Return how many tokens the decoder starts from, without those of a soft prompt."""
+        return 1 if self.has_encoder else len(prompt)
+
+    def config_for(self, quirks: Quirks) -> GenerationConfig:
+        """Return the generation config from which a protocol takes beams, and rules for tokens and lengths."""
+        return self.defaults if quirks.generation_config else GenerationConfig()
 
     def check_task(self, pooling: bool) -> None:
         if self.pooling and not pooling:
@@ -102,12 +116,16 @@ class ModelLimits:
                 "prompt_logprobs",
             )
         prefix = soft_prompt or _NO_SOFT_PROMPT
-        max_tokens = [self._max_tokens(each, sampling, prefix, request.quirks.default_max_tokens) for each in prompts]
+        max_tokens = [self._max_tokens(each, sampling, prefix, request.quirks) for each in prompts]
         self._check_all_ids(prompts, sampling)
         constraint = request.constraint or constraint_of(sampling)
         grammar = _grammar(prompts[0], constraint)
         if grammar and self.drops_first_space:
             grammar = grammar.after_space()
+        beams = choose_beams(request, sampling, prompts, grammar, self.config_for(request.quirks), len(self.eos_ids))
+        if beams:
+            beams, max_tokens = self._fit_beams(beams, sampling, prompts, prefix, max_tokens)
+        width = beams.width if beams else 0
 
         lengths = [prefix.counted_length + len(prompt.ids) for prompt in prompts]
         if isinstance(task, Pooling):
@@ -119,8 +137,8 @@ class ModelLimits:
             max_output_bytes -= logit_bytes
             if grammar:
                 max_output_bytes //= 2  # The rest is for the grammar's matchers, whose size is not known yet.
-            max_tokens = _fit_output(lengths, max_tokens, sampling, max_output_bytes)
-            output_bytes = logit_bytes + _output_bytes(lengths, max_tokens, sampling)
+            max_tokens = _fit_output(lengths, max_tokens, sampling, width, max_output_bytes)
+            output_bytes = logit_bytes + _output_bytes(lengths, max_tokens, sampling, width)
         return CheckedRequest(
             prompts=[each if isinstance(each.ids, Ids) else replace(each, ids=Ids(each.ids)) for each in prompts],
             task=task,
@@ -131,15 +149,16 @@ class ModelLimits:
             decoder_prompt=self.decoder_prompt(soft_prompt),
             constraint=constraint,
             grammar=grammar,
-            queue_bytes=request.kept_bytes + _queue_bytes(prompts, lengths, sampling, grammar, sequence_bytes),
+            queue_bytes=request.kept_bytes + _queue_bytes(prompts, lengths, sampling, width, grammar, sequence_bytes),
             output_bytes=output_bytes,
             deadline=request.deadline,
             when_full=request.when_full,
             quirks=request.quirks,
             post_processed=request.post_processed,
+            beams=beams,
         )
 
-    def _max_tokens(self, prompt: Prompt, sampling: Sampling, soft_prompt: SoftPrompt, default: int | None) -> int:
+    def _max_tokens(self, prompt: Prompt, sampling: Sampling, soft_prompt: SoftPrompt, quirks: Quirks) -> int:
         input_length = soft_prompt.length + len(prompt.ids)
         if not input_length:
             raise InvalidRequest(f"{prompt.field} is empty. Send at least one token.", prompt.field)
@@ -154,7 +173,9 @@ class ModelLimits:
         room = min(self.max_model_len - prefix - len(prompt.ids), self.positions - soft_prompt.decoder_length)
         ceiling = sampling.max_tokens
         if ceiling is None:
-            ceiling = max(self.defaults.max_new_tokens or default or room, sampling.min_tokens, 1)
+            configured = default_max_tokens(self.config_for(quirks), self.decoder_length(prompt.ids), self.has_encoder)
+            default = self.defaults.max_new_tokens or configured or quirks.default_max_tokens
+            ceiling = max(default or room, sampling.min_tokens, 1)
         if sampling.min_tokens > ceiling:
             message = f"min_tokens is {sampling.min_tokens}, but must be at most max_tokens."
             raise InvalidRequest(message, "min_tokens").because(Reason.MIN_TOKENS_OVER_MAX)
@@ -170,6 +191,30 @@ class ModelLimits:
                 limit=self.max_model_len,
             )
         return min(ceiling, room)
+
+    def _fit_beams(
+        self, beams: Beams, sampling: Sampling, prompts: list[Prompt], soft_prompt: SoftPrompt, max_tokens: list[int]
+    ) -> tuple[Beams | None, list[int]]:
+        """Lower each prompt's limit to what the KV pool has room for in all beams.
+
+        A request that chose both its beams and its limit is refused instead. A checkpoint's beams give way if even
+        the shortest output does not fit.
+        """
+        fitted = []
+        for prompt, ceiling in zip(prompts, max_tokens, strict=True):
+            input_length = soft_prompt.length + len(prompt.ids)
+            if self.has_encoder:
+                fitting = self.kv.max_tokens(beams.width, soft_prompt.decoder_length + 1, input_length, ceiling)
+            else:
+                fitting = self.kv.max_tokens(beams.width, input_length, 0, ceiling)
+            shortest = max(sampling.min_tokens, 1)
+            needed = ceiling if ceiling == sampling.max_tokens else shortest
+            if asks_for_beams(sampling) and fitting < needed:
+                raise too_wide(beams.width, needed, fitting if fitting >= shortest else None)
+            if fitting < shortest:
+                return None, max_tokens
+            fitted.append(fitting)
+        return beams, fitted
 
     def _check_all_ids(self, prompts: list[Prompt], sampling: Sampling) -> None:
         for prompt in prompts:
@@ -202,7 +247,12 @@ def _grammar(prompt: Prompt, constraint: Constraint | None) -> Grammar | None:
 
 
 def _queue_bytes(
-    prompts: list[Prompt], lengths: list[int], sampling: Sampling, grammar: Grammar | None, sequence_bytes: int
+    prompts: list[Prompt],
+    lengths: list[int],
+    sampling: Sampling,
+    beams: int,
+    grammar: Grammar | None,
+    sequence_bytes: int,
 ) -> int:
     """Return the size of the prompts and settings. The `lengths` include the soft prompt."""
     stops = [4 * len(stop) + 128 for stop in sampling.stop]
@@ -217,16 +267,19 @@ def _queue_bytes(
     shared += 3 * sum(each.embeds.rows.nbytes for each in prompts if each.embeds)
     if grammar:
         shared += GRAMMAR_CHARACTER_BYTES * grammar.length
-    return shared + sampling.n * (sequence_bytes * len(prompts) + PROMPT_TOKEN_BYTES * sum(lengths))
+    return shared + (sampling.n + beams) * (sequence_bytes * len(prompts) + PROMPT_TOKEN_BYTES * sum(lengths))
 
 
-def _output_bytes(lengths: list[int], max_tokens: list[int], sampling: Sampling) -> int:
+def _output_bytes(lengths: list[int], max_tokens: list[int], sampling: Sampling, beams: int) -> int:
     """Return the size of the answers' ids and scores. Their text is charged as it comes, by `TextAllowance`."""
-    scores = sum(max_tokens) * record_size(sampling.logprobs) + sum(lengths) * record_size(sampling.prompt_logprobs)
-    return sampling.n * (OUTPUT_TOKEN_BYTES * sum(max_tokens) + scores * 9 // 8)  # A bytearray grows by an eighth.
+    tokens = (sampling.n + OUTPUTS_PER_BEAM * beams) * sum(max_tokens)
+    prompt_copies = 3 * sampling.n if beams else sampling.n  # A search sends each choice all these scores at once.
+    prompt_scores = prompt_copies * sum(lengths) * record_size(sampling.prompt_logprobs)
+    scores = tokens * record_size(sampling.logprobs) + prompt_scores
+    return OUTPUT_TOKEN_BYTES * tokens + scores * 9 // 8  # A bytearray grows by an eighth.
 
 
-def _fit_output(lengths: list[int], max_tokens: list[int], sampling: Sampling, size: int) -> list[int]:
+def _fit_output(lengths: list[int], max_tokens: list[int], sampling: Sampling, beams: int, size: int) -> list[int]:
     """Lower each prompt's max_tokens to one ceiling, the highest at which the answers fit in `size` bytes.
 
     The ceiling is never below min_tokens or 1, so the result may still not fit.
@@ -235,8 +288,10 @@ def _fit_output(lengths: list[int], max_tokens: list[int], sampling: Sampling, s
     def lowered(ceiling: int) -> list[int]:
         return [min(tokens, ceiling) for tokens in max_tokens]
 
-    if _output_bytes(lengths, max_tokens, sampling) <= size:
+    if _output_bytes(lengths, max_tokens, sampling, beams) <= size:
         return max_tokens
     ceilings = range(1, max(max_tokens) + 1)
-    ceiling = bisect_right(ceilings, size, key=lambda ceiling: _output_bytes(lengths, lowered(ceiling), sampling))
+    ceiling = bisect_right(
+        ceilings, size, key=lambda ceiling: _output_bytes(lengths, lowered(ceiling), sampling, beams)
+    )
     return lowered(max(ceiling, sampling.min_tokens, 1))

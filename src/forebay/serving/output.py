@@ -116,6 +116,11 @@ class SequenceOutput:
         self.vector = b""
         self.cutoff: Cutoff | None = None
         self.stop_string: str | None = None
+        self.beam_score: float | None = None
+        """The score by which a beam search ranked this choice, once it has finished."""
+        self.beam_logprob: float | None = None
+        """The sum of logprobs from which that score comes, after any diversity penalty."""
+        self._searched = 0
         self.event_count = 0
         self._text: _OutputText | None = None
 
@@ -137,6 +142,11 @@ class SequenceOutput:
     @property
     def prompt(self) -> Sequence[int]:
         return self.request.prompts[self.prompt_index].ids
+
+    @property
+    def progress(self) -> int:
+        """How many tokens the engine has got through. A beam search is ahead of the tokens that it has given."""
+        return max(len(self.tokens), self._searched)
 
     @property
     def finish(self) -> Finish | None:
@@ -165,6 +175,10 @@ class SequenceOutput:
             )
         if update.finish == "stuck":
             raise InvalidRequest(STUCK, self.request.constraint.field if self.request.constraint else "tools")
+        if update.beam:
+            self._searched = max(self._searched, update.beam.length)
+            self.beam_score = update.beam.score
+            self.beam_logprob = update.beam.logprob
         if not (update.tokens or update.finish):
             return False
         self.last_token_at = time.monotonic()
@@ -179,7 +193,8 @@ class SequenceOutput:
         self.drafted_tokens += update.drafted
         self.scores.packed += update.scores
         if len(update.tokens) > 1:
-            self.accepted_tokens += len(update.tokens) - 1
+            if update.drafted:
+                self.accepted_tokens += len(update.tokens) - 1
             for token in update.tokens[:-1]:
                 self._add_event(token, None, allowance)
                 if self.stop_string is not None:  # The step's later tokens are discarded.

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from forebay.engine.messages import Drop, EncoderInput, Generate, GrammarRef, LoraRef, Pool, PromptEmbedsRef, Submit
 from forebay.memory.accounts import Account
 from forebay.runtime.errors import EngineFailure
+from forebay.serving.beams import as_searches
+from forebay.serving.config_rules import with_config_rules
 from forebay.serving.generation import Generation
 from forebay.serving.limits import ModelLimits, check_fits
 from forebay.serving.output import SequenceOutput, TextAllowance
@@ -124,7 +126,9 @@ class RequestPreparer:
         request = generation.request
         sampling = request.sampling
         quirks = request.quirks
-        stop_ids = (*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos_ids(request)))
+        config = self.limits.config_for(quirks)
+        eos_ids = () if sampling.ignore_eos else self._eos_ids(request)
+        stop_ids = tuple(dict.fromkeys((*sampling.stop_token_ids, *eos_ids)))
         stop_words = tuple(map(tuple, sampling.stop_words_ids))
         bad_words = tuple(map(tuple, sampling.bad_words_ids))
         first_scored = 0 if quirks.score_soft_prompt else request.soft_prompt_length
@@ -134,25 +138,28 @@ class RequestPreparer:
         def task(output: SequenceOutput) -> Generate | Pool:
             if isinstance(request.task, Pooling):
                 return Pool()
-            return Generate(
+            generate = Generate(
                 max_tokens=output.max_tokens,
                 params=replace(params, seed=output.seed),
                 min_tokens=sampling.min_tokens,
                 stop_ids=stop_ids,
                 stop_words=stop_words,
                 bad_words=bad_words,
-                banned_ids=self.limits.banned_ids if quirks.suppress_tokens else (),
-                banned_first_ids=self.limits.banned_first_ids if quirks.suppress_tokens else (),
+                banned_ids=self.limits.banned_ids if quirks.generation_config else (),
+                banned_first_ids=self.limits.banned_first_ids if quirks.generation_config else (),
+                no_repeat_ngram_size=sampling.no_repeat_ngram_size or 0,
                 length_penalty=quirks.eos_penalty,
                 logprobs=sampling.logprobs,
                 final_scores=quirks.final_scores,
                 prompt_logprobs=sampling.prompt_logprobs,
-                scored_from=first_scored + len(output.prompt_scores),
+                scored_from=first_scored + (0 if request.beams else len(output.prompt_scores)),
                 grammar=grammar,
                 draft=tuple(request.prompts[output.prompt_index].draft),
                 output=output.tokens or None,
                 post_processed=request.post_processed,
             )
+            length = self.limits.decoder_length(output.prompt)
+            return with_config_rules(generate, sampling, config, length, eos_ids, self.limits.vocab)
 
         sequences = [
             Submit(
@@ -172,6 +179,8 @@ class RequestPreparer:
             )
             for output in generation.unfinished_outputs()
         ]
+        if request.beams:
+            sequences = as_searches(sequences, generation.unfinished_outputs(), request.beams)
         return [_with_encoder(each, request) for each in sequences] if request.decoder_prompt else sequences
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.engine.messages import Ids
+from forebay.engine.messages import Beams, Ids
 from forebay.inputs.tools import Tools
 from forebay.models.adapters.prefix_store import PrefixVersion
 from forebay.outputs.grammars import Constraint, Grammar
@@ -71,8 +71,8 @@ class Quirks:
     """A soft prompt's positions are scored too, as if they held the padding token."""
     count_long_inputs: bool = False
     """A text that clearly cannot fit is tokenized all the same, because the error must give its number of tokens."""
-    suppress_tokens: bool = True
-    """The tokens that the model's generation config suppresses are never sampled."""
+    generation_config: bool = True
+    """The model's generation config may suppress and force tokens, forbid repeats, set lengths and ask for beams."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +183,8 @@ class CheckedRequest:
     when_full: Literal["refuse", "wait"]
     quirks: Quirks
     post_processed: bool = False
+    beams: Beams | None = None
+    """The search that each prompt gets, if the request or the model's generation config asks for one."""
 
     @property
     def sequence_count(self) -> int:

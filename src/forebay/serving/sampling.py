@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta
 
@@ -24,6 +24,9 @@ WORD_LISTS = "stop_words_ids", "bad_words_ids"
 MAX_STOP_LENGTH = 1024
 MAX_WORD_LENGTH = 32
 MAX_BIAS = 100
+MAX_BEAM_WIDTH = 64
+MAX_LENGTH_PENALTY = 20
+MAX_NGRAM_SIZE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,7 @@ class Sampling:
     """How to continue a prompt. A setting left as None comes from the model's generation config."""
 
     n: Annotated[int, Meta(ge=1, le=128)] = 1
+    """The number of choices. Those of a beam search are its best beams, best first."""
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     """This is a ceiling, which is lowered to what the context and the memory have room for."""
     min_tokens: Annotated[int, Meta(ge=0)] = 0
@@ -51,6 +55,16 @@ class Sampling:
     """Each of these runs of ids finishes the output, and stays in it."""
     bad_words_ids: Annotated[Sequence[Sequence[int]], Meta(max_length=MAX_ITEMS)] = ()
     """None of these runs of ids is ever completed."""
+    no_repeat_ngram_size: Annotated[int, Meta(ge=0, le=MAX_NGRAM_SIZE)] | None = None
+    """No token is chosen that would repeat a run of this many tokens, the prompt's included. 0 turns this off."""
+    beam_width: Annotated[int, Meta(ge=1, le=MAX_BEAM_WIDTH)] | None = None
+    """Above 1, the output is found by a beam search."""
+    length_penalty: Annotated[float, Meta(ge=-MAX_LENGTH_PENALTY, le=MAX_LENGTH_PENALTY)] | None = None
+    """A finished beam scores the sum of its logprobs, divided by its length to this power."""
+    early_stopping: bool | Literal["never"] | None = None
+    num_beam_groups: Annotated[int, Meta(ge=1, le=MAX_BEAM_WIDTH)] | None = None
+    diversity_penalty: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    """A token's logprob loses this much for each beam of an earlier group that has taken it in the same position."""
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

@@ -29,6 +29,7 @@ from forebay.models.pooling import PoolingHead
 from forebay.models.registry import read_model
 from forebay.models.weights.gguf.index import widening_note
 from forebay.runtime.errors import StartupError
+from forebay.serving.beams import KvRoom
 from forebay.serving.disk_cache import disk_cache_config
 from forebay.serving.limits import ModelLimits
 from forebay.serving.prompts import PromptBuilder
@@ -210,7 +211,7 @@ class Startup:
             remedy = "--gpu-memory" if plan.gpu and plan.gpu.tokens < context else "--memory"
             log.warning("The model's full context of %d tokens does not fit. Raise %s to get it.", context, remedy)
 
-        limits = replace(self._limits, max_model_len=plan.max_model_len)
+        limits = replace(self._limits, max_model_len=plan.max_model_len, kv=KvRoom(plan.layout, plan.pages))
         boot = partial(self._restarter.boot, partial(_vocabulary, self._tokenizer, limits), plan.max_model_len)
         engine = EngineClient(self._transport, plan, ready.step_seconds, boot, self._new_engine)
         self._client = stack.enter_context(closing(engine))

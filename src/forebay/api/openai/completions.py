@@ -120,6 +120,8 @@ class ChoicesAnswer(StreamableAnswer):
         finish = event.finish if event else output.finish
         if finish:
             fields |= {"finish_reason": self._finish_reason(output, finish), "stop_reason": output.stop_reason}
+            if output.beam_score is not None:
+                fields["beam_score"] = output.beam_score
         if self._prompt_logprobs is not None:
             fields["prompt_logprobs"] = logprobs.for_prompt(output, self._prompt_logprobs)
         if self._with_token_ids:

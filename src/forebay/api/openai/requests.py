@@ -37,8 +37,6 @@ UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "structural_tag": (),
     "guided_whitespace_pattern": (),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
     "suffix": ("",),
     "truncate_prompt_tokens": (),
     "allowed_token_ids": (),
@@ -81,14 +79,17 @@ UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     # These are other servers' fields, which a client that is written for several servers sends too.
     "ebnf": ("",),
     "mirostat_mode": (0,),
-    "no_repeat_ngram_size": (0,),
-    "num_beams": (1,),
     "regex": ("",),
     "stop_regex": ("", []),
     "system": ("",),
     "top_a": (0,),
 }
-SYNONYMS = {"repeat_penalty": "repetition_penalty", "min_new_tokens": "min_tokens", "stop_sequences": "stop"}
+SYNONYMS = {
+    "repeat_penalty": "repetition_penalty",
+    "min_new_tokens": "min_tokens",
+    "stop_sequences": "stop",
+    "num_beams": "beam_width",
+}
 """Maps other servers' names to the fields of `Sampling`."""
 # A body's fields of these four names are refused or are read as constraints, so they are not copied.
 _SAMPLING_FIELDS = {field.name for field in fields(Sampling)} - {"lora", "regex", "json_schema", "grammar"}
@@ -301,6 +302,14 @@ class GenerationBody(PromptBody, kw_only=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
+    no_repeat_ngram_size: int | None = None
+    use_beam_search: bool | None = None
+    beam_width: int | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    num_beam_groups: int | None = None
+    diversity_penalty: float | None = None
     stop: str | list[str] | None = None
     stop_sequences: list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -344,18 +353,17 @@ class GenerationBody(PromptBody, kw_only=True):
         return {}
 
     def _sampling(self, lora: str | None) -> Sampling:
-        if self.best_of not in (None, self.n or 1):
+        if self.best_of not in (None, self.n or 1) and not self.use_beam_search:
             raise InvalidRequest("Forebay does not implement best_of. Leave it out, or make it equal n.", "best_of")
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequest("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
-        if self.do_sample is False and self.temperature != 0:
-            raise InvalidRequest("Forebay does not implement do_sample: false. Set temperature to 0.", "do_sample")
         settings: dict[str, Any] = {name: getattr(self, name, None) for name in _SAMPLING_FIELDS}
         settings |= self.own_settings()
         settings["max_tokens"] = self._token_limit()
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         settings["stop"] = [stop for stop in stops if stop]  # A form's blank field is sent as an empty string.
         self._apply_synonyms(settings)
+        self._apply_beam_switches(settings)
         penalized = settings["repetition_penalty"] not in (None, 1) or self.frequency_penalty or self.presence_penalty
         if penalized and self.repeat_last_n not in (None, -1):
             raise InvalidRequest(
@@ -363,6 +371,26 @@ class GenerationBody(PromptBody, kw_only=True):
                 "repeat_last_n",
             )
         return Sampling(**{name: value for name, value in settings.items() if value is not None}, lora=lora)
+
+    def _apply_beam_switches(self, settings: dict[str, Any]) -> None:
+        """vLLM's `use_beam_search` takes its width from `best_of` or `n`. transformers' `do_sample` rules beams out."""
+        width = settings["beam_width"]
+        if self.use_beam_search:
+            if width is not None and self.best_of not in (None, width):
+                raise InvalidRequest("best_of and beam_width give different widths. Leave one out.", "best_of")
+            width = next(each for each in (width, self.best_of, self.n, 1) if each is not None)
+            if width == 1 and self.temperature in (None, 1):  # One beam always takes the likeliest token.
+                settings["temperature"] = 0
+        searches = self.use_beam_search or (width or 1) > 1
+        if searches and self.do_sample:
+            raise InvalidRequest("do_sample cannot act in a beam search. Leave it out.", "do_sample")
+        if searches and self.use_beam_search is False:
+            raise InvalidRequest(
+                "use_beam_search is false, but the width is above 1. Leave one out.", "use_beam_search"
+            )
+        if not searches and self.do_sample is False and self.temperature != 0:
+            raise InvalidRequest("Forebay does not implement do_sample: false. Set temperature to 0.", "do_sample")
+        settings["beam_width"] = 1 if width is None and (self.do_sample or self.use_beam_search is False) else width
 
     def _constraint(self) -> Constraint | None:
         constraints = self.constraints()

@@ -62,6 +62,7 @@ class _Choice(Struct, kw_only=True):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None
+    beam_score: float = 0
     token_ids: list[int] = []
 
 

@@ -94,7 +94,7 @@ def to_request(
             final_scores=True,
             score_soft_prompt=True,
             count_long_inputs=True,
-            suppress_tokens=False,
+            generation_config=False,
         ),
     )
 

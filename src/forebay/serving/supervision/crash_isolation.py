@@ -41,7 +41,7 @@ class CrashRecord:
 
     def add(self, killed: bool, unfinished: Iterable[SequenceOutput], isolated: bool) -> None:
         """Record that the engine exited while it had the request's `unfinished` choices."""
-        self._lengths_to_reach = {choice: len(choice.tokens) + TOKENS_TO_CLEAR for choice in unfinished}
+        self._lengths_to_reach = {choice: choice.progress + TOKENS_TO_CLEAR for choice in unfinished}
         self.cleared.clear()
         if self.is_suspect and not isolated:
             return
@@ -52,7 +52,7 @@ class CrashRecord:
             self._strikes += 1
 
     def note_progress(self, choice: SequenceOutput) -> None:
-        if choice.finish or len(choice.tokens) >= self._lengths_to_reach.get(choice, 0):
+        if choice.finish or choice.progress >= self._lengths_to_reach.get(choice, 0):
             self._lengths_to_reach.pop(choice, None)
         if not self._lengths_to_reach:
             self._strikes = 0

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from forebay.engine.messages import SequenceUpdate
+from forebay.engine.messages import BeamUpdate, SequenceUpdate
 from forebay.serving.output import SequenceOutput, TokenEvent
 
 ID_PREFIX_LENGTH = 8
@@ -29,6 +29,7 @@ class ReplayEntry(msgspec.Struct, frozen=True, array_like=True, kw_only=True):
     prompt_scores: bytes
     cached: int
     cut: str | None
+    beam: BeamUpdate | None = None
 
     def apply(self, choice: SequenceOutput) -> None:
         finish: Any = self.cut
@@ -41,6 +42,7 @@ class ReplayEntry(msgspec.Struct, frozen=True, array_like=True, kw_only=True):
             cached_tokens=self.cached,
             admitted_at=time.monotonic(),
             drafted=0,
+            beam=self.beam,
         )
         choice.advance(update, allowance=None)
 
@@ -79,6 +81,7 @@ class ReplayLog:
     def note(self, id: str, event: TokenEvent) -> None:
         """Record that an event of the generation `id` has been read."""
         choice = event.output
+        is_ranked = event.finish and choice.beam_score is not None
         entry = ReplayEntry(
             generation=id[:ID_PREFIX_LENGTH],
             choice=choice.index,
@@ -87,6 +90,7 @@ class ReplayLog:
             prompt_scores=b"" if event.position else bytes(choice.prompt_scores.packed),
             cached=choice.cached_tokens and choice.cached_tokens + choice.request.soft_prompt_length,
             cut=choice.cutoff if event.finish else None,
+            beam=BeamUpdate(choice.progress, choice.beam_score, choice.beam_logprob) if is_ranked else None,
         )
         self._new_entries.append(entry)
 
