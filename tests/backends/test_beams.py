@@ -2,7 +2,6 @@
 
 import random
 from collections import defaultdict
-from os.path import commonprefix
 
 import pytest
 import torch
@@ -69,10 +68,14 @@ def check_exactly(ours, theirs):
         assert each["score"] == pytest.approx(score, abs=0.003)
 
 
+def common_length(tokens, others):
+    return sum(tokens[:end] == others[:end] for end in range(1, len(tokens) + 1))
+
+
 def check_nearly(ours, theirs):
     """In 16 bits a near tie may go the other way, so a beam is compared as far as it follows one of transformers'."""
     for each in ours:
-        common, logprobs = max((len(commonprefix([each["tokens"], tokens])), own) for tokens, own, _ in theirs)
+        common, logprobs = max((common_length(each["tokens"], tokens), own) for tokens, own, _ in theirs)
         assert 2 * common >= len(each["tokens"])
         assert [own.logprob for own in each["scores"][:common]] == pytest.approx(logprobs[:common], abs=0.04)
 
