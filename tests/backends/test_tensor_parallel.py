@@ -16,7 +16,7 @@ from forebay.backends.protocol import SamplingParams
 from forebay.backends.torch.devices import Device, check_gpu_count
 from forebay.config.options import Options, Placement
 from forebay.engine.loop import Engine
-from forebay.engine.messages import AddPromptEmbeds, EncoderInput, Ids, LoraRef, PromptEmbedsRef
+from forebay.engine.messages import AddPromptEmbeds, BeamChoice, Beams, EncoderInput, Ids, LoraRef, PromptEmbedsRef
 from forebay.models.sharding import Shard
 from forebay.runtime.errors import StartupError
 from tests.models import test_quantized_models as quantized
@@ -52,8 +52,8 @@ PROMPT = np.random.default_rng(0).integers(3, 211, 70).tolist()
 
 
 def answers(backend, lora=False):
-    """Run a scored prompt, a soft prompt and perhaps an adapter together, with overlapping steps."""
-    engine = Engine(backend, 60, 4)
+    """Run a scored prompt, a soft prompt, beams and perhaps an adapter together."""
+    engine = Engine(backend, 80, 8)
     rows = np.random.default_rng(1).standard_normal((4, backend.shape.hidden), np.float32)
     engine.apply(AddPromptEmbeds(1, len(rows), rows.tobytes()))
     sampled = SamplingParams(seed=2**64 - 1, top_p=0.9, repetition_penalty=1.2, logit_bias={5: 1.5})
@@ -62,6 +62,7 @@ def answers(backend, lora=False):
         generate(1, Ids(PROMPT[:9]), 3, sampled, logprobs=5, embeddings=PromptEmbedsRef(1, len(rows), b"rows")),
         generate(2, Ids(PROMPT[:9]), 3, sampled, logprobs=5),
         generate(3, Ids(PROMPT[:9]), 3, sampled, logprobs=5, adapter=LoraRef(2, b"lora") if lora else None),
+        generate(4, Ids(PROMPT[:9]), 3, logprobs=0, beams=Beams(3, 1, (BeamChoice(4, 0),))),
     ]
     if backend.costs.encoder_passes:  # The prompts and the soft prompt are then the encoder's.
         requests = [
@@ -72,6 +73,8 @@ def answers(backend, lora=False):
     found = [answer(updates[request.id], request) for request in requests]
     assert all(each["finish"] == "length" for each in found)
     assert found[1] != found[2] and (found[3] != found[2]) == lora
+    alone = replace(requests[2], id=5)  # Without beams beside it, its steps overlap.
+    assert answer(complete(engine, [alone])[5], alone) == found[2]
     return found
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +14,13 @@ from tests.support.server import ended, events, forebay, serving, until
 
 RESTARTS = "forebay:engine_restarts_total"
 STREAMS = 16
-TOKENS = 12
+TOKENS = 16
+IMPATIENT = """
+from forebay.cli import main
+from forebay.serving.supervision import engine_client
+engine_client.MIN_STALL_SECONDS = 4
+main()
+"""
 WITH_STAND_IN = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
 
 
@@ -26,7 +33,8 @@ def adapter(tiny, tmp_path_factory):
 def sharded(tiny, adapter):
     flags = ["--tensor-parallel-size", 2, "--backend", "torch", "--device", "cpu", "--batch-invariant"]
     flags += ["--max-model-len", 256, "--max-num-seqs", STREAMS, "--memory", "3GiB", "--prompt-cache-size-mb", 1]
-    with serving(tiny, *flags, "--lora-modules", adapter, GLOO_SOCKET_IFNAME="absent0") as server:
+    command = sys.executable, "-c", IMPATIENT, "serve"
+    with serving(tiny, *flags, "--lora-modules", adapter, command=command, GLOO_SOCKET_IFNAME="absent0") as server:
         yield server
 
 

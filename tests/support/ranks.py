@@ -56,7 +56,7 @@ def open_ranks(folder, ranks, **options):
     placement = Placement(tensor_parallel_size=ranks, batch_invariant=True, **options)
     backends = []
     for rank in range(ranks):
-        config = BackendConfig(placement, 1, 4, 1 << 26, 256, lora_rank=8, lora_bytes=1 << 22, rank=rank)
+        config = BackendConfig(placement, 1, 8, 1 << 26, 256, lora_rank=8, lora_bytes=1 << 22, rank=rank)
         group = ThreadGroup(Shard(rank, ranks), barrier, tensors)
         backends.append(TorchLoader([open_model(folder)], config, Device(), group).load().backend)
     followers = FollowerThreads(ranks - 1)
