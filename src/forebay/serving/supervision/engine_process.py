@@ -1,6 +1,7 @@
 """The server process's side of the engine: the messages of its start, then commands and reports."""
 
 import asyncio
+import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -112,7 +113,9 @@ class EngineProcess:
 
 def _has_exited(process: psutil.Process) -> bool:
     """A process is a zombie once its main thread has exited, but it holds its memory until its last thread has."""
-    try:
-        return not process.is_running() or (process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
-    except psutil.NoSuchProcess:
-        return True
+    with suppress(psutil.NoSuchProcess, ChildProcessError):
+        if process.is_running():
+            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                return False
+            os.waitpid(process.pid, os.WNOHANG)  # As a container's first process, the server inherits orphans.
+    return True
