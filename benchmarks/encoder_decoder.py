@@ -9,13 +9,15 @@ import argparse
 import json
 import os
 import random
+import select
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from benchmarks import report, servers
@@ -47,10 +49,6 @@ class Request:
     output_tokens: int
 
 
-Run = Callable[[list[Request]], float]
-"""Serves the requests, and returns their output tokens per second, from the first arrival to the last token."""
-
-
 @dataclass(frozen=True)
 class PeerSetting:
     library: str
@@ -73,6 +71,7 @@ def new_requests(lengths: list[tuple[int, int]], spread_seconds: float = 0) -> l
 
 
 def rate(requests: list[Request], generated: int, seconds: float) -> float:
+    """Returns the output tokens per second, from the first arrival to the last token."""
     asked = sum(request.output_tokens for request in requests)
     if generated != asked:
         raise BenchError(f"An engine gave {generated} tokens, and not {asked}.")
@@ -92,48 +91,59 @@ def run_forebay(endpoint: Endpoint, requests: list[Request]) -> float:
     return rate(requests, generated, time.perf_counter() - start)
 
 
-@contextmanager
-def ctranslate2(peers: Peers, model: str, compute_type: str, setting: PeerSetting) -> Iterator[Run]:
-    def run(requests: list[Request]) -> float:
-        print(json.dumps(list(map(asdict, requests))), file=worker.stdin, flush=True)
-        answer = worker.stdout.readline()
-        if not answer:
-            raise BenchError(f"CTranslate2's worker ended with status {worker.wait()}.")
-        figures = json.loads(answer)
-        return rate(requests, figures["output_tokens"], figures["seconds"])
+def run_peer(worker: subprocess.Popen[str], requests: list[Request], min_rate: float = 0) -> float:
+    """Returns 0 as soon as it is certain that the rate is below `min_rate`. The worker is of no further use then."""
+    print(json.dumps(list(map(asdict, requests))), file=worker.stdin, flush=True)
+    max_seconds = sum(request.output_tokens for request in requests) / min_rate if min_rate else None
+    if not select.select([worker.stdout], [], [], max_seconds)[0]:
+        return 0
+    answer = worker.stdout.readline()
+    if not answer:
+        raise BenchError(f"CTranslate2's worker ended with status {worker.wait()}.")
+    figures = json.loads(answer)
+    return rate(requests, figures["output_tokens"], figures["seconds"])
 
+
+@contextmanager
+def ctranslate2(peers: Peers, model: str, compute_type: str, setting: PeerSetting) -> Iterator[subprocess.Popen[str]]:
     script = Path(__file__).with_name("ctranslate2_worker.py")
     command = [peers.ctranslate2_python(), script, peers.ctranslate2_model(model), f"--compute-type={compute_type}"]
     command += [f"--cores={usable_cores()}", f"--replicas={setting.replicas}", *["--gathers"] * setting.gathers]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, env=os.environ | LIBRARIES[setting.library], **pipes) as worker:
         try:
-            run(new_requests(WARM_UP))
-            yield run
+            run_peer(worker, new_requests(WARM_UP))
+            yield worker
         finally:
             worker.kill()
 
 
-def best_setting(try_setting: Callable[[PeerSetting], float], batches: bool) -> tuple[PeerSetting, float]:
+def best_setting(try_setting: Callable[[PeerSetting, float], float], batches: bool) -> tuple[PeerSetting, float]:
     """Chooses the library first, and with `batches` then the way of batching. Returns the winner's rate too."""
-    rates = {setting: try_setting(setting) for setting in map(PeerSetting, LIBRARIES)}
+    rates: dict[PeerSetting, float] = {}
+
+    def best_of(settings: Iterable[PeerSetting]) -> PeerSetting:
+        for setting in settings:
+            if setting not in rates:
+                rates[setting] = try_setting(setting, max(rates.values(), default=0))
+        return max(rates, key=rates.__getitem__)
+
+    best = best_of(map(PeerSetting, LIBRARIES))
     if batches:
-        best = max(rates, key=rates.__getitem__)
-        for replicas in sorted({1, min(2, usable_cores()), usable_cores()}):
-            for gathers in False, True:
-                setting = replace(best, replicas=replicas, gathers=gathers)
-                rates[setting] = rates.get(setting) or try_setting(setting)
-    return max(rates.items(), key=lambda item: item[1])
+        ways = product(sorted({1, min(2, usable_cores()), usable_cores()}), (False, True))
+        best = best_of(PeerSetting(best.library, replicas, gathers) for replicas, gathers in ways)
+    return best, rates[best]
 
 
 def compare_width(peers: Peers, model: str, bits: int, rounds: int) -> Iterator[Comparison]:
     flag, compute_type = WIDTHS[bits]
     start_peer = partial(ctranslate2, peers, model, compute_type)
 
-    def try_setting(lengths: list[tuple[int, int]], spread_seconds: float, setting: PeerSetting) -> float:
-        with start_peer(setting) as run:
-            found = run(new_requests(lengths, spread_seconds))
-        report.progress(f"{bits} bits, {len(lengths)} at once, {setting}:", {"tokens/s": found})
+    def try_setting(lengths: list[tuple[int, int]], spread_seconds: float, setting: PeerSetting, best: float) -> float:
+        with start_peer(setting) as worker:
+            found = run_peer(worker, new_requests(lengths, spread_seconds), min_rate=best)
+        outcome = f"{found:.0f} tokens/s" if found else "slower"
+        report.progress(f"{bits} bits, {len(lengths)} requests, {setting}: {outcome}")
         return found
 
     alone, alone_rate = best_setting(partial(try_setting, ALONE, 0), batches=False)
@@ -147,11 +157,11 @@ def compare_width(peers: Peers, model: str, bits: int, rounds: int) -> Iterator[
         ):
             ours = []
             theirs = []
-            with start_peer(setting) as run:
+            with start_peer(setting) as worker:
                 for _ in range(rounds):
                     requests = new_requests(lengths, spread_seconds)
                     ours.append(run_forebay(server.endpoint, requests))
-                    theirs.append(run(requests))
+                    theirs.append(run_peer(worker, requests))
                     report.progress(f"{bits} bits, {figure}:", {"Forebay": ours[-1], "CTranslate2": theirs[-1]})
             yield Comparison(f"{figure}, {bits}-bit weights, tokens/s", str(setting), ours, theirs, target)
 
