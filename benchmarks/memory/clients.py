@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import select
 import socket
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from typing import Any
 import grpc
 import httptools
 
+from forebay.api.tgis.errors import OVERLOADED
+
 REFUSED = "refused"
 DROPPED = "dropped"
 GRPC_REFUSALS = {
-    grpc.StatusCode.RESOURCE_EXHAUSTED: "Retry",
+    grpc.StatusCode.RESOURCE_EXHAUSTED: f"Retry|{OVERLOADED}",
     grpc.StatusCode.UNAVAILABLE: "",
     grpc.StatusCode.CANCELLED: "",
 }
@@ -117,6 +120,6 @@ async def _call(channel: Any, request: Request) -> str:
                 await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
                 return DROPPED
     except grpc.aio.AioRpcError as error:
-        refused = error.code() in GRPC_REFUSALS and GRPC_REFUSALS[error.code()] in (error.details() or "")
+        refused = error.code() in GRPC_REFUSALS and re.search(GRPC_REFUSALS[error.code()], error.details() or "")
         return REFUSED if refused else error.code().name
     return digest.hexdigest()

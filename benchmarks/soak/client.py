@@ -11,6 +11,7 @@ import httpx
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from forebay.api.tgis import MESSAGES, SERVICE
+from forebay.api.tgis.errors import OVERLOADED
 
 Code = grpc.StatusCode
 JSON = {"Content-Type": "application/json"}
@@ -30,7 +31,7 @@ class Fault(Exception):
 
 
 def error_for(status: int, message: str) -> Exception:
-    if status in (429, 503) and "Retry" in message:
+    if status in (429, 503) and ("Retry" in message or OVERLOADED in message):
         return Refused(message)
     return Rejected(message) if 400 <= status < 500 else Fault(f"status {status}: {message}")
 
