@@ -18,6 +18,7 @@ from benchmarks.collector import Collector
 from forebay.api.tgis.spans import rust_duration
 from forebay.config.server_options import SPAN_BYTES, OtlpOptions
 from forebay.runtime.errors import Code, StartupError
+from forebay.serving.output import SequenceOutput
 from tests.support.in_process import InProcessServer
 from tests.support.server import ENDLESS, plan, until
 from tests.support.spans import PHASES, PROMPTLY, Trace
@@ -96,6 +97,24 @@ def test_the_attributes_are_vllms(traced, trace):
     assert found["latency.time_to_first_token"] == pytest.approx(queue + prefill)
     assert found["latency.time_in_model_inference"] == pytest.approx(prefill + decode)
     assert found["latency.e2e"] == pytest.approx(queue + prefill + decode)
+
+
+def test_a_beam_search_decodes_from_its_first_step_though_it_gives_tokens_later(traced, trace):
+    body = {"prompt": "a", "use_beam_search": True, "n": 2, "max_tokens": 30, "ignore_eos": True}
+    advance = SequenceOutput.advance
+    first_token_times = []
+
+    def noting(output, update, allowance):
+        has_news = advance(output, update, allowance)
+        if not output.tokens:
+            first_token_times.append(output.first_token_at - output.arrived_at)
+        return has_news
+
+    with patch.object(SequenceOutput, "advance", noting):
+        traced.http.post("/v1/completions", json=body, headers=trace.headers).raise_for_status()
+    assert trace.tree() == ("llm_request", PHASES)
+    seconds = trace.span("llm_request").attributes["gen_ai.latency.time_to_first_token"]
+    assert seconds == pytest.approx(first_token_times[0])
 
 
 @pytest.mark.parametrize(

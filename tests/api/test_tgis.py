@@ -122,6 +122,14 @@ def test_a_time_limit_still_gives_a_token(tgis, server):
         assert last.stop_reason == pb.TIME_LIMIT and 1 <= last.generated_token_count < 1024
 
 
+def test_a_time_limit_drops_the_inputs_that_are_queued_but_not_one_that_has_begun(tgis):
+    """The server runs 128 sequences at once, and no step finishes one of these prompts."""
+    responses = tgis.batch([f"{index}" + " b" * 2100 for index in range(130)], stopping={"time_limit_millis": 1})
+    assert {response.stop_reason for response in responses} == {pb.TIME_LIMIT}
+    counts = [response.generated_token_count for response in responses]
+    assert any(counts) and counts.count(0) > 100
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [

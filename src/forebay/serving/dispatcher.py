@@ -99,7 +99,7 @@ class Dispatcher:
         for id, computed in report.prefilled.items():
             if id in self._in_engine:
                 output, _ = self._in_engine[id]
-                if not (output.begun or output.tokens):  # The exact time comes with the first token.
+                if not (output.begun or output.progress):  # The exact time comes with the first token.
                     output.admitted_at = time.monotonic() - (report.step.seconds if report.step else 0)
                 output.begun = True
                 if not output.tokens:

@@ -175,17 +175,18 @@ class SequenceOutput:
             )
         if update.finish == "stuck":
             raise InvalidRequest(STUCK, self.request.constraint.field if self.request.constraint else "tools")
+        now = time.monotonic()
+        if not self.progress and (update.tokens or update.finish or update.beam):
+            self.first_token_at = now  # A beam search has first tokens long before it knows which to give.
+            self.admitted_at = update.admitted_at
+            self.cached_tokens = max(0, update.cached_tokens - self.request.soft_prompt_length)
         if update.beam:
             self._searched = max(self._searched, update.beam.length)
             self.beam_score = update.beam.score
             self.beam_logprob = update.beam.logprob
         if not (update.tokens or update.finish):
             return False
-        self.last_token_at = time.monotonic()
-        if not self.tokens:
-            self.first_token_at = self.last_token_at
-            self.admitted_at = update.admitted_at
-            self.cached_tokens = max(0, update.cached_tokens - self.request.soft_prompt_length)
+        self.last_token_at = now
         if isinstance(self.request.task, Pooling):
             self.vector = update.vector
             self.cutoff = update.finish

@@ -85,7 +85,7 @@ def _record_outcome(span: Span, generation: Generation) -> None:
         latencies["time_in_model_inference"] = ended_at - admitted_at
         latencies["time_in_model_prefill"] = first_token_at - admitted_at
         span.child("prefill", admitted_at).end(first_token_at)
-    if output_tokens:
+    if any(output.progress for output in outputs):
         latencies["time_to_first_token"] = first_token_at - arrived_at
         latencies["time_in_model_decode"] = ended_at - first_token_at
         span.child("decode", first_token_at).end(ended_at)
