@@ -83,11 +83,14 @@ def figures(streams: list[TimedStream], long: TimedStream, short: TimedStream) -
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    model = parser.parse_args().model
+    parser.add_argument("--max-model-len", help=f"T5 needs this, since its default is below {LONG_PROMPT}")
+    arguments = parser.parse_args()
+    model = arguments.model
+    flags = ["--max-model-len", arguments.max_model_len] if arguments.max_model_len else []
     report.print_setting({"Model": model})
     rounds = []
     for count in range(1, ROUNDS + 1):
-        with servers.forebay(model) as server:
+        with servers.forebay(model, *flags) as server:
             stolen = psutil.cpu_times().steal
             rounds.append(figures(*play(server.endpoint)) | {"stolen_ms": 1000 * (psutil.cpu_times().steal - stolen)})
         report.progress(f"Round {count} of {ROUNDS}:", rounds[-1])

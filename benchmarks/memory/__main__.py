@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,10 +26,12 @@ from benchmarks.memory.loads import (
     LENGTH,
     THIN,
     THIN_HYBRID,
+    THIN_T5,
     Load,
     Sizes,
     make_hybrid_loads,
     make_loads,
+    make_t5_loads,
     save_thin_model,
 )
 from benchmarks.memory.watch import Reading, Watch
@@ -48,6 +51,12 @@ RETRY_SECONDS = 20
 LOAD_SECONDS = 1200
 """A request that has had no answer by then has hung."""
 MakeLoads = Callable[[Path, int, Sizes, float], dict[str, Load]]
+THIN_MODELS: dict[str, tuple[str, dict[str, Any], MakeLoads]] = {
+    "dense": ("thin and random", THIN, make_loads),
+    "hybrid": ("a thin and random hybrid", THIN_HYBRID, make_hybrid_loads),
+    "t5": ("a thin and random T5", THIN_T5, make_t5_loads),
+}
+"""Each kind of model has a description, the fields of its config, and its loads."""
 
 
 @contextmanager
@@ -119,7 +128,9 @@ def run(model: Path, scratch: Path, make: MakeLoads, share: float, only: list[st
     with serving(model, store, []) as server:
         # Less a little, since limits follow the measured runtime, which differs from one start to the next.
         limits = (stated(server, rf"{name} .* up to (.*)") for name in ("bodies", "tokenizing", "messages"))
-        loads = make(store, read_model(model).shape.hidden, Sizes(*(parse_size(n) * 99 // 100 for n in limits)), share)
+        loads = make(
+            store, read_model(model, LENGTH).shape.hidden, Sizes(*(parse_size(n) * 99 // 100 for n in limits)), share
+        )
         loads = {name: load for name, load in loads.items() if not only or any(word in name for word in only)}
         distinct = dict.fromkeys(request for load in loads.values() for request in load.requests)
         report.progress("Taking the right answers from a server under a light load.")
@@ -169,12 +180,12 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="run only the loads whose names hold one of these words")
     models = parser.add_mutually_exclusive_group()
     models.add_argument("--real", action="store_true", help=f"briefly, on {MODEL}, in place of a thin random model")
-    models.add_argument("--hybrid", action="store_true", help="only a flood of distinct prefixes, on a thin Qwen3.5")
+    for kind, model_name in (("hybrid", "Qwen3.5"), ("t5", "T5")):
+        flood = f"only a flood of distinct prefixes, on a thin {model_name}"
+        models.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind, help=flood)
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    shape = THIN_HYBRID if arguments.hybrid else THIN
-    make = make_hybrid_loads if arguments.hybrid else make_loads
-    thin = "a thin and random hybrid" if arguments.hybrid else "thin and random"
+    thin, shape, make = THIN_MODELS[arguments.kind or "dense"]
     report.print_setting({"Model": MODEL if arguments.real else thin})
     with tempfile.TemporaryDirectory() as name:
         model = locate(MODEL, None) if arguments.real else save_thin_model(Path(name, "model"), shape)

@@ -26,6 +26,9 @@ THIN_HYBRID = THIN | {"model_type": "qwen3_5_text", "architectures": ["Qwen3_5Fo
 THIN_HYBRID |= {"num_attention_heads": 4, "num_key_value_heads": 4}
 THIN_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 16}
 """A state takes about 50 pages, as a small Qwen3.5's does. That is over 3 MiB, so a few hundred fill the budget."""
+THIN_T5 = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "torch_dtype": "float16"}
+THIN_T5 |= {"d_model": 256, "d_ff": 256, "d_kv": 128, "num_heads": 16, "num_layers": 2, "decoder_start_token_id": 0}
+"""A token takes 17 KiB of KV here too, in the input as in the output."""
 WORDS = [f" {word}" for word in ("water", "gate", "mill", "river", "stone", "wheel", "night", "flow")]
 DETAILS = {"generated_tokens": True, "token_logprobs": True, "token_ranks": True, "top_n_tokens": 20}
 
@@ -56,7 +59,8 @@ def save_thin_model(folder: Path, shape: dict[str, Any] = THIN) -> Path:
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(source / name, folder)
     (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | shape))
-    weights = {t.name: rng.normal(len(t.shape) == 1, 0.06, t.shape) for t in tensors(read_model(folder))}
+    shapes = {t.name: t.shape[::-1] if t.transposed else t.shape for t in tensors(read_model(folder))}
+    weights = {name: rng.normal(len(stored) == 1, 0.06, stored) for name, stored in shapes.items()}
     save_file({name: array.astype(np.float16) for name, array in weights.items()}, folder / "model.safetensors")
     return folder
 
@@ -129,6 +133,24 @@ def make_hybrid_loads(store: Path, width: int, sizes: Sizes, share: float) -> di
             requests.append(tgis([prompt], reply, **fields) if len(requests) % 2 else openai(prompt, reply, **fields))
     rng.shuffle(requests)
     return {"A hybrid's distinct prefixes": Load(requests, 200, within_limits=True, fills_memory=True)}
+
+
+def make_t5_loads(store: Path, width: int, sizes: Sizes, share: float) -> dict[str, Load]:
+    """The prefixes have an encoder.pt, a decoder.pt or both. Together they are larger than their cache."""
+    import torch
+
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    max_rows = {"encoder": MAX_PREFIX_LENGTH, "decoder": MAX_PREFIX_LENGTH // 2}
+    requests = []
+    for index in range(round(330 * share)):
+        id = f"t5-{index}"
+        (store / id).mkdir()
+        for stack in (["encoder"], ["decoder"], ["encoder", "decoder"])[index % 3]:
+            torch.save(0.06 * torch.randn(rng.randrange(2, max_rows[stack] + 1, 2), width), store / id / f"{stack}.pt")
+        text = "".join(rng.choices(WORDS, k=rng.randint(1, 48)))
+        requests.append(tgis([text], 8, prefix_id=id) if index % 2 else openai(text, 8, prefix_id=id))
+    return {"T5's distinct prefixes": Load(requests, 200, within_limits=True, fills_memory=True)}
 
 
 def openai(prompt: str, tokens: int, **fields: object) -> Request:
