@@ -201,3 +201,28 @@ def test_a_file_replaced_since_it_was_found_is_not_taken_for_it(folder):
     save(folder, "decoder.pt", ROWS + 1)
     with pytest.raises(FileReplaced):
         store.read("team/tuned", version, measured)
+
+
+def encoder_decoder_rows(folder):
+    """Returns the rows of each file that an encoder-decoder takes, by whether they are the decoder's."""
+    store = PrefixStore(folder.parents[1], WIDTH, max_tokens=4, max_stored=1000, has_encoder=True)
+    id = "team/tuned"
+    return {each.for_decoder: store.read(id, each, store.measure(id, each))[0].tolist() for each in store.versions(id)}
+
+
+def test_an_encoder_decoder_takes_a_file_for_each_stack(folder):
+    torch.save(ROWS[:2].clone(), folder / "decoder.pt")
+    assert encoder_decoder_rows(folder) == {True: ROWS[:2].tolist()}
+    torch.save(ROWS[1:].clone(), folder / "encoder.pt")
+    assert list(encoder_decoder_rows(folder).items()) == [(False, ROWS[1:].tolist()), (True, ROWS[:2].tolist())]
+
+
+def test_an_encoder_takes_only_pefts_first_rows(folder):
+    save_file({"prompt_embeddings": torch.cat([ROWS[:3], -ROWS[:3]])}, folder / "adapter_model.safetensors")
+    config = folder / "adapter_config.json"
+    config.write_text('{"num_virtual_tokens": 3}')
+    assert encoder_decoder_rows(folder) == {False: ROWS[:3].tolist()}
+    for text in ('{"num_virtual_tokens": 7}', '{"num_virtual_tokens": 0}', '{"num_virtual_tokens": "3"}', "[]", "{"):
+        config.write_text(text)
+        with pytest.raises(InvalidRequest, match=r"adapter_config\.json"):
+            encoder_decoder_rows(folder)

@@ -204,6 +204,16 @@ def test_a_revision_downloads_with_progress_and_then_starts_without_the_hub(hub)
     assert not hub.asked
 
 
+@pytest.mark.parametrize("tokenizers", [["spiece.model"], ["tokenizer.json", "spiece.model"]])
+def test_an_older_tokenizer_is_downloaded_only_if_there_is_no_other(hub, tiny, tokenizers):
+    config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
+    files = {"config.json": json.dumps(config).encode(), "model.safetensors": (tiny / "model.safetensors").read_bytes()}
+    hub.reset(files | {name: name.encode() for name in tokenizers})
+    assert files_of(hub.locate()) == [*files, tokenizers[0]]
+    hub.asked.clear()
+    assert name_of(hub.locate()) == COMMITS["main"] and not hub.asked
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer_config.json"])
 def test_a_half_downloaded_model_is_finished_or_refused(hub, name):
     assert name not in files_of(hub.evaluate(f"snapshot_download({MODEL!r}, ignore_patterns={name!r})"))
