@@ -37,10 +37,11 @@ from forebay.engine.messages import (
 from forebay.engine.post_processing import MAX_HOLD_SECONDS, PostProcessing
 from forebay.engine.profiler import Profiler
 from forebay.engine.resources import ResourceStore
-from forebay.engine.scheduler import Scheduler, StepPlan
+from forebay.engine.scheduler import Scheduler
 from forebay.engine.speculation.draft_model import DraftModel
 from forebay.engine.speculation.lookup import PromptLookup
 from forebay.engine.speculation.speculator import Proposer, Speculator
+from forebay.engine.step_plan import StepPlan
 from forebay.engine.step_time import StepTimeModel
 from forebay.memory import heap
 from forebay.memory.kv_layout import KvLayout

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 from forebay.backends.protocol import Backend, ChunkOutput
 from forebay.engine.messages import Logits, ProcessedLogits, SequenceUpdate
-from forebay.engine.scheduler import Scheduler, StepPlan
+from forebay.engine.scheduler import Scheduler
 from forebay.engine.sequence import Sequence
+from forebay.engine.step_plan import StepPlan
 
 MAX_HOLD_SECONDS = 1
 """A sequence keeps its place and its pages for this long while it waits for its post-processor."""

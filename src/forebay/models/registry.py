@@ -12,6 +12,7 @@ from typing import Any
 from forebay.models import families
 from forebay.models.config import SERVED_TASKS, unsupported
 from forebay.models.families import Family, ModelTask
+from forebay.models.families.encoder_decoders import EncoderDecoderConfig
 from forebay.models.files import parse, read_json, read_settings
 from forebay.models.model import LanguageHead, Model
 from forebay.models.pooling import PoolingHead, read_pooling, refuse_pooled_decoder
@@ -77,9 +78,17 @@ def _encoder_decoder_fields(folder: Path) -> dict[str, Any]:
 
 
 def is_embedding_model(folder: Path) -> bool:
-    model_type = str(read_json(folder / "config.json", dict[str, Any]).get("model_type"))
-    family = all_families().get(model_type)
+    family = _declared_family(folder)
     return family is not None and family.task is ModelTask.EMBED
+
+
+def is_encoder_decoder(folder: Path) -> bool:
+    family = _declared_family(folder)
+    return family is not None and issubclass(family.config, EncoderDecoderConfig)
+
+
+def _declared_family(folder: Path) -> Family | None:
+    return all_families().get(str(read_json(folder / "config.json", dict[str, Any]).get("model_type")))
 
 
 def build_model(

@@ -16,7 +16,7 @@ from forebay.models.cache import digest_of, name_for, state_of
 from forebay.models.files import tokenizer_files
 from forebay.models.layers import Rotary
 from forebay.models.model import find_all
-from forebay.models.registry import read_model
+from forebay.models.registry import is_encoder_decoder, read_model
 from forebay.models.weights.ambiguity import ADAPTER_FILES
 from forebay.models.weights.checkpoint import shards
 from forebay.models.weights.gguf.index import read_index
@@ -136,8 +136,7 @@ class Provenance:
 
     @cached_property
     def _has_encoder(self) -> bool:
-        options = self._options
-        return read_model(hub.locate(self.model, options.revision), options.max_model_len).encoder is not None
+        return is_encoder_decoder(hub.locate(self.model, self._options.revision))
 
     def _hash_files(self, paths: list[Path]) -> str:
         for path in paths:

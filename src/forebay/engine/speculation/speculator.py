@@ -11,8 +11,9 @@ from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from forebay.backends.protocol import SampleRow
-from forebay.engine.scheduler import Scheduler, StepPlan
+from forebay.engine.scheduler import Scheduler
 from forebay.engine.sequence import Sequence
+from forebay.engine.step_plan import StepPlan
 from forebay.engine.step_time import StepTimeModel
 
 MAX_DRAFT_LENGTH = 24
