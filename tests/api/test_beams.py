@@ -1,14 +1,22 @@
 """Beam search and a checkpoint's generation config over HTTP. tests/backends/test_beams.py has the numbers."""
 
+import asyncio
 import json
+import time
+from collections import Counter
 
 import pytest
 
+from forebay.config.options import Options
 from forebay.engine.beams.search import BeamSearch
 from forebay.models.config import GenerationConfig, generation_config
 from forebay.serving.limits import ModelLimits
+from forebay.serving.request import ModelRequest
+from forebay.serving.sampling import Sampling
+from forebay.serving.startup import open_service
+from forebay.serving.supervision.replay import REPLAY_LOG, ReplayLog
 from tests.support.fake_model import CONFIG, save_fake
-from tests.support.in_process import InProcessServer
+from tests.support.in_process import OPTIONS, EngineThread, InProcessServer
 from tests.support.server import CONTEXT, EOS, HELLO, events, refusal
 from tests.support.tgis import connect
 
@@ -161,7 +169,7 @@ def test_a_width_that_cannot_fit_is_refused_unless_the_length_is_open(summarizer
     error = refusal(summarizer.http.post("/v1/chat/completions", json=body | {"max_tokens": CONTEXT // 2}))
     assert error["param"] == "beam_width" and "set max_tokens to" in error["message"]
     with summarizer.replying("Yes"):
-        open_ended = body | {"stop": "Yes", "min_tokens": 0, "max_tokens": -1, "length_penalty": 0}
+        open_ended = body | {"stop": "Yes", "max_tokens": -1, "length_penalty": 0}
         limited = summarizer.post("/v1/chat/completions", **open_ended | {"logit_bias": {EOS: 20}})
     assert limited["choices"][0]["message"]["content"] == ""
 
@@ -181,6 +189,34 @@ def test_a_search_survives_its_engine(summarizer, monkeypatch):
     assert summarizer.post("/v1/completions", **body)["choices"] == whole
     assert summarizer.engine is not first_engine
     summarizer.wait_until_idle()
+
+
+def test_a_search_obeys_its_deadline_and_goes_on_in_another_replica(fake):
+    groups = {"n": 2, "beam_width": 2, "num_beam_groups": 2, "diversity_penalty": 100, "ignore_eos": True}
+
+    async def read(service, log, limit=None):
+        REPLAY_LOG.set(log)
+        events = []
+        with await service.submit(ModelRequest(inputs=[[500]], task=Sampling(max_tokens=6, **groups))) as generation:
+            async for event in generation:
+                events.append((event.output.index, event.token, event.finish and event.output.beam_score))
+                if len(events) == limit:
+                    break
+        return events
+
+    async def main():
+        async with open_service(str(fake), Options(**OPTIONS), lambda: EngineThread([])) as service:
+            whole = await read(service, ReplayLog("nonce", 0))
+            for limit in (3, len(whole) - 1):
+                log = ReplayLog("nonce", 0)
+                await read(service, log, limit)
+                assert Counter(await read(service, ReplayLog("nonce", 0, [log.take()]))) == Counter(whole)
+            endless = ModelRequest(inputs=[[500]], task=Sampling(**groups), deadline=time.monotonic())
+            with await service.submit(endless) as generation:
+                await generation.finished()
+            assert [(output.finish, len(output.tokens)) for output in generation.outputs] == [("time", 0)] * 2
+
+    asyncio.run(main())
 
 
 def test_config_json_counts_only_without_a_generation_config(tmp_path):

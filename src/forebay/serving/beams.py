@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from forebay.backends.scores import MAX_ALTERNATIVES
 from forebay.engine.messages import BeamChoice, Beams, Generate, Submit
 from forebay.memory.kv_layout import KvLayout
+from forebay.memory.plan import MemoryPlan
 from forebay.models.config import GenerationConfig
 from forebay.outputs.grammars import Grammar
 from forebay.runtime.errors import InvalidRequest, TooLarge
@@ -26,10 +27,18 @@ _UNFILTERED = {"top_p": (None, 1), "top_k": (None, -1, 0), "min_p": (None, 0), "
 
 
 class KvRoom(NamedTuple):
-    """The pages that the KV pool is guaranteed. A search must fit in them by itself, or it might never finish."""
+    """The pages that one search may hold."""
 
     layout: KvLayout
     pages: int
+
+    @classmethod
+    def of(cls, plan: MemoryPlan) -> "KvRoom":
+        """A search gets half of the guaranteed pool, or as much as one full-length request if that is more.
+
+        The scheduler never takes a client's only running sequence away, so a larger search could shut others out.
+        """
+        return cls(plan.layout, max(plan.pages // 2, plan.request_pages))
 
     def max_tokens(self, width: int, prompt: int, encoder_input: int, ceiling: int) -> int:
         """Return the longest output, up to the `ceiling`, for which so many beams fit."""
@@ -76,8 +85,8 @@ def choose_beams(
 def too_wide(width: int, wanted: int, fitting: int | None) -> TooLarge:
     remedy = f"Lower the width, set max_tokens to {fitting}" if fitting else "Lower the width, shorten the prompt"
     return TooLarge(
-        f"A beam_width of {width} does not fit in this server's KV cache with this prompt and {wanted} more tokens. "
-        f"{remedy}, or raise --memory.",
+        f"A beam_width of {width} does not fit in a search's share of the KV cache with this prompt and {wanted} "
+        f"more tokens. {remedy}, or raise --memory.",
         "beam_width",
     )
 

@@ -211,7 +211,7 @@ class Startup:
             remedy = "--gpu-memory" if plan.gpu and plan.gpu.tokens < context else "--memory"
             log.warning("The model's full context of %d tokens does not fit. Raise %s to get it.", context, remedy)
 
-        limits = replace(self._limits, max_model_len=plan.max_model_len, kv=KvRoom(plan.layout, plan.pages))
+        limits = replace(self._limits, max_model_len=plan.max_model_len, kv=KvRoom.of(plan))
         boot = partial(self._restarter.boot, partial(_vocabulary, self._tokenizer, limits), plan.max_model_len)
         engine = EngineClient(self._transport, plan, ready.step_seconds, boot, self._new_engine)
         self._client = stack.enter_context(closing(engine))
