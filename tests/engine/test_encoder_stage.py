@@ -1,10 +1,12 @@
 """An encoder-decoder's encoder as a stage: it runs in pieces beside other streams, and once for each input."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from forebay.backends.protocol import SamplingParams
 from forebay.engine.cache.policies import guaranteed_no_evict, max_utilization
-from forebay.engine.messages import AddPromptEmbeds, Cancel, EncoderInput, Ids, Resize
+from forebay.engine.messages import AddPromptEmbeds, Cancel, EncoderInput, Ids, PromptEmbedsRef, Resize
 from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.step_time import MAX_STREAMING_TIME
 from tests.engine.simulation import expected, simulate, steps_until, text
@@ -107,6 +109,24 @@ def test_a_sequence_resumes_in_a_new_engine():
     engine, _ = encoder_decoder()
     updates = complete(engine, [request(0, text(50, 0), 20, output=Ids(whole[:11]))])
     assert answer(updates[0])["tokens"] == whole[11:]
+
+
+def test_each_row_of_a_prefix_reaches_its_own_stack_once(monkeypatch):
+    engine, backend = encoder_decoder()
+    engine.apply(request(0, text(8, 0), 1000))  # A stream keeps the steps short, so the first pass is cut.
+    engine.step()
+    rows = bytes(range(250))
+    engine.apply(AddPromptEmbeds(7, len(rows), rows))
+    encoder = EncoderInput(Ids(text(600, 1)), PromptEmbedsRef(7, 244, b"prefix"))
+    engine.apply(generate(1, [0] * 7, 1, embeddings=PromptEmbedsRef(7, 6, b"prefix", first_row=244), encoder=encoder))
+    spies = {name: Mock(wraps=getattr(backend, name)) for name in ("encode", "submit")}
+    for name, spy in spies.items():
+        monkeypatch.setattr(backend, name, spy)
+    steps_until(engine, 1)
+    for name, own, min_chunks in (("encode", rows[:244], 2), ("submit", rows[244:], 1)):
+        chunks = [chunk for call in spies[name].call_args_list for chunk in call.args[0] if chunk.embeddings]
+        assert len(chunks) >= min_chunks and b"".join(chunk.embeddings for chunk in chunks) == own
+        assert [position for chunk in chunks for position in chunk.embedded_positions] == list(range(len(own)))
 
 
 def test_embeddings_are_read_across_parts_of_any_size():

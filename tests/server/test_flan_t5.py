@@ -106,6 +106,11 @@ def test_pefts_prompt_tuning_gives_what_its_generate_does(server, oracle, tokeni
     assert server.ids(TEXT, prefix_id="peft", max_tokens=NEW) == made != server.ids(TEXT, max_tokens=NEW)
 
 
+@pytest.mark.parametrize("text", ["Answer: ", " Two  lines\nend.\n", "The <extra_id_0> walks.", " ", "½ 水"])
+def test_whitespace_and_sentinels_get_transformers_ids(server, tokenizer, text):
+    assert server.encode(text) == tokenizer.encode(text)
+
+
 def test_model_info_and_input_text_are_tgiss(tgis):
     info = tgis.info()
     assert (info.model_kind, info.max_sequence_length) == (pb.ModelInfoResponse.ENCODER_DECODER, CONTEXT)

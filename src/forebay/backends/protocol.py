@@ -129,7 +129,7 @@ class EncoderChunk:
     """The chunk is the tiles from `start` up to `end`, of len(table) * encoder_passes in all."""
     embedded_positions: Sequence[int] = ()
     embeddings: bytes = b""
-    """As in `Chunk`, for the whole input and with rising positions. Only the first pass reads them."""
+    """As in `Chunk`, with rising positions. Only the first pass reads them, and only those within its tiles."""
     lora: int | None = None
 
 

@@ -5,6 +5,7 @@ import math
 from bisect import bisect_left
 from dataclasses import replace
 from itertools import zip_longest
+from typing import TypeVar
 
 from forebay.backends.protocol import Chunk, ChunkOutput, EncoderChunk, SampleRow
 from forebay.engine.encoding import Encoding
@@ -14,6 +15,7 @@ from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.state import State
 from forebay.engine.words import WordList, repeating_tokens
 
+AnyChunk = TypeVar("AnyChunk", Chunk, EncoderChunk)
 _NO_GENERATION = Generate(max_tokens=0)
 
 
@@ -159,23 +161,18 @@ class Sequence:
             scored = range(max(start, self._unscored.start), min(end, self._unscored.stop))
             chunk = replace(chunk, scored=scored, scored_top=self.task.prompt_logprobs or 0)
         if self.request.embeddings and start < len(self.request.prompt):
-            first = bisect_left(self._embedded_positions, start)
-            last = bisect_left(self._embedded_positions, end)
-            if first < last:
-                embeddings = self._read_embeddings(self.request.embeddings, first, last)
-                chunk = replace(chunk, embedded_positions=self._embedded_positions[first:last], embeddings=embeddings)
+            chunk = self._with_embeddings(chunk, self.request.embeddings, start, end)
         return chunk
 
-    def encoder_chunk(self, tiles: int) -> EncoderChunk:
+    def encoder_chunk(self, tiles: int, page_tokens: int) -> EncoderChunk:
         """The chunk that computes the encoder's next tiles, for all sequences that have this input."""
         encoding = self.encoding
         assert encoding and self.request.encoder
         self.cached = 0
         chunk = EncoderChunk(self.input, encoding.table, encoding.computed, encoding.computed + tiles, lora=self._lora)
         ref = self.request.encoder.embeddings
-        if ref and chunk.start < len(chunk.table):  # Only the first pass reads them.
-            embeddings = self._read_embeddings(ref, 0, ref.length)
-            chunk = replace(chunk, embedded_positions=_embedded_positions(ref), embeddings=embeddings)
+        if ref:  # Only the first pass reads them, and its tiles are numbered as the pages are.
+            chunk = self._with_embeddings(chunk, ref, chunk.start * page_tokens, chunk.end * page_tokens)
         return chunk
 
     def position_for_client(self, position: int) -> int:
@@ -265,9 +262,16 @@ class Sequence:
             vector=output.vector,
         )
 
-    def _read_embeddings(self, ref: PromptEmbedsRef, first: int, last: int) -> bytes:
+    def _with_embeddings(self, chunk: AnyChunk, ref: PromptEmbedsRef, start: int, end: int) -> AnyChunk:
+        """The chunk with those of the rows that stand at positions from `start` up to `end`."""
+        positions = _embedded_positions(ref)
+        first = bisect_left(positions, start)
+        last = bisect_left(positions, end)
+        if first == last:
+            return chunk
         assert self._embeds
-        return self._embeds.read(ref.first_row + first, ref.first_row + last)
+        embeddings = self._embeds.read(ref.first_row + first, ref.first_row + last)
+        return replace(chunk, embedded_positions=positions[first:last], embeddings=embeddings)
 
     def _sample_row(self) -> SampleRow:
         """How to sample the token that follows `tokens`."""

@@ -110,7 +110,7 @@ class StepPlanner:
         tiles = max(min_tiles, self._step_time.tiles_within(budget - plan.work, encoding, page_tokens))
         if tiles:
             plan.work += self._step_time.encoder_work(encoding, page_tokens, tiles)
-            chunk = sequence.encoder_chunk(tiles)
+            chunk = sequence.encoder_chunk(tiles, page_tokens)
             plan.encoder_chunks[sequence] = chunk
             plan.encoded[sequence.request.id] = range(encoding.tokens_for(chunk.start), encoding.tokens_for(chunk.end))
             self._cache.commit_encoder(sequence, chunk)

@@ -2,13 +2,14 @@
 
 The other files name the special tokens, and may declare tokens that it lacks. Their tokenizer_class, legacy,
 add_prefix_space, add_bos_token and add_eos_token change no ids. transformers rebuilds some tokenizers from the class,
-which drops steps that the model was trained with, such as SmolLM2's splitting of digits.
+which drops steps that the model was trained with, such as SmolLM2's splitting of digits. The one correction
+here is T5's, where transformers is the one that agrees with the training.
 """
 
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from forebay.inputs.older_tokenizers import from_merges, from_sentencepiece
 from forebay.models.files import TOKENIZER, how_to_restore, read_settings, read_text, tokenizer_files
@@ -22,10 +23,10 @@ _CLASS_OF_MODEL = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
 }
 _QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+_T5_CLASSES = "T5Tokenizer", "MT5Tokenizer"
 _T5_TOKENS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _DEFAULT_TOKENS = {
-    "T5Tokenizer": _T5_TOKENS,
-    "MT5Tokenizer": _T5_TOKENS,
+    **dict.fromkeys(_T5_CLASSES, _T5_TOKENS),
     "BartTokenizer": _T5_TOKENS | {"bos_token": "<s>"},
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2Tokenizer": _QWEN_TOKENS,
@@ -48,7 +49,10 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     if "added_tokens_decoder" not in settings:
         settings |= read_settings(folder / "special_tokens_map.json")
     try:
-        named = _named_tokens(_default_tokens(tokenizer, settings, read_settings(folder / "config.json")) | settings)
+        class_name = _class_name(settings, read_settings(folder / "config.json"))
+        if class_name in _T5_CLASSES:
+            _strip_trailing_spaces(tokenizer)
+        named = _named_tokens(_default_tokens(tokenizer, class_name) | settings)
         _add_tokens(tokenizer, _numbered_tokens(settings, folder), named, settings)
         tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -81,11 +85,21 @@ def _parse(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     return tokenizer
 
 
-def _default_tokens(tokenizer: Tokenizer, settings: dict[str, Any], model: dict[str, Any]) -> dict[str, str]:
-    """The special tokens that a folder may leave unnamed, because its tokenizer class in transformers names them."""
+def _class_name(settings: dict[str, Any], model: dict[str, Any]) -> str:
     declared = settings.get("tokenizer_class") or model.get("tokenizer_class")
-    class_name = declared or _CLASS_OF_MODEL.get(model.get("model_type", ""), "")
-    defaults = _DEFAULT_TOKENS.get(class_name.removesuffix("Fast"), {})
+    name: str = declared or _CLASS_OF_MODEL.get(model.get("model_type", ""), "")
+    return name.removesuffix("Fast")
+
+
+def _strip_trailing_spaces(tokenizer: Tokenizer) -> None:
+    """SentencePiece drops whitespace at the end of a text and before a special token. Flan-T5's file does not."""
+    if tokenizer.normalizer is not None and isinstance(tokenizer.model, models.Unigram):
+        tokenizer.normalizer = normalizers.Sequence([tokenizer.normalizer, normalizers.Strip(left=False, right=True)])
+
+
+def _default_tokens(tokenizer: Tokenizer, class_name: str) -> dict[str, str]:
+    """The special tokens that a folder may leave unnamed, because its tokenizer class in transformers names them."""
+    defaults = _DEFAULT_TOKENS.get(class_name, {})
     return {name: token for name, token in defaults.items() if tokenizer.token_to_id(token) is not None}
 
 
