@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from forebay.library.handle import Handle
     from forebay.library.llm import LLM, Conversation
     from forebay.library.outputs import Output, Piece, RequestStatus
+    from forebay.library.perf_metrics import PerfMetrics, Samples
     from forebay.library.requests import FinishReason, Request, Response, Result
     from forebay.library.statistics import IterationStats, RequestStage, RequestStats, RequestStatsPerIteration
     from forebay.library.streaming import StreamStatus, TokenStreamer
+    from forebay.library.world_config import WorldConfig
     from forebay.runtime.errors import Closed, EngineFailure, ForebayError, InvalidRequest, Overloaded, StartupError
     from forebay.serving.sampling import Sampling
 
@@ -25,9 +27,11 @@ _HOMES = {
     "library.handle": ["Handle"],
     "library.llm": ["LLM", "Conversation"],
     "library.outputs": ["Output", "Piece", "RequestStatus"],
+    "library.perf_metrics": ["PerfMetrics", "Samples"],
     "library.requests": ["FinishReason", "Request", "Response", "Result"],
     "library.statistics": ["IterationStats", "RequestStage", "RequestStats", "RequestStatsPerIteration"],
     "library.streaming": ["StreamStatus", "TokenStreamer"],
+    "library.world_config": ["WorldConfig"],
     "runtime.errors": ["Closed", "EngineFailure", "ForebayError", "InvalidRequest", "Overloaded", "StartupError"],
     "serving.sampling": ["Sampling"],
 }
@@ -46,6 +50,7 @@ __all__ = [
     "IterationStats",
     "Output",
     "Overloaded",
+    "PerfMetrics",
     "Piece",
     "Request",
     "RequestStage",
@@ -54,11 +59,13 @@ __all__ = [
     "RequestStatus",
     "Response",
     "Result",
+    "Samples",
     "Sampling",
     "Score",
     "StartupError",
     "StreamStatus",
     "TokenStreamer",
+    "WorldConfig",
     "__version__",
 ]
 

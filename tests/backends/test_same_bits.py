@@ -13,7 +13,7 @@ from forebay.backends.protocol import SamplingParams
 from forebay.backends.torch.devices import Device
 from forebay.engine.cache.policies import max_utilization
 from forebay.engine.loop import Engine
-from forebay.engine.messages import AddPromptEmbeds, Cancel, Ids, PromptEmbedsRef, Resize
+from forebay.engine.messages import AddPromptEmbeds, Cancel, Ids, ProcessedLogits, PromptEmbedsRef, Resize
 from tests.support.checkpoints import DELTA_NET, MAMBA, save_random
 from tests.support.devices import DEVICES, GPU, ON_GPU, kv_pages, open_torch, triton_device
 from tests.support.engines import answer, complete, generate, open_backend
@@ -126,6 +126,25 @@ def test_pages_given_back_in_mid_run(backend, alone):
     complete(engine, [replace(request, cache_salt="fills the lowest pages") for request in REQUESTS[1:]])
     got = complete(engine, REQUESTS, after_step=lambda: engine.apply(Resize(next(sizes), fewest)))
     assert results(got) == alone
+
+
+def test_logits_that_are_sent_out_and_come_back_late_after_a_preemption(backend, alone):
+    engine = Engine(backend, 64, 8, clock=count().__next__)
+    post_processing = engine._post_processing
+    sampled = []
+
+    def answer_all():
+        for logits in post_processing.take_logits():
+            if logits.position == 2:
+                engine.release_memory()
+            engine.apply(ProcessedLogits(logits.id, logits.position, logits.values))
+        sampled.extend(post_processing.advance())
+
+    request = replace(REQUESTS[2], task=replace(REQUESTS[2].task, post_processed=True))
+    assert results(complete(engine, [REQUESTS[1], request], after_step=answer_all) | {2: sampled}) == {
+        id: alone[id] for id in (1, 2)
+    }
+    assert engine.scheduler.preemptions > 0
 
 
 def test_one_thread(opened, alone):

@@ -94,7 +94,7 @@ def test_lockstep(tiny, fake_engine, policy):
 
 def test_bad_requests_and_duplicates_harm_nobody_and_ids_can_be_used_again(tiny, fake_engine, caplog):
     good = Request(INPUT, greedy(5), id=1)
-    bad = [Request(INPUT, beam_width=2, id=2), Request(INPUT), Request(INPUT, id=-1), Request(INPUT, id=LAST), "junk"]
+    bad = [Request(INPUT, beam_width=0, id=2), Request(INPUT), Request(INPUT, id=-1), Request(INPUT, id=LAST), "junk"]
     client = Client([good, good, *bad])
     with client.start(tiny):
         until(lambda: len(client.finals(1)) == 2)

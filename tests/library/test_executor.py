@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from forebay import Closed, Executor, FinishReason, Overloaded, Request, RequestStage, Sampling
+from forebay import (
+    Closed,
+    Executor,
+    FinishReason,
+    Overloaded,
+    Request,
+    RequestStage,
+    Sampling,
+    StartupError,
+    WorldConfig,
+)
+from forebay.library.world_config import with_world
 from tests.support.embedded import ENDLESS, SMALL, engine_of, greedy, kill_for_good, leaving_nothing, wait_until_idle
 from tests.support.server import VOCAB, until
 
@@ -88,11 +99,13 @@ def test_draft_tokens_save_iterations_and_change_nothing(executor):
         ({"input_ids": [VOCAB]}, f"token id {VOCAB}"),
         ({"input_ids": [1] * 901}, "max_input_len is 900"),
         ({"sampling": Sampling(min_tokens=10**6)}, "maximum context length"),
-        ({"sampling": Sampling(n=2)}, "n is 2"),
+        ({"sampling": Sampling(n=2), "num_return_sequences": 3}, "sampling.n is 2"),
+        ({"num_return_sequences": 0}, "num_return_sequences is 0"),
         ({"sampling": None}, "must be a Sampling"),
         ({"draft_tokens": [1] * 9}, "max_draft_len is 8"),
         ({"draft_tokens": [-1]}, "draft_tokens has token id -1"),
-        ({"beam_width": 4}, "beam_width is 4"),
+        ({"beam_width": 400}, "beam_width is 400"),
+        ({"beam_width": 2, "num_return_sequences": 3}, "n is 3"),
         ({"id": 7}, "gives its own"),
         ({"prompt_embedding_table": np.ones((2, WIDTH))}, "not used"),
         ({"input_ids": [VOCAB + 2], "prompt_embedding_table": np.ones((2, WIDTH))}, "has 2 rows"),
@@ -176,3 +189,67 @@ def test_random_cancellations_from_many_threads(executor):
 
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(client, range(200))) == {FinishReason.LENGTH, FinishReason.CANCELLED}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_several_sequences_are_those_of_consecutive_seeds(executor, streaming):
+    alone = [result(executor, INPUT, Sampling(max_tokens=5, seed=seed)).output_ids[3:] for seed in (1, 2, 3)]
+    sampling = Sampling(max_tokens=5, seed=1, stop_token_ids=[alone[1][1]])
+    del alone[1][2:]
+    id = executor.enqueue_request(Request(INPUT, sampling, streaming=streaming, num_return_sequences=3))
+    parts = [response.result for response in responses(executor, id)]
+    assert [part.is_final for part in parts].index(True) == len(parts) - 1
+    for index, expected in enumerate(alone):
+        own = [part for part in parts if part.sequence_index == index]
+        assert [token for part in own for token in part.output_ids] == (expected if streaming else INPUT + expected)
+        assert [part.is_sequence_final for part in own].index(True) == len(own) - 1
+
+
+def test_cancelling_ends_every_sequence_once(executor):
+    id = executor.enqueue_request(Request(INPUT, ENDLESS, num_return_sequences=2))
+    executor.cancel_request(id)
+    ends = [(r.result.sequence_index, r.result.finish_reason, r.is_final) for r in responses(executor, id)]
+    assert ends == [(0, FinishReason.CANCELLED, False), (1, FinishReason.CANCELLED, True)]
+
+
+def test_beams_of_different_widths_agree_with_transformers(executor, saved):
+    sampling = Sampling(max_tokens=6, temperature=0, logprobs=0)
+    requests = [Request(INPUT, sampling, beam_width=2), Request(INPUT, sampling, beam_width=5, num_return_sequences=3)]
+    answers = executor.await_responses(executor.enqueue_requests(requests))
+    for [response], width, count in zip(answers, (2, 5), (2, 3), strict=True):
+        made = saved[1].generate(
+            torch.tensor([INPUT]),
+            num_beams=width,
+            num_return_sequences=count,
+            length_penalty=0.0,
+            early_stopping=True,
+            max_new_tokens=6,
+            do_sample=False,
+            return_dict_in_generate=True,
+            output_scores=True,
+        )
+        beams = response.result
+        assert beams.output_token_ids == made.sequences.tolist() and beams.output_ids == beams.output_token_ids[0]
+        assert beams.cum_log_probs == pytest.approx(made.sequences_scores.tolist(), abs=0.1)
+        assert beams.cum_log_probs == pytest.approx(list(map(sum, beams.log_probs)), abs=1e-3)
+        assert beams.finish_reasons == [FinishReason.LENGTH] * count and beams.is_final
+
+    id = executor.enqueue_request(Request(INPUT, greedy(6), streaming=True, beam_width=5, num_return_sequences=3))
+    parts = [response.result for response in responses(executor, id)]
+    streamed = [[token for part in parts for token in part.output_token_ids[beam]] for beam in range(3)]
+    assert [INPUT + tokens for tokens in streamed] == beams.output_token_ids
+    assert parts[-1].cum_log_probs == beams.cum_log_probs
+
+
+def test_a_world_becomes_options():
+    world = WorldConfig.mpi(tensor_parallelism=2, device_ids=[2, 3])
+    assert with_world({"threads": 1}, world) == {"threads": 1, "tensor_parallel_size": 2, "device": "cuda:2"}
+    for fields, options, cause in [
+        ({"pipeline_parallelism": 2}, {}, "pipeline_parallelism is 2"),
+        ({"rank": 1}, {}, "without mpirun"),
+        ({"tensor_parallelism": 16}, {}, "one node"),
+        ({"tensor_parallelism": 2, "device_ids": [0, 2]}, {}, "CUDA_VISIBLE_DEVICES"),
+        ({"tensor_parallelism": 2}, {"tensor_parallel_size": 4}, "Leave one out"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            Executor("unused", world_config=WorldConfig(**fields), **options)

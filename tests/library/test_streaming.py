@@ -45,7 +45,7 @@ def shared(mode):
 
 
 def test_every_piece_comes_once_in_order_on_another_thread(llm, mode, answers):
-    accepted = 0
+    accepted = drafted = 0
     for case, answer in zip(CASES, answers, strict=True):
         texts, recorder = [], Recorder()
         output = llm.generate(*case, streamer=texts.append)
@@ -53,7 +53,10 @@ def test_every_piece_comes_once_in_order_on_another_thread(llm, mode, answers):
         assert ("".join(texts), recorder.ids, recorder.ends) == (answer.text, answer.token_ids, 1)
         assert len(recorder.threads) == 1 and threading.current_thread() not in recorder.threads
         accepted += output.accepted_tokens
+        drafted += output.draft_metrics.num_generated_tokens
+        assert output.draft_metrics.generate_duration.mean < output.perf_metrics.generate_duration.mean
     assert (accepted > 0) == ("draft_model" in mode or "speculate" not in mode)
+    assert drafted >= accepted if "draft_model" in mode else not drafted
 
 
 def test_generation_ends_while_the_streamer_is_stuck_on_its_first_piece(llm, answers):

@@ -59,7 +59,7 @@ def loader_for(
 def load_torch(folder, device, **options):
     loaded = loader_for(folder, device, **options).load()
     if isinstance(device, Stream):
-        for name in ("submit", "keep_pages", "add_lora", "fill_lora", "drop_lora"):
+        for name in ("submit", "sample", "keep_pages", "add_lora", "fill_lora", "drop_lora"):
             setattr(loaded.backend, name, device.enqueuing(getattr(loaded.backend, name)))
     return loaded
 

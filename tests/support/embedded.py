@@ -11,6 +11,7 @@ from tests.support.server import CONTEXT, until
 
 TEXT = "Once upon a time"
 ENDLESS = Sampling(max_tokens=CONTEXT - 100, ignore_eos=True, seed=0)
+KEPT_BETWEEN_REQUESTS = "adapters", "grammars", "vetting"
 SMALL = {"threads": 1, "memory": "2GiB"}
 
 
@@ -38,7 +39,7 @@ def wait_until_idle(owner):
     def holding():
         report = service.metrics._report
         accounts = service.ledger.accounts
-        charged = [account.used for name, account in accounts.items() if name != "adapters"]
+        charged = [account.used for name, account in accounts.items() if name not in KEPT_BETWEEN_REQUESTS]
         return any([report.running, report.waiting, report.pages_held, service._dispatcher.sequences, *charged])
 
     until(lambda: not holding())

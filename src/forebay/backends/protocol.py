@@ -283,8 +283,8 @@ class Backend(Protocol):
         """
         ...
 
-    def sample(self, chunk: Chunk, logits: bytes) -> ChunkOutput:
-        """Take the one sample of a computed chunk from these float32 logits. Every step must have been collected."""
+    def sample(self, chunk: Chunk, logits: bytes) -> Collect:
+        """Start to take a computed chunk's one sample from these float32 logits. No step may be in flight."""
         ...
 
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:

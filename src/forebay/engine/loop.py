@@ -303,7 +303,10 @@ class Engine:
         self._last_step_seconds = seconds
         prompts = len({*plan.sequences, *plan.encoder_chunks}) - plan.decodes
         prompt_tokens = plan.tokens - plan.decodes + sum(map(len, plan.encoded.values()))
-        self._unreported_stats = StepStats(seconds, plan.decodes, prompts, prompt_tokens, layers)
+        passes = self._draft_model.take_passes() if self._draft_model else []
+        self._unreported_stats = StepStats(
+            seconds, plan.decodes, prompts, prompt_tokens, layers, passes, self._cache.held
+        )
         self._prefilled = plan.reached((s, chunk) for _, s, chunk in plan.live() if chunk.end < len(s.request.prompt))
 
     def _pause(self, inbox: Inbox, seconds: float, send: SendReport) -> None:

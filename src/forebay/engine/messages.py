@@ -309,6 +309,13 @@ class Logits(msgspec.Struct, frozen=True, array_like=True):
     values: bytes
 
 
+class DraftPass(msgspec.Struct, frozen=True, array_like=True):
+    """One forward pass of the draft model, and the sequences that it drafted a token for."""
+
+    seconds: float
+    sequences: list[int]
+
+
 class StepStats(msgspec.Struct, frozen=True, array_like=True):
     """Sequences that only had their last token to compute are `decodes`, and the others `prompts`."""
 
@@ -318,6 +325,9 @@ class StepStats(msgspec.Struct, frozen=True, array_like=True):
     prompt_tokens: int
     layers: dict[str, float]
     """The seconds in each layer, while profiling."""
+    draft_passes: list[DraftPass] = []
+    pages_held: int = 0
+    """Unlike the report's own figure, this includes the pages of the sequences that the step finished."""
 
 
 class StepStarted(msgspec.Struct, frozen=True, array_like=True):

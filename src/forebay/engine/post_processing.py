@@ -98,7 +98,8 @@ class PostProcessing:
         empty = sequence.chunk(0)
         self._scheduler.masks.charge(sequence)
         last_token = replace(empty, start=empty.end - 1)
-        update = sequence.record(empty, self._backend.sample(last_token, logits))
+        [output] = self._backend.sample(last_token, logits)()
+        update = sequence.record(empty, output)
         assert update
         if update.finish:
             self._scheduler.remove(update.id)

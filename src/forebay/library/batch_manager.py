@@ -10,16 +10,18 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import IntEnum
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from forebay.library.executor_core import ExecutorCore, IterationEvent
+from forebay.library.post_processors import BatchedPostProcessor, PostProcessor
 from forebay.library.requests import Request, Response, Result
 from forebay.library.statistics import IterationStats, as_json
 from forebay.library.token_job import TokenJob
+from forebay.library.world_config import WorldConfig
 from forebay.runtime.errors import Closed, ForebayError, InvalidRequest, Overloaded, StartupError
 
 T = TypeVar("T")
@@ -62,6 +64,9 @@ class BatchManager:
         exclude_input_in_output: bool = False,
         max_input_len: int | None = None,
         max_draft_len: int = 32,
+        world_config: WorldConfig | None = None,
+        logits_post_processor_map: Mapping[str, PostProcessor] | None = None,
+        logits_post_processor_batched: BatchedPostProcessor | None = None,
         **options: Any,
     ) -> None:
         if not all(map(callable, (get_requests, send_response, *filter(None, (poll_stop, return_stats))))):
@@ -94,6 +99,9 @@ class BatchManager:
             exclude_input=exclude_input_in_output,
             max_input_len=max_input_len,
             max_draft_len=max_draft_len,
+            world_config=world_config,
+            post_processors=logits_post_processor_map,
+            batched_post_processor=logits_post_processor_batched,
         )
         self._worker = threading.Thread(target=self._work, name="forebay-batch-manager", daemon=True)
         atexit.register(self._at_exit)

@@ -3,16 +3,18 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from itertools import count
 from typing import Any, Self, TypeVar, overload
 
 from forebay.library.executor_core import ExecutorCore, IterationEvent, check_count
 from forebay.library.host import CLOSED
+from forebay.library.post_processors import BatchedPostProcessor, PostProcessor
 from forebay.library.requests import Request, Response
 from forebay.library.statistics import IterationStats, RequestStatsPerIteration
 from forebay.library.token_job import TokenJob
+from forebay.library.world_config import WorldConfig
 from forebay.runtime.errors import Closed, InvalidRequest, Overloaded
 
 T = TypeVar("T")
@@ -54,6 +56,9 @@ class Executor:
         exclude_input_in_output: bool = False,
         max_input_len: int | None = None,
         max_draft_len: int = 32,
+        world_config: WorldConfig | None = None,
+        logits_post_processor_map: Mapping[str, PostProcessor] | None = None,
+        logits_post_processor_batched: BatchedPostProcessor | None = None,
         iter_stats_max_iterations: int = 1000,
         request_stats_max_iterations: int = 16,
         **options: Any,
@@ -69,6 +74,9 @@ class Executor:
             exclude_input=exclude_input_in_output,
             max_input_len=max_input_len,
             max_draft_len=max_draft_len,
+            world_config=world_config,
+            post_processors=logits_post_processor_map,
+            batched_post_processor=logits_post_processor_batched,
         )
         self._state.core = self._core
         self._ids = count(1)

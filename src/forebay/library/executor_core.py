@@ -4,16 +4,18 @@ import asyncio
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from forebay.engine.messages import Announce, EngineReport, Profile, StepStarted, StepStats
 from forebay.library.host import Host
+from forebay.library.post_processors import BatchedPostProcessor, Callbacks, PostProcessor, PostProcessors
 from forebay.library.requests import Request, Response, accept
 from forebay.library.statistics import IterationStats, RequestStats, as_profile
 from forebay.library.token_job import TokenJob
+from forebay.library.world_config import WorldConfig, with_world
 from forebay.runtime.errors import StartupError
 
 
@@ -54,11 +56,16 @@ class ExecutorCore:
         exclude_input: bool,
         max_input_len: int | None,
         max_draft_len: int,
+        world_config: WorldConfig | None,
+        post_processors: Mapping[str, PostProcessor] | None,
+        batched_post_processor: BatchedPostProcessor | None,
     ) -> None:
         check_count("max_draft_len", max_draft_len)
         if max_input_len is not None:
             check_count("max_input_len", max_input_len, 1)
-        self.host = Host(owner, model, options)
+        self._callbacks = Callbacks(post_processors, batched_post_processor)
+        self.host = Host(owner, model, with_world(options, world_config))
+        self._post_processors = PostProcessors(self.host, self._callbacks)
         self.options = self.host.options
         self.capacity = self.host.service.capacity
         self._notify = notify
@@ -75,7 +82,9 @@ class ExecutorCore:
     def accept(self, id: int, request: Request) -> TokenJob:
         """Check a request, and return its job, which has not started."""
         accepted = accept(request, self.host.service, self._max_input_len, self._max_draft_len)
-        return TokenJob(self.host, id, accepted, self._exclude_input, self._respond)
+        if accepted.post_processor is not None:
+            self._callbacks.check_name(accepted.post_processor)
+        return TokenJob(self.host, id, accepted, self._exclude_input, self._post_processors, self._respond)
 
     def start(self, jobs: list[TokenJob]) -> None:
         """Start jobs, which reach the engine together. Unless this raises `Closed`, each gets a final response."""
@@ -110,15 +119,16 @@ class ExecutorCore:
 
     def _watch_engine(self) -> None:
         engine = self.host.service.engine
-        engine.on_report.append(self._on_report)
+        engine.on_report += [self._on_report, self._post_processors.on_report]
         engine.configure(Announce())
 
     def _on_report(self, report: EngineReport) -> None:
         if report.begun:
             ids = []
             for job in self._jobs:
-                if job.sequence_id in report.begun.reached:
-                    job.computed = report.begun.reached[job.outputs[0].id]
+                reached = job.reached(report.begun.reached)
+                if reached is not None:
+                    job.computed = reached
                     ids.append(job.id)
             self._iteration = _Iteration(report.begun, report, self.host.service.metrics.waiting(), ids)
             self._notify(IterationEvent(report.begun.number, list(ids)))

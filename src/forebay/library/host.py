@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import CancelledError, Future
@@ -36,6 +37,7 @@ class Host:
     service: ModelService
 
     def __init__(self, owner: object, model: str | os.PathLike[str], options: dict[str, Any]) -> None:
+        began_at = time.monotonic()
         self.closed = False
         self._pid = os.getpid()
         self._lock = threading.RLock()  # A finalizer may need the lock on a thread that holds it.
@@ -59,6 +61,7 @@ class Host:
         except (StartupError, InvalidRequest) as error:
             # A message names an option by its flag, and a Python caller knows it by its keyword.
             raise StartupError(respell_options(error, {flag(name): name for name in KEYWORDS})) from None
+        self.load_seconds = time.monotonic() - began_at
         weakref.finalize(owner, self._stop).atexit = False
         atexit.register(self.close)
 

@@ -1,13 +1,15 @@
 """Checks and copies the inputs of `LLM` on the caller's thread, and then tokenizes them on the loop."""
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forebay.config.validation import check_text, typed
 from forebay.inputs.chat.messages import Turn, as_messages, map_strings, replace_surrogates
 from forebay.inputs.tools import Choice, read_tools
+from forebay.library.perf_metrics import CallTimes
 from forebay.runtime.errors import InvalidRequest
 from forebay.serving.request import Chat, CheckedRequest, ModelInput, ModelRequest, Prompt
 from forebay.serving.sampling import Sampling, copy_sampling
@@ -16,6 +18,12 @@ from forebay.serving.service import ModelService
 Text = str | Sequence[int]
 """A text is given as a string or as its token ids."""
 Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class PreparedInput:
+    request: CheckedRequest
+    times: CallTimes
 
 
 def read_texts(given: object) -> tuple[list[ModelInput], bool]:
@@ -38,11 +46,11 @@ def read_chats(
     tool_choice: object = None,
     parallel_tool_calls: object = None,
     split_special_tokens: object = True,
-) -> tuple[list[ModelInput], bool]:
-    """Return the chats, and whether they came as a list."""
-    value = typed("messages", given, list[Any])
-    many = not value or isinstance(value[0], list)
-    chats = value if many else [value]
+) -> tuple[list[Chat], bool]:
+    """Return the chats, and whether they came as a list. A text stands for a chat of one message from the user."""
+    value = typed("messages", given, str | list[Any])
+    many = isinstance(value, list) and (not value or isinstance(value[0], str | list))
+    chats = [[user_message(chat)] if isinstance(chat, str) else chat for chat in (value if many else [value])]
     for chat in chats:
         typed("messages", chat, list[Turn])
     common = Chat(
@@ -59,6 +67,10 @@ def read_chats(
         may_call=tool_choice != "none",
     )
     return [replace(common, messages=as_messages(chat)) for chat in chats], many
+
+
+def user_message(text: str) -> dict[str, Any]:
+    return {"role": "user", "content": text}
 
 
 def read_one(given: object) -> ModelInput:
@@ -83,21 +95,25 @@ def read_samplings(given: Any, count: int) -> list[Sampling]:
 
 
 async def prepare_all(
-    service: ModelService, inputs: list[ModelInput], samplings: list[Sampling], prefix_id: str | None
-) -> list[CheckedRequest]:
+    service: ModelService, inputs: Sequence[ModelInput], samplings: list[Sampling], prefix_id: str | None
+) -> list[PreparedInput]:
     """Make a request of each input. One bad input refuses them all, before the engine spends work on the others."""
+    began_at = time.monotonic()
     soft_prompt = await service.find_soft_prompt(typed("prefix_id", prefix_id, str | None))
-    requests = []
+    prepared = []
     for index, (each, sampling) in enumerate(zip(inputs, samplings, strict=True)):
         request = ModelRequest(inputs=[each], task=sampling, when_full="wait")
         try:
-            requests.append(service.check(request, await _tokenize(service, each, sampling.lora), soft_prompt))
+            tokenizing_since = time.monotonic()
+            prompts = await _tokenize(service, each, sampling.lora)
+            times = CallTimes(began_at, time.monotonic() - tokenizing_since)
+            prepared.append(PreparedInput(service.check(request, prompts, soft_prompt), times))
         except InvalidRequest as error:
             if len(inputs) > 1:
                 error.args = (f"Input {index}: {error}",)
             raise
         await asyncio.sleep(0)  # Other requests' pieces flow meanwhile.
-    return requests
+    return prepared
 
 
 async def _tokenize(service: ModelService, given: ModelInput, lora: str | None) -> list[Prompt]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 
 from forebay.library.host import CLOSED, Host
 from forebay.runtime.errors import Closed
@@ -20,6 +21,10 @@ class RequestJob(ABC):
         self._host = host
         self._cancelled = False
         self._task: asyncio.Task[None] | None = None
+
+    @abstractmethod
+    def watching(self) -> AbstractContextManager[None]:
+        """Return a block for the request to run in. The `outputs` are known by then, and have not started."""
 
     @abstractmethod
     def on_event(self, event: TokenEvent) -> None: ...
@@ -49,8 +54,9 @@ class RequestJob(ABC):
             generation = await self._host.service.submit(request)
         with generation:
             self.outputs = generation.outputs
-            async for event in generation:
-                self.on_event(event)
+            with self.watching():
+                async for event in generation:
+                    self.on_event(event)
 
     def _done(self, task: asyncio.Task[None]) -> None:
         if task.cancelled():

@@ -8,16 +8,18 @@ from functools import partial
 from typing import Any, Self, overload
 
 from forebay.config.validation import check_text, typed
+from forebay.inputs.chat.control_tokens import ESCAPE
 from forebay.library import inputs
 from forebay.library.batch import PendingBatch
 from forebay.library.handle import Handle
 from forebay.library.host import Host
-from forebay.library.inputs import Messages, Text
+from forebay.library.inputs import Messages, PreparedInput, Text
 from forebay.library.mailbox import Mailbox
 from forebay.library.outputs import Output, Piece
+from forebay.library.perf_metrics import StepRecorder
 from forebay.library.streaming import Streamer, check_streamer
 from forebay.runtime.errors import InvalidRequest
-from forebay.serving.request import CheckedRequest, ModelInput
+from forebay.serving.request import ModelInput
 from forebay.serving.resources.loras import LoraRegistry
 from forebay.serving.sampling import Sampling
 
@@ -33,6 +35,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._host = Host(self, model, options)
+        self._recorder = StepRecorder(self._host.service)
+        self._host.post_if_open(partial(self._host.service.engine.on_report.append, self._recorder.on_report))
 
     def __enter__(self) -> Self:
         return self
@@ -47,6 +51,11 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         return self._host.service.limits.max_model_len
+
+    @property
+    def load_time(self) -> float:
+        """The milliseconds that opening the model took."""
+        return 1000 * self._host.load_seconds
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # A str is a Sequence[str] too.
@@ -86,9 +95,9 @@ class LLM:
         return self._complete(*inputs.read_texts(prompt), sampling, streamer, prefix_id, progress)
 
     @overload
-    def chat(
+    def chat(  # type: ignore[overload-overlap]
         self,
-        messages: Messages,
+        messages: str | Messages,
         sampling: Sampling | None = None,
         *,
         streamer: Streamer | None = None,
@@ -105,7 +114,7 @@ class LLM:
     @overload
     def chat(
         self,
-        messages: Sequence[Messages],
+        messages: Sequence[str | Messages],
         sampling: Samplings = None,
         *,
         streamer: Streamers = None,
@@ -122,7 +131,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Messages | Sequence[Messages],
+        messages: str | Messages | Sequence[str | Messages],
         sampling: Samplings = None,
         *,
         streamer: Streamers = None,
@@ -136,7 +145,7 @@ class LLM:
         split_special_tokens: bool = True,
         progress: bool | None = None,
     ) -> Output | list[Output]:
-        """Answer a list of messages, or each in a list of such lists. Otherwise it is like `generate`."""
+        """Answer a user's text or a list of messages, or each in a list of those. Otherwise it is like `generate`."""
         chats = inputs.read_chats(
             messages,
             add_generation_prompt=add_generation_prompt,
@@ -148,6 +157,37 @@ class LLM:
             split_special_tokens=split_special_tokens,
         )
         return self._complete(*chats, sampling, streamer, prefix_id, progress)
+
+    def apply_chat_template(
+        self,
+        messages: str | Messages,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        split_special_tokens: bool = True,
+    ) -> str:
+        """Return the text of the prompt that `chat` would answer."""
+        chats, many = inputs.read_chats(
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            split_special_tokens=split_special_tokens,
+        )
+        if many:
+            raise InvalidRequest("This takes one text, or one list of messages.", "messages")
+        prompts = self._host.service.prompts
+        rendering = self._host.call(partial(prompts.render, chats[0], prompts.templates))
+        if rendering.controls and ESCAPE in rendering.text:
+            raise InvalidRequest(
+                "The messages spell out a special token, which a prompt's text cannot tell from the template's own. "
+                "Pass them to chat, or set split_special_tokens=False if you trust them.",
+                "messages",
+            )
+        return rendering.text
 
     def start_chat(self, system: str | None = None) -> "Conversation":
         return Conversation(self, system)
@@ -225,20 +265,20 @@ class LLM:
         """
         given = [inputs.read_one(prompt)]
         samplings = inputs.read_samplings(sampling, 1)
-        mailbox = Mailbox(self._host)
+        mailbox = Mailbox(self._host, self._recorder)
         service = self._host.service
 
         async def start() -> None:
-            [request] = await inputs.prepare_all(service, given, samplings, prefix_id)
+            [prepared] = await inputs.prepare_all(service, given, samplings, prefix_id)
             if not wait_for_room:
-                service.check_capacity(request.sequence_count)
-            mailbox.start(request, asyncio.Lock())
+                service.check_capacity(prepared.request.sequence_count)
+            mailbox.start_prepared(prepared, asyncio.Lock())
 
         return Handle(mailbox, self), start
 
     def _complete(
         self,
-        given: list[ModelInput],
+        given: Sequence[ModelInput],
         many: bool,
         sampling: Samplings,
         streamer: Streamers,
@@ -248,7 +288,7 @@ class LLM:
         samplings = inputs.read_samplings(sampling, len(given))
         streamers = _read_streamers(streamer, samplings)
         requests = self._host.call(partial(inputs.prepare_all, self._host.service, given, samplings, prefix_id))
-        mailboxes = [Mailbox(self._host) for _ in requests]
+        mailboxes = [Mailbox(self._host, self._recorder) for _ in requests]
         if progress is None:
             progress = many and not streamers
         batch = PendingBatch(mailboxes, streamers)
@@ -256,11 +296,11 @@ class LLM:
         return outputs if many else outputs[0]
 
 
-async def _start_all(requests: list[CheckedRequest], mailboxes: list[Mailbox]) -> None:
+async def _start_all(requests: list[PreparedInput], mailboxes: list[Mailbox]) -> None:
     """Start the requests in order, and empty both lists, so that each request's memory is freed as it finishes."""
     line = asyncio.Lock()
     for request, mailbox in zip(requests, mailboxes, strict=True):
-        mailbox.start(request, line)
+        mailbox.start_prepared(request, line)
     requests.clear()
     mailboxes.clear()
 
@@ -294,7 +334,7 @@ class Conversation:
     def send(self, text: str, sampling: Sampling | None = None, *, streamer: Streamer | None = None) -> Output:
         """Answer a message. It and its answer join the history, unless the streamer cancels or anything is raised."""
         with self._lock:
-            question = {"role": "user", "content": text}
+            question = inputs.user_message(text)
             output = self._llm.chat([*self.history, question], sampling, streamer=streamer)
             if output.finish_reason != "cancelled":
                 self.history += [question, {"role": "assistant", "content": output.text}]

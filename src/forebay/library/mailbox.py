@@ -3,21 +3,24 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import cast
 
 from forebay.library.host import Host
+from forebay.library.inputs import PreparedInput
 from forebay.library.job import RequestJob
 from forebay.library.outputs import Output, Piece, Reason, RequestStatus
+from forebay.library.perf_metrics import SequenceTimer, StepRecorder
 from forebay.outputs.parser import ReplyParser
 from forebay.serving.output import TokenEvent
-from forebay.serving.request import CheckedRequest
 
 
 class Mailbox(RequestJob):
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, recorder: StepRecorder) -> None:
         super().__init__(host)
+        self._recorder = recorder
+        self._halt_reason: Reason | None = None
         self.status = RequestStatus.RUNNING
         self._pieces: list[Piece] = []
         self._taken = 0
@@ -26,9 +29,13 @@ class Mailbox(RequestJob):
         self._on_piece: list[Callable[[], object]] = []
         self._on_done: list[Callable[[], object]] = []
 
-    def start(self, request: CheckedRequest, line: asyncio.Lock) -> None:
-        self._request = request
-        super().start(request, line)
+    def start_prepared(self, prepared: PreparedInput, line: asyncio.Lock) -> None:
+        self._request = prepared.request
+        self._timers = [SequenceTimer(prepared.times) for _ in range(prepared.request.sampling.n)]
+        self.start(prepared.request, line)
+
+    def watching(self) -> AbstractContextManager[None]:
+        return self._recorder.recording(self.outputs, self._timers)
 
     def on_event(self, event: TokenEvent) -> None:
         scored = event.token is not None and self._request.sampling.logprobs is not None
@@ -65,13 +72,17 @@ class Mailbox(RequestJob):
     def has_unread(self) -> bool:
         return self._taken < len(self._pieces)
 
-    def halt(self, status: RequestStatus, discard_unread: bool = False) -> None:
-        """Stop the request now. With `discard_unread` it stops where its reader is, even if it has finished since."""
+    def halt(self, status: RequestStatus, discard_unread: bool = False, reason: Reason | None = None) -> None:
+        """Stop the request now. With `discard_unread` it stops where its reader is, even if it has finished since.
+
+        The output's finish reason is the name of the status, unless there is another `reason`.
+        """
         with self._lock:
             if discard_unread:
                 del self._pieces[self._taken :]
             if discard_unread or self.running:
                 self.status = status
+                self._halt_reason = reason
                 self._error = None
                 self._wake()
         self.cancel()
@@ -146,20 +157,30 @@ class Mailbox(RequestJob):
         text = "".join(piece.text for piece in pieces)
         deltas = [each for each in ReplyParser(prompt.reply_format).push(text, last=True) if each.stage == "delta"]
         calls = [each for each in deltas if each.block.kind == "call"]
+        token_ids = [piece.token_id for piece in pieces if piece.token_id is not None]
+        scores = None if sampling.logprobs is None else [piece.logprob for piece in pieces if piece.logprob]
+        cumulative_logprob = sequence.beam_logprob if sequence and finish else None
+        if cumulative_logprob is None and scores is not None:
+            cumulative_logprob = sum(score.logprob for score in scores)
+        timer = self._timers[index]
         return Output(
             text=text,
             content="".join(each.text for each in deltas if each.block.kind == "content"),
             reasoning=next((each.text for each in deltas if each.block.kind == "reasoning"), None),
             tool_calls=[sequence.tool_call(each.block, each.text) for each in calls] if sequence else [],
-            token_ids=[piece.token_id for piece in pieces if piece.token_id is not None],
-            finish_reason=finish or cast(Reason, self.status.value),
+            token_ids=token_ids,
+            finish_reason=finish or self._halt_reason or cast(Reason, self.status.value),
             stop_reason=sequence.stop_reason if sequence and finish else None,
-            logprobs=None if sampling.logprobs is None else [piece.logprob for piece in pieces if piece.logprob],
+            logprobs=scores,
             prompt_token_ids=list(prompt.ids),
             prompt_logprobs=list(sequence.prompt_scores) if sequence and sampling.prompt_logprobs is not None else None,
             cached_tokens=sequence.cached_tokens if sequence else 0,
             drafted_tokens=sequence.drafted_tokens if sequence else 0,
             accepted_tokens=sequence.accepted_tokens if sequence else 0,
+            score=sequence.beam_score if sequence and finish else None,
+            cumulative_logprob=cumulative_logprob,
+            perf_metrics=timer.metrics(len(token_ids), sequence.detokenizing_seconds if sequence else 0),
+            draft_metrics=timer.draft_metrics(),
         )
 
     def _raise_if_failed(self) -> None:

@@ -5,8 +5,9 @@ from enum import Enum
 from typing import Any, Literal
 
 from forebay.backends.scores import Score
+from forebay.library.perf_metrics import PerfMetrics
 
-Reason = Literal["stop", "length", "stopped", "cancelled"]
+Reason = Literal["stop", "length", "stopped", "tool_calls", "cancelled"]
 
 
 class RequestStatus(Enum):
@@ -34,7 +35,7 @@ class Output:
     text: str
     token_ids: list[int]
     finish_reason: Reason
-    """This is how generation finished, or else "stopped" or "cancelled" if the caller cut it short."""
+    """This is how generation finished, or else "stopped", "tool_calls" or "cancelled" if the caller cut it short."""
     stop_reason: str | int | None
     """The request's stop string or stop token id that finished the output, if one did."""
     logprobs: list[Score] | None = field(repr=False)
@@ -51,3 +52,10 @@ class Output:
     reasoning: str | None = field(default=None, repr=False)
     tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False, repr=False)
     """The calls in the form that a chat's message holds them, with random ids."""
+    score: float | None = None
+    """A beam's `cumulative_logprob`, divided by its length to the power of `length_penalty`."""
+    cumulative_logprob: float | None = field(default=None, repr=False)
+    """The log probability of the whole output. A beam always has it, and any other output needs `logprobs`."""
+    perf_metrics: PerfMetrics = field(default=PerfMetrics(), compare=False, repr=False)
+    draft_metrics: PerfMetrics = field(default=PerfMetrics(), compare=False, repr=False)
+    """The same for the draft model's forward passes, each of which drafts one token."""

@@ -9,7 +9,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from forebay.library.mailbox import Mailbox
-from forebay.library.outputs import Piece, RequestStatus
+from forebay.library.outputs import Piece, Reason, RequestStatus
 from forebay.runtime.errors import InvalidRequest
 
 
@@ -19,6 +19,8 @@ class StreamStatus(Enum):
     """Stop the request. In a conversation, the turn stays."""
     CANCEL = 2
     """Stop the request. In a conversation, the turn is forgotten."""
+    TOOL_CALL_STOP = 3
+    """Do as STOP does, but with the finish reason "tool_calls"."""
 
 
 @runtime_checkable
@@ -77,19 +79,23 @@ class StreamerThread:
         write = self._writer()
         delivered = 0
         status = RequestStatus.CANCELLED
+        reason: Reason | None = None
         try:
             for mailbox in self._mailboxes:
                 while piece := mailbox.next():
                     verdict = write(piece)
                     if verdict is StreamStatus.CANCEL:
                         return
-                    if verdict is StreamStatus.STOP or verdict is True or verdict is np.True_:
+                    if verdict is StreamStatus.TOOL_CALL_STOP:
+                        reason = "tool_calls"
+                    if reason or verdict is StreamStatus.STOP or verdict is True or verdict is np.True_:
                         status = RequestStatus.STOPPED
                         return
                 delivered += 1
         finally:
             for mailbox in self._mailboxes[delivered:]:
-                mailbox.halt(status, discard_unread=True)
+                mailbox.halt(status, discard_unread=True, reason=reason)
+                reason = None  # The call was in the first of these outputs.
 
     def _writer(self) -> Callable[[Piece], object]:
         streamer = self._streamer

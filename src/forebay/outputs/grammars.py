@@ -7,12 +7,12 @@ import msgspec
 
 MAX_GRAMMAR_LENGTH = 512 << 10
 """The most characters in a grammar and its parts together."""
-Kind = Literal["json_schema", "regex", "choice", "grammar"]
+Kind = Literal["json_schema", "regex", "choice", "grammar", "structural_tag"]
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """One JSON schema, regular expression, list of choices or grammar. Schemas and choices have JSON as source."""
+    """One constraint of any kind. Schemas, choices and structural tags have JSON as their source."""
 
     kind: Kind
     source: str

@@ -33,9 +33,10 @@ def any_of(expressions: Iterable[str]) -> str:
 class Rules:
     """Each method returns an expression, and adds the rules and parts that it refers to."""
 
-    def __init__(self, tokens: dict[str, int]) -> None:
-        """`tokens` has the ids of the pieces of markup that are added tokens."""
+    def __init__(self, tokens: dict[str, int], part_prefix: str = "g") -> None:
+        """`tokens` has the ids of the pieces of markup that are added tokens. Parts' names begin with the prefix."""
         self.tokens = tokens
+        self._part_prefix = part_prefix
         self._token = re.compile("(" + "|".join(map(re.escape, sorted(tokens, key=len, reverse=True) or ["\0"])) + ")")
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
@@ -75,7 +76,7 @@ class Rules:
         if constraint not in self._parts:
             self._parts[constraint] = len(self._parts)
             self.length += len(constraint.source)
-        return f"@g{self._parts[constraint]}"
+        return f"@{self._part_prefix}{self._parts[constraint]}"
 
     def define(self, name: str, expression: str) -> None:
         self._lines.append(f"{name}: {expression}")

@@ -41,7 +41,7 @@ OUTPUTS = {"text_output": "STRING"} | EXTRA_OUTPUTS
 
 _NOT_OFFERED = {
     *("typical_p", "stop_words_ids", "bad_words_ids", "logprobs", "prompt_logprobs", "priority", "cache_salt", "lora"),
-    *("json_schema", "regex", "choice", "grammar"),
+    *("json_schema", "regex", "choice", "grammar", "structural_tag", "lora_scale"),
 }
 SAMPLING_TYPES = {name: kind for name, kind in get_type_hints(Sampling).items() if name not in _NOT_OFFERED}
 """A request may set every other field of `Sampling`, which checks the limits."""

@@ -132,6 +132,7 @@ class SequenceOutput:
         self.cached_tokens = 0
         self.drafted_tokens = 0
         self.accepted_tokens = 0
+        self.detokenizing_seconds = 0.0
         self.begun = False
         """Whether a step has left the sequence in the middle of its prompt."""
         self.arrived_at = time.monotonic()
@@ -278,7 +279,9 @@ class SequenceOutput:
         self.event_count += 1
         if self._text is None:
             self._text = _OutputText(_TextDecoder(self))
+        began_at = time.perf_counter()
         self.stop_string = self._text.add(token, cutoff, allowance)
+        self.detokenizing_seconds += time.perf_counter() - began_at
 
     def _token_at(self, position: int) -> int | None:
         return self.tokens[position] if position < len(self.tokens) else None

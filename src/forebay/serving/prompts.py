@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from forebay.engine.messages import Ids
@@ -41,6 +41,15 @@ BYTES_PER_TOKEN = 6
 """An input to embed is first cut to this many bytes for each token that is wanted."""
 RENDERING_BYTES = TOKENIZING_EXPANSION // 4
 """Each character of a chat is charged this much. Rendering takes less, so fields may outweigh the text threefold."""
+
+
+class Rendering(NamedTuple):
+    text: str
+    """With `controls`, any control token that the chat spells out is escaped, and only they can encode the text."""
+    unchanged: int
+    """The number of characters that later prompts of the chat will repeat."""
+    reply_format: ReplyFormat | None
+    controls: ControlTokens | None
 
 
 class PromptBuilder:
@@ -133,7 +142,7 @@ class PromptBuilder:
             return await self._encode_part(inputs, encode, field, keep, "first", size)
         return [prompt for prompt, _ in await self.tokenize_each(inputs, encode, field)]
 
-    async def from_chat(self, chat: Chat, templates: ChatTemplates) -> Prompt:
+    async def render(self, chat: Chat, templates: ChatTemplates) -> Rendering:
         if chat.template is not None and not self._trust_templates:
             raise InvalidRequest(
                 "This server does not run a request's own chat_template. Leave it out, "
@@ -151,7 +160,10 @@ class PromptBuilder:
             raise self._too_much_text("messages")
         render = partial(self._render, chat, templates)
         renderings = 2 if self._finds_branch_points else 1
-        text, unchanged, reply_format, controls = await self._run(renderings * size, RENDERING_BYTES * size, render)
+        return await self._run(renderings * size, RENDERING_BYTES * size, render)
+
+    async def from_chat(self, chat: Chat, templates: ChatTemplates) -> Prompt:
+        text, unchanged, reply_format, controls = await self.render(chat, templates)
         self._check_characters(len(text) - len(ESCAPE) * text.count(ESCAPE), "messages")
         encode = controls.encode if controls else self.tokenizer.encode
 
@@ -183,10 +195,7 @@ class PromptBuilder:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _render(
-        self, chat: Chat, templates: ChatTemplates
-    ) -> tuple[str, int, ReplyFormat | None, ControlTokens | None]:
-        """Return the prompt's text, how much of it later prompts will repeat, and how to read and encode."""
+    def _render(self, chat: Chat, templates: ChatTemplates) -> Rendering:
         controls = None
         if chat.split_special_tokens:
             controls = templates.control_tokens(self.tokenizer, chat.template, chat.tools)
@@ -204,7 +213,7 @@ class PromptBuilder:
         tools = chat.expected_tools
         thinking, formats = templates.expected_reply(text, continued, chat.template, tools)
         reply_format = ReplyFormat.of(thinking, formats.reasoning, tools, formats.tools, self.tokenizer.added_ids)
-        return text, unchanged, reply_format, controls
+        return Rendering(text, unchanged, reply_format, controls)
 
     async def _encode_part(
         self,

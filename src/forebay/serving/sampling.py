@@ -74,12 +74,16 @@ class Sampling:
     cache_salt: Annotated[str, Meta(max_length=MAX_ITEMS)] = ""
     lora: str | None = None
     """The name of a LoRA adapter."""
+    lora_scale: Annotated[float, Meta(ge=-1024, le=1024)] | None = None
+    """The factor on the adapter's matrices, in place of the lora_alpha / r in its config."""
     json_schema: dict[str, Any] | bool | str | None = None
     """The output is JSON that is valid under this schema, which may be given as text."""
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None
     """The output follows this grammar, which is in Lark or GBNF."""
+    structural_tag: dict[str, Any] | str | None = None
+    """The output follows this composition of strings, schemas and tags, in xgrammar's JSON format."""
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
@@ -93,6 +97,8 @@ class Sampling:
         for name in WORD_LISTS:
             if not all(0 < len(word) <= MAX_WORD_LENGTH for word in getattr(self, name)):
                 raise InvalidRequest(f"Each word in {name} must have 1 to {MAX_WORD_LENGTH} token ids.", name)
+        if self.lora_scale is not None and self.lora is None:
+            raise InvalidRequest("lora_scale needs an adapter. Name one in lora.", "lora_scale")
         constraint_of(self)
 
 

@@ -91,8 +91,9 @@ SYNONYMS = {
     "num_beams": "beam_width",
 }
 """Maps other servers' names to the fields of `Sampling`."""
-# A body's fields of these four names are refused or are read as constraints, so they are not copied.
-_SAMPLING_FIELDS = {field.name for field in fields(Sampling)} - {"lora", "regex", "json_schema", "grammar"}
+_NOT_COPIED = {"lora", "regex", "json_schema", "grammar", "structural_tag"}
+"""A body's fields of these names are refused or are read as constraints."""
+_SAMPLING_FIELDS = {field.name for field in fields(Sampling)} - _NOT_COPIED
 if TYPE_CHECKING:
     _Unimplemented = Struct
 else:

@@ -212,11 +212,11 @@ class CpuBackend:
             self._threads.finish([body], timings)
         return partial(self._collect, step, lora_runs > 0, timings)
 
-    def sample(self, chunk: Chunk, logits: bytes) -> ChunkOutput:
+    def sample(self, chunk: Chunk, logits: bytes) -> Collect:
         row = LogitRow(chunk, chunk.end - 1, chunk.samples[0], ChunkOutput())
         self.logits.buffer[0, : self.logits.width] = np.frombuffer(logits, np.float32)
         self._sampler.sample(self._threads, [row], None)
-        return row.output
+        return lambda: [row.output]
 
     def _collect(self, step: StepBatch, has_loras: bool, timings: list[TimedOperation] | None) -> list[ChunkOutput]:
         self._uncollected = None

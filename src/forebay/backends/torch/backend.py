@@ -140,16 +140,21 @@ class TorchBackend:
 
         return collect
 
-    def sample(self, chunk: Chunk, logits: bytes) -> ChunkOutput:
+    def sample(self, chunk: Chunk, logits: bytes) -> Collect:
         step = StepBatch([chunk], self._sizes.layout)
         self._staging.begin_step()
         self._staging.send(step.page_tables, self.buffers.page_tables)
         self._staging.send(np.frombuffer(logits, np.float32), self.buffers.logits[0])
         settings = self._sampler.describe(step.logit_rows, 0, step.table_origins[HISTORY_GROUP])
         deliver = self._sampler.sample(step.logit_rows, settings, self.buffers.page_tables, self.buffers.kv.token_ids)
-        self._device.wait(self._device.record_event())
-        deliver()
-        return step.outputs[0]
+        done = self._device.record_event()
+
+        def collect() -> list[ChunkOutput]:
+            self._device.wait(done)
+            deliver()
+            return step.outputs
+
+        return collect
 
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
         self.buffers.kv.keep(count, moves)

@@ -6,7 +6,7 @@ Every rank gathers the same logits and samples the same tokens, so rank 0's outp
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from forebay.backends.protocol import Backend, Chunk, ChunkOutput, Collect, EncoderChunk, TimedOperation
+from forebay.backends.protocol import Backend, Chunk, Collect, EncoderChunk, TimedOperation
 from forebay.engine.ranks.calls import Call, encode_arguments, without_history
 
 NO_DISK_CACHE = "A page is spread over all ranks, so the options refuse --kv-cache-dir"
@@ -45,7 +45,7 @@ class ShardedBackend:
         self._send("encode", chunks)
         self._own.encode(chunks)
 
-    def sample(self, chunk: Chunk, logits: bytes) -> ChunkOutput:
+    def sample(self, chunk: Chunk, logits: bytes) -> Collect:
         """This changes no page, and the token reaches the followers in the sequence's next chunk."""
         return self._own.sample(chunk, logits)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from forebay.backends.protocol import Backend, Chunk, SampleRow, SamplingParams
 from forebay.engine.cache.manager import CacheManager
+from forebay.engine.messages import DraftPass
 from forebay.engine.sequence import Sequence
 from forebay.engine.speculation.draft_states import DraftStates
 from forebay.engine.speculation.speculator import Draft, Proposal
@@ -36,6 +37,7 @@ class DraftModel:
         """Draft times are stored as multiples of the target's decode step, so they hold when the machine slows."""
         self._quickest = 0.0
         self._used_at = clock()
+        self._passes: list[DraftPass] = []
 
     def warm_up(self) -> None:
         """Measure a step of one token. This writes to the first pages, so the pool must be empty."""
@@ -91,11 +93,19 @@ class DraftModel:
             sampled, spent = self._run(list(chunks.values()))
             self._step_time.observe(work, spent)
             tokens = dict(zip(chunks, sampled, strict=True))
+            ids = [draft.sequence.request.id for draft, token in tokens.items() if token is not None]
+            self._passes.append(DraftPass(spent * self._target.decode_seconds, ids))
         for draft, chunk in chunks.items():
             self._cache.commit_draft(draft.sequence, chunk.start, chunk.end)
             if self._states:
                 self._states.release(draft)
         return map(tokens.get, proposals)
+
+    def take_passes(self) -> list[DraftPass]:
+        """The forward passes since this was last called."""
+        passes = self._passes
+        self._passes = []
+        return passes
 
     def _first_needed(self, draft: Draft) -> int:
         """The first position that the draft model must compute. The last is computed in any case, for its logits."""

@@ -45,6 +45,8 @@ class LoraFiles:
 
     folder: Path
     stamp: tuple[int, ...]
+    scale: float | None = None
+    """A request may give this, to replace the scale that the config gives each module."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,11 @@ class LoraReader:
         self.reading_bytes = MAX_PARSING_GROWTH * self._max_metadata + 16 * max_rank * widest + 4 * PART_BYTES
         """The most memory that `measure` or `parts` takes at once."""
 
-    def locate(self, folder: Path) -> LoraFiles:
+    def locate(self, folder: Path, scale: float | None = None) -> LoraFiles:
         config = stamp_of(folder / CONFIG)
         weights = stamp_of(folder / WEIGHTS)
         if config and weights:
-            return LoraFiles(folder, config + weights)
+            return LoraFiles(folder, config + weights, scale)
         if not weights and stamp_of(folder / PICKLED):
             raise _refusal(folder, f"has only {PICKLED}, a pickle. Save it again with safe_serialization=True")
         missing = WEIGHTS if config else CONFIG
@@ -112,6 +114,8 @@ class LoraReader:
                 _check_matrix(stored, module.a_key, [rank, inputs])
                 _check_matrix(stored, module.b_key, [outputs, rank])
             ranks, scales = zip(*(found.get(_module_of(weight), (0, 0.0)) for weight in self._weights), strict=True)
+            if files.scale is not None:
+                scales = (files.scale,) * len(ranks)
             if max(ranks) > self._max_rank:
                 raise Unreadable(f"has rank {max(ranks)}, but --max-lora-rank is {self._max_rank}. Raise it")
             self._check_copies(files, [key for key in stored.keys() if plain_name(key) in self._base_names])  # noqa: SIM118

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -21,6 +22,7 @@ from llguidance import LLTokenizer, grammar_from, regex_to_lark
 
 from forebay.engine.grammar import compile_grammar
 from forebay.memory import heap
+from forebay.outputs import structural_tags
 from forebay.outputs.grammars import Constraint, Grammar, Verdict
 from forebay.outputs.schemas.rewrite import BEYOND_A_GRAMMAR, escape_options, rewrite
 from forebay.runtime.framing import frame, read_frames
@@ -32,6 +34,7 @@ KIND_NAMES = {
     "regex": "regular expression",
     "choice": "list of choices",
     "grammar": "grammar",
+    "structural_tag": "format",
 }
 TOKEN_IDS = re.compile(r"<\[[-,^\d]+\]>")
 """A vocabulary of single bytes stands in for the model's here, and its first special token for any token id."""
@@ -52,8 +55,18 @@ def define(grammar: Grammar) -> str:
     """Translate a grammar into the JSON that llguidance compiles."""
     # With no forcing, a model may spell fixed text in whatever tokens it likes best.
     top = {"lark_grammar": '%llguidance {"no_forcing": true}\n' + grammar.lark}
-    parts = [_define_part(part) | {"name": f"g{index}"} for index, part in enumerate(grammar.parts)]
-    return json.dumps({"grammars": [top, *parts]})
+    return json.dumps({"grammars": [top, *_define_parts(grammar, "g")]})
+
+
+def _define_parts(grammar: Grammar, prefix: str) -> Iterator[dict[str, Any]]:
+    for index, part in enumerate(grammar.parts):
+        name = f"{prefix}{index}"
+        if part.kind == "structural_tag":
+            inner = structural_tags.translate(part, f"{name}_")
+            yield {"name": name, "lark_grammar": inner.lark}
+            yield from _define_parts(inner, f"{name}_")
+        else:
+            yield {"name": name} | _define_part(part)
 
 
 def _define_part(part: Constraint) -> dict[str, Any]:
@@ -67,7 +80,7 @@ def _define_part(part: Constraint) -> dict[str, Any]:
             return {"lark_grammar": "start: CHOICE\nCHOICE: " + choices.replace("\x7f", r"\u007f")}
         case "grammar":
             return {"lark_grammar": grammar_from("grammar", source.replace("\r\n", "\n"))}
-        case "json_schema":
+        case _:
             return {"json_schema": _define_schema(json.loads(source), part.strict)}
 
 

@@ -89,10 +89,11 @@ class LoraRegistry:
             )
         self._discard_unnamed()
 
-    async def pin(self, folder: Path, held: ExitStack) -> LoraRef:
+    async def pin(self, folder: Path, held: ExitStack, scale: float | None = None) -> LoraRef:
+        """The scale is packed with the matrices, so each scale of an adapter is an entry of its own."""
         while True:
             with suppress(FileReplaced):
-                files = await asyncio.wrap_future(self._find_thread.submit(self._reader.locate, folder))
+                files = await asyncio.wrap_future(self._find_thread.submit(self._reader.locate, folder, scale))
                 return await self._cache.pin(self._cache.get(files) or await self._measure(files), held)
 
     def close(self) -> None:
