@@ -126,6 +126,24 @@ def test_the_number_of_shards(monkeypatch, variables, driver, shards):
     assert options.tensor_parallel_size == shards
 
 
+@pytest.mark.parametrize(("flags", "tried"), [([], [3, 1]), (["--num-shard", "3"], [3]), (["--num-gpus", "3"], [3])])
+def test_only_shards_that_nobody_asked_for_give_way_to_one(monkeypatch, caplog, flags, tried):
+    started = []
+
+    def run(config, _):
+        started.append(config.options.tensor_parallel_size)
+        raise StartupError(f"--tensor-parallel-size is {started[-1]}.")
+
+    monkeypatch.setattr("forebay.cli.server.run", run)
+    monkeypatch.setattr("forebay.backends.choice.has_driver", lambda: True)
+    monkeypatch.setattr("forebay.runtime.logs.choose", lambda *_: None)
+    monkeypatch.setattr("sys.argv", ["launcher", "--model-name", "m", *flags])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
+    with pytest.raises(StartupError, match=f"--num-shard is {tried[-1]}"):
+        launcher.launch()
+    assert started == tried and ("one is tried. --num-shard is 3" in caplog.text) == (not flags)
+
+
 def test_default_ports(monkeypatch):
     monkeypatch.delenv("PORT", raising=False)
     given = launcher.parse(["--model-name", "m", "--output-special-tokens", "--dtype-str", "float16"])

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -252,10 +253,18 @@ def _serve(given: argparse.Namespace) -> None:
     from forebay.cli.listener import ListenConfig
     from forebay.cli.server import run
 
-    run(
-        ServerConfig(given.model_name, None, options, RepositoryOptions(), otlp_options(given)),
-        ListenConfig(host, given.port, grpc, access, process_options, monitoring_only=True),
-    )
+    config = ServerConfig(given.model_name, None, options, RepositoryOptions(), otlp_options(given))
+    listen = ListenConfig(host, given.port, grpc, access, process_options, monitoring_only=True)
+    shards = options.tensor_parallel_size
+    try:
+        run(config, listen)
+        return
+    except StartupError as error:
+        if shards == 1 or given.num_shard or given.num_gpus:
+            raise
+        # The user did not ask for shards, and a model or a machine that cannot have several may still run one.
+        log.warning("The start with %d shards failed, so one is tried. %s", shards, respell_options(error, SPELLINGS))
+    run(replace(config, options=replace(options, tensor_parallel_size=1)), listen)
 
 
 def main() -> None:
