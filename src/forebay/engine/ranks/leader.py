@@ -3,6 +3,7 @@
 The ranks live and die together. The server therefore sees one engine, which it watches and restarts like any other.
 """
 
+import atexit
 import logging
 import os
 import signal
@@ -107,6 +108,8 @@ class ShardedLoader:
         config = replace(settings.config, rendezvous=rendezvous)
         self._followers = Followers(replace(settings, config=config), tell_server)
         self._own = choose(files, draft, config)
+        # After an exception here, closing NCCL could wait for a collective that will never finish.
+        atexit.register(os._exit, 1)
         self._followers.answers()
         self.footprint = self._own.footprint
         self.step_work = self._own.step_work
