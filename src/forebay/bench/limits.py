@@ -16,10 +16,13 @@ class Limits:
     page_bytes: int
 
     @classmethod
-    def measure(cls, loader: Loader) -> Self:
+    def measure(cls, loader: Loader, ranks: int = 1) -> Self:
+        """Under tensor parallelism the limits are those of one rank, since all ranks work at once."""
         machine = loader.roofline()  # This comes first, since it may change the instructions and the weights' layout.
-        pool = loader.footprint.gpu or loader.footprint
-        return cls(loader.step_work, machine, pool.layout, pool.page)
+        footprint = loader.footprint
+        if footprint.gpu:
+            return cls(loader.step_work, machine, footprint.gpu.layout, footprint.gpu.page)
+        return cls(loader.step_work, machine, footprint.layout, footprint.page // ranks)
 
     def prefill_seconds(self, workload: Workload) -> float:
         """Returns the least time for the prompts and their first tokens. A shared prefix is computed once."""

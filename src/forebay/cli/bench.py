@@ -93,7 +93,7 @@ def thread_counts(most: int, fewest: int | None) -> list[int]:
 def _bench_server(name: str, given: BenchOptions, options: BenchedOptions, results: Run) -> None:
     """Measure this machine's limits, and then a new server. `results` is filled in as the workloads end."""
     loader, token_ids = open_loader(name, options)
-    limits = Limits.measure(loader)
+    limits = Limits.measure(loader, options.tensor_parallel_size)
     gpu = loader.footprint.gpu
     results["machine"] = {"threads": options.threads, "gpu": gpu.name if gpu else None} | limits.machine._asdict()
     log.info("Starting a server for %s. Threads: %d.", name, options.threads)
