@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.shapes import SHAPES
@@ -14,9 +14,19 @@ from forebay.backends import choice
 from forebay.backends.loading import BackendConfig
 from forebay.backends.protocol import SamplingParams
 from forebay.backends.torch.devices import Device, check_gpu_count
+from forebay.bench.limits import Limits
 from forebay.config.options import Options, Placement
 from forebay.engine.loop import Engine
-from forebay.engine.messages import AddPromptEmbeds, BeamChoice, Beams, EncoderInput, Ids, LoraRef, PromptEmbedsRef
+from forebay.engine.messages import (
+    AddPromptEmbeds,
+    BeamChoice,
+    Beams,
+    EncoderInput,
+    Ids,
+    LoraRef,
+    ProcessedLogits,
+    PromptEmbedsRef,
+)
 from forebay.models.sharding import Shard
 from forebay.runtime.errors import StartupError
 from tests.models import test_quantized_models as quantized
@@ -125,6 +135,26 @@ def test_quantized_checkpoints(tmp_path, case):
     check(folder, [2])
 
 
+def test_followers_go_on_from_the_tokens_that_a_post_processor_chose(folder):
+    def run(ranks):
+        requests = [generate(id, Ids(PROMPT[:9]), 4, logprobs=2, post_processed=not id) for id in range(2)]
+        with open_ranks(folder, ranks) as (backend, _):
+            engine = Engine(backend, 8, 2)
+            sampled = []
+
+            def post_process():
+                for id, position, values in map(astuple, engine._post_processing.take_logits()):
+                    engine.apply(ProcessedLogits(id, position, np.frombuffer(values, np.float32)[::-1].tobytes()))
+                sampled.extend(engine._post_processing.advance())
+
+            updates = complete(engine, requests, after_step=post_process)
+        return answer(sampled, requests[0]), answer(updates[1], requests[1])
+
+    processed, plain = run(1)
+    assert len(processed["tokens"]) == 4 and processed["tokens"] != plain["tokens"]
+    assert run(2) == (processed, plain)
+
+
 def test_every_output_has_one_rank_and_all_ranks_have_as_many():
     for ranks in range(1, 9):
         for count in range(1, 40):
@@ -139,6 +169,13 @@ def test_the_host_is_charged_for_all_ranks(folder):
     assert one.weights <= two.weights < 1.01 * one.weights
     assert two.page == one.page + 4 * one.layout.page_tokens  # Each rank keeps the tokens' ids.
     assert two.workspace > 2 * one.workspace
+
+
+def test_a_benchmarks_limits_count_one_ranks_share_of_a_page(folder, monkeypatch):
+    loader = loader_for(folder, Device(), tensor_parallel_size=2)
+    monkeypatch.setattr(loader, "roofline", lambda: None)
+    with open_ranks(folder, 2) as (_, shards):
+        assert Limits.measure(loader, 2).page_bytes == shards[0].page_bytes
 
 
 def test_planning_for_two_gpus(tmp_path):

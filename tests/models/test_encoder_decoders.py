@@ -178,6 +178,12 @@ def test_activations_beyond_the_range_of_float16_do_no_harm(tmp_path):
     assert error(tmp_path, oracle) < NARROW and peaks[0] > 10 * np.finfo(np.float16).max.item()
 
 
+def test_a_gated_layer_whose_weights_differ_in_type_is_scaled_once(saved):
+    folder, _ = saved("flan-t5")
+    retensor(folder, lambda stored: {name: each.half() if "wi_1" in name else each for name, each in stored.items()})
+    assert error(folder, reloaded(folder)) < NARROW
+
+
 @pytest.mark.parametrize(("name", "tied"), [("t5", True), ("flan-t5", False), ("mt5", False)])
 def test_a_t5_config_as_transformers_4_writes_it(saved, name, tied):
     folder, oracle = saved(name)

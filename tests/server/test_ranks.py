@@ -16,11 +16,19 @@ RESTARTS = "forebay:engine_restarts_total"
 STREAMS = 16
 TOKENS = 16
 IMPATIENT = """
+import psutil
 from forebay.cli import main
-from forebay.serving.supervision import engine_client
-engine_client.MIN_STALL_SECONDS = 4
+from forebay.serving.supervision.engine_client import Watchdog
+
+def hurried(watchdog, tick=Watchdog._tick):
+    if any(each.status() == psutil.STATUS_STOPPED for each in psutil.Process().children(recursive=True)):
+        watchdog._silent_seconds += 1000
+    tick(watchdog)
+
+Watchdog._tick = hurried
 main()
 """
+"""A server whose watchdog's time passes quickly while a rank is stopped."""
 WITH_STAND_IN = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
 
 
