@@ -1,7 +1,10 @@
 """T5 and BART on the CPU back end: transformers' numbers, the same bits however the encoder is cut, and loading."""
 
 import json
+import random
+import re
 import shutil
+from collections import defaultdict
 from itertools import pairwise
 
 import numpy as np
@@ -13,13 +16,24 @@ import transformers
 from benchmarks.backend import all_logits
 from forebay.backends.protocol import Chunk, CostModel, EncoderChunk, SamplingParams
 from forebay.engine.loop import Engine
-from forebay.engine.messages import EncoderInput, Ids
+from forebay.engine.messages import (
+    AddPromptEmbeds,
+    BeamChoice,
+    Beams,
+    Cancel,
+    EncoderInput,
+    Ids,
+    PromptEmbedsRef,
+    Resize,
+)
 from forebay.models.model import tensors
 from forebay.models.registry import build_model, read_model
+from forebay.models.weights.checkpoint import open_weights
 from forebay.models.weights.gguf.architectures import find_architecture
 from forebay.runtime.errors import StartupError
 from tests.models.test_against_transformers import NARROW, WIDE, rewrite_config
 from tests.models.test_trainer_checkpoints import configure, refusal, retensor
+from tests.support import quantized
 from tests.support.checkpoints import TEXT, hub_folder
 from tests.support.encoder_decoders import ENCODER_DECODERS, encode, expected_logits, save_encoder_decoder, tiles
 from tests.support.engines import answer, complete, generate, open_backend
@@ -141,6 +155,54 @@ def test_decoders_of_several_inputs_share_the_step_that_encodes_them(originals):
         assert np.array_equal(backend.logits.buffer[:12, :211], np.vstack(alone))
 
 
+def random_request(rng, id):
+    """It may have beams, and a prefix for both stacks. Inputs often repeat, so requests share their pages."""
+    source = INPUT[: rng.choice([600, 590, 300, 33, 32, 1])]
+    beams = Beams(3, 1, (BeamChoice(id, 0),)) if rng.random() < 0.3 else None
+    params = SamplingParams(temperature=0) if beams else SamplingParams(seed=id)
+    fields = {"logprobs": 1, "beams": beams, "client": id % 3}
+    if rng.random() < 0.6:
+        return generate(id, [0], rng.choice([1, 5, 70]), params, encoder=EncoderInput(Ids(source)), **fields)
+    encoder = EncoderInput(Ids([0] * 40 + source), PromptEmbedsRef(1, 40, b"prefix"))
+    embeddings = PromptEmbedsRef(1, 34, b"prefix", first_row=40)
+    return generate(id, [0] * 35, rng.choice([1, 5, 40]), params, encoder=encoder, embeddings=embeddings, **fields)
+
+
+@pytest.mark.parametrize("name", ["flan-t5", "bart"])
+def test_the_same_bits_in_a_tight_pool_that_is_resized_in_the_middle_of_encoders(originals, name):
+    rng = random.Random(name)
+    requests = [random_request(rng, id) for id in range(24)]
+    rows = np.random.default_rng(0).normal(size=(74, 60)).astype(np.float32)
+
+    def start(backend, pages):
+        engine = Engine(backend, pages, 6, lookup=True)
+        engine.apply(AddPromptEmbeds(1, len(rows), rows.tobytes()))
+        return engine
+
+    with open_backend(originals[name][0], threads=1) as backend:
+        alone = {each.id: answer(complete(start(backend, 100), [each])[each.id], each) for each in requests}
+        engine = start(backend, 64)
+        engine.step_time.work_budget = lambda owed, streaming: owed + rng.choice([5, 100, 400])
+        pending = list(requests)
+        updates = defaultdict(list)
+        interrupted = 0
+        while pending or not engine.idle:
+            if pending and rng.random() < 0.2:
+                engine.apply(pending.pop())
+            running = engine.scheduler.running
+            encoding = [id for id, each in running.items() if any(beam.encoder_gap for beam in each.beams)]
+            if rng.random() < 0.1:
+                engine.apply(Resize(rng.choice([32, 64]), 32))
+                interrupted += any(id not in running for id in encoding)
+            elif encoding and rng.random() < 0.02:
+                engine.apply(Cancel(encoding[0]))
+                del alone[encoding[0]]
+            for update in engine.step():
+                updates[update.id].append(update)
+    assert {id: answer(updates[id], requests[id]) for id in alone} == alone
+    assert interrupted and len(requests) / 2 < len(alone) < len(requests)
+
+
 def test_the_cost_of_encoding_is_its_multiply_adds_however_it_is_cut():
     costs = CostModel.of(build_model({"model_type": "t5", "num_layers": 3, "num_decoder_layers": 2}))
     square = 512 * 512
@@ -215,6 +277,35 @@ def test_an_untied_t5_without_its_head_is_refused(saved):
     configure(folder, tie_word_embeddings=False)
     retensor(folder, lambda stored: {name: each for name, each in stored.items() if name != HEAD})
     assert f"lack {HEAD}" in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["t5", "flan-t5", "mt5", "bart"])
+def test_config_json_alone_tells_a_memory_plan_of_every_table(saved, name):
+    folder, _ = saved(name)
+
+    def tables():
+        return sum(tensor.shape == (211, 60) for tensor in tensors(read_model(folder)))
+
+    stored = tables()
+    (folder / "model.safetensors").unlink()
+    assert tables() == stored
+
+
+@pytest.mark.parametrize("name", ["flan-t5", "bart"])
+def test_a_quantized_checkpoint_has_the_formats_that_a_memory_plan_expects(saved, tmp_path, name):
+    plain, _ = saved(name)
+    folder = tmp_path / "quantized"
+    settings = quantized.compressed_config("int-quantized", num_bits=8, strategy="channel")
+    projections = r"\.([qkvo]|wi_\d|wo|\w+_proj|fc\d)\.weight$"
+    quantized.quantize_folder(
+        plain, folder, settings, {projections: quantized.compressed_integers(8, None, packed=False)}
+    )
+    model = read_model(folder)
+    stored, declared = (
+        {tensor.name for tensor in tensors(model) if source.format_of(tensor).scales}
+        for source in (open_weights(folder, model), open_weights(folder, model, declared=True))
+    )
+    assert declared == stored == {tensor.name for tensor in tensors(model) if re.search(projections, tensor.name)}
 
 
 def test_the_start_token_and_the_context(saved):

@@ -29,7 +29,10 @@ from forebay.serving.request import CheckedRequest, Pooling
 Finish = Literal["stop", "length", "time"]
 Cutoff = Literal[Finish, "words"]
 """Why no more tokens will come, other than for a stop string. A stop word's tokens are all part of the text."""
-STUCK = "The constraint allows no token here, or takes more work for one than a step may spend. Simplify it."
+STUCK = (
+    "The constraint allows no token here, or takes more work for one than a step may spend. Simplify it, and check "
+    "that the model's vocabulary has the characters that it needs: T5's has no braces for a JSON object."
+)
 MIN_TEXT_CHARGE = 4 << 10
 
 

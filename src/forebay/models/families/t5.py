@@ -22,6 +22,7 @@ from forebay.models.model import (
     SelfAttention,
     Shape,
 )
+from forebay.models.weights.checkpoint import HEAD
 from forebay.models.weights.token_tables import UNUSED_COPIES
 
 MLP_HEADROOM = 64.0
@@ -68,6 +69,11 @@ class T5Config(EncoderDecoderConfig):
     def output_scale(self) -> float:
         scales = self.tie_word_embeddings if self.scale_decoder_outputs is None else self.scale_decoder_outputs
         return self.d_model**-0.5 if scales else 1.0
+
+    @property
+    def head_tensor(self) -> str:
+        """Until the weights are there, a T5 with unscaled outputs is taken to have its own head, as nearly all do."""
+        return super().head_tensor if self.token_tables.were_read or self.output_scale != 1 else HEAD
 
 
 class UMT5Config(T5Config):

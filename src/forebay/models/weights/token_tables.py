@@ -29,6 +29,8 @@ class TokenTables(msgspec.Struct, frozen=True):
     """None means that no head is stored."""
     has_logits_bias: bool = False
     """Whether a bias on the logits is stored, and is not all zeros."""
+    were_read: bool = False
+    """A memory plan may be made before the weights are downloaded. The other fields then have their defaults."""
 
 
 def read_token_tables(folder: Path) -> TokenTables:
@@ -52,6 +54,7 @@ def _find_tables(stored: dict[str, Extent]) -> TokenTables:
         decoder=first_copy.get(DECODER, shared),
         head=first_copy.get(HEAD),
         has_logits_bias=bias is not None and not _all_zeros(bias),
+        were_read=True,
     )
 
 

@@ -84,6 +84,8 @@ def module_roles(model: Model) -> dict[Weight, ModuleRole]:
     if isinstance(model.head, LanguageHead):
         roles |= dict.fromkeys(model.head.output.weights, ModuleRole.HEAD)
     tables = find_all(model.embedding, Linear)
+    if model.encoder:
+        tables += find_all(model.encoder.embedding, Linear)
     if model.per_layer_embedding:
         tables.append(model.per_layer_embedding.table)
         roles |= dict.fromkeys(model.per_layer_embedding.projection.weights, ModuleRole.INPUT_PROJECTION)
