@@ -1,6 +1,7 @@
 """BART's limit may be twice its positions, since it covers both stacks. Neither stack may then run out of positions."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,18 @@ def test_the_output_ends_at_the_decoders_last_position():
     assert check(5).max_tokens == check(POSITIONS).max_tokens == [POSITIONS]
     checked = check(5, decoder_rows=4)
     assert (list(checked.decoder_prompt), checked.max_tokens) == ([1, 1, 1, 1, 2], [POSITIONS - 4])
+
+
+def test_a_constrained_output_follows_the_first_token_that_the_config_forces():
+    limits = replace(LIMITS, defaults=GenerationConfig(forced_bos_token_id=0))
+
+    def start_and_room(**fields):
+        request = ModelRequest(inputs=[], task=Sampling(max_tokens=1000, **fields))
+        checked = limits.check(request, [Prompt([3])], None, 1 << 20)
+        return list(checked.decoder_prompt), checked.max_tokens
+
+    assert start_and_room() == ([2], [POSITIONS])
+    assert start_and_room(regex="a+") == ([2, 0], [POSITIONS - 1])
 
 
 @pytest.mark.parametrize(("tokens", "encoder_rows"), [(POSITIONS + 1, 0), (POSITIONS - 1, 2)])

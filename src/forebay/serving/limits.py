@@ -116,12 +116,13 @@ class ModelLimits:
                 "prompt_logprobs",
             )
         prefix = soft_prompt or _NO_SOFT_PROMPT
-        max_tokens = [self._max_tokens(each, sampling, prefix, request.quirks) for each in prompts]
-        self._check_all_ids(prompts, sampling)
         constraint = request.constraint or constraint_of(sampling)
         grammar = _grammar(prompts[0], constraint)
         if grammar and self.drops_first_space:
             grammar = grammar.after_space()
+        opening = self._forced_opening(request.quirks) if grammar else Ids()
+        max_tokens = [self._max_tokens(each, sampling, prefix, len(opening), request.quirks) for each in prompts]
+        self._check_all_ids(prompts, sampling)
         beams = choose_beams(request, sampling, prompts, grammar, self.config_for(request.quirks), len(self.eos_ids))
         if beams:
             beams, max_tokens = self._fit_beams(beams, sampling, prompts, prefix, max_tokens)
@@ -146,7 +147,7 @@ class ModelLimits:
             max_tokens=max_tokens,
             soft_prompt=soft_prompt,
             pad_id=self.pad_id,
-            decoder_prompt=self.decoder_prompt(soft_prompt),
+            decoder_prompt=Ids([*self.decoder_prompt(soft_prompt), *opening]),
             constraint=constraint,
             grammar=grammar,
             queue_bytes=request.kept_bytes + _queue_bytes(prompts, lengths, sampling, width, grammar, sequence_bytes),
@@ -158,7 +159,17 @@ class ModelLimits:
             beams=beams,
         )
 
-    def _max_tokens(self, prompt: Prompt, sampling: Sampling, soft_prompt: SoftPrompt, quirks: Quirks) -> int:
+    def _forced_opening(self, quirks: Quirks) -> Ids:
+        """Return any first token that an encoder-decoder's generation config forces, such as BART's `<s>`.
+
+        The model writes badly without it, and no grammar allows it. So under a grammar it joins the decoder's prompt.
+        """
+        token = self.config_for(quirks).forced_bos_token_id
+        return Ids([token] if self.has_encoder and token is not None and 0 <= token < self.vocab else [])
+
+    def _max_tokens(
+        self, prompt: Prompt, sampling: Sampling, soft_prompt: SoftPrompt, opening_length: int, quirks: Quirks
+    ) -> int:
         input_length = soft_prompt.length + len(prompt.ids)
         if not input_length:
             raise InvalidRequest(f"{prompt.field} is empty. Send at least one token.", prompt.field)
@@ -171,6 +182,7 @@ class ModelLimits:
             )
         prefix = soft_prompt.counted_length
         room = min(self.max_model_len - prefix - len(prompt.ids), self.positions - soft_prompt.decoder_length)
+        room -= opening_length
         ceiling = sampling.max_tokens
         if ceiling is None:
             configured = default_max_tokens(self.config_for(quirks), self.decoder_length(prompt.ids), self.has_encoder)
@@ -183,7 +195,9 @@ class ModelLimits:
         if needed > room:
             size = f"{len(prompt.ids)} prompt tokens" + (f" after a prefix of {prefix}" if prefix else "")
             setting = "min_tokens" if room > 0 else None
-            raise self.too_long(f"{size} and needs room for {needed} more", prompt.field, setting).because(
+            raise self.too_long(
+                f"{size} and needs room for {needed + opening_length} more", prompt.field, setting
+            ).because(
                 Reason.NO_ROOM_FOR_MIN_TOKENS if room > 0 else Reason.INPUT_TOO_LONG,
                 input_tokens=len(prompt.ids),
                 prefix_tokens=prefix,
