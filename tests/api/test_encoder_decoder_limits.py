@@ -67,7 +67,8 @@ def test_a_decoders_prefix_is_no_input():
 def test_the_plan_allows_both_stacks_to_be_full(tmp_path):
     config = {"model_type": "bart", "architectures": ["BartForConditionalGeneration"], "dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": POSITIONS}))
-    assert f"Context: {POSITIONS} tokens" in plan(tmp_path, "--memory", "4GiB")
+    assert f"Context: {2 * POSITIONS} tokens" in plan(tmp_path, "--memory", "4GiB")
+    assert f"Context: {POSITIONS} tokens" in plan(tmp_path, "--memory", "4GiB", "--tgis-default-length")
     assert f"Context: {2 * POSITIONS} tokens" in plan(tmp_path, "--memory", "4GiB", "--max-model-len", 2 * POSITIONS)
     with pytest.raises(StartupError, match="--max-model-len"):
         plan(tmp_path, "--memory", "4GiB", "--max-model-len", 2 * POSITIONS + 1)

@@ -46,7 +46,8 @@ def store(tmp_path_factory, oracle):
 
 @pytest.fixture(scope="module")
 def server(store):
-    with serving(FLAN, "--threads", 1, "--grpc-port", 0, *EXACT, PREFIX_STORE_PATH=store) as server:
+    flags = "--threads", 1, "--grpc-port", 0, "--tgis-default-length"
+    with serving(FLAN, *flags, *EXACT, PREFIX_STORE_PATH=store) as server:
         yield server
 
 

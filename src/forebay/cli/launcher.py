@@ -188,6 +188,7 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
         batch_invariant=given.batch_invariant,
         tensor_parallel_size=_shard_count(given),
         max_model_len=given.max_sequence_length,
+        tgis_default_length=True,
         max_num_seqs=max_running,
         max_queued=given.max_concurrent_requests - max_running,
         scheduler_policy=given.scheduler_policy,

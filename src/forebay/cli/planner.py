@@ -81,8 +81,8 @@ def run(name: str, options: Options, grpc: bool, span_bytes: int = 0) -> None:
             f"All experts stay in memory. A step of one token reads {one:.0%} of the weights, "
             f"and a step of {BATCH_TOKENS} tokens about {many:.0%}."
         )
-    if plan.max_model_len < (options.max_model_len or shape.context):
-        print(f"The model's full context of {shape.context} tokens does not fit.")
+    if plan.max_model_len < (options.max_model_len or planner.context):
+        print(f"The model's full context of {planner.context} tokens does not fit.")
     if footprint.gpu:
         print("The runtimes, workspaces and graphs are estimates here; a server measures its own.")
     else:

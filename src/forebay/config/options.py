@@ -117,6 +117,8 @@ class ModelOptions(Placement):
     """The most memory that all processes may take, such as 8GiB or 50%. The default is 80% of what is free."""
     max_model_len: Annotated[int, Meta(ge=1, le=2**31)] | None = None
     """Most tokens in a prompt and its answer together. The default is the model's limit, or the longest that fits."""
+    tgis_default_length: bool = False
+    """Default to TGIS's --max-model-len for an encoder-decoder: the positions of one stack, and not of both."""
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     """Kernel threads, or on a GPU those that convert weights. The default is every core that may be used."""
     speculate: Literal["off", "lookup"] = "lookup"

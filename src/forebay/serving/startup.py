@@ -66,7 +66,9 @@ def backend_config(options: Options, memory: int, default_gpu_memory: str | None
 def context_of(model: Model, options: Options) -> int:
     """Return the longest context to plan for. An encoder-decoder's covers both stacks, and may fill both."""
     positions = model.shape.context
-    return min(max(positions, options.max_model_len or 0), 2 * positions) if model.encoder else positions
+    if not model.encoder or (options.tgis_default_length and not options.max_model_len):
+        return positions
+    return min(options.max_model_len or 2 * positions, 2 * positions)
 
 
 @dataclass(frozen=True, kw_only=True)
