@@ -10,7 +10,9 @@ import pytest
 from forebay.config.options import Options
 from forebay.engine.beams.search import BeamSearch
 from forebay.models.config import GenerationConfig, generation_config
+from forebay.serving.config_rules import usable_config
 from forebay.serving.limits import ModelLimits
+from forebay.serving.output import SequenceOutput
 from forebay.serving.request import ModelRequest
 from forebay.serving.sampling import Sampling
 from forebay.serving.startup import open_service
@@ -82,6 +84,27 @@ def test_groups_differ_from_their_first_token(server):
     found = choices(server, num_beam_groups=3, diversity_penalty=100)
     assert len({choice["token_ids"][0] for choice in found}) == 3
     assert found[0]["token_ids"] == server.ids(max_tokens=12)
+
+
+def test_a_searchs_last_tokens_are_detokenized_over_many_turns_of_the_loop(server, monkeypatch):
+    fields = {"num_beam_groups": 3, "diversity_penalty": 100, "max_tokens": 45, "ignore_eos": True}
+    fields |= {"echo": True, "logprobs": 1}
+    monkeypatch.setattr("forebay.serving.pacing.PART_TOKENS", 45)
+    whole = choices(server, **fields)
+    advance = SequenceOutput.advance
+    in_this_turn = []
+    totals = []
+
+    def counting(output, update, allowance):
+        asyncio.get_running_loop().call_soon(in_this_turn.clear)
+        in_this_turn.extend(update.tokens)
+        totals.append(len(in_this_turn))
+        return advance(output, update, allowance)
+
+    monkeypatch.setattr(SequenceOutput, "advance", counting)
+    monkeypatch.setattr("forebay.serving.pacing.PART_TOKENS", 4)
+    monkeypatch.setattr("forebay.serving.pacing.PARTS_PER_TURN", 2)
+    assert choices(server, **fields) == whole and max(totals) == 8
 
 
 def test_no_repeat_ngram_size_acts_when_sampling(server):
@@ -217,6 +240,16 @@ def test_a_search_obeys_its_deadline_and_goes_on_in_another_replica(fake):
             assert [(output.finish, len(output.tokens)) for output in generation.outputs] == [("time", 0)] * 2
 
     asyncio.run(main())
+
+
+def test_a_configs_words_and_biases_give_way_to_the_requests(server, monkeypatch, caplog):
+    biases = [([500], 90.0), ([600], 60.0), ([700], 30.0), ([1, 2], 5.0), ([10**9], 1.0)]
+    config = GenerationConfig(sequence_bias=biases, bad_words_ids=[[500], [], [10**9]], guidance_scale=2.0)
+    usable = usable_config(config, 1000, [EOS])
+    assert "sequence_bias for runs" in caplog.text and "guidance_scale" in caplog.text
+    monkeypatch.setattr(ModelLimits, "defaults", property(lambda _: usable), raising=False)
+    assert server.ids(max_tokens=2) == [600, 600]
+    assert server.ids(max_tokens=2, logit_bias={600: 0}) == [700, 700]
 
 
 def test_config_json_counts_only_without_a_generation_config(tmp_path):

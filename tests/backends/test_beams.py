@@ -5,12 +5,17 @@ from collections import defaultdict
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from forebay.backends.protocol import SamplingParams
 from forebay.backends.torch.backend import TorchBackend
 from forebay.backends.torch.devices import Device
 from forebay.engine.loop import Engine
 from forebay.engine.messages import Resize
+from forebay.models.config import GenerationConfig
+from forebay.models.files import parse
+from forebay.serving.config_rules import usable_config, with_config_rules
+from forebay.serving.sampling import Sampling
 from tests.engine.test_accounting import audit
 from tests.engine.test_beams import search
 from tests.support.checkpoints import FAMILIES, save_random
@@ -22,27 +27,39 @@ PROMPT = random.Random(0).choices(range(3, 200), k=57)
 NEW = 14
 LIKELY = 9
 """A bias makes this EOS token likely enough to finish some beams."""
+CONFIG = {
+    "sequence_bias": [[[PROMPT[0]], 4.0], [[PROMPT[1]], 3.5], [[200], 3.0]],
+    "bad_words_ids": [[PROMPT[0], PROMPT[0]], [PROMPT[1], PROMPT[0]], [200], [LIKELY]],
+    "encoder_no_repeat_ngram_size": 2,
+    "exponential_decay_length_penalty": [6, 1.2],
+}
+"""The biases make the banned tokens the likeliest ones."""
 SETTINGS = [
     {"width": 4, "returned": 4},
     {"width": 3, "returned": 2, "length_penalty": 2.0, "early_stopping": "never", "min_tokens": 5, "bias": 3.0},
     {"width": 5, "returned": 5, "length_penalty": 0.0, "early_stopping": True, "bias": 3.5},
     {"width": 2, "returned": 2, "no_repeat_ngram_size": 2, "repetition_penalty": 1.3, "bias": 1.0},
+    {"width": 3, "returned": 3, "config": CONFIG},
 ]
 
 
-def request_for(index, width, returned, bias=0, repetition_penalty=1.0, **fields):
+def request_for(index, width, returned, bias=0, repetition_penalty=1.0, config=None, **fields):
     params = SamplingParams({LIKELY: bias} if bias else {}, repetition_penalty, temperature=0)
-    return search(10 * index, PROMPT, NEW, width, returned, params=params, stop_ids=(LIKELY,), logprobs=2, **fields)
+    request = search(10 * index, PROMPT, NEW, width, returned, params=params, stop_ids=(LIKELY,), logprobs=2, **fields)
+    if not config:
+        return request
+    usable = usable_config(parse(config, GenerationConfig), 201, [LIKELY])
+    return replace(request, task=with_config_rules(request.task, Sampling(), usable, len(PROMPT), (LIKELY,), 201))
 
 
-def transformers_beams(oracle, width, returned, bias=0, min_tokens=0, **fields):
+def transformers_beams(oracle, width, returned, bias=0, min_tokens=0, config=None, **fields):
+    fields |= config or {"sequence_bias": [[[LIKELY], bias]] if bias else None}
     made = oracle.generate(
         torch.tensor([PROMPT]),
         num_beams=width,
         num_return_sequences=returned,
         max_new_tokens=NEW,
         min_new_tokens=min_tokens,
-        sequence_bias=[[[LIKELY], bias]] if bias else None,
         eos_token_id=LIKELY,
         pad_token_id=0,
         do_sample=False,

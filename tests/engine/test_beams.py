@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from forebay.engine.cache.disk.store import PageStore
 from forebay.engine.cache.policies import guaranteed_no_evict, max_utilization
 from forebay.engine.loop import kv_layout
 from forebay.engine.messages import BeamChoice, Beams, Cancel, EncoderInput, Ids, Resize
+from forebay.engine.words import repeating_tokens
 from tests.engine.simulation import BEAM_VOCAB, FakeBackend, expected, next_logprobs, simulate, steps_until, text
 from tests.engine.test_accounting import audit, averages, mixed_groups, one_group, only_windows
 from tests.support.engines import answer, complete, generate
@@ -91,6 +93,16 @@ def check(request, updates):
             logprobs = [allowed_logprobs(request, tokens[:at])[token] for at, token in enumerate(tokens)]
             assert [each.logprob for each in got["scores"]] == logprobs[choice.known_tokens :]
     assert all(updates[choice.id][-1].finish for choice in request.task.beams.choices)
+
+
+def test_repeating_tokens_are_those_that_end_a_run_of_the_source():
+    rng = random.Random(0)
+    for _ in range(300):
+        ids, source = (rng.choices(range(3), k=rng.randint(1, 12)) for _ in range(2))
+        size = rng.randint(1, 5)
+        runs = [source[at : at + size] for at in range(len(source) - size + 1)]
+        wanted = [token for token in range(3) if [*ids, token][-size:] in runs]
+        assert repeating_tokens(np.array(ids), size, np.array(source)) == wanted
 
 
 def random_search(rng, id, stem, encoded):

@@ -136,6 +136,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     """The delayed ids are banned until the output has this many tokens."""
     no_repeat_ngram_size: int = 0
     """No run of this many tokens may occur twice in the prompt and the output. With 0, any may."""
+    input_no_repeat_ngram_size: int = 0
+    """No run of this many tokens may be copied from the input, which in an encoder-decoder is the encoder's."""
     forced_first: int | None = None
     forced_last: int | None = None
     """The output's first token, and its last if it reaches `max_tokens`. A task with a grammar has neither."""
@@ -156,6 +158,10 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     """Whether the engine reports the `Logits` for each token, and samples from the `ProcessedLogits` that answer."""
     beams: Beams | None = None
     """A task with beams has no grammar, draft, earlier output or post-processor, and its temperature is 0."""
+
+    @property
+    def bans_ngrams(self) -> bool:
+        return bool(self.no_repeat_ngram_size or self.input_no_repeat_ngram_size)
 
     def forced_at(self, generated: int) -> int | None:
         """The token that must follow so many generated tokens, if there is one."""

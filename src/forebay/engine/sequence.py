@@ -13,7 +13,7 @@ from forebay.engine.grammar import GrammarMatcher, allows
 from forebay.engine.messages import Finish, Generate, Ids, PromptEmbedsRef, SequenceUpdate, Submit
 from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.state import State
-from forebay.engine.words import WordList, repeating_tokens
+from forebay.engine.words import WordList, repeating_tokens, without_placeholders
 
 AnyChunk = TypeVar("AnyChunk", Chunk, EncoderChunk)
 _NO_GENERATION = Generate(max_tokens=0)
@@ -119,7 +119,7 @@ class Sequence:
     @property
     def can_overlap(self) -> bool:
         """Whether the next chunk can be planned without knowing the token before it."""
-        return not (self._bad_words or self.matcher or self.task.no_repeat_ngram_size)
+        return not (self._bad_words or self.matcher or self.task.bans_ngrams)
 
     @property
     def skippable(self) -> int:
@@ -288,8 +288,8 @@ class Sequence:
             banned += task.stop_ids
         if self.generated < task.delayed_until:
             banned += task.delayed_ids
-        if task.no_repeat_ngram_size:
-            banned += tuple(repeating_tokens(self.tokens, task.no_repeat_ngram_size, self._embedded_positions))
+        if task.bans_ngrams:
+            banned += tuple(self._repeating_tokens())
         if self._bad_words:
             banned += tuple(self._bad_words.endings(self.tokens))
         allowed = b""
@@ -312,6 +312,17 @@ class Sequence:
             allowed=allowed,
             returns_logits=task.post_processed and self.gap > 0,
         )
+
+    def _repeating_tokens(self) -> list[int]:
+        """The tokens that would repeat an n-gram of the sequence or of its input. Embedded positions do not count."""
+        task = self.task
+        ids = without_placeholders(self.tokens, self._embedded_positions)
+        tokens = repeating_tokens(ids, task.no_repeat_ngram_size, ids) if task.no_repeat_ngram_size else []
+        if task.input_no_repeat_ngram_size:
+            embeddings = (self.request.encoder or self.request).embeddings
+            input_ids = without_placeholders(self.input, _embedded_positions(embeddings))
+            tokens += repeating_tokens(ids, task.input_no_repeat_ngram_size, input_ids)
+        return tokens
 
     def _append(self, token: int) -> Finish | None:
         """Append a sampled token. Returns the reason if it finishes the sequence."""

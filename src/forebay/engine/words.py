@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forebay.engine.messages import Ids, Words
 
@@ -22,13 +23,19 @@ class WordList:
         return [token for stem in stems for token in self._endings.get(stem, ())]
 
 
-def repeating_tokens(tokens: Ids, size: int, placeholders: Sequence[int]) -> list[int]:
-    """The tokens that would repeat a run of `size` tokens if they came next. Placeholders' positions do not count."""
-    ids = np.delete(np.array(tokens), np.array(placeholders, int))
-    if len(ids) < size:
+def without_placeholders(tokens: Ids, placeholders: Sequence[int]) -> NDArray[np.integer]:
+    return np.delete(np.array(tokens), np.array(placeholders, int))
+
+
+def repeating_tokens(ids: NDArray[np.integer], size: int, source: NDArray[np.integer]) -> list[int]:
+    """The tokens that, if they came after `ids`, would end a run of `size` tokens that is in the `source`."""
+    runs = len(source) - size + 1
+    if runs < 1 or len(ids) < size - 1:
         return []
-    last_start = len(ids) - size + 1
-    starts = np.arange(last_start)
-    for offset, token in enumerate(ids[last_start:]):
-        starts = starts[ids[starts + offset] == token]
-    return sorted(set(ids[starts + size - 1].tolist()))
+    matches = np.ones(runs, bool)
+    for offset, token in enumerate(ids[len(ids) - size + 1 :]):
+        matches &= source[offset : offset + runs] == token
+        if not matches.any():
+            return []
+    tokens: list[int] = np.unique(source[size - 1 :][matches]).tolist()
+    return tokens

@@ -47,6 +47,9 @@ class _SearchConfig(msgspec.Struct, frozen=True):
     length_penalty: float | None = None
     early_stopping: bool | Literal["never"] | None = None
     no_repeat_ngram_size: int | None = None
+    encoder_no_repeat_ngram_size: int | None = None
+    bad_words_ids: list[list[int]] | None = None
+    exponential_decay_length_penalty: tuple[float, float] | None = None
     min_length: int | None = None
     max_length: int | None = None
     """These two lengths count a decoder's prompt, or an encoder-decoder's start token."""
@@ -66,6 +69,9 @@ class GenerationConfig(_SearchConfig, frozen=True):
     min_new_tokens: int | None = None
     suppress_tokens: list[int] | None = None
     begin_suppress_tokens: list[int] | None = None
+    sequence_bias: list[tuple[list[int], float]] | dict[str, float] | None = None
+    encoder_repetition_penalty: float | None = None
+    guidance_scale: float | None = None
     eos_token_id: int | list[int] | None = None
 
 

@@ -15,6 +15,7 @@ from forebay.runtime.errors import EngineFailure, ForebayError
 from forebay.serving.generation import Generation
 from forebay.serving.metrics import Metrics
 from forebay.serving.output import SequenceOutput
+from forebay.serving.pacing import UpdatePacer
 from forebay.serving.preparer import RequestPreparer
 from forebay.serving.supervision.crash_isolation import CrashRecord
 from forebay.serving.supervision.engine_client import EngineClient
@@ -35,6 +36,7 @@ class Dispatcher:
         self._metrics = metrics
         self._in_engine: dict[int, tuple[SequenceOutput, Generation]] = {}
         """The sequences that the engine has been given and has not finished, by id."""
+        self._pacer = UpdatePacer(self._on_update)
         self._starting: dict[Generation, asyncio.Timeout] = {}
         self._suspended: dict[Generation, CrashRecord] = {}
         """The requests that a crash has interrupted."""
@@ -105,8 +107,7 @@ class Dispatcher:
                 if not output.tokens:
                     self._metrics.on_prefill(output, computed - output.request.soft_prompt_length)
         for update in report.updates:
-            if update.id in self._in_engine:  # Otherwise the update crossed with the sequence's cancellation.
-                self._on_update(update)
+            self._pacer.add(update)
         for generation in list(self._overdue):
             self._expire(generation, queue_waits=bool(report.step and report.waiting))
         isolated = self._isolated
@@ -114,6 +115,8 @@ class Dispatcher:
             isolated.crash_record.cleared.set()  # Its strikes stay, but nobody waits for its slow post-processor.
 
     def _on_update(self, update: SequenceUpdate) -> None:
+        if update.id not in self._in_engine:  # The update crossed with the sequence's cancellation.
+            return
         output, generation = self._in_engine[update.id]
         previous_count = len(output.tokens)
         previous_time = output.last_token_at
@@ -202,6 +205,7 @@ class Dispatcher:
             if generation.admitted or record.is_suspect:  # Any other request starts again, like a new one.
                 self._suspended[generation] = record
         self._in_engine.clear()
+        self._pacer.clear()
         if isolated in self._suspended and self._suspended[isolated].is_poison:
             log.error("A request has stopped the engine repeatedly, and has been failed.")
             self._engine.restart_limit.forgive_one()

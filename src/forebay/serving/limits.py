@@ -17,7 +17,7 @@ from forebay.models.pooling import PoolingHead
 from forebay.outputs.grammars import MAX_GRAMMAR_LENGTH, Constraint, Grammar
 from forebay.runtime.errors import Code, InvalidRequest, Reason, TooLarge
 from forebay.serving.beams import KvRoom, asks_for_beams, choose_beams, too_wide
-from forebay.serving.config_rules import default_max_tokens
+from forebay.serving.config_rules import configured_ids, default_max_tokens
 from forebay.serving.request import CheckedRequest, ModelRequest, Pooling, Prompt, Quirks, SoftPrompt
 from forebay.serving.sampling import WORD_LISTS, Sampling, constraint_of
 
@@ -133,7 +133,8 @@ class ModelLimits:
             sequence_bytes = SEQUENCE_BYTES // 2
             output_bytes = 2 * 4 * self.hidden_size * len(prompts)  # A vector of float32 is held in both processes.
         else:
-            sequence_bytes = SEQUENCE_BYTES + SETTING_BYTES * (len(self.banned_ids) + len(self.banned_first_ids))
+            config_ids = len(self.banned_ids) + len(self.banned_first_ids) + configured_ids(self.defaults)
+            sequence_bytes = SEQUENCE_BYTES + SETTING_BYTES * config_ids
             logit_bytes = sampling.n * len(prompts) * self.vocab * LOGIT_BYTES if request.post_processed else 0
             max_output_bytes -= logit_bytes
             if grammar:

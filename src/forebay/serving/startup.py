@@ -30,6 +30,7 @@ from forebay.models.registry import read_model
 from forebay.models.weights.gguf.index import widening_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.beams import KvRoom
+from forebay.serving.config_rules import usable_config
 from forebay.serving.disk_cache import disk_cache_config
 from forebay.serving.limits import ModelLimits
 from forebay.serving.prompts import PromptBuilder
@@ -276,13 +277,14 @@ def _model_limits(model: Model, folder: Path, tokenizer: Tokenizer) -> ModelLimi
 
     defaults = generation_config(folder)
     eos_ids = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
+    eos = frozenset(known(*eos_ids, tokenizer.eos_token_id))
     return ModelLimits(
         vocab=model.shape.vocab,
         hidden_size=model.shape.hidden,
         max_model_len=model.shape.context,
-        eos_ids=frozenset(known(*eos_ids, tokenizer.eos_token_id)),
+        eos_ids=eos,
         pad_id=known(tokenizer.pad_token_id, 0)[0],
-        defaults=defaults,
+        defaults=usable_config(defaults, model.shape.vocab, eos),
         banned_ids=tuple(known(*defaults.suppress_tokens or ())),
         banned_first_ids=tuple(known(*defaults.begin_suppress_tokens or ())),
         pooling=model.head if isinstance(model.head, PoolingHead) else None,
