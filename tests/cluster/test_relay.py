@@ -151,6 +151,39 @@ def test_a_stream_with_no_replica_gets_comments_but_only_between_events(kind, cu
     assert sent.startswith(EVENT + (COMMENT if kind == b"text/event-stream" else EVENT))
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "sent_so_far", "expected"),
+    [
+        (b"text/event-stream", "error", EVENT, EVENT + b"PINGevent: error\ndata: {}\n\n"),
+        (b"text/event-stream", None, b"data: ", b"data: \n\ndata: {}\n\n"),
+        (b"application/x-ndjson", None, b"1\n", b"1\nPING{}\n"),
+        (b"application/x-ndjson", None, b"1", b"1\n{}\n"),
+        (b"application/json", None, b"1", b"1"),
+    ],
+)
+def test_a_stream_gets_its_own_keep_alive_and_its_own_kind_of_error(kind, name, sent_so_far, expected):
+    closing = b"\n\n" if kind == b"text/event-stream" else b"\n"
+
+    async def pieces(_):
+        yield ResponsePart((200, [(b"content-type", kind)]), sent_so_far, b"", False, keep_alive=b"PING" + closing)
+        await asyncio.get_running_loop().skip(KEEP_ALIVE_SECONDS + 1)
+        yield ResponsePart(None, b"", b"", True, broken=True)
+
+    async def send(message):
+        sent.extend(message.get("body", b""))
+
+    async def fail():
+        relay = Relay(SimpleNamespace(options=lambda **_: SimpleNamespace(remote=pieces)), "", CALL, send)
+        with pytest.raises(ForebayError):
+            await relay.run()
+        await relay.end_with_error(b"{}", name)
+
+    sent = bytearray()
+    with asyncio.Runner(loop_factory=SkippingLoop) as runner:
+        runner.run(fail())
+    assert sent == expected.replace(b"PING", b"PING" + closing)
+
+
 def test_a_client_that_leaves_during_a_wait_logs_nothing(caplog):
     async def pieces(_):
         try:

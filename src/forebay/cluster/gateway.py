@@ -102,11 +102,12 @@ class Gateway:
             failure = ForebayError(self._stop_reason, code=Code.UNAVAILABLE)
         except ForebayError as error:
             failure = ForebayError(str(error), code=error.code)  # The traceback would keep the body in memory.
-        response = error_response(self.routes.protocol(request.method, path), failure)
-        if not (relay and relay.status):
+        protocol = self.routes.protocol(request.method, path)
+        response = error_response(protocol, failure)
+        if relay and relay.status:
+            await relay.end_with_error(bytes(response.body), protocol.error_event)
+        else:
             await response(scope, receive, send)
-        elif relay.is_event_stream:  # Any other answer is left unfinished, which its client notices.
-            await send({"type": "http.response.body", "body": b"\n\ndata: %b\n\n" % bytes(response.body)})
 
     async def _answer_locally(self, method: str, path: str) -> Response | None:
         """Answers the requests that concern all the replicas, and returns None for any other."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from forebay.api.transport.http.inside import Headers
+from forebay.api.transport.http.responses import COMMENT
 from forebay.serving.client import LOCAL, Client
 
 if TYPE_CHECKING:  # Ray reads the variables below on import, so this module must not import it.
@@ -56,7 +57,7 @@ class ResponsePart(NamedTuple):
     start: tuple[int, Headers] | None
     """The status and the headers, which only the first part has."""
     body: bytes
-    """The next bytes of the body. Keep-alive comments are left out, since their timing differs between runs."""
+    """The next bytes of the body. Keep-alives are left out, since their timing differs between runs."""
     replay_entries: bytes
     """The replay log's entries for the tokens in `body`."""
     last: bool
@@ -64,3 +65,5 @@ class ResponsePart(NamedTuple):
     """Whether the response was cut short by a failure."""
     replica: str = ""
     """The id of the replica that sent the first part."""
+    keep_alive: bytes = COMMENT
+    """In a stream's first part, the bytes with which the gateway fills silences."""

@@ -15,7 +15,7 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Send
 
-from forebay.api.transport.http.responses import COMMENT, KEEP_ALIVE_SECONDS
+from forebay.api.transport.http.responses import FRAMINGS, KEEP_ALIVE_SECONDS, Framing, NamedEvent
 from forebay.cluster.messages import ForwardedRequest, ResponsePart, RoutingHint
 from forebay.runtime.errors import UNEXPECTED, Code, ForebayError, Overloaded
 
@@ -24,8 +24,6 @@ MAX_LOSSES = 3
 MAX_REFUSALS = 3
 """A request that has not begun is refused once this many replicas have refused it, or all of them have."""
 RETRY_SECONDS = 0.5
-EVENT_END = b"\n\n"
-"""The end of a server-sent event. A part may stop in the middle of an event."""
 FULL = "Every replica is busy, and the queue is full. Retry shortly."
 LOST = f"{MAX_LOSSES} replicas in a row ended while they had this request. See their logs."
 DIFFERENT = "The request's replica ended, and another did not give the same answer so far. Send it again."
@@ -41,15 +39,16 @@ class Relay:
         """`key` chooses the replica. With an empty one, the least busy replica gets the request."""
         self.status = 0
         """The response's status, once it has begun."""
-        self.is_event_stream = False
-        """Whether the response is a stream of server-sent events."""
+        self._framing: Framing | None = None
+        """This is set if the response is a stream."""
+        self._keep_alive = b""
         self._handle = handle
         self._hint = RoutingHint(key)
         self._call = call
         self._send = send
         self._sent = 0
         self._digest = hashlib.sha256()
-        self._tail = EVENT_END
+        self._tail = b""
         self._clock = asyncio.get_running_loop().time
         self._written_at = self._clock()
 
@@ -71,6 +70,17 @@ class Relay:
                     f"Ray could not serve the request ({type(error).__name__}). See its logs.", code=Code.UNAVAILABLE
                 ) from None
         raise ForebayError(LOST, code=Code.UNAVAILABLE)
+
+    async def end_with_error(self, error: bytes, event_name: str | None) -> None:
+        """Ends a stream with an error's JSON. Any other answer is left unfinished, which its client notices."""
+        if self._framing:
+            event = NamedEvent(event_name, [error]) if event_name else [error]
+            gap = b"" if self._is_between_events() else self._framing.closing
+            await self._write(gap + b"".join(self._framing.frame(event)), last=True)
+
+    def _is_between_events(self) -> bool:
+        """A part may stop in the middle of an event."""
+        return self._framing is not None and (not self._tail or self._tail.endswith(self._framing.closing))
 
     async def _after_refusal(self, replica: str | None) -> None:
         """Prepares the next attempt. `replica` is None if Ray's own queue was full. A begun answer never gives up."""
@@ -118,15 +128,15 @@ class Relay:
             raise
 
     async def _wait_with_keep_alive(self, coming: Awaitable[ResponsePart]) -> ResponsePart:
-        """Waits for the next part. The keep-alive comments come from here, so they go on between replicas too."""
+        """Waits for the next part. The keep-alives come from here, so they go on between replicas too."""
         task = asyncio.ensure_future(coming)
         try:
             while not task.done():
                 left = self._written_at + KEEP_ALIVE_SECONDS - self._clock()
                 if left > 0:
                     await asyncio.wait([task], timeout=left)
-                elif self.is_event_stream and self._tail == EVENT_END:
-                    await self._write(COMMENT, False)
+                elif self._is_between_events():
+                    await self._write(self._keep_alive, False)
                 else:
                     break
             return await task
@@ -139,7 +149,8 @@ class Relay:
             raise _ReplicaFull(part.replica)
         if part.start and not self.status:
             self.status, headers = part.start
-            self.is_event_stream = (b"content-type", b"text/event-stream") in headers
+            self._framing = FRAMINGS.get(dict(headers).get(b"content-type", b""))
+            self._keep_alive = part.keep_alive
             await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
         elif part.start and part.start[0] != self.status:
             raise ForebayError(DIFFERENT, code=Code.UNAVAILABLE)

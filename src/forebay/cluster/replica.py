@@ -12,7 +12,7 @@ from starlette.types import Message
 
 from forebay.api.app import Application, ServerConfig
 from forebay.api.transport.http.inside import Headers, ask
-from forebay.api.transport.http.responses import COMMENT
+from forebay.api.transport.http.responses import KEEP_ALIVE
 from forebay.api.transport.http.spans import with_spans
 from forebay.cluster.messages import ForwardedRequest, ResponsePart
 from forebay.config.server_options import ProcessOptions
@@ -91,6 +91,7 @@ class _Outbox:
         self.replay_log = replay_log
         self._body = bytearray()
         self._start: tuple[int, Headers] | None = None
+        self._keep_alive = b""
         self._started = False
         self._complete = False
         self._closed = False
@@ -104,12 +105,12 @@ class _Outbox:
             if self._started:
                 raise RuntimeError("The answer has already begun.")
             self._start = (message["status"], list(message["headers"]))
+            self._keep_alive = message.get(KEEP_ALIVE, b"")
             self._started = True
             return
         self._complete = not message.get("more_body")
-        body = message.get("body", b"")
-        if body != COMMENT:
-            self._body += body
+        if not message.get(KEEP_ALIVE):
+            self._body += message.get("body", b"")
         self._has_data.set()
         if len(self._body) >= CONNECTION_BYTES // 2:
             self._flush_now.set()
@@ -128,8 +129,10 @@ class _Outbox:
                     await self._flush_now.wait()
         await self._has_data.wait()
         broken = self._closed and not self._complete
-        part = ResponsePart(self._start, bytes(self._body), self.replay_log.take(), self._closed, broken)
+        entries = self.replay_log.take()
+        part = ResponsePart(self._start, bytes(self._body), entries, self._closed, broken, keep_alive=self._keep_alive)
         self._start = None
+        self._keep_alive = b""
         self._is_first_part = False
         self._body.clear()
         self._has_data.clear()

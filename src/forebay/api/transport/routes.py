@@ -29,9 +29,11 @@ class HttpProtocol(Protocol):
     """Make that answer from the method, the path, the methods that the path does allow, and the protocol's routes."""
     redirects_slashes: bool = False
     """Whether a route's path with a trailing slash is redirected to the route."""
+    error_event: str | None = None
+    """The name of the server-sent event that holds an error, if this API's clients need one."""
     error_type: type
     """The type that describes `error_body` in the OpenAPI document."""
-    refine_schemas: Callable[[dict[str, Json]], None]
+    refine_schemas: Callable[[dict[str, Json]], None] = lambda schemas: None
     """Add to the document's schemas, given by their types' names, what the protocol checks beyond those types."""
     parameter_types: Mapping[str, Any] = field(default_factory=dict)
     """The types of the path parameters that are not plain strings."""

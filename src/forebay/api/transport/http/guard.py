@@ -84,7 +84,7 @@ class _AccessCheck:
         path = route_path(scope)
         protocol = self.routes.protocol(method, path)
         headers = Headers(scope=scope)
-        authorization = headers.get("authorization", "")
+        authorization = _authorization(headers)
         try:
             self._check(method, path, headers, authorization)
         except ForebayError as refusal:
@@ -105,6 +105,11 @@ class _AccessCheck:
         route = self.routes.find("GET", path)
         if route and route.probe is Probe.READINESS:
             self.tracker.check_running()
+
+
+def _authorization(headers: Headers) -> str:
+    """Anthropic's clients send their key as x-api-key, on every route. That counts if there is no Authorization."""
+    return headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}"
 
 
 async def _refuse(response: Response, receive: Receive, send: Send) -> None:

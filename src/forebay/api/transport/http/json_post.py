@@ -1,4 +1,4 @@
-"""Routes that take a JSON body for a language model, and answer with text, JSON or server-sent events."""
+"""Routes that take a JSON body for a language model, and answer with text, JSON or a stream of events."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -11,7 +11,13 @@ from starlette.types import Send
 
 from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.http.bodies import BodyReader
-from forebay.api.transport.http.responses import KEEP_ALIVE_SECONDS, send_events, send_json, send_parts
+from forebay.api.transport.http.responses import (
+    KEEP_ALIVE_SECONDS,
+    SERVER_SENT_EVENTS,
+    send_events,
+    send_json,
+    send_parts,
+)
 from forebay.api.transport.http.router import HttpRoute
 from forebay.api.transport.routes import HttpProtocol, Json, Operation, Route
 from forebay.serving.generation import Generation
@@ -34,7 +40,12 @@ class Answer(ABC):
 
 class StreamableAnswer(Answer):
     stream: bool
-    """Whether the client has asked for server-sent events."""
+    """Whether the client has asked for a stream."""
+    framing = SERVER_SENT_EVENTS
+
+    def keep_alive(self) -> Iterable[bytes] | None:
+        """Return a small event that is repeated whenever the stream is silent. None stands for a comment."""
+        return None
 
     @abstractmethod
     def chunks(self, started: Awaitable[None]) -> AsyncIterator[Iterable[bytes]]:
@@ -88,13 +99,13 @@ async def _send_answer(answer: Answer | Json | str, held: ExitStack, send: Send)
     elif isinstance(answer, dict):
         await send_json(send, answer)
     elif isinstance(answer, StreamableAnswer) and answer.stream:
-        # An early failure still gets its own status, and a long wait for memory gets the stream's comments.
+        # An early failure still gets its own status, and a long wait for memory gets the stream's keep-alives.
         started = asyncio.create_task(answer.generation.start())
         held.callback(started.cancel)
         await asyncio.wait([started], timeout=KEEP_ALIVE_SECONDS)
         if started.done():
             started.result()
-        await send_events(send, answer.chunks(started))
+        await send_events(send, answer.chunks(started), answer.framing, answer.keep_alive())
     else:
         await answer.generation.finished()
         await send_json(send, answer.whole())

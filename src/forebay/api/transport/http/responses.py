@@ -1,4 +1,4 @@
-"""Responses of any size in constant memory: JSON that is made as it is sent, whole or as server-sent events."""
+"""Responses of any size in constant memory: JSON that is made as it is sent, whole or as a stream of events."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -11,7 +11,13 @@ from starlette.responses import Response
 from starlette.types import Send
 
 EVENT_STREAM = "text/event-stream"
+NDJSON = "application/x-ndjson"
 KEEP_ALIVE_SECONDS = 5
+KEEP_ALIVE = "forebay.keep_alive"
+"""A stream's first ASGI message has its keep-alive under this key, and a message that sends one has True there.
+
+A replica leaves keep-alives out, since their timing differs between runs, and its gateway sends them instead.
+"""
 COMMENT = b": waiting\n\n"
 PIECE = 8 << 10
 """This many bytes are made and sent between two turns of the event loop."""
@@ -53,6 +59,22 @@ class NamedEvent:
         return iter(self.parts)
 
 
+@dataclass(frozen=True, slots=True)
+class Framing:
+    """How the events of a stream are told apart."""
+
+    media_type: str
+    opening: bytes
+    closing: bytes
+
+    def frame(self, event: Iterable[bytes]) -> Iterator[bytes]:
+        name = f"event: {event.name}\n".encode() if isinstance(event, NamedEvent) else b""
+        return chain([name, self.opening], event, [self.closing])
+
+
+SERVER_SENT_EVENTS = Framing(EVENT_STREAM, b"data: ", b"\n\n")
+JSON_LINES = Framing(NDJSON, b"", b"\n")
+FRAMINGS = {framing.media_type.encode(): framing for framing in (SERVER_SENT_EVENTS, JSON_LINES)}
 encode = msgspec.json.Encoder().encode
 
 
@@ -107,29 +129,38 @@ async def send_parts(send: Send, parts: Iterable[bytes | memoryview], headers: d
             await asyncio.sleep(0)
 
 
-async def send_events(send: Send, events: AsyncIterator[Iterable[bytes]]) -> None:
-    """Each event comes in parts. Comments fill silences, so that nothing on the way times out during a long prompt."""
+async def send_events(
+    send: Send,
+    events: AsyncIterator[Iterable[bytes]],
+    framing: Framing = SERVER_SENT_EVENTS,
+    keep_alive: Iterable[bytes] | None = None,
+) -> None:
+    """Send events, each of which comes in parts.
+
+    The `keep_alive` event, or else a comment, fills silences, so that nothing times out during a long prompt.
+    """
+    filler = COMMENT if keep_alive is None else b"".join(framing.frame(keep_alive))
     sent_recently = False
     within_event = False
 
-    async def keep_alive() -> None:
+    async def fill_silences() -> None:
         nonlocal sent_recently
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if not (sent_recently or within_event):
-                await _write(send, COMMENT)
+                await send({"type": "http.response.body", "body": filler, "more_body": True, KEEP_ALIVE: True})
             sent_recently = False
 
-    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    comments = asyncio.create_task(keep_alive())
+    media_type = framing.media_type.encode()
+    headers = [(b"content-type", media_type), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers, KEEP_ALIVE: filler})
+    filling = asyncio.create_task(fill_silences())
     bytes_since_yield = 0
     try:
         async for parts in events:
             sent_recently = True
             within_event = True
-            name = f"event: {parts.name}\n".encode() if isinstance(parts, NamedEvent) else b""
-            for piece, more in _pieces(chain([name, b"data: "], parts, [b"\n\n"])):
+            for piece, more in _pieces(framing.frame(parts)):
                 await _write(send, piece)
                 bytes_since_yield += len(piece)
                 if more or bytes_since_yield >= PIECE:
@@ -137,7 +168,7 @@ async def send_events(send: Send, events: AsyncIterator[Iterable[bytes]]) -> Non
                     await asyncio.sleep(0)
             within_event = False
     finally:
-        comments.cancel()
+        filling.cancel()
     await _write(send, b"", more=False)
 
 
