@@ -11,9 +11,7 @@ from forebay.config.options import Options, flag
 from forebay.config.validation import typed
 from forebay.runtime.errors import InvalidRequest, StartupError, respell_options
 
-SERVER_WIDE_OPTIONS = "memory", "client_timeout"
-"""These fields of `Options` belong to the whole server, so no model can have a value of its own."""
-_OPTION_TYPES = {name: kind for name, kind in get_type_hints(Options).items() if name not in SERVER_WIDE_OPTIONS}
+_OPTION_TYPES = {name: kind for name, kind in get_type_hints(Options).items() if name != "client_timeout"}
 MODEL_KEYS: Mapping[str, Any] = {"model": str, "aliases": tuple[str, ...], "on_demand": bool} | _OPTION_TYPES
 """The keys of a model's table, with their types."""
 _KEY_SPELLINGS = {flag(name): name for name in _OPTION_TYPES}
@@ -24,7 +22,7 @@ _PATH_KEYS = (
 
 
 @dataclass(frozen=True)
-class ModelEntry:
+class ModelSpec:
     name: str
     source: str
     """A hub id, a folder or a GGUF file."""
@@ -34,6 +32,8 @@ class ModelEntry:
     """Whether the model loads on first use, and may be unloaded when another needs the room."""
     own_options: frozenset[str] = frozenset()
     """The options that were set for this model alone. It has the others from the server."""
+    task: str | None = None
+    """What the model's config says that it does, where that has been read. A loaded model knows more exactly."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -43,43 +43,43 @@ class ModelEntry:
 
 def list_models(
     sources: Sequence[str], name: str | None, tables: Mapping[str, Mapping[str, Any]], shared: Options
-) -> tuple[ModelEntry, ...]:
+) -> tuple[ModelSpec, ...]:
     """Return the models of the command line, and then those of the `tables`, which `read_model_tables` has checked."""
     if name and len(sources) != 1:
         raise StartupError(
             "--served-model-name is for MODEL, and needs exactly one. "
             "To name several models, give each a table in a --config file."
         )
-    entries = [ModelEntry(name or source, source, shared) for source in sources]
-    entries += [_entry_from_table(key, table, shared) for key, table in tables.items()]
-    if shared.revision and sum("revision" not in entry.own_options for entry in entries) > 1:
+    specs = [ModelSpec(name or source, source, shared) for source in sources]
+    specs += [_spec_from_table(key, table, shared) for key, table in tables.items()]
+    if shared.revision and sum("revision" not in spec.own_options for spec in specs) > 1:
         raise StartupError("--revision is for one model, and there are several. Set it in a --config file's table.")
-    return tuple(entries)
+    return tuple(specs)
 
 
-def check_names(entries: Sequence[ModelEntry]) -> None:
+def check_names(specs: Sequence[ModelSpec]) -> None:
     """Refuse a name that would reach two models."""
-    owners: dict[str, ModelEntry] = {}
-    for entry in entries:
-        for name in entry.names:
-            owner = owners.setdefault(name, entry)
-            if owner is entry:
+    owners: dict[str, ModelSpec] = {}
+    for spec in specs:
+        for name in spec.names:
+            owner = owners.setdefault(name, spec)
+            if owner is spec:
                 continue
-            if owner.name == entry.name:
+            if owner.name == spec.name:
                 raise StartupError(f"The model {name!r} is listed twice. Leave one out, or give it another name.")
-            raise StartupError(f"The name {name!r} is given to both {owner.name!r} and {entry.name!r}. Change one.")
-        if set(entry.aliases) & set(entry.options.loras):
-            raise StartupError(f"An alias of {entry.name!r} is also the name of one of its adapters. Change one.")
+            raise StartupError(f"The name {name!r} is given to both {owner.name!r} and {spec.name!r}. Change one.")
+        if set(spec.aliases) & set(spec.options.loras):
+            raise StartupError(f"An alias of {spec.name!r} is also the name of one of its adapters. Change one.")
 
 
-def _entry_from_table(name: str, table: Mapping[str, Any], shared: Options) -> ModelEntry:
+def _spec_from_table(name: str, table: Mapping[str, Any], shared: Options) -> ModelSpec:
     own = {key: value for key, value in table.items() if key in _OPTION_TYPES}
     try:
         options = replace(shared, **_overridden_by(own) | own)
     except StartupError as error:
         raise StartupError(f"In the table of the model {name!r}, {respell_options(error, _KEY_SPELLINGS)}") from None
     aliases = tuple(alias for alias in dict.fromkeys(table.get("aliases", ())) if alias != name)
-    return ModelEntry(name, table["model"], options, aliases, table.get("on_demand", False), frozenset(own))
+    return ModelSpec(name, table["model"], options, aliases, table.get("on_demand", False), frozenset(own))
 
 
 def _overridden_by(own: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _read_model_table(name: str, table: object, folder: Path, server_keys: Colle
             raise StartupError(f'A name with a dot needs quotes. Write [models."{name}.{key}"].')
         if _plain_key(key) == "served_model_name":
             raise StartupError(f"The model {name!r} has its table's name. For more names, set aliases, not {key}.")
-        if _plain_key(key) in {*server_keys, *SERVER_WIDE_OPTIONS} - MODEL_KEYS.keys():
+        if _plain_key(key) in server_keys and _plain_key(key) not in MODEL_KEYS:
             raise StartupError(f"{key} is for the whole server, not for {name!r}. Move it above the first table.")
     try:
         settings = read_settings({"model": name} | table, MODEL_KEYS, folder)
