@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 
+import pydantic
 import pytest
 import torch
 
@@ -52,6 +53,14 @@ def test_a_compound_grammar_and_a_tool_call_stop(llm):
     stopped = chat.send(TEXT, sampling, streamer=lambda text: StreamStatus.TOOL_CALL_STOP if "]" in text else None)
     assert stopped.finish_reason == "tool_calls" and stopped.text.endswith("]")
     assert chat.history[-1] == {"role": "assistant", "content": stopped.text}
+
+
+def test_a_closed_schema_with_an_anchored_pattern_allows_nothing_else(llm):
+    class Day(pydantic.BaseModel, extra="forbid"):
+        date: str = pydantic.Field(pattern=r"^2\d-[01]\d$")
+
+    best = llm.chat(TEXT, Sampling(n=4, max_tokens=200, seed=0, json_schema=json.dumps(Day.model_json_schema())))
+    assert all(Day.model_validate_json(output.text) for output in (best, *best.others))
 
 
 def test_beams_and_their_scores_are_transformers(llm, saved):
