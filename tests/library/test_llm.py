@@ -159,7 +159,7 @@ def test_a_soft_prompt_made_of_a_texts_embeddings_acts_as_that_text(saved, tmp_p
         (lambda llm: llm.generate("a", streamer=asyncio.sleep), "cannot be async"),
         (lambda llm: llm.generate("a", Sampling(n=2), streamer=print), "n is above 1"),
         (lambda llm: llm.generate(["a", "b"], streamer=[print, print]), "a different one"),
-        (lambda llm: llm.chat("Hello"), "messages has the wrong type"),
+        (lambda llm: llm.chat(7), "messages has the wrong type"),
         (lambda llm: llm.chat([{"content": "Hello"}]), "role"),
         (lambda llm: llm.add_request(["a", "b"]), "one text"),
     ],

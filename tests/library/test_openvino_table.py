@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from forebay import LLM, InvalidRequest, PerfMetrics, Sampling, StreamStatus
+from forebay.engine.cache.policies import max_utilization
 from tests.support.embedded import SMALL, TEXT, greedy
 from tests.support.loras import peft_model, save_lora
 from tests.support.server import HELLO
@@ -121,3 +122,14 @@ def test_performance_metrics_agree_with_each_other(llm):
     both = sum((output.perf_metrics for output in outputs), PerfMetrics())
     assert both.num_generated_tokens == 6
     assert both.ttft.std == pytest.approx(abs(metrics.ttft.mean - single.ttft.mean) / 2)
+
+
+def test_only_a_wait_for_pages_counts_as_a_full_cache(tiny, fake_engine, monkeypatch):
+    def full_steps():
+        outputs = llm.generate([[1], [2], [3]], greedy(4), progress=False)
+        return sum(output.perf_metrics.num_cache_full_iterations for output in outputs)
+
+    with LLM(tiny, max_num_seqs=2, speculate="off", **SMALL) as llm:
+        assert full_steps() == 0
+        monkeypatch.setattr(max_utilization, "admits", lambda cache, *_: not cache.held)
+        assert full_steps() == 8

@@ -35,7 +35,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._host = Host(self, model, options)
-        self._recorder = StepRecorder(self._host.service)
+        self._recorder = StepRecorder(self._host.service, self._host.options)
         self._host.post_if_open(partial(self._host.service.engine.on_report.append, self._recorder.on_report))
 
     def __enter__(self) -> Self:

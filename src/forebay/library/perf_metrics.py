@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from statistics import fmean, pstdev
 
+from forebay.config.options import Options
 from forebay.engine.messages import EngineReport
 from forebay.serving.output import SequenceOutput
 from forebay.serving.service import ModelService
@@ -43,6 +44,8 @@ class PerfMetrics:
     num_generated_tokens: int = 0
     num_iterations: int = 0
     """The steps that gave tokens. With speculation, a step may give several."""
+    num_cache_full_iterations: int = 0
+    """Those of the steps in which some sequence was waiting for KV pages."""
     generate_duration: Samples = Samples()
     tokenization_duration: Samples = Samples()
     detokenization_duration: Samples = Samples()
@@ -65,10 +68,16 @@ class PerfMetrics:
 
 
 @dataclass(frozen=True, slots=True)
+class _CacheState:
+    usage: float
+    full: bool
+
+
+@dataclass(frozen=True, slots=True)
 class _Step:
     seconds: float
     tokens: int
-    cache_usage: float
+    cache: _CacheState
 
 
 @dataclass(frozen=True)
@@ -88,12 +97,12 @@ class SequenceTimer:
         self._steps: list[_Step] = []
         self._draft_passes: list[_Step] = []
 
-    def note_step(self, now: float, tokens: int, cache_usage: float) -> None:
-        self._steps.append(_Step(now - self._last_step_at, tokens, cache_usage))
+    def note_step(self, now: float, tokens: int, cache: _CacheState) -> None:
+        self._steps.append(_Step(now - self._last_step_at, tokens, cache))
         self._last_step_at = now
 
-    def note_draft_pass(self, seconds: float, cache_usage: float) -> None:
-        self._draft_passes.append(_Step(seconds, 1, cache_usage))
+    def note_draft_pass(self, seconds: float, cache: _CacheState) -> None:
+        self._draft_passes.append(_Step(seconds, 1, cache))
 
     def metrics(self, tokens: int, detokenizing_seconds: float) -> PerfMetrics:
         """The output has so many `tokens`. The engine may have made more before it learnt of a stop."""
@@ -111,7 +120,8 @@ class SequenceTimer:
 class StepRecorder:
     """Hands each of the engine's reports to the timers of its sequences. Only the loop may use it."""
 
-    def __init__(self, service: ModelService) -> None:
+    def __init__(self, service: ModelService, options: Options) -> None:
+        self._options = options
         self._service = service
         self._timers: dict[int, SequenceTimer] = {}
 
@@ -128,15 +138,21 @@ class StepRecorder:
         if not report.step:
             return
         now = time.monotonic()
-        pool = self._service.plan.pages_with(self._service.ledger.loan)
-        usage = min(100, 100 * report.step.pages_held / pool)  # The engine may not have shrunk its pool yet.
+        cache = self._cache_state(report, report.step.pages_held)
         for draft_pass in report.step.draft_passes:
             for id in draft_pass.sequences:
                 if id in self._timers:
-                    self._timers[id].note_draft_pass(draft_pass.seconds, usage)
+                    self._timers[id].note_draft_pass(draft_pass.seconds, cache)
         for update in report.updates:
             if update.tokens and update.id in self._timers:
-                self._timers[update.id].note_step(now, len(update.tokens), usage)
+                self._timers[update.id].note_step(now, len(update.tokens), cache)
+
+    def _cache_state(self, report: EngineReport, pages_held: int) -> _CacheState:
+        pool = self._service.plan.pages_with(self._service.ledger.loan)
+        usage = min(100, 100 * pages_held / pool)  # The engine may not have shrunk its pool yet.
+        places_taken = report.running + sum(1 for update in report.updates if update.finish)
+        has_places = self._options.batching != "lockstep" and places_taken < self._options.max_num_seqs
+        return _CacheState(usage, full=has_places and report.waiting > 0)
 
 
 def _summarize(steps: list[_Step]) -> PerfMetrics:
@@ -148,13 +164,14 @@ def _summarize(steps: list[_Step]) -> PerfMetrics:
     return PerfMetrics(
         num_generated_tokens=steps[0].tokens + later_tokens,
         num_iterations=len(steps),
+        num_cache_full_iterations=sum(step.cache.full for step in steps),
         generate_duration=_milliseconds([steps[0].seconds + later_seconds]),
         ttft=_milliseconds([steps[0].seconds]),
         ttst=_milliseconds(step.seconds for step in later[:1]),
         tpot=_milliseconds(step.seconds / step.tokens for step in later for _ in range(step.tokens)),
         latency=_milliseconds(step.seconds for step in later),
         throughput=Samples((later_tokens / later_seconds,) if later_seconds else ()),
-        cache_usage=Samples(tuple(step.cache_usage for step in steps)),
+        cache_usage=Samples(tuple(step.cache.usage for step in steps)),
     )
 
 
