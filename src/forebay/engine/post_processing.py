@@ -51,9 +51,11 @@ class PostProcessing:
         """Take the logits of a step that has been recorded. Those computed again after a preemption are dropped."""
         for sequence, output in zip(plan.sequences, outputs, strict=True):
             id = sequence.request.id
+            exchange = self._exchanges.get(id)
             if id not in self._scheduler.running:
-                self.forget(id)
-            elif output.logits and id not in self._exchanges:
+                if exchange and not exchange.set_aside:  # A sequence that is set aside is held only by its exchange.
+                    self.forget(id)
+            elif output.logits and not exchange:
                 self._exchanges[id] = _Exchange(sequence, self._clock())
                 self._unsent.append(Logits(id, sequence.generated, output.logits))
 
