@@ -1,3 +1,4 @@
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -7,19 +8,22 @@ import pytest
 import torch
 
 from forebay import (
+    LLM,
     Closed,
     Executor,
     FinishReason,
     Overloaded,
     Request,
     RequestStage,
+    Result,
     Sampling,
     StartupError,
     WorldConfig,
 )
 from forebay.library.world_config import with_world
 from tests.support.embedded import ENDLESS, SMALL, engine_of, greedy, kill_for_good, leaving_nothing, wait_until_idle
-from tests.support.server import VOCAB, until
+from tests.support.encoder_decoders import SMALL_T5
+from tests.support.server import EOS, VOCAB, copy_tokenizer, until
 
 INPUT, WIDTH = [300, 301, 302], 60
 
@@ -205,6 +209,28 @@ def test_several_sequences_are_those_of_consecutive_seeds(executor, streaming):
         assert [part.is_sequence_final for part in own].index(True) == len(own) - 1
 
 
+def test_a_result_that_is_built_by_hand_is_final_once_it_has_a_finish_reason():
+    finals = [Result([1], "", 1, reason, None, None, None).is_final for reason in FinishReason]
+    assert finals == [reason is not FinishReason.NOT_FINISHED for reason in FinishReason]
+
+
+def test_beams_share_one_result_even_with_no_output(executor):
+    assert result(executor, INPUT, greedy(0), beam_width=2).output_token_ids == [INPUT] * 2
+
+
+def test_an_encoder_decoders_results_hold_neither_its_input_nor_its_start_token(fake_engine, tmp_path):
+    config = SMALL_T5 | {"model_type": "t5", "dtype": "float32", "vocab_size": VOCAB, "eos_token_id": EOS}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    copy_tokenizer(tmp_path)
+    with Executor(tmp_path, **SMALL) as executor:
+        for width in (1, 2):
+            made = result(executor, INPUT, greedy(4, logit_bias={7: 100}), beam_width=width, num_return_sequences=1)
+            assert (made.output_ids, made.sequence_length) == ([7] * 4, 4)
+    with LLM(tmp_path, **SMALL) as llm:
+        output = llm.generate(INPUT, greedy(4, logit_bias={7: 100}))
+        assert (output.prompt_token_ids, output.token_ids) == (INPUT, [7] * 4)
+
+
 def test_cancelling_ends_every_sequence_once(executor):
     id = executor.enqueue_request(Request(INPUT, ENDLESS, num_return_sequences=2))
     executor.cancel_request(id)
@@ -244,12 +270,14 @@ def test_beams_of_different_widths_agree_with_transformers(executor, saved):
 def test_a_world_becomes_options():
     world = WorldConfig.mpi(tensor_parallelism=2, device_ids=[2, 3])
     assert with_world({"threads": 1}, world) == {"threads": 1, "tensor_parallel_size": 2, "device": "cuda:2"}
+    assert with_world({"device": "cuda"}, world)["device"] == "cuda:2"
     for fields, options, cause in [
         ({"pipeline_parallelism": 2}, {}, "pipeline_parallelism is 2"),
         ({"rank": 1}, {}, "without mpirun"),
         ({"tensor_parallelism": 16}, {}, "one node"),
         ({"tensor_parallelism": 2, "device_ids": [0, 2]}, {}, "CUDA_VISIBLE_DEVICES"),
         ({"tensor_parallelism": 2}, {"tensor_parallel_size": 4}, "Leave one out"),
+        ({"device_ids": [1]}, {"device": "cpu"}, "Leave one out"),
     ]:
         with pytest.raises(StartupError, match=cause):
             Executor("unused", world_config=WorldConfig(**fields), **options)

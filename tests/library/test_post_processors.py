@@ -107,6 +107,16 @@ def test_it_sees_and_changes_logits_as_in_transformers(executor, saved):
     assert result.logprobs[0].logprob == pytest.approx(changed.max().item(), abs=1e-4)
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_constraint_holds_even_if_all_that_it_allows_is_forbidden(executor, temperature):
+    def only_the_first_token(request_id, logits, ids):
+        logits[..., 1:] = -np.inf
+
+    sampling = Sampling(choice=["aaa"], temperature=temperature, repetition_penalty=100)
+    [result] = results(executor, start(executor, only_the_first_token, sampling))
+    assert result.text == "aaa"
+
+
 def test_the_batched_one_gets_requests_together(executor):
     CALLBACKS["batches"] = []
     name = Request.BATCHED_POST_PROCESSOR_NAME

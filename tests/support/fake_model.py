@@ -69,6 +69,9 @@ class FakeBackend:
         outputs = [self._run(chunk) for chunk in chunks]
         return lambda: outputs
 
+    def encode(self, chunks):
+        """As an encoder-decoder, the fake model ignores its input."""
+
     def keep_pages(self, count, moves):
         """The fake model has no KV cache to move."""
 

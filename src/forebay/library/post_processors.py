@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.backends.scores import LOWEST, MASKED
+from forebay.backends.scores import LOWEST
 from forebay.engine.messages import EngineReport, Ids, ProcessedLogits
 from forebay.library.host import Host
 from forebay.runtime.errors import ForebayError, InvalidRequest, StartupError, quoted
@@ -23,6 +23,8 @@ from forebay.serving.output import SequenceOutput
 
 log = logging.getLogger(__name__)
 BATCHED = "batched"
+FORBIDDEN = 4 * LOWEST
+"""A forbidden token loses to a banned one. Even with a penalty, it beats those that a constraint has masked."""
 LogitsArray = NDArray[np.float32]
 PostProcessor = Callable[[int, LogitsArray, list[list[int]], None, int | None], object]
 """It takes the request's id, logits of shape [1, 1, vocabulary], the ids so far, no stream, and the client's id."""
@@ -192,5 +194,5 @@ def _read(processed: object, vocab: int) -> bytes | ForebayError:
     elif logits.max() <= LOWEST:
         problem = "forbade every token. Leave at least one"
     else:
-        return np.where(logits <= LOWEST, np.float32(MASKED), np.minimum(logits, -LOWEST / 2)).tobytes()
+        return np.where(logits <= LOWEST, np.float32(FORBIDDEN), np.minimum(logits, -LOWEST / 2)).tobytes()
     return ForebayError(f"The logits post-processor {problem}.")

@@ -67,10 +67,15 @@ class Result:
     prompt_logprobs: list[Score] | None
     """Only a sequence's last result has these."""
     sequence_index: int = 0
-    is_final: bool = False
-    """Whether this is the request's last result."""
+    sequences_left: int = 0
+    """The number of the request's sequences that have results still to come."""
     others: tuple["Result", ...] = ()
     """The further beams, from better to worse."""
+
+    @property
+    def is_final(self) -> bool:
+        """Whether this is the request's last result."""
+        return self.is_sequence_final and not self.sequences_left
 
     @property
     def is_sequence_final(self) -> bool:

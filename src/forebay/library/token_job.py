@@ -47,7 +47,7 @@ class TokenJob(RequestJob):
         self._post_processors = post_processors
         self._respond = respond
         self._scored = accepted.checked.sampling.logprobs is not None
-        self._searching = accepted.checked.beams is not None
+        self._searching = (accepted.checked.sampling.beam_width or 1) > 1
         self._echo = not (accepted.streaming or exclude_input)
         self._choices = {index: _Choice(index) for index in range(accepted.checked.sampling.n)}
         """The choices that have not had their last result."""
@@ -140,7 +140,7 @@ class TokenJob(RequestJob):
             cum_log_prob=cumulative_logprob,
             prompt_logprobs=list(output.prompt_scores) if output and prompt_scored else None,
             sequence_index=0 if self._searching else choice.index,
-            is_final=not self._choices,
+            sequences_left=len(self._choices),
         )
         choice.ids = []
         choice.texts = []

@@ -70,6 +70,8 @@ def with_world(options: dict[str, Any], world: WorldConfig | None) -> dict[str, 
                 "Choose and order the GPUs with CUDA_VISIBLE_DEVICES instead."
             )
         implied["device"] = f"cuda:{first}"
+        if options.get("device") in ("auto", "cuda"):  # These name no GPU, so they agree with any.
+            options = options | {"device": implied["device"]}
     for name, value in implied.items():
         if options.get(name, value) != value:
             raise StartupError(f"{name} is {options[name]!r}, but world_config makes it {value!r}. Leave one out.")
