@@ -64,6 +64,11 @@ def test_every_api_gives_the_same_text(triton):
     assert "".join(json.loads(line.removeprefix("data: "))["Y"] for line in lines if line) == text.upper()
 
 
+def test_beams_are_those_of_a_completion(triton):
+    text = complete(triton, "first", extra_body={"beam_width": 3}).choices[0].text
+    assert generate(triton, beam_width=3, **GREEDY).json()["text_output"] == "Once upon" + text
+
+
 def test_further_outputs(triton):
     names = ["finish_reason", "cumulative_logprob", "num_input_tokens", "num_output_tokens"]
     answer = generate(triton, **{f"return_{name}": True for name in names}, **GREEDY).json()
@@ -89,6 +94,8 @@ def test_a_new_field_of_sampling_is_not_offered_by_accident():
         *("n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
         *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"),
         *("stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
+        *("beam_width", "length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty"),
+        "no_repeat_ngram_size",
     }
 
 

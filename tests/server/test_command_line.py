@@ -19,6 +19,7 @@ SETTINGS = {
     "revision": "v2",
     "memory": "1GiB",
     "max_model_len": 64,
+    "tgis_default_length": True,
     "threads": 3,
     "dtype": "auto",
     "quantize": "int4",
@@ -61,7 +62,10 @@ GRPC = {
 
 
 def test_every_flag_has_a_variable_and_beats_it(monkeypatch):
-    assert set(SETTINGS) == {field.name for field in fields(Options)}
+    assert {*SETTINGS, "tensor_parallel_size"} == {field.name for field in fields(Options)}
+    with monkeypatch.context() as alone:  # Several ranks cannot have a cache on disk.
+        alone.setenv("FOREBAY_TENSOR_PARALLEL_SIZE", "2")
+        assert app.parse_args(["serve", "model"])[1].arguments["options"].tensor_parallel_size == 2
     assert set(GRPC) == {field.name for field in fields(GrpcOptions)}
     own = {"model": "my model", "host": "::1", "port": 9, "served_model_name": "name"}
     for name, value in (own | SETTINGS | GRPC | {"system": "Be brief."}).items():

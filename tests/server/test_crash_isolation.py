@@ -35,12 +35,12 @@ def test_only_a_second_strike_in_isolation_fails_a_request(exits, verdict):
 
 
 def test_two_more_tokens_in_every_choice_clear_a_suspect():
-    choices = [Mock(tokens=[1], finish=None), Mock(tokens=[], finish=None)]
+    choices = [Mock(progress=1, finish=None), Mock(progress=0, finish=None)]
     record = CrashRecord()
     record.add(killed=False, unfinished=choices, isolated=False)
     for choice in choices * 2:
         assert record.is_suspect and not record.cleared.is_set()
-        choice.tokens.append(1)
+        choice.progress += 1
         record.note_progress(choice)
     assert not record.is_suspect and record.cleared.is_set()
 
