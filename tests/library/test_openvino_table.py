@@ -4,10 +4,12 @@ import json
 import re
 from dataclasses import replace
 
+import pydantic
 import pytest
 import torch
 
 from forebay import LLM, InvalidRequest, PerfMetrics, Sampling, StreamStatus
+from forebay.engine.cache.policies import max_utilization
 from tests.support.embedded import SMALL, TEXT, greedy
 from tests.support.loras import peft_model, save_lora
 from tests.support.server import HELLO
@@ -52,6 +54,14 @@ def test_a_compound_grammar_and_a_tool_call_stop(llm):
     stopped = chat.send(TEXT, sampling, streamer=lambda text: StreamStatus.TOOL_CALL_STOP if "]" in text else None)
     assert stopped.finish_reason == "tool_calls" and stopped.text.endswith("]")
     assert chat.history[-1] == {"role": "assistant", "content": stopped.text}
+
+
+def test_a_closed_schema_with_an_anchored_pattern_allows_nothing_else(llm):
+    class Day(pydantic.BaseModel, extra="forbid"):
+        date: str = pydantic.Field(pattern=r"^2\d-[01]\d$")
+
+    best = llm.chat(TEXT, Sampling(n=4, max_tokens=200, seed=0, json_schema=json.dumps(Day.model_json_schema())))
+    assert all(Day.model_validate_json(output.text) for output in (best, *best.others))
 
 
 def test_beams_and_their_scores_are_transformers(llm, saved):
@@ -112,3 +122,14 @@ def test_performance_metrics_agree_with_each_other(llm):
     both = sum((output.perf_metrics for output in outputs), PerfMetrics())
     assert both.num_generated_tokens == 6
     assert both.ttft.std == pytest.approx(abs(metrics.ttft.mean - single.ttft.mean) / 2)
+
+
+def test_only_a_wait_for_pages_counts_as_a_full_cache(tiny, fake_engine, monkeypatch):
+    def full_steps():
+        outputs = llm.generate([[1], [2], [3]], greedy(4), progress=False)
+        return sum(output.perf_metrics.num_cache_full_iterations for output in outputs)
+
+    with LLM(tiny, max_num_seqs=2, speculate="off", **SMALL) as llm:
+        assert full_steps() == 0
+        monkeypatch.setattr(max_utilization, "admits", lambda cache, *_: not cache.held)
+        assert full_steps() == 8
