@@ -47,6 +47,7 @@ def test_every_job_runs_once_after_all_of_the_instruction_before(log, threads):
             counts = rng.integers(0, 30, 3).tolist()
             calls = [Call(noting(grids[2 * i : 2 * i + 2], 2 * i), (count,)) for i, count in enumerate(counts)]
             log.clear()
+            pool.limit(int(rng.choice([0, 1, 2])) or None)
             if rng.integers(2):
                 pool.start(calls.pop(0))
             pool.finish(calls)
@@ -72,13 +73,24 @@ def test_rows_are_cut_finer_only_for_threads_that_lack_jobs(log, min_rows, threa
     assert len(log) == 4 * blocks
 
 
+def test_a_limit_keeps_the_other_threads_out_of_a_pool_and_its_twin(log):
+    program = noting([Grid(rows=1, groups=8)])
+    with closing(threads_for(program, threads=4)) as pool:
+        scratch = np.zeros((4, 16), np.float32)
+        twin = pool.with_scratch(scratch)
+        pool.limit(2)
+        twin.run(program, 200)
+    assert len(log) == 1600
+    assert {address for *_, address, _ in log} <= {row.ctypes.data for row in scratch[:2]}
+
+
 def test_finished_runs_are_freed_and_closing_ends_the_helpers(log):
     with closing(threads_for(noting([]), threads=1)) as pool:
         for _ in range(3 * MAX_KEPT_RUNS):
             pool.run(noting([Grid(rows=1)]), 1)
-        assert len(pool._helpers._kept) <= MAX_KEPT_RUNS
+        assert len(pool._crews.full._kept) <= MAX_KEPT_RUNS
     with closing(threads_for(noting([]), threads=4)) as pool:
         pool.start(Call(noting([Grid(rows=1)], first_tag=7), (5,)))
     assert [tag for tag, *_ in log].count(7) == 5
-    for helper in pool._helpers.threads:
+    for helper in pool._crews.full.threads:
         helper.join()

@@ -126,7 +126,7 @@ class Oracle:
 def world(tmp_path_factory):
     async def start():
         registry = SimpleNamespace(
-            plan=SimpleNamespace(fixed={"repository": 2 << 30}), ledger=Ledger({}, 0, None), default=None
+            plan=SimpleNamespace(fixed={"repository": 2 << 30}), ledger=Ledger({}, 0, None), listed=[]
         )
         options = RepositoryOptions(model_repository=(folder.root,), model_control_mode="explicit", load_model=("*",))
         await (repository := Repository(options, registry, 2)).start()

@@ -72,6 +72,9 @@ class FakeBackend:
     def encode(self, chunks):
         """As an encoder-decoder, the fake model ignores its input."""
 
+    def limit_threads(self, threads):
+        pass
+
     def keep_pages(self, count, moves):
         """The fake model has no KV cache to move."""
 

@@ -14,6 +14,7 @@ from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.http.json_post import ModelApi
 from forebay.api.transport.http.router import AnyRoute, Router, RouteTable, bind, not_found
 from forebay.api.transport.routes import Probe, Route
+from forebay.config.catalog import ModelSpec
 from forebay.config.options import Options, changed, flag
 from forebay.config.server_options import OtlpOptions, RepositoryOptions
 from forebay.memory.limits import KIB, MIB, RepositorySizes
@@ -152,11 +153,11 @@ class Application:
         tracer = config.otlp.open_tracer()
         if tracer:
             stack.callback(tracer.close)
+        specs = [] if config.model is None else [ModelSpec(config.name or config.model, config.model, config.options)]
         registry = await open_registry(
-            config.model, config.name, config.options, grpc, sizes, stack, config.new_engine, config.otlp.span_bytes
+            specs, config.options, grpc, sizes, stack, config.new_engine, config.otlp.span_bytes
         )
-        if registry.default:
-            held.push_async_callback(registry.default.engine.flush)
+        held.push_async_callback(registry.stop)
         repository_api = None
         if sizes:
             repository_api = await held.enter_async_context(RepositoryApi(registry, config.repository, config.options))
@@ -170,7 +171,6 @@ class Application:
             self.repository_api.deadline = time.monotonic() + seconds
 
     def end_requests(self, reason: str) -> None:
-        for service in self.registry.services:
-            service.engine.shut_down(reason)
+        self.registry.shut_down(reason)
         if self.repository_api:
             self.repository_api.repository.refuse_waiting(reason)

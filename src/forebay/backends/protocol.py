@@ -287,6 +287,10 @@ class Backend(Protocol):
         """Start to take a computed chunk's one sample from these float32 logits. No step may be in flight."""
         ...
 
+    def limit_threads(self, threads: int | None) -> None:
+        """Leave cores to other models, by running later steps on at most so many threads. None means all."""
+        ...
+
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
         """Copy each moved page to its new place, then give back the memory of all but the first `count` pages.
 

@@ -18,6 +18,7 @@ from forebay.api.batch.lines import LineError
 from forebay.api.batch.output import OutputFile
 from forebay.api.batch.provenance import Provenance
 from forebay.api.batch.runner import BatchRunner
+from forebay.config.catalog import ModelSpec
 from forebay.config.options import Options, changed, flag
 from forebay.runtime.errors import EngineFailure, ForebayError, StartupError
 from forebay.serving.registry import open_registry
@@ -93,14 +94,14 @@ async def _answer(
 ) -> None:
     with ExitStack() as stack:
         output.provenance.fingerprint(None, None)  # Hash the model's files before the engine reads them.
-        registry = await open_registry(model, name, options, False, None, stack)
+        registry = await open_registry([ModelSpec(name or model, model, options)], options, False, None, stack)
         output.provenance.check_unchanged()
         runner = BatchRunner(registry, create_router(registry, options.client_timeout), output, progress.report)
         gc.freeze()
         with closing(progress.show()):
             # As many again wait ready, so that a place in the engine is filled in the step that frees it.
             await runner.run(index.pending(), options.max_num_seqs + min(options.max_num_seqs, options.max_queued))
-        await registry.find(None).engine.flush()
+        await registry.stop()
 
 
 def _choose_model(index: LineIndex, model: str | None, name: str | None, options: Options) -> str:

@@ -25,6 +25,7 @@ from forebay.engine.messages import (
     EngineReport,
     Generate,
     Ids,
+    LimitThreads,
     Pool,
     ProcessedLogits,
     Profile,
@@ -155,6 +156,8 @@ class Engine:
                 self._announcing = True
             case Profile():
                 self.profiler.by_layer = command.on
+            case LimitThreads():
+                self._backend.limit_threads(command.threads)  # A draft model runs on the same threads.
             case _:
                 self._resources.apply(command)
 

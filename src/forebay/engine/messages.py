@@ -261,8 +261,14 @@ class Profile(msgspec.Struct, frozen=True, tag=True):
     on: bool
 
 
+class LimitThreads(msgspec.Struct, frozen=True, tag=True):
+    """Sets the most threads that a step may use, while other models need cores too. None lifts the limit."""
+
+    threads: int | None
+
+
 ResourceCommand = AddPromptEmbeds | AddLora | FillLora | AddGrammar | Drop
-Command = Submit | Cancel | ProcessedLogits | ResourceCommand | Resize | Announce | Profile
+Command = Submit | Cancel | ProcessedLogits | ResourceCommand | Resize | Announce | Profile | LimitThreads
 
 
 class Measured(msgspec.Struct, frozen=True, tag=True):

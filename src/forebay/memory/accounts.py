@@ -2,6 +2,8 @@
 
     Ledger                      one for the server
       bodies, queue, output...  fixed limits, from memory/limits.py
+      SharedMemory              in memory/sharing.py, if the server lists several models
+        Ledger                  divides the guaranteed part of one model
       RepositoryAccount
         models                  each worker's measured size, and each language model's budget
           Ledger                divides the budget of one language model
@@ -66,6 +68,13 @@ class Charge:
     def release(self) -> None:
         """Give the bytes back. A second call does nothing."""
         self.account._release(self)
+
+    def move_to(self, account: "Account") -> None:
+        """Count the bytes in another account instead, whether or not that has room."""
+        size = self.size
+        self.release()
+        self.account = account
+        self.resize(size)
 
     def __enter__(self) -> Self:
         return self
@@ -314,17 +323,24 @@ class _RequestAccount(Account):
 
     def share(self) -> Account:
         """Open an account under this one, for the requests of one model."""
-        return _ModelShare(self.parent.limit, self)
+        return _RepositoryShare(self, self.parent.limit)
 
 
-class _ModelShare(Account):
+class ModelShare(Account):
     """A model may take seven eighths of what the other models' requests leave, so that a newcomer finds room."""
 
-    parent: _RequestAccount
+    parent: Account
+
+    def __init__(self, parent: Account, max_limit: int | None = None) -> None:
+        super().__init__(max_limit or parent.limit, parent)
 
     @property
     def limit(self) -> int:
         return (self.parent.limit - self.parent.used + self.used) * 7 // 8
+
+
+class _RepositoryShare(ModelShare):
+    parent: _RequestAccount
 
     def _max_request_size(self) -> int:
         return self.parent.parent.for_requests * 2 // 3
@@ -365,6 +381,8 @@ class Ledger(Account):
     ) -> None:
         super().__init__(sum(limits.values()))
         self.accounts = {name: Account(limit, self) for name, limit in limits.items()}
+        self.borrowed = 0
+        """What the server lends to this model beyond its own budget. It all goes to the KV pool."""
         self._repository: RepositoryAccount | None = None
         self._headroom = headroom
         self._pool = pool
@@ -400,6 +418,29 @@ class Ledger(Account):
         self._repository = RepositoryAccount(limit)
         return self._repository
 
+    def measure_growth_with(self, growth: Callable[[], int]) -> None:
+        """Take the growth from a server that has other models in the same process."""
+        self._resident = growth
+        self._baseline = 0
+
+    def borrow(self, size: int) -> None:
+        """Raise what is borrowed to `size`."""
+        self.borrowed = size
+        self._fit_loan()
+
+    async def repay(self, size: int) -> None:
+        """Lower what is borrowed to `size`, and wait until the pool uses no more."""
+        self.borrowed = size
+        self._unchecked = -1
+        await self._recall_loan()
+
+    def close(self) -> None:
+        """Let go of an unloaded model, which the timer of the next review would otherwise keep in memory."""
+        self._pool = None
+        self.measure_growth_with(lambda: 0)
+        for account in self.accounts.values():
+            account.on_release.clear()
+
     def add(self, change: int) -> None:
         self.used += change
         self._peak = max(self._peak, self.used)
@@ -430,12 +471,15 @@ class Ledger(Account):
     def _review(self) -> None:
         """Fit the loan to the recent peak. With no change this sets no timer, so an idle server stays asleep."""
         self._review_due = False
-        loan = max(0, self._spare(self._peak) - self._headroom)
-        if abs(loan - self._loans[-1]) >= MIB:
-            self._lend(loan)
+        self._fit_loan()
         if self._peak > self.used:
             self._peak = self.used
             self._review_later()
+
+    def _fit_loan(self) -> None:
+        loan = max(0, self._spare(self._peak) - self._headroom)
+        if abs(loan - self._loans[-1]) >= MIB:
+            self._lend(loan)
 
     def _spare(self, charged: int) -> int:
         growth = self.growth
@@ -444,7 +488,7 @@ class Ledger(Account):
             heap.tidy()
             growth = self.growth
             self._residue = max(0, growth - self.used)
-        return max(0, self.limit - charged - growth)
+        return max(0, self.limit + self.borrowed - charged - growth)
 
     def _lend(self, size: int) -> None:
         def confirmed() -> None:

@@ -77,6 +77,8 @@ GRPC_ACCOUNTS = {
     "messages": Share(1.5, 8, 256, 2 * TEXT_PER_TOKEN * 2 * CONCURRENT_MESSAGES),
     "replies": Share(2, 22, 512, 128 * REPLY_COPIES),
 }
+WAITING = HTTP_ACCOUNTS["parsing"]
+"""Decoded requests whose model is loading. Whatever fits in `parsing` must fit here."""
 GRPC_CORE = Share(2, 16, 128)
 DEFAULT_MAX_TENSOR_BODY = 64 * MIB
 DEFAULT_MAX_TENSOR_MESSAGE = Share(0.4, 4, 64)

@@ -88,6 +88,7 @@ SPELLINGS = {
 class LanguageModel(TaskModel):
     WAITS_FOR_MODELS = False
     service: ModelService
+    options: Options
     _max_num_seqs: int
 
     def __init__(self, source: ModelSource, context: RepositoryContext, registry: ModelRegistry) -> None:
@@ -137,6 +138,7 @@ class LanguageModel(TaskModel):
             self._budget.resize(budget)
 
         options = self._options(settings, max_budget)
+        self.options = options
         self._max_num_seqs = options.max_num_seqs
         local = self.source.version_folder / settings.model
         self.service = await self._registry.load(

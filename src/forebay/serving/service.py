@@ -77,6 +77,13 @@ class ModelService:
         self._queue.on_release.append(self._room_freed.set)  # Every request holds a charge there until it is closed.
         engine.on_shutdown.append(lambda _: self._room_freed.set())
 
+    @property
+    def task(self) -> str:
+        """What the model is for, as lists of models show it."""
+        if self.limits.pooling:
+            return "embedding"
+        return "chat" if self.prompts.templates.default else "completion"
+
     async def submit(self, request: ModelRequest | CheckedRequest) -> Generation:
         """Give all of a request's sequences a place in the queue, or none of them.
 

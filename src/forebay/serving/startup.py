@@ -22,6 +22,7 @@ from forebay.memory.accounts import Ledger
 from forebay.memory.limits import MIB, RepositorySizes
 from forebay.memory.machine import choose_budget, usable_cores, usable_cpus
 from forebay.memory.plan import Footprint, MemoryPlan, PlanInputs, plan_memory
+from forebay.memory.sharing import ModelNeeds
 from forebay.models.config import generation_config
 from forebay.models.hub import locate
 from forebay.models.model import Model
@@ -86,6 +87,9 @@ class Planner:
     span_bytes: int = 0
 
     def plan(self, footprint: Footprint, runtime: int) -> MemoryPlan:
+        return plan_memory(self.budget, self.needs(footprint, runtime).inputs, self.context, self.options.max_model_len)
+
+    def needs(self, footprint: Footprint, runtime: int, own_budget: int | None = None) -> ModelNeeds:
         inputs = PlanInputs(
             footprint=footprint,
             runtime=runtime,
@@ -96,7 +100,7 @@ class Planner:
             span_bytes=self.span_bytes,
             disk_cache=self.options.kv_cache_dir is not None,
         )
-        return plan_memory(self.budget, inputs, self.context, self.options.max_model_len)
+        return ModelNeeds(inputs, self.context, self.options.max_model_len, own_budget)
 
 
 class Startup:
@@ -104,7 +108,7 @@ class Startup:
 
     Closing the `stack` stops whatever has been started. With `grpc` or a `repository`, the plan has room for those.
     A `guest` shares its process with a program or a server that is running already. Its plan has no room for ports,
-    and it neither counts nor tidies the process's memory, beyond what starting adds.
+    and it neither counts nor tidies the process's memory, beyond what starting adds. A `budget` replaces the options'.
     """
 
     def __init__(
@@ -115,6 +119,7 @@ class Startup:
         *,
         grpc: bool = False,
         guest: bool = False,
+        budget: int | None = None,
         repository: RepositorySizes | None = None,
         span_bytes: int = 0,
         default_gpu_memory: str | None = None,
@@ -127,14 +132,14 @@ class Startup:
         self._new_engine = new_engine
         self._client: EngineClient | None = None
         self._measured: Measured | None = None
-        budget = choose_budget(options.memory)
+        budget = budget or choose_budget(options.memory)
         config = backend_config(options, budget, default_gpu_memory)
-        self._threads = config.threads
+        self.threads = config.threads
         cpus = usable_cpus()
-        if self._threads > cpus:
+        if self.threads > cpus:
             log.warning(
                 "--threads is %d, but only %d can run at once here. Lower it, or steps will crawl.",
-                self._threads,
+                self.threads,
                 cpus,
             )
 
@@ -187,7 +192,8 @@ class Startup:
             heap.trim()
         else:
             heap.tidy()
-        self._added_bytes = max(0, heap.resident() - resident_before)
+        self.server_bytes = max(0, heap.resident() - resident_before)
+        """What the tokenizer and the templates have added to this process."""
         self._vocabulary = _vocabulary(self._tokenizer, self._limits)
 
     async def lower_budget(self, requests: int, size: int | None = None) -> int:
@@ -197,8 +203,15 @@ class Startup:
         """
         plan = await self._first_plan()
         budget = min(self._planner.budget, plan.min_budget(requests) if plan.gpu or size is None else size)
-        self._planner = replace(self._planner, budget=budget)
+        self.set_budget(budget)
         return budget
+
+    def set_budget(self, budget: int) -> None:
+        self._planner = replace(self._planner, budget=budget)
+
+    async def needs(self, own_budget: int | None) -> ModelNeeds:
+        """Measure the model, for a server that divides its budget among several."""
+        return self._planner.needs(*await self._measure(), own_budget)
 
     async def finish(self, name: str | None = None) -> ModelService:
         """Load the weights, and build the service. From here on, the stack must be closed in this event loop."""
@@ -208,7 +221,7 @@ class Startup:
         ready = await self._transport.load(self._vocabulary)
         self._vocabulary = []
         plan = self._planner.plan(ready.footprint, self._resident_bytes() + ready.runtime)
-        log.info("%s Threads: %d.", plan, self._threads)
+        log.info("%s Threads: %d.", plan, self.threads)
         context = self._planner.context
         if not options.max_model_len and plan.max_model_len < context:
             remedy = "--gpu-memory" if plan.gpu and plan.gpu.tokens < context else "--memory"
@@ -249,13 +262,17 @@ class Startup:
         await (self._client or self._transport).stop()
 
     def _resident_bytes(self) -> int:
-        return self._added_bytes if self._guest else heap.resident()
+        return self.server_bytes if self._guest else heap.resident()
 
     async def _first_plan(self) -> MemoryPlan:
         """Plan from the engine's measurements, so that a model that does not fit is refused before it loads."""
+        return self._planner.plan(*await self._measure())
+
+    async def _measure(self) -> tuple[Footprint, int]:
+        """Return the model's footprint, and the most that its runtime will take."""
         self._measured = self._measured or await self._transport.measured()
         growth = LINKING_BYTES + INDEXED_TOKEN_BYTES * len(self._vocabulary)
-        return self._planner.plan(self._measured.footprint, self._resident_bytes() + self._measured.runtime + growth)
+        return self._measured.footprint, self._resident_bytes() + self._measured.runtime + growth
 
 
 @asynccontextmanager

@@ -244,6 +244,9 @@ class CpuBackend:
         head = Call(self._head_program, (len(rows), attention.final, lora_runs, 0, attention.partial))
         self._sampler.sample(self._threads, rows, timings, after=[head])
 
+    def limit_threads(self, threads: int | None) -> None:
+        self._threads.limit(threads)
+
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
         self._complete_step()
         self.kv.keep(count, moves)

@@ -111,6 +111,30 @@ class Helpers:
             seen = self._enter(self._address, None, thread, self._size)
 
 
+class Crews:
+    """A set of helpers for each thread count that has been asked for. All but the current set sleep.
+
+    Helpers stay in native code while runs follow each other, so one set cannot be told to shrink.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self.full = Helpers(threads)
+        self.current = self.full
+        self._threads = threads
+        self._by_size = {threads: self.full}
+
+    def limit(self, threads: int | None) -> None:
+        size = min(threads or self._threads, self._threads)
+        self.current.finish()
+        if size not in self._by_size:
+            self._by_size[size] = Helpers(size)
+        self.current = self._by_size[size]
+
+    def close(self) -> None:
+        for helpers in self._by_size.values():
+            helpers.close()
+
+
 def _new_state(threads: int) -> NDArray[np.int64]:
     """Return zeroed words that start on a row's boundary."""
     size = jobs.THREAD_STATES + threads * jobs.THREAD_STATE

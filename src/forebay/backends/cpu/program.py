@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.backends.cpu import jobs, library
-from forebay.backends.cpu.helpers import Helpers, Run
+from forebay.backends.cpu.helpers import Crews, Run
 from forebay.backends.protocol import TimedOperation
 
 Argument = NDArray[Any] | int | float
@@ -110,7 +110,7 @@ class ThreadPool:
 
     def __init__(self, scratch: NDArray[np.float32]) -> None:
         self.size = len(scratch)
-        self._helpers = Helpers(self.size)
+        self._crews = Crews(self.size)
         self._use(scratch)
 
     def with_scratch(self, scratch: NDArray[np.float32]) -> "ThreadPool":
@@ -122,24 +122,28 @@ class ThreadPool:
     @property
     def helper_ids(self) -> list[int]:
         """The system's ids for threads 1 and up."""
-        return [helper.native_id or 0 for helper in self._helpers.threads]
+        return [helper.native_id or 0 for helper in self._crews.full.threads]
+
+    def limit(self, threads: int | None) -> None:
+        """Run later calls on at most so many threads, or with None on all. This applies to a twin too."""
+        self._crews.limit(threads)
 
     def run(self, program: Program, *counts: int, alone: bool = False) -> None:
         """Return when every job is done. With `alone` no helper takes part, and several threads may call at once."""
         call = Call(program, counts)
         if alone:
-            self._helpers.run_alone(self._describe(call))
+            self._crews.full.run_alone(self._describe(call))
         else:
             self.finish([call])
 
     def start(self, call: Call) -> None:
         """Let the helpers begin a call while the caller does something else. `finish` completes it."""
-        self._helpers.start(self._describe(call))
+        self._crews.current.start(self._describe(call))
 
     def finish(self, calls: Sequence[Call] = (), timings: list[TimedOperation] | None = None) -> None:
         """Complete any call that was started, and then these in order. `timings` gets the instructions of these."""
         runs = [self._describe(call, timed=timings is not None) for call in calls]
-        self._helpers.finish(runs)
+        self._crews.current.finish(runs)
         if timings is not None:
             for call, run in zip(calls, runs, strict=True):
                 assert run.times is not None
@@ -148,7 +152,7 @@ class ThreadPool:
                     timings.append(TimedOperation(instruction.name, start, end))
 
     def close(self) -> None:
-        self._helpers.close()
+        self._crews.close()
 
     def _use(self, scratch: NDArray[np.float32]) -> None:
         self._scratch = scratch

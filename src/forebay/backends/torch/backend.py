@@ -156,6 +156,9 @@ class TorchBackend:
 
         return collect
 
+    def limit_threads(self, threads: int | None) -> None:
+        """PyTorch's sums depend on its thread count, so the count stays."""
+
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
         self.buffers.kv.keep(count, moves)
 

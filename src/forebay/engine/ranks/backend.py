@@ -49,6 +49,9 @@ class ShardedBackend:
         """This changes no page, and the token reaches the followers in the sequence's next chunk."""
         return self._own.sample(chunk, logits)
 
+    def limit_threads(self, threads: int | None) -> None:
+        """The ranks run PyTorch, whose thread count stays."""
+
     def keep_pages(self, count: int, moves: Mapping[int, int]) -> None:
         self._call_everywhere("keep_pages", count, moves)
 

@@ -246,7 +246,7 @@ class Repository:
             case "ensemble":
                 return self._build_ensemble(source)
             case "vllm":
-                if self._registry.default and self._registry.default.name == source.config.name:
+                if any(source.config.name in each.names for each in self._registry.listed):
                     raise InvalidRequest("The server's own language model has that name. Rename the folder.")
                 model = LanguageModel(source, self._context, self._registry)
                 await model.load()
@@ -288,7 +288,7 @@ class Repository:
         entry.reason = ""
         newest = versions[max(versions)] if versions else None
         if isinstance(newest, LanguageModel):
-            self._registry.publish(newest.service, newest.pins)
+            self._registry.publish(newest.service, newest.options, newest.pins)
 
     async def _retire(self, entry: ModelEntry, model: RepositoryModel) -> None:
         model.pins.unpin()

@@ -5,6 +5,7 @@ While there is no engine, commands are dropped and count as applied. A new engin
 
 import asyncio
 import logging
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,12 +18,14 @@ from forebay.engine.messages import (
     Announce,
     Command,
     EngineReport,
+    LimitThreads,
     Measured,
     Profile,
     Ready,
     Resize,
     ResourceCommand,
     Start,
+    Submit,
 )
 from forebay.memory.plan import MemoryPlan
 from forebay.models.adapters.prefix_store import parts
@@ -126,6 +129,9 @@ class EngineClient:
         """These observers are told whether the engine was killed from outside."""
         self.on_restart: list[Callable[[], None]] = []
         self.on_shutdown: list[Callable[[str], None]] = []
+        self.on_busy: list[Callable[[bool], None]] = []
+        """These observers are told when the engine gets its first sequence, and when it has none left."""
+        self.pages_touched = 0
         self.uploads: set[object] = set()
         """Requests that are uploading an adapter, a grammar or embeddings. They are suspects if the engine crashes."""
         self.restart_limit = RestartLimit()
@@ -139,11 +145,12 @@ class EngineClient:
         self._outage: str | None = None
         """The message for health checks while the engine is being restarted."""
         self._stopped = False
+        self._busy = False
         self._steps = 0
         self._next_id = 0
         self._first_id = 0
         """Resources with lower ids belonged to an earlier engine."""
-        self._settings: dict[type, Announce | Profile] = {}
+        self._settings: dict[type, Announce | Profile | LimitThreads] = {}
         self._commands_sent = 0
         self._commands_applied = 0
         self._callbacks: deque[tuple[int, Callable[[], None]]] = deque()
@@ -152,7 +159,7 @@ class EngineClient:
         self._flushed = asyncio.Event()
         self._flushed.set()
         self._loan_bytes = 0
-        self._max_pages = plan.pages_with(plan.budget)
+        self._max_pages = sys.maxsize
         self._resize_pool()
 
     def fault(self) -> str | None:
@@ -176,11 +183,19 @@ class EngineClient:
             self._engine.send(commands)
             self._commands_sent += len(commands)
             self._watchdog.expect_report()
+            if not self._busy and any(isinstance(command, Submit) for command in commands):
+                self._set_busy(True)
 
-    def configure(self, setting: Announce | Profile) -> None:
+    def configure(self, setting: Announce | Profile | LimitThreads) -> None:
         """Send a setting, and send it again after each restart."""
         self._settings[type(setting)] = setting
         self.send([setting])
+
+    def limit_threads(self, threads: int | None) -> None:
+        """Run steps on at most so many threads, or with None on all."""
+        setting = LimitThreads(threads)
+        if setting != self._settings.get(LimitThreads, LimitThreads(None)):
+            self.configure(setting)
 
     @contextmanager
     def uploading(self, upload: object) -> Iterator[None]:
@@ -253,6 +268,7 @@ class EngineClient:
         self._stopped = True
         self.shut_down(UNLOADED)
         await self._engine.stop()
+        self._set_busy(False)
 
     def close(self) -> None:
         self._engine.close()
@@ -260,6 +276,12 @@ class EngineClient:
     def _resize_pool(self) -> None:
         pages = min(self._plan.pages_with(self._loan_bytes), self._max_pages)
         self.send([Resize(pages, min(pages, self._plan.pages))])
+
+    def _set_busy(self, busy: bool) -> None:
+        if busy != self._busy:
+            self._busy = busy
+            for observer in self.on_busy:
+                observer(busy)
 
     def _on_stall(self) -> None:
         self._outage = RESTARTING.format(STALLED)
@@ -317,6 +339,7 @@ class EngineClient:
     def _on_report(self, report: EngineReport) -> None:
         self._watchdog.record_report(report)
         self._commands_applied = report.applied
+        self.pages_touched = report.pages_touched
         if report.disk_cache and report.disk_cache.writing:
             self._flushed.clear()
         else:
@@ -332,3 +355,5 @@ class EngineClient:
             self._progressed.set()
         if report.running or report.waiting or self._commands_applied < self._commands_sent:
             self._watchdog.expect_report()
+        else:
+            self._set_busy(False)

@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from forebay.api.transport.client_timer import client_timeout
 from forebay.api.transport.http.connections import SOCKET_BUFFER_BYTES
 from forebay.config.sizes import format_size
-from forebay.memory.accounts import Account
+from forebay.memory.accounts import Account, Charge
 from forebay.memory.limits import JSON_EXPANSION, MIN_BYTES_PER_SECOND
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest
 from forebay.runtime.threads import in_thread
@@ -48,16 +48,16 @@ class BodyReader:
     max_bytes: int
     timeout: float
 
-    async def read(self, request: Request, body_type: type[T], held: ExitStack) -> T:
-        """The result stays charged until `held` is closed, with room for its text to be rendered and tokenized."""
+    async def read(self, request: Request, body_type: type[T], held: ExitStack) -> tuple[T, Charge]:
+        """Return the body and its charge, which lasts until `held` closes and has room for rendering its text."""
         with ExitStack() as raw:
             body = await self._receive(request, raw)
             narrow = body.isascii() and b"\\u" not in body  # One emoji makes every character of a string 4 bytes.
             text_bytes = len(body) * (JSON_EXPANSION // 2 if narrow else JSON_EXPANSION - 1)
             containers, value_bytes = weigh(body)
             max_charge = self.parsing.largest
-            charge = min(text_bytes + value_bytes, max_charge)
-            held.enter_context(await self.parsing.reserve(charge, client=CLIENT.get().id))
+            size = min(text_bytes + value_bytes, max_charge)
+            charge = held.enter_context(await self.parsing.reserve(size, client=CLIENT.get().id))
             if containers > MAX_CONTAINERS or text_bytes + value_bytes > max_charge:
                 # The quick estimate counted the punctuation inside strings too.
                 containers, value_bytes = _weigh_outside_strings(body)
@@ -65,7 +65,7 @@ class BodyReader:
                     raise _too_large(f"has over {MAX_CONTAINERS} arrays and objects")
                 if text_bytes + value_bytes > max_charge:
                     raise _too_large(f"has more values than fit in {format_size(max_charge)} once decoded")
-            return await decode(body, body_type, explain=True)
+            return await decode(body, body_type, explain=True), charge
 
     async def _receive(self, request: Request, held: ExitStack) -> bytearray:
         """A body that fits in its connection's buffer needs no charge, so it never waits behind a slow upload."""

@@ -2,10 +2,11 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.types import Send
 
@@ -72,18 +73,23 @@ def json_post(
     protocol: HttpProtocol,
     operation: Operation,
     span_name: str | None = None,
+    tasks: Sequence[str] = (),
 ) -> HttpRoute[ModelApi]:
     """Make a route whose body has the type `operation.body`, with a `model` and a `refuse_unimplemented` method.
 
+    A body that names no model goes to the first that has one of the `tasks`, or with none given, that generates.
     If the client leaves, its connection cancels the handler.
     """
 
     async def read_and_translate(api: ModelApi, request: Request, held: ExitStack) -> Answer | Json | str:
         """The body and its charge are both gone once this has returned."""
         with ExitStack() as parsed:
-            body = await api.bodies.read(request, operation.body, parsed)
-            service = held.enter_context(api.registry.use(body.model))
+            body, charge = await api.bodies.read(request, operation.body, parsed)
+            model = api.registry.resolve(body.model, tasks)
             body.refuse_unimplemented()
+            if body.model:  # An alias would be taken for the name of an adapter.
+                body = replace(body, model=api.registry.own_name(body.model))
+            service = await api.registry.acquire(model.name, held, charge)
             return await translate(service, body, held)
 
     async def handle(api: ModelApi, request: Request, send: Send) -> None:
