@@ -65,7 +65,7 @@ def test_every_api_gives_the_same_text(triton):
 
 
 def test_beams_are_those_of_a_completion(triton):
-    text = complete(triton, "first", extra_body={"beam_width": 3}).choices[0].text
+    text = complete(triton, "first", beam_width=3).choices[0].text
     assert generate(triton, beam_width=3, **GREEDY).json()["text_output"] == "Once upon" + text
 
 
