@@ -326,7 +326,7 @@ def test_the_start_token_and_the_context(saved):
         ({"model_type": "t5", "feed_forward_proj": "gated-mish"}, "feed_forward_proj"),
         ({"model_type": "t5", "relative_attention_max_distance": 16}, "relative_attention_max_distance"),
         ({"model_type": "t5", "decoder_start_token_id": 32_128}, "decoder_start_token_id"),
-        ({"model_type": "bart", "architectures": ["BartForSequenceClassification"]}, "classifier"),
+        ({"model_type": "bart", "architectures": ["BartForQuestionAnswering"]}, "lacks that head"),
         (
             {"model_type": "bart", "architectures": ["BartForCausalLM"], "is_encoder_decoder": False},
             "is_encoder_decoder",

@@ -1,52 +1,26 @@
 import json
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
-from forebay.backends.protocol import Chunk
-from forebay.backends.torch.devices import Device
-from forebay.models.pooling import MODES, PoolingHead, read_pooling
+from forebay.models.pooling import PoolingHead
+from forebay.models.pooling_files import MODES
 from forebay.models.registry import read_model
 from forebay.runtime.errors import StartupError
-from tests.support.checkpoints import MINILM, TEXT, hub_folder, save_encoder, save_pooling
+from tests.support.checkpoints import MINILM, SPECIAL_TOKENS, TEXT, hub_folder, save_encoder, save_pooling
 from tests.support.devices import TRITON, open_torch, triton_device
 from tests.support.engines import open_backend
+from tests.support.pooling import TOLERANCES, opened, texts, vectors
 
-TOLERANCES = {"cpu": 1e-4, "torch": 6e-3}
-"""In float32 only the order of sums differs. The PyTorch back end has 16 bits, and states of about 3 round by 1e-3."""
 POOLS = {"cls": lambda h: h[0], "mean": lambda h: h.mean(0), "max": lambda h: h.max(0), "lasttoken": lambda h: h[-1]}
 
 
 @pytest.fixture(params=TOLERANCES)
 def kind(request):
     return request.param
-
-
-def opened(kind, folder):
-    if kind == "cpu":
-        return open_backend(folder, dtype="float32", activations="float32")
-    return nullcontext(open_torch(folder, Device(), dtype="float16"))
-
-
-def texts(*lengths):
-    """Returns random ids without RoBERTa's padding token, which has no position of its own in transformers."""
-    return [np.random.default_rng(length).integers(5, 211, length).tolist() for length in lengths]
-
-
-def vectors(backend, sequences):
-    """Returns the sequences' vectors, from one step."""
-    chunks = []
-    taken = 0
-    for ids in sequences:
-        pages = range(taken, taken + -(-len(ids) // backend.page_tokens))
-        taken = pages.stop
-        chunks.append(Chunk(ids, 0, len(ids), [pages]))
-    outcomes = backend.submit(chunks)()
-    assert all(outcome.finite for outcome in outcomes)
-    return np.array([np.frombuffer(outcome.vector, np.float32) for outcome in outcomes])
 
 
 def expected(oracle, sequences, mode="mean"):
@@ -77,6 +51,49 @@ def test_every_family_in_a_batch_and_at_its_full_context(tmp_path, kind, family,
             assert error(backend, oracle, sequences) < TOLERANCES[kind]
 
 
+LOCAL = {"local_attention": 20, "num_hidden_layers": 4, **dict.fromkeys(SPECIAL_TOKENS, 1)}
+BIASED = {"norm_bias": True, "attention_bias": True, "mlp_bias": True, "global_attn_every_n_layers": 2}
+TWO_WAY_GEMMA = {"use_bidirectional_attention": True, "sliding_window": 90, "sliding_window_pattern": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("mpnet", {"saver": "AutoModelForMaskedLM"}),
+        ("distilbert", {"saver": "AutoModelForMaskedLM", "hidden_dim": 83}),
+        ("modernbert", {"saver": "AutoModelForMaskedLM", **LOCAL}),
+        ("modernbert", LOCAL | BIASED | {"local_rope_theta": 500.0}),
+        ("nomic_bert", {"saver": "AutoModelForMaskedLM"}),
+        ("gemma3_text", TWO_WAY_GEMMA | {"head_dim": 10, "num_key_value_heads": 2, "query_pre_attn_scalar": 10}),
+    ],
+    ids=["mpnet", "distilbert", "modernbert", "modernbert with biases", "nomic_bert", "EmbeddingGemma"],
+)
+def test_the_other_families_and_their_bits_in_a_batch(tmp_path, kind, family, config):
+    """Each token's state is checked through the last one's and the maximum, which a mean over many would hide."""
+    oracle = save_encoder(tmp_path, family, **config)
+    sequences = texts(30, 1, 540)
+    for mode in "max", "lasttoken":
+        save_pooling(tmp_path, pooling_mode=mode)
+        with opened(kind, tmp_path) as backend:
+            found = vectors(backend, sequences)
+            assert np.array_equal(found[0], vectors(backend, sequences[:1])[0])
+        assert np.abs(found - expected(oracle, sequences, mode)).max() < 2 * TOLERANCES[kind]
+
+
+def test_nomic_bert_under_either_set_of_names(tmp_path):
+    oracle = save_encoder(tmp_path, "nomic_bert", rope_parameters={"rope_type": "default", "rope_theta": 300.0})
+    safetensors.torch.save_file(oracle.state_dict(), tmp_path / "model.safetensors")
+    older = {"model_type": "nomic_bert", "vocab_size": 211, "n_embd": 60, "n_inner": 83, "n_layer": 2, "n_head": 6}
+    older |= {"rotary_emb_base": 300, "activation_function": "swiglu", "max_trained_positions": 99, "prenorm": False}
+    (tmp_path / "config.json").write_text(json.dumps(older))
+    with opened("cpu", tmp_path) as backend:
+        assert backend.shape.context == 99
+        assert error(backend, oracle, texts(40)) < TOLERANCES["cpu"]
+    (tmp_path / "config.json").write_text(json.dumps(older | {"moe_every_n_layers": 2}))
+    with pytest.raises(StartupError, match="moe_every_n_layers"):
+        read_model(tmp_path)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_every_pooling_mode(tmp_path, kind, mode):
     oracle = save_encoder(tmp_path)
@@ -89,8 +106,10 @@ def test_every_pooling_mode(tmp_path, kind, mode):
 
 
 @pytest.mark.parametrize("device", [TRITON])
-def test_the_gpu_kernels(tmp_path, device):
-    oracle = save_encoder(tmp_path, dtype="float16", hidden_size=64, num_attention_heads=2, max_position_embeddings=99)
+@pytest.mark.parametrize(("family", "config"), [("bert", {}), ("modernbert", LOCAL | {"num_hidden_layers": 2})])
+def test_the_gpu_kernels(tmp_path, device, family, config):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "max_position_embeddings": 99}
+    oracle = save_encoder(tmp_path, family, dtype="float16", **sizes, **config)
     assert error(open_torch(tmp_path, triton_device()), oracle, texts(70, 1, 9)) < TOLERANCES["torch"]
 
 
@@ -104,7 +123,7 @@ def test_a_vector_has_the_same_bits_alone_and_in_a_batch(tmp_path):
 
 def test_real_weights(kind):
     folder = hub_folder(MINILM)
-    assert read_pooling(folder) == PoolingHead("mean", normalized=True, max_tokens=256)
+    assert read_model(folder).head == PoolingHead("mean", normalized=True, max_tokens=256, outputs=384)
     sequences = transformers.AutoTokenizer.from_pretrained(folder)([TEXT, "A weir."]).input_ids
     wanted = expected(transformers.AutoModel.from_pretrained(folder), sequences)
     with opened(kind, folder) as backend:
@@ -114,10 +133,11 @@ def test_real_weights(kind):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_flags_of_older_folders(tmp_path, mode):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     flags = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
     save_pooling(tmp_path, **{f"pooling_mode_{flag}": name == mode for name, flag in flags.items()})
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 40, "do_lower_case": true}')
-    assert read_pooling(tmp_path) == PoolingHead(mode, normalized=False, lower_case=True, max_tokens=40)
+    assert read_model(tmp_path).head == PoolingHead(mode, lower_case=True, max_tokens=40, outputs=768)
 
 
 def test_the_context_is_the_tuned_length_unless_more_is_asked_for(tmp_path):
@@ -130,16 +150,13 @@ def test_the_context_is_the_tuned_length_unless_more_is_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        (
-            "modules.json",
-            [{"type": "models.Transformer"}, {"type": "models.Pooling"}, {"type": "models.Dense"}],
-            "Dense",
-        ),
+        ("modules.json", [{"type": "Transformer"}, {"type": "Pooling"}, {"type": "Router"}], "Router"),
+        ("modules.json", [{"type": "Transformer"}, {"type": "Pooling", "path": "../other"}], "inside the model's"),
         ("modules.json", [{"type": "models.StaticEmbedding"}], "StaticEmbedding"),
         ("modules.json", {"type": "models.Transformer"}, "modules.json"),
         ("modules.json", [{"type": "Transformer"}, {"type": "Pooling", "path": "absent"}], "absent/config.json"),
         ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "default_prompt_name 'query'"),
-        ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim 8"),
+        ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim"),
         ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "weightedmean"),
         ("1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "'cls', 'mean'"),
         ("1_Pooling/config.json", {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, "max_tokens"),
@@ -148,7 +165,8 @@ def test_the_context_is_the_tuned_length_unless_more_is_asked_for(tmp_path):
     ],
 )
 def test_other_pooling_is_refused_by_name(tmp_path, file, content, cause):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     save_pooling(tmp_path, pooling_mode="mean")
     (tmp_path / file).write_text(json.dumps(content))
     with pytest.raises(StartupError, match=cause):
-        read_pooling(tmp_path)
+        read_model(tmp_path)

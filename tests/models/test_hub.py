@@ -414,10 +414,13 @@ def test_an_adapter_beside_the_weights_is_refused_with_a_remedy_that_works(hub, 
     assert "model.safetensors" in files_of(hub.locate(tmp_path / "DIR"))
 
 
-@pytest.mark.parametrize(("family", "cause"), [("llama", "this decoder is an embedding model"), ("bert", "Dense")])
-def test_an_embedder_that_transformers_cached_keeps_its_modules(hub, tmp_path, family, cause):
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_an_embedder_that_transformers_cached_keeps_its_modules(hub, tmp_path, family):
     save_encoder(tmp_path, family, tie_word_embeddings=True)
     save_pooling(tmp_path, "Dense", pooling_mode="lasttoken")
+    (tmp_path / "2_Dense").mkdir()
+    (tmp_path / "2_Dense/config.json").write_text('{"out_features": 4}')
+    (tmp_path / "2_Dense/model.safetensors").write_text("weights")
     files = {str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     hub.files[COMMITS["main"]] |= files
     cached = hub.cache / "models--team--tiny"
@@ -430,7 +433,8 @@ def test_an_embedder_that_transformers_cached_keeps_its_modules(hub, tmp_path, f
     hub.down = True
     assert "is cached without modules.json" in hub.locate().error
     hub.down = False
-    assert cause in hub.locate().error
+    assert not hub.locate().error
+    assert (snapshot / "2_Dense/model.safetensors").exists()
 
 
 def test_an_encoders_plan_has_its_pooling_files_and_no_weights(hub):

@@ -34,7 +34,7 @@ def refusal(folder, **options):
     ("change", "named"),
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "mamba.*MambaForCausalLM"),
-        ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
+        ({"architectures": ["Qwen2ForTokenClassification"]}, "Qwen2ForTokenClassification"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method.*bitsandbytes"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"is_causal": False}, "is_causal"),

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from forebay.backends.choice import open_model
+from forebay.backends.protocol import CostModel
 from forebay.models.hub import locate
 from forebay.models.registry import read_model
 from forebay.models.weights import extents
@@ -189,9 +190,8 @@ def test_an_adapter_beside_the_weights_is_named(folder):
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_a_classifier_is_refused_whatever_its_config_calls_it(tmp_path, family):
+def test_a_classifier_is_refused_if_its_config_does_not_name_its_class(tmp_path, family):
     save_encoder(tmp_path, family, saver="AutoModelForSequenceClassification", num_labels=1)
-    assert "ForSequenceClassification" in refusal(tmp_path) and "a reranker" in refusal(tmp_path)
     configure(tmp_path, architectures=None)
     assert "a reranker" in refusal(tmp_path)
 
@@ -205,4 +205,4 @@ def test_an_untied_model_saved_without_its_head_is_refused(tmp_path):
 def test_a_decoder_that_embeds_is_not_served_as_a_generator(folder, architecture):
     configure(folder, architectures=[architecture])
     save_pooling(folder, "Normalize", pooling_mode="lasttoken")
-    assert "Transformer, Pooling, Normalize, so this decoder is an embedding model" in refusal(folder)
+    assert CostModel.of(read_model(folder)).pools

@@ -21,6 +21,7 @@ SMALL = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 700,
 }
+SPECIAL_TOKENS = "pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"
 SMALL_GPT2 = {"vocab_size": 211, "n_embd": 57, "n_head": 3, "n_layer": 2, "n_positions": 700}
 
 TEXT = (
@@ -149,7 +150,9 @@ def save_random(folder, family="llama", dtype="bfloat16", shard_size="1GB", **co
 
 
 def save_encoder(folder, family="bert", dtype="float32", saver="AutoModel", **config):
-    """Saves an encoder as `save_random` saves a decoder. The `saver` may add a head, which the result lacks."""
+    """Saves an encoder as `save_random` saves a decoder. The `saver` may add a head, which the result lacks
+    unless it classifies.
+    """
     import torch
     import transformers
 
@@ -158,7 +161,7 @@ def save_encoder(folder, family="bert", dtype="float32", saver="AutoModel", **co
     model = getattr(transformers, saver).from_config(transformers.AutoConfig.for_model(family, **settings))
     scatter(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
-    return model.base_model.float().eval()
+    return (model if saver.endswith("Classification") else model.base_model).float().eval()
 
 
 def save_pooling(folder, *further_modules, **pooling):

@@ -8,9 +8,10 @@ from pathlib import Path
 from forebay.backends.loading import BackendConfig, Loader, ModelFiles
 from forebay.config.options import Placement, changed, flag
 from forebay.config.sizes import parse_size
+from forebay.models.pooling import PoolingHead
 from forebay.models.registry import read_model
 from forebay.models.weights.checkpoint import open_weights
-from forebay.runtime.errors import Unsuited
+from forebay.runtime.errors import StartupError, Unsuited
 
 log = logging.getLogger(__name__)
 INSTALL = "Install Forebay with its cuda extra: pip install '.[cuda]' in its checkout."
@@ -23,6 +24,8 @@ def open_model(folder: Path, max_model_len: int | None = None, declared: bool = 
 
 def choose(model: ModelFiles, draft: ModelFiles | None, config: BackendConfig) -> Loader:
     """Return the loader of this process's rank. Several ranks never fall back to the CPU, since all must agree."""
+    if draft and any(isinstance(each.model.head, PoolingHead) for each in (model, draft)):
+        raise StartupError("A model that embeds or classifies can neither have a draft nor be one. Drop --draft-model.")
     options = config.options
     sharded = options.tensor_parallel_size > 1
     asks_for_gpu = options.device.startswith("cuda") or options.gpu_memory is not None

@@ -8,6 +8,7 @@ import msgspec
 
 from forebay.models.cache_groups import CacheGroup
 from forebay.models.model import Model, Shape
+from forebay.models.pooling import PoolingHead
 from forebay.models.trace import ModelTrace
 
 MAX_SAVES = 8
@@ -27,6 +28,20 @@ class SamplingParams(msgspec.Struct, frozen=True):
     top_p: float = 1.0
     typical_p: float = 1.0
     seed: int = 0
+
+
+class PoolingParams(msgspec.Struct, frozen=True):
+    """The settings of one input to a model with a pooling head."""
+
+    second_segment: int | None = None
+    """The position from which tokens have the type 1, as the second text of a pair does."""
+    pooled_from: int = 0
+    """The tokens before this position are left out of the pooling. At least one token must remain."""
+    raw: bool = False
+    """Whether an embedding keeps its length, even if the head would normalize it."""
+
+
+_PLAIN_POOLING = PoolingParams()
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +121,7 @@ class Chunk:
     """The `table` of an input that has been encoded, at the latest in this step. Cross-attention only reads it."""
     encoder_length: int = 0
     """The number of tokens in that input."""
+    pooling: PoolingParams = _PLAIN_POOLING
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +168,7 @@ class ChunkOutput:
     finite: bool = True
     """Whether the logits at every scored position, or the vector, were finite."""
     vector: bytes = b""
-    """The float32 output of a pooling head."""
+    """The float32 output of a pooling head. A decoder gives one for each chunk, of which the last counts."""
     logits: bytes = b""
     """The float32 logits of the whole vocabulary, for a sample that returns them."""
 
@@ -181,6 +197,8 @@ class CostModel:
     """The same for the layers that run only for a row of logits, since they write no KV. None means no window."""
     causal: bool = True
     """Whether a token attends only to earlier ones. If not, every chunk must be a whole sequence."""
+    pools: bool = False
+    """Whether the model gives a vector in place of logits."""
     experts: tuple[tuple[float, float], ...] = ()
     """Each chance that a token chooses a given expert, with the share of a token's weights that such experts hold."""
     state_time: float = 0
@@ -200,6 +218,7 @@ class CostModel:
             windows=tuple((window, cost) for window, cost in costs.items() if window),
             logits_attention=tuple(trace.attention_costs(trace.head).items()),
             causal=model.causal,
+            pools=isinstance(model.head, PoolingHead),
             experts=tuple(trace.expert_reads.items()),
             state_time=4 * sum(scan.state_size for scan in trace.body.scans) / trace.weights_read,
             encoder=trace.encoder_costs,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from forebay.backends.page_layout import PageLayout
 from forebay.backends.protocol import Chunk, ChunkOutput, SampleRow
-from forebay.models.pooling import PoolingHead
+from forebay.models.pooling import HeadTensors, PoolingHead
 
 
 @dataclass(slots=True)
@@ -72,6 +72,11 @@ class StepBatch:
         self.rows = len(ids)
         self.ids = np.array(ids, np.int64)
         self.positions = np.array(positions, np.int64)
+        self.segments = np.zeros(self.rows, np.int64)
+        """Each row's token type."""
+        for chunk, (first, stop) in zip(chunks, pairwise(self.bounds), strict=True):
+            if chunk.pooling.second_segment is not None:
+                self.segments[first:stop] = self.positions[first:stop] >= chunk.pooling.second_segment
         self.last_visible = self.positions
         """The last position that each row attends to."""
         counts = [chunk.end - chunk.start for chunk in chunks]
@@ -102,11 +107,11 @@ class StepBatch:
         """The adapter of each row."""
         return [chunk.lora for chunk in self.chunks for _ in range(chunk.start, chunk.end)]
 
-    def pool(self, head: PoolingHead, states: NDArray[np.float32]) -> None:
+    def pool(self, head: PoolingHead, tensors: HeadTensors, states: NDArray[np.float32]) -> None:
         """Give each chunk's output the vector that the head makes of its rows' final states."""
-        for output, (first, stop) in zip(self.outputs, pairwise(self.bounds), strict=True):
-            vector = head.pool(states[first:stop])
-            output.vector = vector.tobytes()
+        for chunk, output, (first, stop) in zip(self.chunks, self.outputs, pairwise(self.bounds), strict=True):
+            vector = head.pool(states[first:stop], tensors, chunk.pooling.pooled_from)
+            output.vector = (vector if chunk.pooling.raw else head.finish(vector)).tobytes()
             output.finite = bool(np.isfinite(vector).all())
 
 

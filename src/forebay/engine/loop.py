@@ -220,7 +220,7 @@ class Engine:
 
     def warm_up(self, first_step: int = 0) -> float:
         """Run one token, which gives the step-time model its first measurement. Returns how long that took."""
-        task = Generate(max_tokens=1) if self._cache.causal else Pool()
+        task = Pool() if self._backend.costs.pools else Generate(max_tokens=1)
         encoder = EncoderInput(Ids([0])) if self._cache.layout.encoder_passes else None
         self.apply(Submit(id=-1, prompt=Ids([0]), task=task, encoder=encoder))
         while not self.idle:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 import msgspec
 
 from forebay.backends.loading import BackendConfig
-from forebay.backends.protocol import SamplingParams
+from forebay.backends.protocol import PoolingParams, SamplingParams
 from forebay.memory.plan import Footprint
 
 Finish = Literal["stop", "words", "length", "error", "stuck"]
@@ -174,8 +174,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
         return self.forced_last is not None and generated == self.max_tokens - 1
 
 
-class Pool(msgspec.Struct, frozen=True, tag=True):
-    """The task of turning the prompt into one vector. The model's head says how."""
+class Pool(PoolingParams, frozen=True, tag=True):
+    """The task of turning the prompt into one vector: an embedding, or a classifier's logits. The head says how."""
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):

@@ -7,10 +7,12 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import TypeVar
 
-from forebay.backends.protocol import Chunk, ChunkOutput, EncoderChunk, SampleRow
+from msgspec.structs import astuple
+
+from forebay.backends.protocol import Chunk, ChunkOutput, EncoderChunk, PoolingParams, SampleRow
 from forebay.engine.encoding import Encoding
 from forebay.engine.grammar import GrammarMatcher, allows
-from forebay.engine.messages import Finish, Generate, Ids, PromptEmbedsRef, SequenceUpdate, Submit
+from forebay.engine.messages import Finish, Generate, Ids, Pool, PromptEmbedsRef, SequenceUpdate, Submit
 from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.state import State
 from forebay.engine.words import WordList, repeating_tokens, without_placeholders
@@ -63,6 +65,7 @@ class Sequence:
         self.admitted_at = 0.0
 
         self._stuck = False
+        self._pooling = PoolingParams(*astuple(request.task)) if isinstance(request.task, Pool) else None
         self._stop_words = WordList(task.stop_words) if task.stop_words else None
         self._bad_words = WordList(task.bad_words) if task.bad_words else None
         self._unscored = range(task.scored_from, 0 if task.prompt_logprobs is None else len(request.prompt) - 1)
@@ -157,6 +160,8 @@ class Sequence:
             encoder_table=self.encoding.table if self.encoding else (),
             encoder_length=self.encoder_length,
         )
+        if self._pooling:
+            chunk = replace(chunk, pooling=self._pooling)
         if self._unscored:
             scored = range(max(start, self._unscored.start), min(end, self._unscored.stop))
             chunk = replace(chunk, scored=scored, scored_top=self.task.prompt_logprobs or 0)

@@ -1,9 +1,11 @@
-"""Builds the tokenizer of a T5 or a BART that has no tokenizer.json, as transformers does from the same files."""
+"""Builds the tokenizer of a checkpoint that has no tokenizer.json, as transformers does from the same files."""
 
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from forebay.runtime.errors import StartupError
 
 DEFAULT_SENTINELS = 100
 """T5's tokenizer appends this many `<extra_id_N>` tokens, unless its settings say otherwise, as mT5's do."""
@@ -44,4 +46,25 @@ def from_merges(vocabulary: Path, merges: Path, settings: dict[str, Any]) -> Tok
     )
     if "<mask>" in ids:  # It stands for a word together with the space before it.
         tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True)])
+    return tokenizer
+
+
+def from_word_pieces(vocabulary: Path, settings: dict[str, Any]) -> Tokenizer:
+    tokenizer_class = str(settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
+    if tokenizer_class not in ("BertTokenizer", "DistilBertTokenizer"):
+        raise StartupError(
+            f"{vocabulary} is for a {tokenizer_class}, which Forebay does not implement. Choose a model that has a "
+            "tokenizer.json."
+        )
+    tokenizer = Tokenizer(models.WordPiece.from_file(str(vocabulary), unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    ids = tokenizer.get_vocab()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
+    tokenizer.add_special_tokens([token for token in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if token in ids])
     return tokenizer

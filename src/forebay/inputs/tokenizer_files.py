@@ -1,4 +1,4 @@
-"""Loads a model folder's tokenizer.json, which alone decides how text is split. A T5 or a BART may have older files.
+"""Loads a model folder's tokenizer.json, which alone decides how text is split. Some families may have older files.
 
 The other files name the special tokens, and may declare tokens that it lacks. Their tokenizer_class, legacy,
 add_prefix_space, add_bos_token and add_eos_token change no ids. transformers rebuilds some tokenizers from the class,
@@ -11,8 +11,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 
-from forebay.inputs.older_tokenizers import from_merges, from_sentencepiece
-from forebay.models.files import TOKENIZER, how_to_restore, read_settings, read_text, tokenizer_files
+from forebay.inputs.older_tokenizers import from_merges, from_sentencepiece, from_word_pieces
+from forebay.models.files import TOKENIZER, WORD_PIECES, how_to_restore, read_settings, read_text, tokenizer_files
 from forebay.runtime.errors import StartupError
 
 _CLASS_OF_MODEL = {
@@ -67,6 +67,8 @@ def _parse(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     paths = [folder / name for name in tokenizer_files(folder)]
     try:
         match paths:
+            case [pieces] if pieces.name == WORD_PIECES and pieces.exists():
+                tokenizer = from_word_pieces(pieces, settings)
             case [model] if model.name != TOKENIZER and model.exists():
                 tokenizer = from_sentencepiece(model, settings)
             case [vocabulary, merges] if vocabulary.exists():

@@ -24,7 +24,9 @@ ACTIVATIONS = {
 }
 OLDER_DEFAULT_MAX_LENGTH = 20
 """Older versions of transformers wrote this max_length into config.json although nobody had chosen it."""
-SERVED_TASKS = "Forebay serves only text generation, and embeddings from BERT and RoBERTa encoders."
+SERVED_TASKS = (
+    "Forebay serves embeddings and ForSequenceClassification heads only from an encoder's or a decoder's safetensors."
+)
 
 
 def unsupported(field: str, value: object, remedy: str = "Choose a model without it.") -> StartupError:

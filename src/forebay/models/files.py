@@ -15,7 +15,12 @@ from forebay.runtime.errors import StartupError
 
 T = TypeVar("T")
 TOKENIZER = "tokenizer.json"
-_OLDER_TOKENIZERS = dict.fromkeys(("t5", "mt5", "umt5"), ("spiece.model",)) | {"bart": ("vocab.json", "merges.txt")}
+WORD_PIECES = "vocab.txt"
+_OLDER_TOKENIZERS = {
+    **dict.fromkeys(("t5", "mt5", "umt5"), ("spiece.model",)),
+    **dict.fromkeys(("bart", "roberta"), ("vocab.json", "merges.txt")),
+    **dict.fromkeys(("bert", "distilbert"), (WORD_PIECES,)),
+}
 """Many checkpoints of these model types are older than tokenizer.json."""
 _IN_HUB_CACHE = re.compile(r"/models--([\w.-]+)/snapshots/([0-9a-f]{40})(/|$)")
 

@@ -7,8 +7,9 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from forebay.models import pooling
+from forebay.models import pooling_files
 from forebay.models.files import TOKENIZER, tokenizer_files
+from forebay.models.heads import head_files
 from forebay.models.hub_client import (
     cached_file,
     cached_listing,
@@ -43,7 +44,8 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
-    *pooling.FILES,
+    *pooling_files.FILES,
+    *pooling_files.LAYER_WEIGHTS,
     *SETTINGS_FILES,
 ]
 OPTIONAL_FILES = {"chat_template.json", "processor_config.json", *SETTINGS_FILES}
@@ -147,10 +149,11 @@ def _is_gguf(path: Path) -> bool:
 def _config_folder(model: str, revision: str | None) -> Path:
     config = cached_file(model, "config.json", revision)
     folder = (config or download_file(model, "config.json", revision)).parent
-    if not config:  # Older quantizers keep their settings out of config.json.
-        download_snapshot(model, folder.name, SETTINGS_FILES)
+    if not config:
+        # Older quantizers keep their settings out of config.json, and only modules.json shows that a decoder embeds.
+        download_snapshot(model, folder.name, [*SETTINGS_FILES, pooling_files.MODULES])
     if is_embedding_model(folder) and _cached(model, revision) != (folder, []):  # Its pooling files set its context.
-        download_snapshot(model, folder.name, pooling.FILES)
+        download_snapshot(model, folder.name, head_files(folder))
     return folder
 
 
@@ -194,8 +197,8 @@ def _unfetched_pooling_files(model: str, folder: Path) -> list[str]:
     """
     if not (is_embedding_model(folder) or "embed_tokens.weight" in stored_names(folder)):
         return []
-    has_modules = (folder / pooling.MODULES).exists()
-    names = [pooling.SETTINGS, pooling.PROMPTS] if has_modules else [pooling.MODULES]
+    has_modules = (folder / pooling_files.MODULES).exists()
+    names = [pooling_files.SETTINGS, pooling_files.PROMPTS] if has_modules else [pooling_files.MODULES]
     return [name for name in names if not is_cached_or_absent(model, name, folder.name)]
 
 

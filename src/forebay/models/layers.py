@@ -116,6 +116,12 @@ class Norm:
     bias: Weight | None = None
     base: float = 0.0
     """A number that is added to every gain."""
+    centred: bool = False
+    """Whether it is a layer norm even without a bias."""
+
+    @property
+    def centres(self) -> bool:
+        return self.centred or self.bias is not None
 
 
 @dataclass(frozen=True)
@@ -166,7 +172,23 @@ class Alibi:
     slopes: tuple[float, ...]
 
 
-PositionBias = RelativeBias | Alibi
+@dataclass(frozen=True)
+class LocalMask:
+    """A window that looks both ways: a bias of 0 on the keys within `radius` of a query, and of -inf on the others.
+
+    The kernels' own window ends at a query's last visible key, so near a sequence's end it reaches too far back. Back
+    ends use that window to skip distant keys, and this bias to hide the rest.
+    """
+
+    radius: int
+
+    def table(self, heads: int, reach: int) -> NDArray[np.float32]:
+        """Returns each head's biases for the offsets from -reach to reach."""
+        biases = np.where(np.abs(np.arange(-reach, reach + 1)) <= self.radius, 0, -np.inf)
+        return np.tile(biases.astype(np.float32), (heads, 1))
+
+
+PositionBias = RelativeBias | Alibi | LocalMask
 
 
 class KvSource(Enum):
@@ -212,7 +234,7 @@ class Attention:
     """Whether a token sees only itself and earlier tokens. Otherwise it sees its whole sequence."""
     rotary: Rotary | None = None
     window: int | None = None
-    """With a sliding window, a token sees only this many tokens, itself included."""
+    """With a sliding window, a token sees only this many tokens, itself included. It is for causal attention."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     """These two norms run over each head by itself, before the rotary embeddings."""
@@ -232,6 +254,16 @@ class Attention:
     @property
     def head_shape(self) -> HeadShape:
         return HeadShape(self.heads, self.kv_heads, self.head_size)
+
+    @property
+    def radius(self) -> int | None:
+        """How far a token sees in either direction, if the layer has a `LocalMask`."""
+        return self.position_bias.radius if isinstance(self.position_bias, LocalMask) else None
+
+    @property
+    def max_visible(self) -> int | None:
+        """The most tokens that one token sees, or None for any number."""
+        return self.window if self.radius is None else 2 * self.radius + 1
 
     @property
     def writes_kv(self) -> bool:

@@ -32,9 +32,13 @@ class InputEmbedding:
     norm: Norm | None = None
     prompt_embeds_scale: float = 1.0
     """The factor for embeddings that a request brings in place of tokens."""
+    segments: Linear | None = None
+    """A table that is looked up by token type: 1 in the second text of a pair, and otherwise 0."""
 
     def __call__(self, ops: Ops[T]) -> T:
         h = ops.embed_tokens(self.tokens, self.prompt_embeds_scale)
+        if self.segments:
+            h = ops.embed_segments(self.segments, residual=h)
         for table in self.positions:
             h = ops.embed_positions(table, residual=h)
         return ops.norm(h, self.norm) if self.norm else h  # [tokens, hidden]
@@ -254,12 +258,12 @@ class Model:
         """
         h = self.embedding(ops)
         residuals = self.residuals
+        per_layer = (self.per_layer_embedding(ops, h),) if self.per_layer_embedding else ()
         if isinstance(self.head, PoolingHead):
             for residual in residuals:
-                h = residual(ops, h)
-            return (h,)
+                h = residual(ops, h, *per_layer)
+            return (ops.norm(h, self.head.norm) if self.head.norm else h,)
         last = self._last_mixer()
-        per_layer = (self.per_layer_embedding(ops, h),) if self.per_layer_embedding else ()
         for residual in residuals[:last]:
             h = residual(ops, h, *per_layer)
         return *residuals[last].begin(ops, h), h, *per_layer
@@ -299,6 +303,11 @@ class Model:
     def causal(self) -> bool:
         """Whether no token depends on a later one, so that a sequence can be cut into chunks and its prefix cached."""
         return all(attention.causal for attention in self.attentions)
+
+    @property
+    def head_tensors(self) -> list[Weight]:
+        """The tensors of the layers that follow a pooling head's pooling, which stay on the host as float32."""
+        return find_all(self.head.layers, Weight) if isinstance(self.head, PoolingHead) else []
 
     @property
     def min_step_tokens(self) -> int:

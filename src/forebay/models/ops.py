@@ -24,6 +24,10 @@ class Ops(Protocol[T]):
         """Looks up the step's positions. A position past the table's end gets its last row."""
         ...
 
+    def embed_segments(self, table: Linear, residual: T) -> T:
+        """Looks up the step's token types. A table with one row has it for both."""
+        ...
+
     def embed_again(self, table: Linear, stand_in: int, residual: T) -> T:
         """Looks up the step's tokens in a second table. An embedding that a request brings counts as `stand_in`."""
         ...

@@ -1,23 +1,99 @@
-"""The head that pools an input's hidden states into one vector, and the sentence-transformers files that set it up."""
+"""The head that turns an input's hidden states into one vector: an embedding, or a classifier's logits.
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+The layers after the pooling take one vector for each input, so both back ends run them here, on the host. They take
+that vector by itself and use no BLAS, so its bits depend neither on the batch nor on any threads.
+"""
 
-import msgspec
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.models.config import Count
-from forebay.models.files import read_json
-from forebay.runtime.errors import StartupError
+from forebay.models.layers import Norm, Weight
 
-MODULES = "modules.json"
-SETTINGS = "sentence_bert_config.json"
-PROMPTS = "config_sentence_transformers.json"
-FILES = [MODULES, SETTINGS, PROMPTS, "*Pooling/config.json", "tokenizer_config.json"]
-MODES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
-"""Each pooling mode, with the flag that older folders have for it."""
+Vector = NDArray[np.float32]
+HeadTensors = Mapping[Weight, NDArray[np.float32]]
+"""The values of a head's `tensors`, each in its own shape."""
+ScoreActivation = Literal["sigmoid", "softmax", "identity"]
+
+
+def _sigmoid(x: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+def _softmax(x: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True)))
+
+
+ACTIVATIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+    "identity": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()]),
+    "silu": lambda x: x * _sigmoid(x),
+    "sigmoid": _sigmoid,
+    "softmax": _softmax,
+}
+
+
+class HeadLayer(Protocol):
+    """A layer that follows the pooling, as a frozen dataclass."""
+
+    def __call__(self, x: Vector, tensors: HeadTensors) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: Weight
+    bias: Weight | None = None
+    activation: str = "identity"
+
+    @classmethod
+    def named(cls, name: str, inputs: int, outputs: int, activation: str = "identity", bias: bool = True) -> "Dense":
+        stored_bias = Weight(f"{name}.bias", (outputs,)) if bias else None
+        return cls(Weight(f"{name}.weight", (outputs, inputs)), stored_bias, activation)
+
+    def __call__(self, x: Vector, tensors: HeadTensors) -> NDArray[Any]:
+        y = np.einsum("ij,j->i", tensors[self.weight], x)
+        return ACTIVATIONS[self.activation](y + tensors[self.bias] if self.bias else y)
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    gain: Weight
+    eps: float
+    bias: Weight | None = None
+
+    def __call__(self, x: Vector, tensors: HeadTensors) -> NDArray[Any]:
+        y = (x - x.mean(dtype=float)) / np.sqrt(x.var(dtype=float) + self.eps) * tensors[self.gain]
+        return np.asarray(y + tensors[self.bias] if self.bias else y)
+
+
+@dataclass(frozen=True)
+class LogOdds:
+    """One token's logit less another's. Each weight is that token's row of a language model's output matrix."""
+
+    yes: Weight
+    no: Weight
+
+    def __call__(self, x: Vector, tensors: HeadTensors) -> NDArray[Any]:
+        return np.asarray(np.einsum("ij,j->i", tensors[self.yes] - tensors[self.no], x))
+
+
+@dataclass(frozen=True)
+class PairTemplate:
+    """The prompt in which a language model judges a document. Only the prefix and the suffix have special tokens."""
+
+    prefix: str
+    suffix: str
+    instruction: str
+    """The instruction for a request that has none."""
+
+    def body(self, instruction: str, query: str, document: str) -> str:
+        return f"<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
 
 
 @dataclass(frozen=True)
@@ -27,87 +103,54 @@ class PoolingHead:
     lower_case: bool = False
     max_tokens: int | None = None
     """The length of the longest input that the model was tuned for."""
+    outputs: int = 0
+    """The length of the vector."""
+    norm: Norm | None = None
+    """The model's last norm, which every token passes before the pooling."""
+    layers: tuple[HeadLayer, ...] = ()
+    files: tuple[str, ...] = ()
+    """The further safetensors files that hold the layers' tensors. A tensor's name starts with its file's folder."""
 
-    def pool(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Returns the vector for one input's states, which are [tokens, hidden]."""
-        if self.mode == "mean":
-            return self.finish(states.mean(0, dtype=float))
-        if self.mode == "max":
-            return self.finish(states.max(0))
-        return self.finish(states[0] if self.mode == "cls" else states[-1])
+    prompts: dict[str, str] = field(default_factory=dict, hash=False)
+    """The texts that a request may ask, by name, to have put before its input."""
+    default_prompt: str | None = None
+    """The name of the prompt for a request that names none."""
+    include_prompt: bool = True
+    """Whether a prompt's tokens are pooled with the others."""
+    default_dimensions: int | None = None
+    """The length to which an embedding is cut for a request that gives none."""
 
-    def finish(self, vector: NDArray[Any]) -> NDArray[np.float32]:
+    labels: tuple[str, ...] = ()
+    """The names of a classifier's logits. A cross-encoder has one, and an embedding model none."""
+    activation: ScoreActivation = "identity"
+    template: PairTemplate | None = None
+    """Without a template, the tokenizer joins a pair."""
+    pad_id: int | None = None
+    """A decoder classifies by its last token other than this one, so any that end an input must be left off."""
+
+    @property
+    def classifies(self) -> bool:
+        return bool(self.labels)
+
+    def pool(self, states: NDArray[np.float32], tensors: HeadTensors, first: int = 0) -> Vector:
+        """Returns the vector, before `finish`, for the rows from `first` on of one input's [tokens, hidden] states."""
+        if self.mode == "lasttoken":
+            vector = states[-1]
+        elif self.mode == "cls":
+            vector = states[first]
+        elif self.mode == "max":
+            vector = states[first:].max(0)
+        else:
+            vector = states[first:].mean(0, dtype=float)
+        for layer in self.layers:
+            vector = layer(np.asarray(vector, np.float32), tensors)
+        return np.asarray(vector, np.float32)
+
+    def finish(self, vector: NDArray[Any]) -> Vector:
         """Scales a pooled or shortened vector to length 1, if the model asks for that."""
         length = max(np.sqrt(np.square(vector, dtype=float).sum()), 1e-12) if self.normalized else 1
         return np.asarray(vector / length, np.float32)
 
-
-class _Module(msgspec.Struct):
-    type: str
-    path: str = ""
-
-    @property
-    def kind(self) -> str:
-        return self.type.rpartition(".")[2]
-
-
-class _SentenceBertConfig(msgspec.Struct):
-    max_seq_length: Count | None = None
-    do_lower_case: bool = False
-
-
-def read_pooling(folder: Path) -> PoolingHead:
-    """Reads the head from a sentence-transformers folder. As in that library, a bare encoder gets the mean."""
-    modules = _read_optional(folder / MODULES, list[_Module])
-    if not modules:
-        return PoolingHead()
-    kinds = [module.kind for module in modules]
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise _unsupported(MODULES, f"the modules {', '.join(kinds)}", "Transformer, Pooling and perhaps Normalize")
-    _refuse_defaults(_read_optional(folder / PROMPTS))
-    mode = _read_mode(folder, modules[1])
-    settings = _read_optional(folder / SETTINGS, _SentenceBertConfig)
-    max_tokens = settings.max_seq_length or _read_optional(folder / "tokenizer_config.json").get("model_max_length")
-    return PoolingHead(
-        mode=mode,
-        normalized="Normalize" in kinds,
-        lower_case=settings.do_lower_case,
-        max_tokens=max_tokens if isinstance(max_tokens, int) else None,
-    )
-
-
-def refuse_pooled_decoder(folder: Path) -> None:
-    """Refuses a decoder that sentence-transformers saved, such as Qwen3-Embedding: it was not trained to write text."""
-    kinds = [module.kind for module in _read_optional(folder / MODULES, list[_Module])]
-    if kinds:
-        raise StartupError(
-            f"{folder / MODULES} has the modules {', '.join(kinds)}, so this decoder is an embedding model or a "
-            "reranker. Forebay serves only text generation from a decoder. For embeddings, use a BERT or RoBERTa model."
-        )
-
-
-def _read_optional(path: Path, kind: Any = dict[str, Any]) -> Any:
-    return read_json(path, kind) if path.exists() else kind()
-
-
-def _refuse_defaults(config: dict[str, Any]) -> None:
-    prompt = config.get("default_prompt_name")
-    if prompt:
-        raise _unsupported(PROMPTS, f"the default_prompt_name {prompt!r}", "none, and send the prompt in each text")
-    dimensions = config.get("truncate_dim")
-    if dimensions:
-        raise _unsupported(PROMPTS, f"the truncate_dim {dimensions}", "none, and send `dimensions` in each request")
-
-
-def _read_mode(folder: Path, module: _Module) -> str:
-    config = read_json(folder / module.path / "config.json", dict[str, Any])
-    flags = [name.removeprefix("pooling_mode_") for name in config if name.startswith("pooling_mode_") and config[name]]
-    named = config.get("pooling_mode") or flags
-    for mode, flag in MODES.items():
-        if named in (mode, [mode], [flag]):
-            return mode
-    raise _unsupported(f"{module.path}/config.json", f"the pooling mode {named}", f"one of {', '.join(MODES)}")
-
-
-def _unsupported(file: str, what: str, instead: str) -> StartupError:
-    return StartupError(f"{file} has {what}, which Forebay does not implement. Use a model that has {instead}.")
+    def activate(self, logits: NDArray[Any]) -> Vector:
+        """Turns a classifier's logits into its scores."""
+        return np.asarray(ACTIVATIONS[self.activation](np.asarray(logits, float)), np.float32)

@@ -3,7 +3,6 @@
 import importlib
 import pkgutil
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,11 +10,11 @@ from typing import Any
 
 from forebay.models import families
 from forebay.models.config import SERVED_TASKS, unsupported
-from forebay.models.families import Family, ModelTask
+from forebay.models.families import Family
 from forebay.models.families.encoder_decoders import EncoderDecoderConfig
 from forebay.models.files import parse, read_json, read_settings
+from forebay.models.heads import CLASSIFIER, asks_for_pooling, with_head
 from forebay.models.model import LanguageHead, Model
-from forebay.models.pooling import PoolingHead, read_pooling, refuse_pooled_decoder
 from forebay.models.refusals import why_refused
 from forebay.models.weights.checkpoint import head_is_separate
 from forebay.models.weights.quantized.config import read_method
@@ -40,7 +39,7 @@ NEUTRAL: dict[str, object] = {
 
 Any other value is refused, unless the family's config has the field.
 """
-_OUTER_FIELDS = ("tie_word_embeddings", "max_model_len")
+_OUTER_FIELDS = ("tie_word_embeddings", "max_model_len", "architectures", "id2label", "problem_type")
 _OTHER_TASKS = re.compile("Classification|QuestionAnswering|MultipleChoice|Reward|Rank|Score")
 
 
@@ -53,21 +52,28 @@ def all_families() -> dict[str, Family]:
             if family.model_type in found:
                 raise ValueError(f"{module.name} declares the model type {family.model_type}, which is already taken")
             found[family.model_type] = family
-    return dict(sorted(found.items(), key=lambda item: (item[1].task, item[0])))
+    return dict(sorted(found.items(), key=lambda item: (item[1].classifier is not None, item[0])))
 
 
 def read_model(folder: Path, max_model_len: int | None = None) -> Model:
     config = read_json(folder / "config.json", dict[str, Any]) | {"max_model_len": max_model_len}
-    model = build_model(config, partial(read_pooling, folder))
+    model = build_model(config)
     read_method(folder)  # This refuses an unsupported quantization before the weights are downloaded.
-    if isinstance(model.head, LanguageHead):
-        refuse_pooled_decoder(folder)
-        if model.encoder:
-            return build_model(config | _encoder_decoder_fields(folder))
+    if model.encoder:
+        model = build_model(config | _encoder_decoder_fields(folder))
+    elif _is_tied(model) and head_is_separate(folder):
         # Trainers untie the head without updating the config. transformers then uses the stored head too.
-        if model.head.output.weights == model.embedding.tokens.weights and head_is_separate(folder):
-            return build_model(config, untied=True)
-    return model
+        model = build_model(config, untied=True)
+    family = _find_family(config)
+    fields = _text_config(config)
+    classifier = None
+    if family.classifier:
+        classifier = partial(family.classifier, parse(family.prepare_config(fields), family.config))
+    return with_head(model, folder, fields, classifier)
+
+
+def _is_tied(model: Model) -> bool:
+    return isinstance(model.head, LanguageHead) and model.head.output.weights == model.embedding.tokens.weights
 
 
 def _encoder_decoder_fields(folder: Path) -> dict[str, Any]:
@@ -78,8 +84,11 @@ def _encoder_decoder_fields(folder: Path) -> dict[str, Any]:
 
 
 def is_embedding_model(folder: Path) -> bool:
+    """Returns whether the files that are there show a model that embeds or classifies."""
     family = _declared_family(folder)
-    return family is not None and family.task is ModelTask.EMBED
+    if family is None:
+        return False
+    return family.classifier is not None or asks_for_pooling(folder, read_json(folder / "config.json", dict[str, Any]))
 
 
 def is_encoder_decoder(folder: Path) -> bool:
@@ -91,10 +100,8 @@ def _declared_family(folder: Path) -> Family | None:
     return all_families().get(str(read_json(folder / "config.json", dict[str, Any]).get("model_type")))
 
 
-def build_model(
-    config: dict[str, Any], read_head: Callable[[], PoolingHead] = PoolingHead, untied: bool = False
-) -> Model:
-    """Builds a model from the fields of its config.json. `read_head` is called only for an embedding model."""
+def build_model(config: dict[str, Any], untied: bool = False) -> Model:
+    """Builds a model from the fields of its config.json, with its family's own head. `read_model` may replace that."""
     family = _find_family(config)
     config = family.prepare_config(_text_config(config))
     if untied:
@@ -103,13 +110,7 @@ def build_model(
         if field not in family.config.__struct_fields__ and config.get(field) not in (None, neutral):
             raise unsupported(field, config[field])
     model = family.build(parse(config, family.config))
-    model = replace(model, ignored_tensors=family.ignored_tensors + model.ignored_tensors)
-    if family.task is ModelTask.GENERATE:
-        return model
-    head = read_head()
-    positions = model.shape.context
-    context = min(config.get("max_model_len") or head.max_tokens or positions, positions)
-    return replace(model, head=head, shape=replace(model.shape, context=context))
+    return replace(model, ignored_tensors=family.ignored_tensors + model.ignored_tensors)
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -118,8 +119,7 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     The outer model owns the head, so its word on that counts.
     """
     text = parse(config.get("text_config") or {}, dict[str, Any], "text_config in config.json")
-    outer = {field: config[field] for field in _OUTER_FIELDS if config.get(field) is not None}
-    return config | text | outer
+    return config | text | {field: config[field] for field in _OUTER_FIELDS if config.get(field) is not None}
 
 
 def _find_family(config: dict[str, Any]) -> Family:
@@ -133,7 +133,7 @@ def _find_family(config: dict[str, Any]) -> Family:
     accepted = _class_names(family.architecture).union(map(str.lower, family.other_architectures))
     if named and accepted.isdisjoint(name.lower().removeprefix("fsdp") for name in named):
         if any(map(_OTHER_TASKS.search, named)):
-            remedy = f"That is a classifier, a reward model or a reranker. {SERVED_TASKS}"
+            remedy = f"Forebay lacks that head. {SERVED_TASKS}"
             raise unsupported("architectures", named, remedy)
         raise unsupported("architectures", named, known)
     return family
@@ -143,10 +143,10 @@ def _class_names(architecture: str) -> set[str]:
     """Returns, in lower case, the classes of transformers whose checkpoints hold this architecture's weights.
 
     A decoder may have been saved without its head, through AutoModel, or with or without its multimodal wrapper. Tuned
-    encoders often keep a pretraining name.
+    encoders often keep a pretraining name. A classifier holds the same weights, and those of its head.
     """
     stem = re.sub("(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)$", "", architecture)
     has_head = architecture != f"{stem}Model"
     decoders = "Model", "TextModel", "ForCausalLM", "ForConditionalGeneration"
     endings = decoders if has_head else ("ForMaskedLM", "ForPreTraining")
-    return {architecture.lower(), *(f"{stem}{ending}".lower() for ending in endings)}
+    return {architecture.lower(), *(f"{stem}{end}".lower() for end in (*endings, CLASSIFIER, f"Text{CLASSIFIER}"))}

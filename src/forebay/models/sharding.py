@@ -144,7 +144,7 @@ def _cut_attention(layer: Attention, shard: Shard) -> Attention:
 def _cut_position_bias(bias: PositionBias, heads: range) -> PositionBias:
     if isinstance(bias, RelativeBias):
         return replace(bias, table=_slice(bias.table, [heads]))
-    return Alibi(bias.slopes[heads.start : heads.stop])
+    return Alibi(bias.slopes[heads.start : heads.stop]) if isinstance(bias, Alibi) else bias
 
 
 def _kv_columns(layer: Attention, shard: Shard) -> list[range]:

@@ -42,6 +42,9 @@ class ShapeTracer:
     def embed_positions(self, table: Linear, residual: int) -> int:
         return residual
 
+    def embed_segments(self, table: Linear, residual: int) -> int:
+        return residual
+
     def embed_again(self, table: Linear, stand_in: int, residual: int) -> int:
         return residual
 
@@ -122,7 +125,7 @@ class ModelTrace:
         products: Counter[int | None] = Counter()
         for layer in part.attentions:
             if layer not in self._cross_attentions:
-                products[layer.window] += _attention_products([layer])
+                products[layer.max_visible] += _attention_products([layer])
         return {window: count / self.body.products for window, count in products.items()}
 
     @property

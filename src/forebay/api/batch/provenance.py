@@ -16,6 +16,7 @@ from forebay.models.cache import digest_of, name_for, state_of
 from forebay.models.files import tokenizer_files
 from forebay.models.layers import Rotary
 from forebay.models.model import find_all
+from forebay.models.pooling_files import LAYER_CONFIGS, LAYER_WEIGHTS
 from forebay.models.registry import is_encoder_decoder, read_model
 from forebay.models.weights.ambiguity import ADAPTER_FILES
 from forebay.models.weights.checkpoint import shards
@@ -43,6 +44,8 @@ CONFIGURATION_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "*Pooling/config.json",
+    *LAYER_CONFIGS,
+    *LAYER_WEIGHTS,
     *SETTINGS_FILES,
 )
 """Adding a pattern here stops the outputs of models that have such a file from resuming."""

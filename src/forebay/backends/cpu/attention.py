@@ -9,7 +9,7 @@ from forebay.backends.cpu.kv import CpuKvCache
 from forebay.backends.cpu.program import Argument, Grid, Program, RowCount
 from forebay.backends.cpu.target import PAGE, QUERY_ROWS, SPAN, SPAN_STRIDE, host
 from forebay.backends.cpu.weights import CpuWeights
-from forebay.models.layers import Alibi, Attention, PositionBias, Rotary
+from forebay.models.layers import Alibi, Attention, LocalMask, PositionBias, Rotary
 
 NO_WINDOW = 1 << 30
 """This window is wider than any context, and still fits the 32-bit lanes that masks are computed in."""
@@ -38,8 +38,8 @@ class AttentionRecorder:
         cache_group, common = self._locate(layer, qkv, qkv.shape[1])
         if layer.writes_kv:
             self.write(qkv[:, layer.first_key :], values, qkv.shape[1], layer)
-        window = min(layer.window or NO_WINDOW, NO_WINDOW)
-        plan = batch.plan_for(cache_group, layer.head_shape, window)
+        window = min(layer.max_visible or NO_WINDOW, NO_WINDOW)
+        plan = batch.plan_for(cache_group, layer.head_shape, window, layer.radius)
         beta, period = layer.query_scaling or (0, 1)
         sinks = self._weights.vector(layer.sinks, layer.heads) if layer.sinks else 0
         for name, count, table in (
@@ -57,7 +57,7 @@ class AttentionRecorder:
                 tokens=plan.tokens,
                 partial_bounds=plan.partial_bounds,
                 partials=plan.partials,
-                last_visible=batch.last_visible[cache_group],
+                last_visible=batch.last_visible(cache_group, layer.radius),
                 page_tables=batch.page_tables,
                 table_origins=batch.table_origins[cache_group],
                 qkv=qkv,
@@ -118,6 +118,10 @@ class AttentionRecorder:
             if isinstance(bias, Alibi):
                 slopes = np.array(bias.slopes, np.float32)
                 table = np.outer(slopes, np.arange(-reach, reach + 1, dtype=np.float32))
+            elif isinstance(bias, LocalMask):
+                reach += bias.radius + 1
+                slopes = np.zeros(layer.heads, np.float32)
+                table = bias.table(layer.heads, reach)
             else:
                 reach += bias.max_distance
                 slopes = np.zeros(layer.heads, np.float32)

@@ -79,6 +79,7 @@ class CpuBackend:
         self.page_bytes = self.kv.page_bytes
         headers = header_sizes(checkpoint, operands.to_compress(find_all(model, Linear)), threads, budget)
         self._weights = CpuWeights(checkpoint, operands.for_weight, headers)
+        self._head_tensors = {each: self._weights.plain(each) for each in model.head_tensors}
         self._checkpoint_files = checkpoint.files
         self._uncollected: Collect | None = None
         self._workspace = Arena()
@@ -224,7 +225,7 @@ class CpuBackend:
             self._run_head(step, step.logit_rows[first : first + LOGIT_ROWS], has_loras, timings)
         self._threads.finish()
         if isinstance(self._head, PoolingHead):
-            step.pool(self._head, self._body_outputs[0].buffer[:, : self.shape.hidden])
+            step.pool(self._head, self._head_tensors, self._body_outputs[0].buffer[:, : self.shape.hidden])
         return step.outputs
 
     def _complete_step(self) -> None:

@@ -23,20 +23,29 @@ class CpuBatch:
     def __init__(
         self, arena: Arena, layout: PageLayout, step_tokens: int, sequences: int, context: int, threads: int
     ) -> None:
-        self.ids, self.second_ids, self.positions = arena.zeros((3, step_tokens), np.int64)
+        self.ids, self.second_ids, self.positions, self.segments = arena.zeros((4, step_tokens), np.int64)
         self._last_visible, self._last_encoded = arena.zeros((2, step_tokens), np.int64)
-        self.last_visible = [self._last_visible] * len(layout.groups) + [self._last_encoded]
-        """For each page table, the last position in it that each row attends to."""
+        self._last_by_table = [self._last_visible] * len(layout.groups) + [self._last_encoded]
+        self._last_by_radius: dict[int, NDArray[np.int64]] = {}
+        self._arena = arena
         self.slots, self.table_origins = arena.zeros((2, layout.tables, step_tokens), np.int64)
         self.page_tables = arena.zeros((layout.max_table_entries(sequences, context, step_tokens),), np.int64)
         self._new_plan = partial(
             AttentionPlan, arena, step_tokens=step_tokens, sequences=sequences, context=context, threads=threads
         )
-        self._plans: dict[tuple[int, HeadShape, int], AttentionPlan] = {}
+        self._plans: dict[tuple[int, HeadShape, int, int | None], AttentionPlan] = {}
 
-    def plan_for(self, cache_group: int, shape: HeadShape, window: int) -> AttentionPlan:
+    def last_visible(self, cache_group: int, radius: int | None) -> NDArray[np.int64]:
+        """Return the last position that each row attends to in a page table, given any `Attention.radius`."""
+        if radius is None:
+            return self._last_by_table[cache_group]
+        if radius not in self._last_by_radius:
+            self._last_by_radius[radius] = self._arena.zeros(self.positions.shape, np.int64)
+        return self._last_by_radius[radius]
+
+    def plan_for(self, cache_group: int, shape: HeadShape, window: int, radius: int | None) -> AttentionPlan:
         """Return the plan that all such layers follow. From now on, every step fills it."""
-        key = cache_group, shape, window
+        key = cache_group, shape, window, radius
         if key not in self._plans:
             self._plans[key] = self._new_plan(shape, window)
         return self._plans[key]
@@ -47,8 +56,11 @@ class CpuBatch:
         self.ids[:rows] = step.ids
         self.second_ids[:rows] = step.ids
         self.positions[:rows] = step.positions
+        self.segments[:rows] = step.segments
         self._last_visible[:rows] = step.last_visible
         self._last_encoded[:rows] = step.last_encoded
+        for radius, last_visible in self._last_by_radius.items():
+            last_visible[:rows] = np.minimum(step.last_visible, step.positions + radius)
         self.slots[:, :rows] = step.slots
         self.table_origins[:, :rows] = step.table_origins
         self.page_tables[: len(step.page_tables)] = step.page_tables
@@ -68,8 +80,8 @@ class CpuBatch:
 
     def _plan(self, bounds: list[int]) -> AttentionJobs:
         most = AttentionJobs()
-        for (cache_group, _, _), plan in self._plans.items():
-            last_visible = self.last_visible[cache_group][: bounds[-1]].tolist()
+        for (cache_group, _, _, radius), plan in self._plans.items():
+            last_visible = self.last_visible(cache_group, radius)[: bounds[-1]].tolist()
             jobs = plan.fill(bounds, last_visible, self.table_origins[cache_group], self.page_tables)
             most = AttentionJobs(*map(max, most, jobs))
         return most

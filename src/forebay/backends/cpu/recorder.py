@@ -79,6 +79,9 @@ class Recorder:
     def embed_positions(self, table: Linear, residual: CpuValue) -> CpuValue:
         return self._embed(self._batch.positions, table, residual)
 
+    def embed_segments(self, table: Linear, residual: CpuValue) -> CpuValue:
+        return self._embed(self._batch.segments, table, residual)
+
     def embed_again(self, table: Linear, stand_in: int, residual: CpuValue) -> CpuValue:
         self._batch.stand_in = stand_in
         return self._embed(self._batch.second_ids, table, residual)
@@ -203,7 +206,7 @@ class Recorder:
             "gain": self._weights.vector(norm.gain, width),
             "base": float(norm.base),
             "norm_bias": self._weights.vector(norm.bias, width),
-            "centred": norm.bias is not None,
+            "centred": norm.centres,
             "eps": float(norm.eps),
         }
 
@@ -314,7 +317,7 @@ class Recorder:
             run_stride=run_stride or width,
             gain=self._weights.vector(layer.gain, width),
             bias=self._weights.vector(layer.bias, width),
-            centred=layer.bias is not None,
+            centred=layer.centres,
             base=float(layer.base),
             eps=float(layer.eps),
             residual=residual.buffer if residual else out,

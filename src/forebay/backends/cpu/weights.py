@@ -108,6 +108,10 @@ class CpuWeights:
             self._fills.append(_Fill(tensor, values))
         return values
 
+    def plain(self, tensor: Weight) -> NDArray[np.float32]:
+        """Set aside a tensor as float32, in its own shape."""
+        return self.vector(tensor, tensor.size)[: tensor.size].reshape(tensor.shape)
+
     def columns(self, tensor: Weight) -> NDArray[np.float32]:
         """Set aside a small tensor as float32, with its last axis first and each row padded like a `vector`."""
         values = self.arena.zeros((tensor.shape[-1], host().padded(prod(tensor.shape[:-1]))))

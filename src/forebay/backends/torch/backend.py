@@ -200,7 +200,7 @@ class TorchBackend:
         deliveries = self._launch_in_pieces(self._send_step(step))
         if isinstance(self._model.head, PoolingHead):
             states = self._staging.fetch(self.buffers.embeddings[: step.rows])
-            deliveries.append(partial(step.pool, self._model.head, states))
+            deliveries.append(partial(step.pool, self._model.head, self.buffers.weights.head_tensors, states))
         self.buffers.previous_tokens.copy_(self._sampled_tokens)
         self._previous_rows = [stop - 1 for stop in accumulate(len(c.scored) + len(c.samples) for c in chunks)]
         return step.outputs, deliveries

@@ -13,8 +13,8 @@ from torch import Tensor
 from forebay.backends.step_batch import LogitRow, StepBatch, run_bounds
 from forebay.backends.torch.sizes import BUCKETS, MIN_SPLIT, SPLITS, Sizes, StepShape, bucket
 
-COLUMNS = 6
-"""Each token has a value in the first six fields of `TorchBatch`, then a slot and an origin for each page table."""
+COLUMNS = 7
+"""Each token has a value in the first seven fields of `TorchBatch`, then a slot and an origin for each page table."""
 ITEM = 5
 """The numbers in one of attention's work items."""
 NONE = -1
@@ -32,6 +32,7 @@ class TorchBatch(NamedTuple):
     positions: Tensor
     last_visible: Tensor
     last_encoded: Tensor
+    segments: Tensor
     slots: Tensor
     table_origins: Tensor
     items: Tensor
@@ -47,7 +48,7 @@ class TorchBatch(NamedTuple):
     @classmethod
     def within(cls, flat: Tensor, shape: StepShape) -> "TorchBatch":
         columns, items, merges = _sections(flat, shape)
-        ids, followed, embedded, positions, last_visible, last_encoded = columns[:COLUMNS, : shape.tokens]
+        ids, followed, embedded, positions, last_visible, last_encoded, segments = columns[:COLUMNS, : shape.tokens]
         return cls(
             ids=ids,
             followed=followed,
@@ -55,6 +56,7 @@ class TorchBatch(NamedTuple):
             positions=positions,
             last_visible=last_visible,
             last_encoded=last_encoded,
+            segments=segments,
             slots=columns[COLUMNS : COLUMNS + shape.tables, : shape.tokens],
             table_origins=columns[COLUMNS + shape.tables :, : shape.tokens],
             items=items,
@@ -78,7 +80,7 @@ class StepPacker:
         embedded[step.embedded_rows] = range(len(step.embedded_rows))
         visible = step.last_visible, step.last_encoded
         self._columns = np.vstack(
-            [step.ids, followed, embedded, step.positions, *visible, step.slots, step.table_origins]
+            [step.ids, followed, embedded, step.positions, *visible, step.segments, step.slots, step.table_origins]
         )
         self._last_keys = np.maximum(*visible)
         """Self-attention and cross-attention take the same items, so the longer context decides a tile's parts."""

@@ -25,7 +25,6 @@ from forebay.models.layers import (
     Linear,
     Norm,
     QueryScaling,
-    RelativeBias,
     Rotary,
     Weight,
     name_of,
@@ -141,9 +140,10 @@ class Forward:
         return TorchValue(rows)
 
     def embed_positions(self, table: Linear, residual: TorchValue) -> TorchValue:
-        rows = self._look_up(table, self.batch.positions.clamp(max=table.outputs - 1))
-        self.on_launch(f"{name_of(*table.weights)}: look-up")
-        return TorchValue(residual.summed(), rows)
+        return self._add_rows(table, self.batch.positions, residual)
+
+    def embed_segments(self, table: Linear, residual: TorchValue) -> TorchValue:
+        return self._add_rows(table, self.batch.segments, residual)
 
     def embed_again(self, table: Linear, stand_in: int, residual: TorchValue) -> TorchValue:
         ids = torch.where(self.batch.embedded < 0, self._token_ids(), stand_in)
@@ -270,12 +270,14 @@ class Forward:
             key_norm=weights.norms[layer.key_norm] if layer.key_norm else None,
             query_factors=self._factors(layer.query_scaling) if layer.query_scaling else None,
             sinks=weights.vectors[layer.sinks] if layer.sinks else None,
-            biases=weights.biases[bias] if isinstance(bias, RelativeBias) else None,
+            biases=weights.biases.get(bias),
             slopes=weights.slopes[bias] if isinstance(bias, Alibi) else None,
         )
         table, kv = buffers.kv.locate(layer)
         if table == len(buffers.sizes.layout.groups):
             batch = batch._replace(last_visible=batch.last_encoded)
+        if layer.radius is not None:
+            batch = batch._replace(last_visible=torch.minimum(batch.last_visible, batch.positions + layer.radius))
         buffers.kernels.write_kv(queries, kv, qkv.rows, batch.slots[table], operands)
         self.on_launch(f"layer {layer.layer}: rotary and KV write")
         buffers.kernels.attend(out, queries, kv, batch, buffers.page_tables, batch.table_origins[table], operands)
@@ -290,6 +292,11 @@ class Forward:
         """The page of each of an encoder's rows, and its slot within that page."""
         slots = self.batch.slots[-1]
         return slots // PAGE, slots % PAGE
+
+    def _add_rows(self, table: Linear, ids: Tensor, residual: TorchValue) -> TorchValue:
+        rows = self._look_up(table, ids.clamp(max=table.outputs - 1))
+        self.on_launch(f"{name_of(*table.weights)}: look-up")
+        return TorchValue(residual.summed(), rows)
 
     def _look_up(self, table: Linear, ids: Tensor) -> Tensor:
         if isinstance(table, GatheredLinear):  # Each rank has a run of the rows, and one of them has the right row.

@@ -116,7 +116,7 @@ def attend(
         token = query // out.shape[2]
         head = query % out.shape[2]
         end = int(batch.last_visible[token[-1]]) + 1
-        window = layer.window or end
+        window = layer.max_visible or end
         first_page = max(0, int(batch.last_visible[token[0]]) + 1 - window) // PAGE
         origin = int(origins[token[0]])
         pages = kv[tables[origin + first_page : origin + -(-end // PAGE)]]

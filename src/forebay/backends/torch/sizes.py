@@ -125,8 +125,11 @@ class Sizes:
         self.stream_norms = {
             *(embedding.norm for embedding in find_all(model, InputEmbedding)),
             *(residual.sum_norm for residual in find_all(model, Residual)),
+            None if isinstance(model.head, LanguageHead) else model.head.norm,
         }
         """The norms whose results are the residual stream itself, which is kept in float32."""
+        self.head_bytes = 4 * sum(tensor.size for tensor in model.head_tensors)
+        """The size of a pooling head's layers, which stay on the host."""
         self.logits_layer = model.head.output if isinstance(model.head, LanguageHead) else None
         self.logit_rows = bucket(min(max(self.sequences, 64), 256)) if self.logits_layer else 0
         self.lora_rank = config.lora_rank
@@ -249,7 +252,7 @@ def estimate(sizes: list[Sizes], config: BackendConfig, card: Card | None) -> Fo
     pinned = 2 * staging  # PyTorch rounds pinned blocks up to a power of two.
     return Footprint(
         weights=0,
-        workspace=pinned + LIBRARY_BYTES,
+        workspace=pinned + sizes[0].head_bytes + LIBRARY_BYTES,
         starting=total.loading + LIBRARY_BYTES,
         page=0,
         layout=layout,

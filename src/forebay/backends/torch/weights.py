@@ -12,7 +12,7 @@ from forebay.backends.torch.reading import WeightReader
 from forebay.backends.torch.routes import RouterWeights
 from forebay.backends.torch.weight_layout import WeightLayout
 from forebay.models.experts import Experts
-from forebay.models.layers import Alibi, Linear, Norm, RelativeBias, Rotary, Weight
+from forebay.models.layers import Alibi, Linear, LocalMask, Norm, PositionBias, RelativeBias, Rotary, Weight
 from forebay.models.model import Model, find_all
 
 
@@ -28,14 +28,8 @@ class TorchWeights:
     def __init__(self, model: Model, layout: WeightLayout, reader: WeightReader, dtype: torch.dtype) -> None:
         self.linears = {layer: _parts(layer, layout, reader, dtype) for layer in layout.matrices}
         self.routers = {layer: _router(layer, reader) for layer in find_all(model, Experts)}
-        self.norms = {
-            layer: NormWeights(
-                reader.plain((layer.gain,)).add_(layer.base),
-                reader.plain((layer.bias,)) if layer.bias else None,
-                float(layer.eps),
-            )
-            for layer in find_all(model, Norm)
-        }
+        self.norms = {layer: _norm(layer, reader) for layer in find_all(model, Norm)}
+        self.head_tensors = {each: reader.plain((each,)).cpu().numpy() for each in model.head_tensors}
         sinks = tuple(layer.sinks for layer in model.attentions)
         scales = tuple(residual.scale for residual in model.residuals)
         users = *sinks, *scales, *stateful_layers(model)
@@ -45,14 +39,25 @@ class TorchWeights:
             rotary: torch.tensor(rotary.frequencies, dtype=torch.float32, device=reader.device)
             for rotary in find_all(model, Rotary)
         }
-        self.biases = {
+        self.biases: dict[PositionBias | None, Tensor] = {
             bias: reader.plain((bias.table,))[:, list(bias.buckets(bias.max_distance))].contiguous()
             for bias in find_all(model, RelativeBias)
         }
+        for layer in model.attentions:
+            mask = layer.position_bias
+            if isinstance(mask, LocalMask):
+                self.biases[mask] = torch.from_numpy(mask.table(layer.heads, mask.radius + 1)).to(reader.device)
         self.slopes = {
             alibi: torch.tensor(alibi.slopes, dtype=torch.float32, device=reader.device)
             for alibi in find_all(model, Alibi)
         }
+
+
+def _norm(layer: Norm, reader: WeightReader) -> NormWeights:
+    """The kernels centre a row if they are given a bias, so a layer norm without one gets zeros."""
+    gain = reader.plain((layer.gain,)).add_(layer.base)
+    zeros = torch.zeros_like(gain) if layer.centred else None
+    return NormWeights(gain, reader.plain((layer.bias,)) if layer.bias else zeros, float(layer.eps))
 
 
 def _parts(layer: Linear, layout: WeightLayout, reader: WeightReader, dtype: torch.dtype) -> list[LinearPart]:

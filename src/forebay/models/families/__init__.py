@@ -7,17 +7,12 @@ A default in a family's config is the one that transformers applies when config.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import msgspec
 
 from forebay.models.model import Model
-
-
-class ModelTask(IntEnum):
-    GENERATE = 0
-    EMBED = 1
+from forebay.models.pooling import PoolingHead
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,11 @@ class Family:
     Each is searched for in a tensor's name, after prefixes such as `model.` have been removed. Any other unused tensor
     is refused, except for the leftovers that `weights/checkpoint.py` allows in every family.
     """
-    task: ModelTask = ModelTask.GENERATE
+    classifier: Callable[[Any, int], PoolingHead] | None = None
+    """The function that makes an encoder's classification head from its config and the number of labels.
+
+    Only encoders have one. Decoders all share the head that `heads.py` builds.
+    """
     prepare_config: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """The function that rewrites config.json before it is checked, for a family that renames fields.
 

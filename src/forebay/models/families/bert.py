@@ -1,26 +1,30 @@
-"""BERT and RoBERTa as embedding models: a norm after each sum, and attention in both directions."""
+"""BERT and RoBERTa, and the builders for encoders like them: a norm after each sum, attention in both directions."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from forebay.models.config import Count, activation, unsupported
-from forebay.models.families import Family, ModelTask
+from forebay.models.families import Family
 from forebay.models.layers import Activation, Attention, Linear, Norm, Weight
 from forebay.models.model import Block, InputEmbedding, Mlp, Model, Residual, SelfAttention, Shape
-from forebay.models.pooling import PoolingHead
+from forebay.models.pooling import Dense, PoolingHead
 
 
-class BertConfig(msgspec.Struct):
+class EncoderConfig(msgspec.Struct):
     vocab_size: Count = 30_522
     hidden_size: Count = 768
     intermediate_size: Count = 3072
     num_hidden_layers: Count = 12
     num_attention_heads: Count = 12
     max_position_embeddings: Count = 512
-    type_vocab_size: Count = 2
     hidden_act: str = "gelu"
     layer_norm_eps: float = 1e-12
+
+
+class BertConfig(EncoderConfig):
+    type_vocab_size: Count = 2
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: bool = False
 
@@ -29,72 +33,103 @@ class RobertaConfig(BertConfig):
     pad_token_id: int = 1
 
 
-def build_bert(config: BertConfig, first_position: int = 0) -> Model:
+class BlockNames(NamedTuple):
+    """The names of a block's modules. All but the first are within the block."""
+
+    blocks: str = "encoder.layer"
+    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
+    attention_output: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    mlp_norm: str = "output.LayerNorm"
+
+
+def table(kind: str, rows: int, hidden: int, before: int = 0) -> Linear:
+    return Linear((Weight(f"embeddings.{kind}_embeddings.weight", (rows, hidden), sensitive=True, before=before),))
+
+
+def two_way_attention(hidden: int, heads: int, head_size: int | None = None, **fields: Any) -> Attention:
+    """No later step reads an encoder's KV, so every layer overwrites that of layer 0."""
+    if not head_size and hidden % heads:
+        raise unsupported("num_attention_heads", heads, f"It must divide hidden_size, {hidden}.")
+    size = head_size or hidden // heads
+    return Attention(layer=0, heads=heads, kv_heads=heads, head_size=size, scale=size**-0.5, causal=False, **fields)
+
+
+def encoder(
+    config: EncoderConfig, names: BlockNames, *, first_position: int = 0, segments: int = 0, **attention_fields: Any
+) -> Model:
+    """Returns an encoder whose table of positions begins at the row `first_position`."""
     hidden = config.hidden_size
     inner = config.intermediate_size
-    heads = config.num_attention_heads
-    if config.is_decoder:
-        raise unsupported("is_decoder", True)
-    if hidden % heads:
-        raise unsupported("num_attention_heads", heads, f"It must divide hidden_size, {hidden}.")
-    head_size = hidden // heads
     context = config.max_position_embeddings - first_position
     act = activation("hidden_act", config.hidden_act)
 
     def norm(name: str) -> Norm:
-        gain = Weight(f"{name}.LayerNorm.weight", (hidden,))
-        return Norm(gain, config.layer_norm_eps, Weight(f"{name}.LayerNorm.bias", (hidden,)))
+        return Norm(Weight(f"{name}.weight", (hidden,)), config.layer_norm_eps, Weight(f"{name}.bias", (hidden,)))
 
-    def table(kind: str, rows: int, before: int = 0, after: int = 0) -> Linear:
-        name = f"embeddings.{kind}_embeddings.weight"
-        return Linear((Weight(name, (rows, hidden), sensitive=True, before=before, after=after),))
-
-    def linear(names: list[str], inputs: int, outputs: int, act: Activation = Activation.NONE) -> Linear:
-        weights = tuple(Weight(f"{name}.weight", (outputs, inputs)) for name in names)
-        return Linear(weights, tuple(Weight(f"{name}.bias", (outputs,)) for name in names), act)
+    def linear(modules: Sequence[str], inputs: int, outputs: int, act: Activation = Activation.NONE) -> Linear:
+        weights = tuple(Weight(f"{name}.weight", (outputs, inputs)) for name in modules)
+        return Linear(weights, tuple(Weight(f"{name}.bias", (outputs,)) for name in modules), act)
 
     def block(layer: int) -> Block:
-        name = f"encoder.layer.{layer}"
+        name = f"{names.blocks}.{layer}"
         attention = SelfAttention(
-            first=linear([f"{name}.attention.self.{part}" for part in ("query", "key", "value")], hidden, hidden),
-            # No later step reads the KV, so every layer overwrites that of layer 0.
-            attention=Attention(
-                layer=0, heads=heads, kv_heads=heads, head_size=head_size, scale=head_size**-0.5, causal=False
-            ),
-            last=linear([f"{name}.attention.output.dense"], hidden, hidden),
+            first=linear([f"{name}.{part}" for part in names.qkv], hidden, hidden),
+            attention=two_way_attention(hidden, config.num_attention_heads, **attention_fields),
+            last=linear([f"{name}.{names.attention_output}"], hidden, hidden),
         )
         mlp = Mlp(
-            first=linear([f"{name}.intermediate.dense"], hidden, inner, act),
-            last=linear([f"{name}.output.dense"], inner, hidden),
+            first=linear([f"{name}.{names.up}"], hidden, inner, act),
+            last=linear([f"{name}.{names.down}"], inner, hidden),
         )
         return (
-            Residual(norm=None, body=attention, sum_norm=norm(f"{name}.attention.output")),
-            Residual(norm=None, body=mlp, sum_norm=norm(f"{name}.output")),
+            Residual(norm=None, body=attention, sum_norm=norm(f"{name}.{names.attention_norm}")),
+            Residual(norm=None, body=mlp, sum_norm=norm(f"{name}.{names.mlp_norm}")),
         )
 
-    # Every token is in the first segment, and every position of a table with one row gets that row.
-    segment = table("token_type", 1, after=config.type_vocab_size - 1)
     return Model(
         shape=Shape(vocab=config.vocab_size, hidden=hidden, context=context),
         embedding=InputEmbedding(
-            table("word", config.vocab_size),
-            positions=(segment, table("position", context, before=first_position)),
-            norm=norm("embeddings"),
+            table("word", config.vocab_size, hidden),
+            segments=table("token_type", segments, hidden) if segments else None,
+            positions=(table("position", context, hidden, before=first_position),),
+            norm=norm("embeddings.LayerNorm"),
         ),
         blocks=tuple(block(layer) for layer in range(config.num_hidden_layers)),
         head=PoolingHead(),
     )
 
 
+def build_bert(config: BertConfig, first_position: int = 0) -> Model:
+    if config.is_decoder:
+        raise unsupported("is_decoder", True)
+    return encoder(config, BlockNames(), first_position=first_position, segments=config.type_vocab_size)
+
+
 def build_roberta(config: RobertaConfig) -> Model:
     return build_bert(config, first_position=config.pad_token_id + 1)
 
 
-_IGNORED_TENSORS = (r"^(pooler|cls|lm_head)\.",)
+def first_token_classifier(hidden: int, labels: int, first: str, act: str, last: str) -> PoolingHead:
+    """Returns the head that takes the first token through the modules `first` and `last`."""
+    return PoolingHead("cls", layers=(Dense.named(first, hidden, hidden, act), Dense.named(last, hidden, labels)))
+
+
+def bert_classifier(config: Any, labels: int) -> PoolingHead:
+    return first_token_classifier(config.hidden_size, labels, "pooler.dense", "tanh", "classifier")
+
+
+def roberta_classifier(config: EncoderConfig, labels: int) -> PoolingHead:
+    return first_token_classifier(config.hidden_size, labels, "classifier.dense", "tanh", "classifier.out_proj")
+
+
+IGNORED_TENSORS = (r"^(pooler|cls|lm_head)\.",)
 """Vectors are taken before the pretraining heads."""
 
 FAMILIES = [
-    Family("bert", "BertModel", BertConfig, build_bert, _IGNORED_TENSORS, task=ModelTask.EMBED),
-    Family("roberta", "RobertaModel", RobertaConfig, build_roberta, _IGNORED_TENSORS, task=ModelTask.EMBED),
-    Family("xlm-roberta", "XLMRobertaModel", RobertaConfig, build_roberta, _IGNORED_TENSORS, task=ModelTask.EMBED),
+    Family("bert", "BertModel", BertConfig, build_bert, IGNORED_TENSORS, bert_classifier),
+    Family("roberta", "RobertaModel", RobertaConfig, build_roberta, IGNORED_TENSORS, roberta_classifier),
+    Family("xlm-roberta", "XLMRobertaModel", RobertaConfig, build_roberta, IGNORED_TENSORS, roberta_classifier),
 ]

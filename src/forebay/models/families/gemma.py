@@ -1,6 +1,7 @@
 """Gemma 2 and 3: Llama with a norm after each body too, gains that are stored less one, and mostly windowed layers.
 
 Gemma 3 also norms each head's queries and keys, and its windowed layers have rotary frequencies of their own.
+EmbeddingGemma is Gemma 3 with attention in both directions, and each window split between the two sides.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import msgspec
 
 from forebay.models.config import Count, Positive, activation
 from forebay.models.families import Family, llama
-from forebay.models.layers import Norm
+from forebay.models.layers import LocalMask, Norm
 from forebay.models.model import Block, Model, Residual
 from forebay.models.rotary import RotaryFields, read_rotary
 
@@ -41,6 +42,7 @@ class Gemma3Config(Gemma2Config, kw_only=True):
     sliding_window_pattern: Count = 6
     rope_theta: float = 1e6
     rope_local_base_freq: float = 1e4
+    use_bidirectional_attention: bool | None = False
 
     def __post_init__(self) -> None:
         """Moves the windowed layers' rotary settings to `local_rotary`, and leaves those of the other layers."""
@@ -54,6 +56,8 @@ class Gemma3Config(Gemma2Config, kw_only=True):
         }
         self.local_rotary = msgspec.convert(local, RotaryFields)
         self.rope_parameters = msgspec.convert(by_layer_type.get("full_attention"), dict[str, Any] | None)
+        if self.use_bidirectional_attention and self.attn_logit_softcapping:
+            raise ValueError("use_bidirectional_attention cannot be combined with attn_logit_softcapping")
         if self.rope_scaling:  # In this family alone, the scaling adds to the parameters and does not replace them.
             self.rope_scaling = (self.rope_parameters or {}) | self.rope_scaling
 
@@ -67,7 +71,7 @@ def _window(config: Gemma2Config, layer: int, period: int) -> int | None:
     return config.window(layer, slides_by_default=(layer + 1) % period != 0)
 
 
-def _block(config: Gemma2Config, layer: int, **attention_fields: Any) -> Block:
+def _block(config: Gemma2Config, layer: int, /, **attention_fields: Any) -> Block:
     attention = llama.self_attention(
         config,
         layer,
@@ -109,13 +113,17 @@ def build_gemma3(config: Gemma3Config) -> Model:
     def block(layer: int) -> Block:
         window = _window(config, layer, config.sliding_window_pattern)
         rotary, _ = read_rotary(config.local_rotary, config.head_size) if window else config.rotary_and_context
+        visibility: dict[str, Any] = {"window": window}
+        if config.use_bidirectional_attention:  # No later step reads the KV, so every layer overwrites that of layer 0.
+            mask = LocalMask(window // 2) if window else None
+            visibility = {"causal": False, "position_bias": mask, "layer": 0}
         return _block(
             config,
             layer,
-            window=window,
             rotary=rotary,
             query_norm=_norm(config, layer, "self_attn.q_norm", config.head_size),
             key_norm=_norm(config, layer, "self_attn.k_norm", config.head_size),
+            **visibility,
         )
 
     return _decoder(config, block)

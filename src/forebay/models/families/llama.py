@@ -84,6 +84,7 @@ def linear(config: LlamaConfig, inputs: int, outputs: dict[str, int], bias: bool
 def self_attention(
     config: LlamaConfig,
     layer: int,
+    /,
     *,
     qkv_bias: bool = False,
     out_bias: bool = False,

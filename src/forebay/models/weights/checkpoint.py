@@ -15,10 +15,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from forebay.models.cache import state_of
-from forebay.models.config import SERVED_TASKS
 from forebay.models.files import how_to_restore, read_json
 from forebay.models.layers import Weight
 from forebay.models.model import Model, tensors
+from forebay.models.pooling import PoolingHead
 from forebay.models.weights.extents import FLOAT_TYPES, Extent, read_extents, same_values
 from forebay.models.weights.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, TensorData, WeightFormat
 from forebay.models.weights.gguf.index import INDEX as GGUF_INDEX
@@ -42,7 +42,9 @@ _NESTED_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkp
 """torch.compile, FSDP, activation checkpointing and peft may each wrap a module at any depth."""
 _TRAINER_PREFIXES = re.compile(r"^((module|_forward_module|pretrained_model|base_model\.model)\.)+")
 """These come from DistributedDataParallel and DeepSpeed, Lightning, TRL's model with a value head, and peft."""
-_CLASS_PREFIXES = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox|bert|roberta)\.)+")
+_CLASS_PREFIXES = re.compile(
+    r"^((base_model|model|language_model|transformer|gpt_neox|bert|roberta|mpnet|distilbert|nomic_bert)\.)+"
+)
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _OLD_HEAD_NAME = re.compile(r"^embed_out\.")
 """GPT-NeoX's checkpoints have this name for the module that transformers now calls lm_head."""
@@ -93,12 +95,15 @@ class _StoredTensor(NamedTuple):
 class Checkpoint:
     def __init__(self, folder: Path, model: Model) -> None:
         self._folder = folder
-        self.files = {path: state_of(path) for path in map(folder.joinpath, shards(folder))}
+        prefixes = dict.fromkeys(map(folder.joinpath, shards(folder)), "")
+        if isinstance(model.head, PoolingHead):
+            prefixes |= {folder / file: f"{Path(file).parent}/" for file in model.head.files}
+        self.files = {path: state_of(path) for path in prefixes}
         self._copies: dict[str, list[_StoredTensor]] = {}
-        for path in self.files:
+        for path, prefix in prefixes.items():
             for name, extent in _read_header(path).items():
-                self._copies.setdefault(plain_name(name), []).append(_StoredTensor(name, extent))
-        _refuse_other_tasks(folder, self._copies)
+                self._copies.setdefault(plain_name(prefix + name), []).append(_StoredTensor(prefix + name, extent))
+        _refuse_other_tasks(folder, self._copies, {tensor.name for tensor in model.head_tensors})
         self._used: dict[str, _StoredTensor] = {}
         settings = {path: state_of(path) for path in settings_files(folder)}
         method = read_method(folder)
@@ -307,12 +312,13 @@ def _is_ignored(name: str, model: Model) -> bool:
     return any(re.search(pattern, name) for pattern in model.ignored_tensors)
 
 
-def _refuse_other_tasks(folder: Path, copies: dict[str, list[_StoredTensor]]) -> None:
+def _refuse_other_tasks(folder: Path, copies: dict[str, list[_StoredTensor]], head: set[str]) -> None:
     for name, stored in copies.items():
-        if _SCORING_HEADS.match(name) and not NOT_USED_FOR_TEXT.match(name):
+        if _SCORING_HEADS.match(name) and name not in head and not NOT_USED_FOR_TEXT.match(name):
             raise StartupError(
                 f"The weights in {folder} hold {stored[0].name}, so this is a classifier, a reward model or a "
-                f"reranker. {SERVED_TASKS}"
+                "reranker, but config.json does not describe that head. Forebay serves the classes of transformers "
+                "that end in ForSequenceClassification, if `architectures` names them."
             )
         if _LORA_MATRICES.search(name):
             raise StartupError(

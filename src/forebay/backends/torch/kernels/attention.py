@@ -183,7 +183,7 @@ def attend(
     _attend[groups, len(batch.items), batch.tile // rows](
         *(out, partials, masses, queries, kv, batch.items, batch.last_visible, tables, origins, operands.sinks),
         *(batch.positions, operands.biases, operands.slopes, reach),
-        *(layer.scale * math.log2(math.e), group, kv_heads, min(layer.window or 2**30, 2**30), kv.stride(0)),
+        *(layer.scale * math.log2(math.e), group, kv_heads, min(layer.max_visible or 2**30, 2**30), kv.stride(0)),
         *((layer.cap or 0) * math.log2(math.e), ITEM, batch.tile, rows, page, min(page, block), size, padded),
         num_warps=4 if padded <= 128 else 8,
         num_stages=3 if padded <= 128 else 1,
