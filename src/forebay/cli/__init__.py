@@ -81,19 +81,27 @@ def serve(
 
 
 @app.command
-def chat(model: str, *, system: str | None = None, options: Annotated[ModelOptions | None, FLAT] = None) -> None:
-    """Chat with a model in the terminal.
+def chat(
+    model: str,
+    question: str | None = None,
+    *,
+    system: str | None = None,
+    options: Annotated[ModelOptions | None, FLAT] = None,
+) -> None:
+    """Chat with a model in the terminal, or answer one question or piped text and exit.
 
     Parameters
     ----------
     model
         A Hugging Face hub id, a folder, or a GGUF file: a path, OWNER/NAME/FILE.gguf or OWNER/NAME:Q4_K_M.
+    question
+        A question to answer. It follows any text that is piped in.
     system
         A system prompt.
     """
     from forebay.cli.terminal import run
 
-    run(model, Options(**vars(options or ModelOptions()), max_num_seqs=1), system)
+    run(model, Options(**vars(options or ModelOptions()), max_num_seqs=1), question, system)
 
 
 @app.command

@@ -1,7 +1,8 @@
-"""`forebay chat`: a streaming conversation. Ctrl-C stops an answer; at the prompt, it or Ctrl-D leaves."""
+"""`forebay chat`: one answer to a question or a piped text, or else a conversation in the terminal."""
 
 import asyncio
 import io
+import os
 import re
 import signal
 import sys
@@ -9,6 +10,8 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from forebay.config.options import Options
+from forebay.config.sizes import format_size
+from forebay.outputs.parser import BlockEvent
 from forebay.runtime.errors import InvalidRequest
 from forebay.serving.request import Chat, ModelRequest
 from forebay.serving.sampling import Sampling
@@ -17,65 +20,109 @@ from forebay.serving.startup import open_service
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 """A terminal would take these characters as commands, so they are removed from the model's text."""
+MAX_PIPED_BYTES = 16 << 20
+"""This is about four million tokens. A shorter text that does not fit is refused once the model's context is known."""
+Message = dict[str, Any]
 
 
-def run(model: str, options: Options, system: str | None) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (importing it gives input() line editing and history)
+def run(model: str, options: Options, question: str | None, system: str | None) -> None:
+    """The input is read first, so that a bad one is refused before a model is downloaded or loaded."""
+    opening = [{"role": "system", "content": _decode(os.fsencode(system), "--system")}] if system else []
+    is_conversation = question is None and sys.stdin is not None and sys.stdin.isatty()
+    message = None if is_conversation else read_message(question)
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    opening = [{"role": "system", "content": system}] if system else []
-    turns: list[dict[str, Any]] = []
     stack = AsyncExitStack()
     with asyncio.Runner() as runner:
         service = runner.run(stack.enter_async_context(open_service(model, options)))
         try:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             if service.prompts.templates.default is None:
                 raise InvalidRequest(f"{model} has no chat template. Give one with --chat-template FILE.")
-            print("Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
-            while (line := _read_line()) is not None:
-                if line == "/clear":
-                    turns.clear()
-                elif line:
-                    with suppress(KeyboardInterrupt):
-                        runner.run(_answer(service, opening, turns, line))
-                    print(flush=True)
+            if message is None:
+                _converse(runner, service, opening)
+            else:
+                runner.run(_answer(service, opening, [], message))
         finally:
             runner.run(stack.aclose())
 
 
+def read_message(question: str | None) -> str:
+    """Return any piped text, followed by the question."""
+    piped = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(MAX_PIPED_BYTES + 1)
+    if len(piped) > MAX_PIPED_BYTES:
+        raise InvalidRequest(f"Standard input is longer than {format_size(MAX_PIPED_BYTES)}. Send a part of it.")
+    parts = _decode(piped, "Standard input").strip("\r\n"), _decode(os.fsencode(question or ""), "The question")
+    message = "\n\n".join(part for part in parts if part.strip())
+    if not message:
+        raise InvalidRequest("There is nothing to answer. Give a question after MODEL, or pipe a text in.")
+    return message
+
+
+def _decode(data: bytes, name: str) -> str:
+    try:
+        return data.decode().removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(
+            f"{name} is not UTF-8 text: byte {error.start + 1} is invalid. Convert it first, for example with iconv."
+        ) from None
+
+
+def _converse(runner: asyncio.Runner, service: ModelService, opening: list[Message]) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (importing it gives input() line editing and history)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    print("Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
+    turns: list[Message] = []
+    while (line := _read_line()) is not None:
+        if line == "/clear":
+            turns.clear()
+        elif line:
+            try:
+                runner.run(_answer(service, opening, turns, line))
+            except KeyboardInterrupt:
+                print(flush=True)
+            except InvalidRequest as error:
+                print(error, file=sys.stderr)
+
+
 def _read_line() -> str | None:
     try:
-        return input("> " if sys.stdin.isatty() else "").strip()
+        return input("> ").strip()
     except (EOFError, KeyboardInterrupt):
-        if sys.stdin.isatty():
-            print()
+        print()
         return None
 
 
-async def _answer(service: ModelService, opening: list[dict[str, Any]], turns: list[dict[str, Any]], line: str) -> None:
-    """Print the answer to a line as it comes, and add both to the `turns`."""
-    question = {"role": "user", "content": line}
+async def _answer(service: ModelService, opening: list[Message], turns: list[Message], text: str) -> None:
+    """Print the answer to a text as it comes, and add both to the `turns`."""
+    question = {"role": "user", "content": text}
     answer = {"role": "assistant", "content": ""}
-    try:
-        # Old turns are dropped once less than a quarter of the context is left for the answer.
-        for dropped in range(0, len(turns) + 1, 2):
-            chat = Chat([*opening, *turns[dropped:], question])
-            [prompt] = await service.tokenize([chat])
-            if len(prompt.ids) <= service.limits.max_model_len * 3 // 4:
-                break
-        generation = await service.submit(ModelRequest(inputs=[chat], task=Sampling()))
-    except InvalidRequest as error:
-        print(error, file=sys.stderr)
-        return
-    with generation:
+    # Old turns are dropped once less than a quarter of the context is left for the answer.
+    for dropped in range(0, len(turns) + 1, 2):
+        chat = Chat([*opening, *turns[dropped:], question])
+        [prompt] = await service.tokenize([chat])
+        if len(prompt.ids) <= service.limits.max_model_len * 3 // 4:
+            break
+    with await service.submit(ModelRequest(inputs=[chat], task=Sampling())) as generation:
         if dropped:
             print("(The context is full, so the oldest turns are forgotten.)", file=sys.stderr)
         turns[:] = [*turns[dropped:], question, answer]
         async for event in generation:
-            answer["content"] += event.text
-            print(CONTROL.sub("", event.text), end="", flush=True)
+            for part in event.blocks:
+                print_part(part)
+                if part.block.kind == "content":
+                    answer["content"] += part.text
+            if event.finish:
+                print(flush=True)
             if event.finish == "length":
-                print("\n(The answer was cut at the length limit.)", end="", file=sys.stderr, flush=True)
+                print("(The answer was cut at the length limit.)", file=sys.stderr)
+
+
+def print_part(part: BlockEvent) -> None:
+    """Reasoning goes to standard error, so that standard output has only the answer."""
+    text = CONTROL.sub("", part.text)
+    if part.block.kind == "reasoning":
+        print({"begin": "(Reasoning: ", "delta": text, "end": ")\n\n"}[part.stage], end="", file=sys.stderr, flush=True)
+    else:
+        print(text, end="", flush=True)
