@@ -191,9 +191,9 @@ def files_of(result):
     return sorted(path.name for path in Path(result.path).iterdir())
 
 
-def test_a_revision_downloads_with_progress_and_then_starts_without_the_hub(hub):
+def test_a_revision_downloads_with_no_bar_in_the_log_and_then_starts_without_the_hub(hub):
     with serving(MODEL, "--revision", "v2", **hub.variables) as server:
-        assert f"Downloading {MODEL}" in server.log and "100%" in server.log
+        assert f"Downloading {MODEL}" in server.log and "%|" not in server.log
     assert not any(path.endswith(".bin") for path in hub.asked)
     assert name_of(hub.locate()) == COMMITS["main"]
     hub.asked.clear()

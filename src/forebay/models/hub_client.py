@@ -88,8 +88,10 @@ def cached_snapshot(repository: str, revision: str | None) -> Path | None:
 def download_file(repository: str, name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
+    from forebay.models.hub_progress import download_bar
+
     with _bounded_and_quiet():
-        return Path(hf_hub_download(repository, name, revision=revision))
+        return Path(hf_hub_download(repository, name, revision=revision, tqdm_class=download_bar()))
 
 
 @contextmanager
@@ -115,12 +117,16 @@ def download_snapshot(repository: str, commit: str, patterns: Iterable[str]) -> 
     """Downloads the files that match, and leaves the repository's listing in the cache."""
     from huggingface_hub import snapshot_download
 
+    from forebay.models.hub_progress import download_bar
+
     def attempt() -> Path:
-        folder = Path(snapshot_download(repository, revision=commit, allow_patterns=list(patterns)))
+        folder = snapshot_download(
+            repository, revision=commit, allow_patterns=list(patterns), tqdm_class=download_bar()
+        )
         # Newer versions return whatever is there so far, and no error, when they cannot list the files.
         if cached_listing(repository, commit) is None:
             raise _ListingLost("it stopped answering before it had listed the files")
-        return folder
+        return Path(folder)
 
     if cached_listing(repository, commit) is None:
         list_files(repository, commit)  # Unlike `snapshot_download`, this raises the cause of a failure.

@@ -89,6 +89,9 @@ class _LoggingStream(io.TextIOWrapper):
         self._log = log.getChild(name)
         self._unfinished = ""
 
+    def isatty(self) -> bool:
+        return False
+
     def write(self, text: str) -> int:
         *lines, self._unfinished = (self._unfinished + text).split("\n")
         if len(self._unfinished) > MAX_LINE_LENGTH:

@@ -23,6 +23,7 @@ from forebay.memory.heap import reusing_blocks
 from forebay.models.layers import Linear, Weight
 from forebay.models.weights.checkpoint import WeightSource, held_bytes
 from forebay.models.weights.formats import BFLOAT16, BLOCK, FLOAT32, FLOATS, INT8, INT16, Blocks
+from forebay.runtime.progress import progress
 
 
 class OperandChoice:
@@ -186,7 +187,8 @@ class CpuWeights:
     def fill(self, threads: ThreadPool) -> None:
         """Read one tensor after another. Each thread takes some of its experts, or else a share of its rows."""
         count = min(threads.size, packing.MAX_THREADS)
-        with reusing_blocks(), ThreadPoolExecutor(count, "loading") as workers:
+        bar = progress("Packing weights", total=sum(fill.out.nbytes for fill in self._fills))
+        with bar, reusing_blocks(), ThreadPoolExecutor(count, "loading") as workers:
             for fill in self._in_order():
                 if fill.columns:
                     fill.out[:] = np.asarray(self._checkpoint.read(fill.tensor)[:], np.float32)[:, fill.columns]
@@ -197,6 +199,7 @@ class CpuWeights:
                     list(workers.map(partial(self._pack, fill, fill.operand, threads), fill.by_expert()))
                 else:
                     self._pack(fill, fill.operand, threads, (fill.tensor, fill.out), workers, count)
+                bar.update(fill.out.nbytes)
         self._fills.clear()
 
     def _pack(

@@ -14,6 +14,7 @@ from forebay.backends.torch.weight_layout import WeightLayout
 from forebay.models.experts import Experts
 from forebay.models.layers import Alibi, Linear, LocalMask, Norm, PositionBias, RelativeBias, Rotary, Weight
 from forebay.models.model import Model, find_all
+from forebay.runtime.progress import progress
 
 
 class LinearPart(NamedTuple):
@@ -26,7 +27,8 @@ class LinearPart(NamedTuple):
 
 class TorchWeights:
     def __init__(self, model: Model, layout: WeightLayout, reader: WeightReader, dtype: torch.dtype) -> None:
-        self.linears = {layer: _parts(layer, layout, reader, dtype) for layer in layout.matrices}
+        layers = progress("Loading weights", layout.matrices)
+        self.linears = {layer: _parts(layer, layout, reader, dtype) for layer in layers}
         self.routers = {layer: _router(layer, reader) for layer in find_all(model, Experts)}
         self.norms = {layer: _norm(layer, reader) for layer in find_all(model, Norm)}
         self.head_tensors = {each: reader.plain((each,)).cpu().numpy() for each in model.head_tensors}
