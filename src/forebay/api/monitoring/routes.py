@@ -13,6 +13,7 @@ from forebay.api.openai.protocol import OPENAI
 from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.http.responses import json_response
 from forebay.api.transport.http.router import HttpRoute
+from forebay.api.transport.refusals import REFUSALS
 from forebay.api.transport.routes import Json, Operation, Probe, Route
 from forebay.runtime.errors import EngineFailure
 from forebay.serving.registry import ModelRegistry
@@ -23,6 +24,7 @@ class Monitoring:
         self._registry = registry
         self._repository_status = repository_status
         self._document: bytes | None = None
+        registry.collectors.append(REFUSALS.collect)
 
     async def live(self, request: Request, send: Send) -> Response:
         return Response()

@@ -9,8 +9,12 @@ from msgspec import Struct
 from prometheus_client import Metric
 
 from forebay.api import VERSION
+from forebay.api.transport.refusals import REFUSALS
+from forebay.serving.listing import ListedModel, State
 from forebay.serving.registry import ModelRegistry
 from forebay.serving.service import ModelService
+
+ROOM_FOR_MODELS = "repository", "models", "measuring"
 
 
 class AccountStatus(Struct):
@@ -28,13 +32,23 @@ class Memory(Struct):
     parts: dict[str, int]
 
 
-class Language(Struct):
-    """A language model. A histogram is pairs of a bound in seconds and the count up to it. The last has no bound."""
+class Listed(Struct):
+    """A model that requests can name, whether or not it is loaded. It is `down` while its engine is being replaced."""
 
     name: str
-    task: Literal["chat", "completion", "embedding"]
+    aliases: tuple[str, ...]
     adapters: list[str]
-    fault: str | None
+    task: str | None
+    state: State | Literal["down"]
+    error: str | None
+    used_bytes: int
+
+
+class Language(Struct):
+    """A loaded model's counts. A histogram is pairs of a bound in seconds (none in the last) and the count up to it."""
+
+    name: str
+    task: str
     running: int
     waiting: int
     kv_usage: float
@@ -89,6 +103,8 @@ class Status(Struct):
     clock: float
     stopping: bool
     fault: str | None
+    refused: int
+    models: list[Listed]
     memory: list[Memory]
     accounts: list[AccountStatus]
     languages: list[Language]
@@ -103,7 +119,9 @@ def read_status(registry: ModelRegistry, repository: RepositoryStatus | None) ->
         clock=time.monotonic(),
         stopping=registry.stopping,
         fault=registry.fault(),
-        memory=_memory(registry, samples[registry.default] if registry.default else None, repository),
+        refused=_Samples(REFUSALS.collect()).count("forebay:requests_refused_total"),
+        models=[_listed(model) for model in registry.models],
+        memory=_memory(registry, samples, repository),
         accounts=[AccountStatus(name, each.used, each.limit, each.waiting) for name, each in accounts.items()],
         languages=[_language(service, own_samples) for service, own_samples in samples.items()],
         repository=repository,
@@ -111,20 +129,20 @@ def read_status(registry: ModelRegistry, repository: RepositoryStatus | None) ->
 
 
 class _Samples:
-    """One model's samples, by name and then by account or bucket."""
+    """One model's samples, by name and then by bucket."""
 
     def __init__(self, families: Iterable[Metric]) -> None:
         self._values: defaultdict[str, dict[str, float]] = defaultdict(dict)
         for family in families:
             for sample in family.samples:
-                key = sample.labels.get("account") or sample.labels.get("le", "")
+                key = sample.labels.get("le", "")
                 self._values[sample.name][key] = sample.value
 
     def value(self, name: str) -> float:
         return self._values[name][""]
 
-    def count(self, name: str, account: str = "") -> int:
-        return int(self._values[name][account])
+    def count(self, name: str) -> int:
+        return int(self.value(name))
 
     def histogram(self, name: str) -> list[tuple[float | None, int]]:
         return [(None if le == "+Inf" else float(le), int(n)) for le, n in self._values[f"{name}_bucket"].items()]
@@ -133,9 +151,7 @@ class _Samples:
 def _language(service: ModelService, samples: _Samples) -> Language:
     return Language(
         name=service.name,
-        task="embedding" if service.limits.pooling else "chat" if service.prompts.templates.default else "completion",
-        adapters=list(service.loras.named) if service.loras else [],
-        fault=service.engine.fault(),
+        task=service.task,
         running=samples.count("vllm:num_requests_running"),
         waiting=samples.count("vllm:num_requests_waiting"),
         kv_usage=samples.value("vllm:kv_cache_usage_perc"),
@@ -148,21 +164,41 @@ def _language(service: ModelService, samples: _Samples) -> Language:
     )
 
 
-def _memory(registry: ModelRegistry, samples: _Samples | None, repository: RepositoryStatus | None) -> list[Memory]:
-    """The repository's part of the plan counts only as far as it is used."""
-    parts = {name: size for name, size in registry.plan.fixed.items() if name != "repository"}
+def _listed(model: ListedModel) -> Listed:
+    fault = model.service.engine.fault() if model.service and model.state == "ready" else None
+    return Listed(
+        name=model.name,
+        aliases=model.spec.aliases,
+        adapters=model.adapters,
+        task=model.task,
+        state="down" if fault else model.state,
+        error=fault or model.error,
+        used_bytes=model.used_bytes,
+    )
+
+
+def _memory(
+    registry: ModelRegistry, samples: dict[ModelService, _Samples], repository: RepositoryStatus | None
+) -> list[Memory]:
+    """Return each GPU budget, and then the server's. Room that is set aside for models counts as far as it is used."""
+    parts = {name: size for name, size in registry.plan.fixed.items() if name not in ROOM_FOR_MODELS}
     parts["requests"] = sum(account.used for account in registry.ledger.accounts.values())
     if repository:
         parts |= {"models": repository.model_bytes, "tensors": repository.tensor_bytes}
-    if not (registry.default and samples):
-        return [Memory("Memory", registry.plan.budget, parts)]
+    if registry.default:
+        parts |= _kv_parts(registry.default, samples[registry.default], registry.default.plan.page_bytes)
+    elif registry.listed:
+        parts["loaded"] = sum(model.used_bytes for model in registry.listed)
+    on_gpus = [
+        Memory(f"GPU memory of {service.name}", gpu.budget, gpu.fixed | _kv_parts(service, own_samples, gpu.page))
+        for service, own_samples in samples.items()
+        if (gpu := service.plan.gpu)
+    ]
+    return [*on_gpus, Memory("Memory", registry.plan.budget, parts)]
 
-    plan = registry.default.plan
-    pages = samples.count("forebay:memory_used_bytes", "kv") // plan.page_bytes
-    held = min(pages, round(samples.value("vllm:kv_cache_usage_perc") * plan.pages_with(registry.ledger.loan)))
 
-    def kv(page: int) -> dict[str, int]:
-        return {"kv": held * page, "cache": (pages - held) * page}
-
-    on_gpu = [Memory("GPU memory", plan.gpu.budget, plan.gpu.fixed | kv(plan.gpu.page))] if plan.gpu else []
-    return [*on_gpu, Memory("Memory", plan.budget, parts | kv(plan.page_bytes))]
+def _kv_parts(service: ModelService, samples: _Samples, page_bytes: int) -> dict[str, int]:
+    pages = service.engine.pages_touched
+    pool = service.plan.pages_with(service.ledger.loan)
+    held = min(pages, round(samples.value("vllm:kv_cache_usage_perc") * pool))
+    return {"kv": held * page_bytes, "cache": (pages - held) * page_bytes}

@@ -7,7 +7,8 @@ import { SILENCE, SPAN, subjects } from "./history.js";
 const line = (field, label, colour) => ({ field, label, colour });
 const chart = (title, write, least, ...lines) => ({ title, write, least, lines });
 const FIRST = (label) => [line("median", label, "violet"), line("slow", "p95", "rose")];
-const QUEUE = chart("Queue", number, 4, line("waiting", "waiting", "amber"), line("running", "running", "teal"));
+const REFUSED = line("refused", "refused/s, any model", "rose");
+const QUEUE = chart("Queue", number, 4, line("waiting", "waiting", "amber"), line("running", "running", "teal"), REFUSED);
 const CHARTS = {
   language: [
     chart("Throughput", number, 10, line("generated", "tokens/s", "teal"), line("prompt", "prompt tokens/s")),
@@ -103,8 +104,12 @@ export function showActivity() {
 }
 
 export function chartModel(key) {
-  byId("subject").value = key;
+  if (subjects.has(key)) byId("subject").value = key;
   showActivity();
+}
+
+export function goToCharts(key) {
+  chartModel(key);
   byId("activity").scrollIntoView({ block: "nearest" });
 }
 

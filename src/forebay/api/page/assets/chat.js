@@ -1,18 +1,42 @@
 // The playground: a streamed chat, or for a model with no chat template, a completion of each message.
 
+import { chartModel } from "./activity.js";
 import { call, events } from "./api.js";
-import { byId, duration, html, number, offer } from "./dom.js";
+import { byId, duration, html, number, offer, showChoice } from "./dom.js";
+import { generates, keyOf } from "./history.js";
 
 const [turns, message, speaker] = ["turns", "message", "speaker"].map(byId);
 let tasks = new Map();
 let conversation = [];
 let underWay = null;
 
-export function showPlayground({ languages }) {
-  const able = languages.filter((model) => model.task !== "embedding");
-  tasks = new Map(able.flatMap(({ name, adapters, task }) => [name, ...adapters].map((each) => [each, task])));
+/** A model's task is unknown until it has been loaded once, and until then it is taken for a chat model. */
+export const mayTalk = ({ task }) => task === null || generates(task);
+
+export function showPlayground({ models }) {
+  const able = models.filter(mayTalk).toSorted((a, b) => (a.task === null) - (b.task === null));
+  tasks = new Map(able.flatMap(({ name, adapters, task }) => [name, ...adapters].map((each) => [each, task ?? "chat"])));
   byId("playground").hidden = !tasks.size;
   offer(speaker, [...tasks].map(([name, task]) => [name, task === "chat" ? name : `${name} (completes text)`]));
+}
+
+function showSpeaker() {
+  showChoice(speaker);
+  chartModel(keyOf(speaker.value));
+}
+
+export function chatWith(name) {
+  speaker.value = name;
+  showSpeaker();
+  message.focus({ preventScroll: true });
+  byId("playground").scrollIntoView({ block: "nearest" });
+}
+
+/** Send and Stop are two buttons that never move, so that the second click of a double click does nothing. */
+function setUnderWay(controller) {
+  underWay = controller;
+  byId("send").ariaDisabled = Boolean(controller);
+  byId("stop").ariaDisabled = !controller;
 }
 
 function request(question) {
@@ -56,6 +80,7 @@ async function stream([path, body], signal, { thought, answer }) {
     last > first && `${number((1000 * (count - 1)) / (last - first))}/s`,
     `first in ${duration((first - began) / 1000)}`,
     finish === "length" && "cut off at the limit",
+    tasks.size > 1 && body.model,
   ].filter(Boolean).join(" · ");
 }
 
@@ -65,8 +90,7 @@ async function ask(content) {
   const turn = html("div", { class: "turn assistant", "aria-busy": true }, html("p", { class: "thought" }, reply.thought), html("p", { class: "answer" }, reply.answer), note);
   turns.append(html("p", { class: "turn user" }, content), turn);
   turns.scrollTop = turns.scrollHeight;
-  underWay = new AbortController();
-  byId("send").textContent = "Stop";
+  setUnderWay(new AbortController());
   let outcome = "Stopped";
   try {
     outcome = await stream(request(question), underWay.signal, reply);
@@ -81,15 +105,13 @@ async function ask(content) {
   follow();
   note.append(outcome);
   turn.removeAttribute("aria-busy");
-  byId("send").textContent = "Send";
-  underWay = null;
+  setUnderWay(null);
 }
 
 byId("compose").onsubmit = (event) => {
   event.preventDefault();
-  if (underWay) return underWay.abort();
   const content = message.value;
-  if (!content.trim()) return;
+  if (underWay || !content.trim()) return;
   message.value = "";
   ask(content);
 };
@@ -100,6 +122,8 @@ message.onkeydown = (event) => {
   event.preventDefault();
   if (!underWay) byId("compose").requestSubmit();
 };
+speaker.onchange = showSpeaker;
+byId("stop").onclick = () => underWay?.abort();
 byId("clear").onclick = () => {
   underWay?.abort();
   conversation = [];

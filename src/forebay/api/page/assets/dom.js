@@ -38,6 +38,12 @@ export function offer(select, choices) {
   const chosen = select.value;
   patch(select, choices.map(([value, label]) => html("option", { value }, label)));
   select.value = choices.some(([value]) => value === chosen) ? chosen : choices[0]?.[0];
+  showChoice(select);
+}
+
+/** A select cannot wrap a long name. So it is transparent, and lies over a copy of its label that can. */
+export function showChoice(select) {
+  patch(select.previousElementSibling, [new Text(select.selectedOptions[0]?.text ?? "")]);
 }
 
 const known = (write) => (value) => (Number.isFinite(value) ? write(value) : "–");

@@ -10,6 +10,7 @@ const MEAN = 10;
 /** Maps each model's key to its `label`, `kind`, last `readings`, and `points`. */
 export const subjects = new Map();
 export const keyOf = (name, version) => JSON.stringify([name, version]);
+export const generates = (task) => task === "chat" || task === "completion";
 
 /** A quantile of what a histogram counted between two readings, interpolated within its bucket. */
 export function quantile(share, before, after) {
@@ -26,7 +27,7 @@ function derive(kind, readings) {
   const rate = (name) => (now[name] - lately[name]) / (now.clock - lately.clock);
   const mean = (sum, count) => (now[sum] - first[sum]) / (now[count] - first[count]);
   const within = (share, name) => quantile(share, first[name], now[name]);
-  const queue = { running: now.running, waiting: now.waiting };
+  const queue = { running: now.running, waiting: now.waiting, refused: rate("refused") };
   if (kind === "served") {
     const times = { whole: mean("seconds", "answered"), queued: mean("queue_seconds", "answered") };
     return { ...queue, ...times, answered: rate("answered"), failed: rate("failed"), batch: mean("rows", "executions") };
@@ -43,11 +44,11 @@ function derive(kind, readings) {
   };
 }
 
-export function record({ clock, languages, repository }) {
+export function record({ clock, refused, languages, repository }) {
   const time = performance.now() / 1000;
   const served = (repository?.models ?? []).toSorted((a, b) => b.steps.length - a.steps.length); // Pipelines come first.
   const present = [
-    ...languages.map((model) => [model, model.task === "embedding" ? "encoder" : "language", model.name]),
+    ...languages.map((model) => [model, generates(model.task) ? "language" : "encoder", model.name]),
     ...served.map((model) => [model, "served", `${model.name} v${model.version}`]),
   ];
   const known = new Map(subjects);
@@ -58,7 +59,7 @@ export function record({ clock, languages, repository }) {
     const last = readings.at(-1);
     const restarted = ["prompt_tokens", "generated_tokens", "answered", "failed"].some((name) => model[name] < last?.[name]);
     const unbroken = last && !restarted && clock > last.clock && clock - last.clock < SILENCE;
-    const kept = [...(unbroken ? readings.slice(1 - MEAN) : []), { ...model, clock }];
+    const kept = [...(unbroken ? readings.slice(1 - MEAN) : []), { ...model, clock, refused }];
     const recent = points.filter((point) => time - point.time <= SPAN);
     subjects.set(key, { label, kind, readings: kept, points: [...recent, { time, ...derive(kind, kept) }] });
   }

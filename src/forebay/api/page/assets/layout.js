@@ -1,11 +1,11 @@
 // Where a pipeline's nodes and edges go: in layers, left to right if there is room, and otherwise top to bottom.
 
-const NODE = { least: 128, most: 184, height: 74 };
+const NODE = { least: 128, most: 184 };
 /** The gap between layers, the gap between a layer's members, and the room that an edge takes to pass through a layer. */
 const [STRIDE, GAP, LANE] = [32, 12, 8];
 
 /** `sources` lists, for each node, the earlier ones that feed it. Returns a box for each, and paths between them. */
-export function layOut(sources, room) {
+export function layOut(sources, room, height) {
   const [layers, slots, edges] = [[], [], []];
   const add = (depth, isNode, after) => {
     const slot = { depth, isNode, after };
@@ -29,7 +29,7 @@ export function layOut(sources, room) {
   const across = share >= NODE.least;
   const widest = Math.max(...layers.map((layer) => layer.length));
   const width = within(across ? share : (room + GAP) / widest - GAP);
-  const [length, breadth] = across ? [width, NODE.height] : [NODE.height, width];
+  const [length, breadth] = across ? [width, height] : [height, width];
   const stride = across ? Math.min(3 * STRIDE, (room - layers.length * width) / (layers.length - 1)) : STRIDE;
   const size = (slot) => (slot.isNode ? breadth : LANE);
   const extent = (layer) => layer.reduce((sum, slot) => sum + size(slot) + GAP, -GAP);
@@ -57,7 +57,7 @@ export function layOut(sources, room) {
   const head = ({ start, middle }) => `M${turn(start, middle)}L${turn(start - 7, middle - 4)} ${turn(start - 7, middle + 4)}Z`;
   return {
     size: turn(layers.length * (length + stride) - stride, broadest),
-    boxes: slots.map(({ start, middle }) => [...turn(start, middle - breadth / 2), width, NODE.height]),
+    boxes: slots.map(({ start, middle }) => [...turn(start, middle - breadth / 2), width, height]),
     edges: edges.map(({ to, route }) => ({ to, path: path(route), head: head(route.at(-1)) })),
   };
 }

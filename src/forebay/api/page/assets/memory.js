@@ -2,31 +2,33 @@
 
 import { byId, bytes, html, patch, percent } from "./dom.js";
 
-/** The parts, in the bar's order. Those that never change come first. */
+/** Each part's label, colour and meaning, in the bar's order. Those that never change come first. */
 const PARTS = {
-  margin: ["Margin", "mist"],
-  runtime: ["Runtime", "slate"],
-  grpc: ["gRPC", "sand"],
-  weights: ["Weights", "blue"],
-  workspace: ["Workspace", "sky"],
-  disk: ["Disk cache's buffers", "sand"],
-  models: ["Repository models", "violet"],
-  tensors: ["Tensors", "rose"],
-  requests: ["Requests", "amber"],
-  kv: ["KV in use", "teal"],
-  cache: ["KV cached", "green"],
+  margin: ["Margin", "mist", "Kept free for what cannot be measured exactly"],
+  runtime: ["Runtime", "slate", "Python, its libraries and the tokenizer"],
+  grpc: ["gRPC", "sand", "The gRPC library and its connections"],
+  weights: ["Weights", "blue", "The model's weights"],
+  workspace: ["Workspace", "sky", "The activations of one step"],
+  disk: ["Disk cache's buffers", "sand", "KV pages on their way to or from the disk"],
+  loaded: ["Loaded models", "blue", "The weights, processes, KV cache and requests of the models listed above"],
+  models: ["Repository models", "violet", "The repository's loaded models"],
+  tensors: ["Repository inputs and outputs", "rose", "The tensors of requests that the repository's models are working on"],
+  requests: ["Requests", "amber", "Connections, request bodies, prompts and answers"],
+  kv: ["KV in use", "teal", "The KV cache of running requests"],
+  cache: ["KV cached", "green", "The KV cache of finished requests, which a prompt with the same start reuses"],
 };
 
 function budget({ name, budget, parts }) {
   const others = Object.keys(parts).filter((part) => !(part in PARTS));
   const shown = [...others, ...Object.keys(PARTS).filter((part) => part in parts)].map((part) => {
-    const [label, colour] = PARTS[part] ?? [part[0].toUpperCase() + part.slice(1), "sand"];
-    return { label, colour, size: parts[part] };
+    const [label, colour, meaning] = PARTS[part] ?? [part[0].toUpperCase() + part.slice(1), "sand"];
+    return { label, colour, meaning, size: parts[part] };
   });
   const used = shown.reduce((sum, { size }) => sum + size, 0);
   const segment = ({ label, colour, size }) =>
     html("i", { class: colour, title: `${label}: ${bytes(size)}`, style: { width: `${(100 * size) / budget}%` } });
-  const entry = ({ label, colour, size }) => html("li", {}, html("i", { class: `dot ${colour}` }), label, " ", html("b", {}, bytes(size)));
+  const entry = ({ label, colour, meaning, size }) =>
+    html("li", { title: meaning }, html("i", { class: `dot ${colour}` }), label, " ", html("b", {}, bytes(size)));
   return html(
     "div",
     { class: "budget" },

@@ -3,9 +3,10 @@
 import { showActivity } from "./activity.js";
 import { call, hasKey, keepKey } from "./api.js";
 import { showPlayground } from "./chat.js";
-import { byId, patch } from "./dom.js";
+import { byId, number, patch } from "./dom.js";
 import { record } from "./history.js";
 import { showMemory } from "./memory.js";
+import { showModels } from "./models.js";
 import { showRepository } from "./repository.js";
 
 const PERIOD = 1000;
@@ -20,16 +21,23 @@ function showState(state, label, notice = "") {
   byId("notice").hidden = !notice;
 }
 
+function showRefusals(count) {
+  byId("refusals").hidden = !count;
+  patch(byId("refusals"), [new Text(`${number(count)} request${count === 1 ? "" : "s"} refused (429)`)]);
+}
+
 function show(status) {
-  const ailing = status.languages.find((model) => model.fault);
+  const ailing = status.models.find((model) => model.state === "down");
   if (status.stopping) showState("ailing", "Stopping", "The server is letting its last requests finish.");
   else if (status.fault) showState("ailing", "Engine down", status.fault);
-  else if (ailing) showState("ailing", "Engine down", `${ailing.name}: ${ailing.fault}`);
+  else if (ailing) showState("ailing", "Engine down", `${ailing.name}: ${ailing.error}`);
   else showState("serving", "Serving");
   byId("links").hidden = hasKey(); // A link cannot carry the key.
   byId("version").textContent = status.version;
   main.hidden = false;
   record(status);
+  showRefusals(status.refused);
+  showModels(status);
   showPlayground(status);
   showMemory(status);
   showActivity();
@@ -56,7 +64,7 @@ async function fetchStatus() {
   } catch (error) {
     if (error.status === 401) return askForKey().then(fetchStatus);
     const cause = error.status ? error.message : "The server does not answer.";
-    showState("gone", "Unreachable", `${cause} The page keeps trying.`);
+    showState("gone", error.status === 429 ? "Overloaded" : "Unreachable", `${cause} The page keeps trying.`);
     return null;
   }
 }

@@ -1,6 +1,6 @@
 // A repository: each ensemble as a graph, with where its requests wait, and a table of all the models.
 
-import { chartModel } from "./activity.js";
+import { goToCharts } from "./activity.js";
 import { byId, duration, html, number, patch, svg } from "./dom.js";
 import { keyOf, subjects } from "./history.js";
 import { layOut } from "./layout.js";
@@ -30,7 +30,7 @@ const waits = ({ waiting = 0, held, inside = 0 }) => waiting + held + inside;
 
 function node(station, [left, top, width, height], worst) {
   const { name, version, title, kind, note, waiting, held, inside, queued, place } = station;
-  const style = pixels({ left, top, width, height });
+  const style = pixels({ left, top, width, minHeight: height });
   const head = [html("b", {}, title), html("span", {}, note, html("small", {}, KINDS[kind]))];
   if (!place) return html("div", { class: "node end", style }, head);
   const lines = [waiting > 0 && `${waiting} queued`, held > 0 && `${held} held`, inside > 0 && `${inside} inside`].filter(Boolean);
@@ -47,10 +47,10 @@ function node(station, [left, top, width, height], worst) {
   );
 }
 
-function pipeline(ensemble, room) {
+function pipeline(ensemble, room, nodeHeight) {
   const all = stations(ensemble);
   const worst = all.filter(waits).sort((a, b) => waits(b) - waits(a))[0];
-  const { size: [width, height], boxes, edges } = layOut(all.map((station) => station.sources), room);
+  const { size: [width, height], boxes, edges } = layOut(all.map((station) => station.sources), room, nodeHeight);
   const edge = ({ to, path, head }) =>
     svg("g", { class: all[to].running ? "flowing" : "" }, svg("path", { class: "edge", d: path }), svg("path", { class: "head", d: head }));
   const verdict = worst ? `Most requests wait ${worst.place}` : all[0].running ? "Nothing waits" : "Idle";
@@ -87,19 +87,35 @@ function table({ models, unavailable }) {
   return [html("thead", {}, html("tr", {}, titles)), html("tbody", {}, rows)];
 }
 
+const MIN_NODE_HEIGHT = 74;
+let nodeHeights = [];
 let shown = null;
+
+/** A graph's nodes are as high as the highest has been at this width, so a long name fits and nothing jumps as figures change. */
+function showGraphs(ensembles) {
+  const graphs = byId("graphs");
+  const draw = () => patch(graphs, ensembles.map((each, place) => pipeline(each, graphs.clientWidth, nodeHeights[place] ?? MIN_NODE_HEIGHT)));
+  draw();
+  const measured = [...graphs.children].map((graph) => Math.max(...[...graph.querySelectorAll(".node")].map((node) => node.offsetHeight)));
+  if (measured.every((height, place) => height === nodeHeights[place])) return;
+  nodeHeights = measured;
+  draw();
+}
 
 export function showRepository(repository) {
   shown = repository;
   const ensembles = repository?.models.filter((model) => model.steps.length) ?? [];
   byId("repository").hidden = !repository;
   byId("pipelines").hidden = !ensembles.length;
-  patch(byId("graphs"), ensembles.map((ensemble) => pipeline(ensemble, byId("graphs").clientWidth)));
+  showGraphs(ensembles);
   if (repository) patch(byId("models"), table(repository));
 }
 
-addEventListener("resize", () => showRepository(shown));
+addEventListener("resize", () => {
+  nodeHeights = [];
+  showRepository(shown);
+});
 byId("graphs").onclick = byId("models").onclick = ({ target }) => {
   const key = target.closest("[data-key]")?.dataset.key;
-  if (key) chartModel(key);
+  if (key) goToCharts(key);
 };

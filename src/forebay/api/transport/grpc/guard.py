@@ -13,6 +13,7 @@ import grpc
 from forebay.api.transport.access import AccessLevel, AccessPolicy
 from forebay.api.transport.grpc.calls import GrpcRoute
 from forebay.api.transport.grpc.hang_up import split_peer
+from forebay.api.transport.refusals import count_if_refusal
 from forebay.api.transport.request_tracker import ID_HEADER, RequestTracker
 from forebay.runtime.errors import UNEXPECTED, Code, ForebayError
 from forebay.runtime.spans import Tracer, annotate, record_error, serving
@@ -88,6 +89,7 @@ class GrpcGuard:
             return await serve(context)
         except ForebayError as error:
             record_error(error.code, str(error))
+            count_if_refusal(error.code)
             cut_short = error.code is Code.ENGINE_FAILURE and self.tracker.stopping
             context.set_code(STATUSES[Code.UNAVAILABLE if cut_short else error.code])
             context.set_details(route.protocol.error_body(error))

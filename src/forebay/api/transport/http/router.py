@@ -15,6 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.http.responses import json_response
+from forebay.api.transport.refusals import count_if_refusal
 from forebay.api.transport.routes import HttpProtocol, Route
 from forebay.runtime.errors import UNEXPECTED, Code, ForebayError, InvalidRequest
 from forebay.runtime.spans import record_error
@@ -57,6 +58,7 @@ ERROR_HEADERS = {
 
 def error_response(protocol: HttpProtocol, error: ForebayError) -> Response:
     record_error(error.code, str(error))
+    count_if_refusal(error.code)
     return json_response(protocol.error_body(error), STATUSES[error.code], ERROR_HEADERS.get(error.code))
 
 
