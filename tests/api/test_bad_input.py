@@ -58,7 +58,7 @@ TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties
 BAD_FUNCTIONS = [{}, {"name": "a b"}, {"name": "f", "strict": 1}, {"name": "f", "parameters": {"type": "string"}}]
 BAD_TOOLS = [{"type": "custom"}, {"name": "f"}, *({"function": function} for function in BAD_FUNCTIONS)]
 BAD_CHOICES = ["any", {"type": "allowed_tools"}, {"type": "function", "function": {"name": "g"}}]
-STATEFUL = {"previous_response_id": "a", "conversation": "a", "store": True, "background": True, "prompt": {"id": "a"}}
+STATEFUL = {"conversation": "a", "background": True, "prompt": {"id": "a"}}
 STATEFUL |= {"truncation": "auto", "include": ["message.output_text.logprobs"], "top_logprobs": 1, "n": 2}
 MISTAKES = [
     *(
@@ -75,15 +75,18 @@ MISTAKES = [
     (CHAT, {"tools": [TOOL], "messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0]"),
     (COMPLETE, {"tools": [TOOL]}, "tools"),
     *((RESPOND, {name: value}, name) for name, value in STATEFUL.items()),
-    (RESPOND, {"tools": [{"type": "web_search"}]}, "tools[0]"),
+    (RESPOND, {"tools": [{"type": "fuction", "name": "a"}]}, "tools[0]"),
+    (RESPOND, {"tools": [{"type": "web_search"}, {"type": "function", "name": "a b"}]}, "tools[1]"),
+    (RESPOND, {"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]}, "tools[0].tools[0]"),
+    (RESPOND, {"tools": [{"type": "namespace", "name": "a"}]}, "tools[0].tools"),
+    (RESPOND, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
     (RESPOND, {"tool_choice": {"type": "file_search"}}, "tool_choice"),
     (RESPOND, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
-    (RESPOND, {"text": {"verbosity": "low"}}, "text.verbosity"),
-    (RESPOND, {"reasoning": {"summary": "detailed"}}, "reasoning.summary"),
+    (RESPOND, {"text": {"verbosity": "loud"}}, "text.verbosity"),
     (RESPOND, {"max_output_tokens": 0}, "max_output_tokens"),
     (RESPOND, {"input": []}, "input"),
     (RESPOND, {"input": [{"content": "a"}]}, "input[0].role"),
-    (RESPOND, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
+    (RESPOND, {"input": [{"type": "computer_call", "id": "a"}]}, "input[0].type"),
     (RESPOND, {"input": [{"type": "function_call_output", "output": "a"}]}, "input[0].call_id"),
     (RESPOND, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
     *((COMPLETE, {"prompt": prompt}, "prompt") for prompt in (None, 5, {})),
@@ -207,11 +210,15 @@ def test_no_mutation_of_a_valid_body_gets_a_5xx(server):
         {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}]},
         {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "a", "output": "c"},
+        {"type": "custom_tool_call", "call_id": "b", "namespace": "n", "name": "g", "input": "d"},
+        {"type": "custom_tool_call_output", "call_id": "b", "output": [{"type": "input_image"}]},
     ]
+    custom = {"type": "custom", "name": "g", "format": {"type": "grammar", "syntax": "regex", "definition": "d"}}
+    namespace = {"type": "namespace", "name": "n", "description": "e", "tools": [custom]}
     response = {"input": items, "instructions": "d", "text": {"format": {"type": "text"}}, "max_tokens": 2}
     bodies = [
         (CHAT, chat | offer | {"max_tokens": 2, "stream": True, "structured_outputs": {"json": None}}),
-        (RESPOND, response | offer | {"tools": [{"type": "function", **TOOL["function"]}]}),
+        (RESPOND, response | offer | {"tools": [{"type": "function", **TOOL["function"]}, namespace]}),
         (COMPLETE, shared | {"prompt": [[5, 6], [7]], "logprobs": 1, "echo": True}),
         (COMPLETE, shared | {"prompt": ["a", "b"], "logprobs": 1, "echo": True, "stream": True}),
         (CHAT, shared | chat | {"logprobs": True, "top_logprobs": 1}),

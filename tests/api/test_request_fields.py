@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from forebay.api.openai.requests import NO_LIMIT, UNIMPLEMENTED, ChatCompletion, Completion
-from forebay.api.openai.response_types import CreateResponse
+from forebay.api.openai.responses.request import CreateResponse
 from forebay.runtime.errors import InvalidRequest
 from tests.support.server import HELLO
 

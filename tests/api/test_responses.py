@@ -1,17 +1,25 @@
 """/v1/responses, held to the official client's types and to the chat that it amounts to."""
 
 import json
-from itertools import groupby
+import random
+from itertools import groupby, pairwise
 
+import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.server import EOS, HELLO
+from forebay.api.openai.responses.items import ATTACHMENT_NOTE
+from forebay.api.openai.responses.tools import custom_input
+from forebay.api.transport.http.responses import KEEP_ALIVE_SECONDS
+from tests.support.server import CONTEXT, EOS, HELLO, refusal
 from tests.support.tool_templates import function
 
 PICK = function("pick", True, n={"const": 7})
 FLAT = {"type": "function", **PICK["function"]}
+PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: /x/"}}
+FILES = {"type": "namespace", "name": "files", "description": "The project's files.", "tools": [FLAT, PATCH]}
+HOSTED = [{"type": "web_search"}, {"type": "image_generation", "output_format": "png"}]
 EVENT = TypeAdapter(ResponseStreamEvent)
 
 
@@ -19,11 +27,25 @@ def streamed(server, **body):
     """Events, each checked against its type, its name and its number."""
     events = []
     for block in server.http.post("/v1/responses", json=body | {"stream": True}).text.split("\n\n")[:-1]:
-        if not block.startswith(":"):
+        if not block.startswith("event: keepalive"):
             name, data = block.split("\n")
             events.append(event := EVENT.validate_json(data.removeprefix("data: ")))
             assert (name, event.sequence_number) == (f"event: {event.type}", len(events) - 1)
     return events
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def template_gets(server, expression, **body):
+    """Return the value of an expression in the chat template."""
+    body = {
+        "input": "Hello",
+        "chat_template": f"{{{{ raise_exception('<<' ~ ({expression}) | tojson ~ '>>') }}}}",
+    } | body
+    message = refusal(server.http.post("/v1/responses", json=body))["message"]
+    return json.loads(message.partition("<<")[2].rpartition(">>")[0])
 
 
 def stages(events):
@@ -104,3 +126,105 @@ def test_a_failure_midway_is_the_last_event(server):
         "failed",
         "invalid_prompt",
     )
+
+
+def test_the_model_sees_namespaces_and_custom_tools_as_functions_and_no_hosted_tools(narrow):
+    tools = [*HOSTED, FILES]
+    assert template_gets(narrow, "tools | map(attribute='function.name') | list", tools=tools) == [
+        "files__pick",
+        "files__patch",
+    ]
+    pick, patch = template_gets(narrow, "tools | map(attribute='function.description') | list", tools=tools)
+    assert pick.startswith("The project's files.") and patch.endswith("lark grammar:\nstart: /x/")
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "patch"}, HOSTED[0]]}
+    names = template_gets(
+        narrow, "tools | map(attribute='function.name') | list", tools=[FLAT, PATCH], tool_choice=allowed
+    )
+    assert names == ["patch"]
+
+
+def test_hosted_tools_change_nothing(server):
+    body = {"model": server.name, "input": "Hello", "temperature": 0, "max_output_tokens": 4}
+    plain = server.client.responses.create(**body)
+    hosted = server.client.responses.create(**body, tools=HOSTED, include=["web_search_call.action.sources"])
+    assert (hosted.output_text, hosted.usage.input_tokens) == (plain.output_text, plain.usage.input_tokens)
+    assert hosted.tools == []
+
+
+def test_calls_come_back_as_their_tools_kind_with_the_namespace_apart(server):
+    text = '*** Begin "Patch"\n\t+ Zürich \\ 🌊'
+    reply = call("files__pick", n=7) + call("files__patch", input=text) + call("patch", input="a") + "<|im_end|>"
+    body = {"input": "Hello", "tools": [FILES, PATCH, *HOSTED]}
+    with server.replying(reply):
+        events = streamed(server, **body)
+        whole = server.client.responses.create(model=server.name, **body)
+        with server.client.responses.stream(model=server.name, **body) as stream:
+            accumulated = stream.get_final_response()
+    done = [event.item for event in events if event.type == "response.output_item.done"]
+    for pick, patch, bare in (done, events[-1].response.output, whole.output, accumulated.output):
+        assert (pick.type, pick.namespace, pick.name, pick.arguments) == ("function_call", "files", "pick", '{"n": 7}')
+        assert (patch.type, patch.namespace, patch.name, patch.input) == ("custom_tool_call", "files", "patch", text)
+        assert (bare.type, bare.namespace, bare.name, bare.input) == ("custom_tool_call", None, "patch", "a")
+    _, *deltas, input_done, _ = [event for event in events if getattr(event, "output_index", None) == 1]
+    assert {event.type for event in deltas} == {"response.custom_tool_call_input.delta"}
+    assert "".join(event.delta for event in deltas) == input_done.input == text
+
+
+def test_a_custom_tool_can_be_demanded(server):
+    choice = {"type": "custom", "name": "patch"}
+    body = {"input": "Hello", "tools": [FLAT, PATCH], "tool_choice": choice, "max_output_tokens": 40, "temperature": 0}
+    [item] = server.client.responses.create(model=server.name, **body).output
+    assert (item.type, item.name) == ("custom_tool_call", "patch")
+    assert item.input and not item.input.startswith('{"input"')
+
+
+def test_an_agents_history_keeps_each_output_after_its_calls_turn(narrow):
+    items = [
+        {"type": "web_search_call", "id": "a", "status": "completed"},
+        {"role": "assistant", "content": "a", "phase": "commentary"},
+        {"type": "custom_tool_call", "call_id": "c", "namespace": "mcp__files__", "name": "patch", "input": "x"},
+        {"role": "assistant", "content": "b"},
+        {"type": "custom_tool_call_output", "call_id": "c", "output": [{"type": "input_image", "image_url": "data:,"}]},
+    ]
+    assert template_gets(narrow, "messages | map(attribute='content') | list", input=items) == ["a\nb", ATTACHMENT_NOTE]
+    function = template_gets(narrow, "messages[0].tool_calls[0].function", input=items)
+    assert function == {"name": "mcp__files__patch", "arguments": {"input": "x"}}
+
+
+@pytest.mark.parametrize(("verbosity", "system"), [("low", "A.\n\nKeep your answers brief."), ("medium", "A.")])
+def test_verbosity_is_an_instruction(narrow, verbosity, system):
+    assert template_gets(narrow, "messages[0].content", instructions="A.", text={"verbosity": verbosity}) == system
+
+
+def test_a_custom_input_is_the_same_wherever_its_arguments_are_cut():
+    chance = random.Random(0)
+    cases = {'{"patch": "a"}': '{"patch": "a"}', r'{"input": "\d \ud83c': "\\d \ufffd", '{"input":"a", "b": "c"}': "a"}
+    for _ in range(200):
+        text = "".join(chance.choices('au"\\\n\0é🌊', k=chance.randrange(30)))
+        cases[json.dumps({"input": text}, ensure_ascii=chance.random() < 0.5, indent=chance.choice([None, 2]))] = text
+    for arguments, text in cases.items():
+        cuts = [0, *sorted(chance.choices(range(len(arguments)), k=6)), len(arguments)]
+        for parts in ([arguments], arguments, [arguments[start:end] for start, end in pairwise(cuts)]):
+            assert "".join(custom_input(parts)) == text
+
+
+def test_a_silent_stream_gets_events_and_not_only_comments(server):
+    body = {"model": server.name, "input": "Hello", "max_output_tokens": 2, "temperature": 0}
+    expected = server.client.responses.create(**body).output_text
+    with server.stalled(), server.client.responses.stream(**body) as stream:
+        assert [next(stream).type, next(stream).type] == ["response.created", "response.in_progress"]
+        server.skip(2 * KEEP_ALIVE_SECONDS + 1)
+        assert next(stream).type == "keepalive"
+        server.engine.running.set()
+        assert "".join(event.delta for event in stream if event.type == "response.output_text.delta") == expected
+
+
+def test_a_streamed_overflow_is_a_failed_response(server):
+    body = {"input": "a " * CONTEXT, "stream": True}
+    response = server.http.post("/v1/responses", json=body)
+    last = json.loads(response.text.rpartition("data: ")[2])
+    assert (response.status_code, last["type"]) == (200, "response.failed")
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(openai.APIError, match="maximum context length") as caught:
+        list(server.client.responses.create(model=server.name, **body))
+    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "input")

@@ -26,11 +26,13 @@ HTTP_LEVELS = {
     AccessLevel.OPEN: "GET /  GET /page/{name:path}  GET /live  GET /health  GET /v2/health/live  GET /v2/health/ready",
     AccessLevel.READ: """
         GET /v1/models  GET /v1/models/{name:path}  GET /tokenizer_info  GET /metrics  GET /status  GET /openapi.json
+        GET /v1/responses/{response_id}
         GET /v2  GET /v2/models/stats  GET MODEL  GET MODEL/ready  GET MODEL/config  GET MODEL/stats
         GET /v2/models/{name}/limits  GET /v2/resources  GET /v2/resources/{pool}
     """,
     AccessLevel.WORK: """
         POST /v1/chat/completions  POST /v1/completions  POST /v1/responses  POST /v1/embeddings
+        DELETE /v1/responses/{response_id}
         POST /tokenize  POST /detokenize
         POST MODEL/infer  POST MODEL/generate  POST MODEL/generate_stream  POST /v2/repository/index
     """,

@@ -76,6 +76,7 @@ def test_the_routes_are_those_that_later_releases_must_keep(document):
         **dict.fromkeys(["put", "delete"], "/v2/models/{name}/limits /v2/resources/{pool}"),
     }
     expected = {(method, path) for method, paths in kept.items() for path in paths.split()}
+    expected |= {(method, "/v1/responses/{response_id}") for method in ("get", "delete")}
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         expected |= {(method, model + suffix) for suffix, method in models.items()}
     assert {(method, path) for path, methods in document["paths"].items() for method in methods} == expected

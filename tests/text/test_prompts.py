@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from forebay.api.openai.requests import Tokenize
-from forebay.api.openai.response_types import CreateResponse
+from forebay.api.openai.responses.request import CreateResponse
 from forebay.inputs.chat.templates import ChatTemplates
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.library.inputs import read_chats
@@ -72,7 +72,8 @@ def tokenize_chat(messages, template, split):
 
 def response_chat(messages, template, split):
     body = {"input": messages, "chat_template": template, "split_special_tokens": split}
-    return msgspec.convert(body, CreateResponse).as_chat()
+    response = msgspec.convert(body, CreateResponse)
+    return response.as_chat(response.input_items())
 
 
 @pytest.mark.parametrize("read", [python_chat, tokenize_chat, response_chat])

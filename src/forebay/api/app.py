@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 from forebay.api.monitoring import routes as monitoring
 from forebay.api.openai import routes as openai
 from forebay.api.openai.protocol import OPENAI
+from forebay.api.openai.responses.routes import ResponsesApi
 from forebay.api.page import routes as page
 from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.http.json_post import ModelApi
@@ -102,7 +103,9 @@ def route_table(config: ServerConfig) -> RouteTable:
 
     The gateway's spans are named after their routes, so that a trace has only one `llm_request`, which is a replica's.
     """
-    routes: list[AnyRoute] = [replace(route, span_name=None) for route in openai.ROUTES]
+    routes: list[AnyRoute] = [
+        replace(route, span_name=None) for route in (*openai.ROUTES, *ResponsesApi(None).routes())
+    ]
     routes += [*monitoring.ROUTES, *page.ROUTES]
     if not config.repository.model_repository:
         return RouteTable(routes + ABSENT_KSERVE_PROBES)
@@ -116,13 +119,15 @@ def create_router(
     client_timeout: float,
     repository_api: "RepositoryApi | None" = None,
     monitoring_only: bool = False,
+    stores_responses: bool = False,
 ) -> Router:
     monitor = monitoring.Monitoring(registry, repository_api.status if repository_api else None)
     if monitoring_only:
         return Router([*bind(monitoring.HEALTH_ROUTES, monitor), *ABSENT_PAGE, *ABSENT_KSERVE_PROBES])
+    responses = ResponsesApi(registry.ledger if stores_responses else None)
     return Router(
         [
-            *bind(openai.ROUTES, ModelApi(registry, client_timeout)),
+            *bind([*openai.ROUTES, *responses.routes()], ModelApi(registry, client_timeout)),
             *bind(monitoring.ROUTES, monitor),
             *bind(page.ROUTES, page.PageFiles()),
             *(repository_api.routes if repository_api else ABSENT_KSERVE_PROBES),
@@ -143,7 +148,12 @@ class Application:
 
     @classmethod
     async def open(
-        cls, config: ServerConfig, held: AsyncExitStack, grpc: bool = False, monitoring_only: bool = False
+        cls,
+        config: ServerConfig,
+        held: AsyncExitStack,
+        grpc: bool = False,
+        monitoring_only: bool = False,
+        replica: bool = False,
     ) -> Self:
         """Start the models. Closing `held` stops them."""
         sizes = config.sizes
@@ -161,7 +171,9 @@ class Application:
         repository_api = None
         if sizes:
             repository_api = await held.enter_async_context(RepositoryApi(registry, config.repository, config.options))
-        router = create_router(registry, config.options.client_timeout, repository_api, monitoring_only)
+        router = create_router(
+            registry, config.options.client_timeout, repository_api, monitoring_only, stores_responses=not replica
+        )
         logs.expect_requests()
         return cls(registry, repository_api, router, tracer)
 

@@ -30,7 +30,7 @@ class Replica:
         process.apply()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._held = AsyncExitStack()
-        self._app = await Application.open(config, self._held)
+        self._app = await Application.open(config, self._held, replica=True)
         self._asgi = with_spans(self._app.asgi, self._app.routes, self._app.tracer)
         main = self._app.registry.default
         if main:

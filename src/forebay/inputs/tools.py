@@ -65,11 +65,16 @@ def short_id(id: str) -> str:
     return base64.b32encode(hashlib.sha256(id.encode()).digest())[:9].decode()
 
 
-def read_tools(given: list[dict[str, Any]] | None, choice: Choice | None, parallel: bool | None) -> Tools | None:
-    """Validates the `tools`, `tool_choice` and `parallel_tool_calls` fields of an OpenAI chat."""
+def read_tools(
+    given: list[dict[str, Any]] | None, choice: Choice | None, parallel: bool | None, fields: list[str] | None = None
+) -> Tools | None:
+    """Validates the `tools`, `tool_choice` and `parallel_tool_calls` fields of an OpenAI chat.
+
+    An API whose list of tools is not the same as `given` passes `fields`, the name that errors give each tool.
+    """
     functions: dict[str, Function] = {}
     for index, tool in enumerate(given or ()):
-        function = _read_function(tool, f"tools[{index}]")
+        function = _read_function(tool, fields[index] if fields else f"tools[{index}]")
         if functions.setdefault(function.name, function) is not function:
             raise InvalidRequest(f"Two tools are named {function.name}. Rename one.", function.field)
     several = parallel is not False

@@ -64,6 +64,7 @@ HTTP_ACCOUNTS = {
     "connections": Share(4, 36, 512),
     "bodies": Share(1.5, 8, 256, 3 * _JSON_PER_TOKEN),
     "parsing": Share(3, 16, 512, 2 * TEXT_PER_TOKEN * PROTOBUF_EXPANSION),
+    "stored": Share(1, 4, 256, 4 * TEXT_PER_TOKEN),
 }
 MODEL_ACCOUNTS = {
     "tokenizing": Share(3, 16, 512, TEXT_PER_TOKEN * TOKENIZING_EXPANSION),

@@ -10,6 +10,8 @@ class Client(NamedTuple):
     id: int
     cache_scope: bytes
     """Only requests with the same scope share cached prefixes."""
+    key: bytes = b""
+    """The digest of the client's token, which owns what the client stores, from whichever address it calls."""
 
 
 LOCAL = Client(0, b"")

@@ -35,9 +35,15 @@ def error_body(error: ForebayError) -> Json:
             "message": UNEXPECTED if status == 500 else str(error),
             "type": ERROR_TYPES.get(status, "invalid_request_error"),
             "param": error.field,
-            "code": ERROR_CODES.get(error.code),
+            "code": _error_code(error),
         }
     }
+
+
+def _error_code(error: ForebayError) -> str | None:
+    if error.code is Code.NOT_FOUND and error.field:  # The route exists, but not what one of its fields names.
+        return "previous_response_not_found" if error.field == "previous_response_id" else "not_found"
+    return ERROR_CODES.get(error.code)
 
 
 def _no_route(method: str, path: str, allowed_methods: list[str], routes: list[AnyRoute]) -> ForebayError:

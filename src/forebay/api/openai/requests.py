@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from forebay.api.transport.http.bodies import invalid_field
 from forebay.inputs.chat.messages import Message, Turn, as_messages
-from forebay.inputs.tools import Choice, read_tools
+from forebay.inputs.tools import Choice, Tools, read_tools
 from forebay.outputs.grammars import Constraint, Kind
 from forebay.runtime.errors import InvalidRequest
 from forebay.serving.request import Chat, ModelInput, ModelRequest, Quirks
@@ -83,6 +83,18 @@ UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "stop_regex": ("", []),
     "system": ("",),
     "top_a": (0,),
+}
+UNIMPLEMENTED_IN_RESPONSES: dict[str, tuple[object, ...]] = {
+    "conversation": (),
+    "background": (False,),
+    "prompt": (),
+    "context_management": ([],),
+    "truncation": ("disabled",),
+    "top_logprobs": (0,),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "echo": (False,),
+    "n": (1,),
 }
 SYNONYMS = {
     "repeat_penalty": "repetition_penalty",
@@ -217,9 +229,8 @@ class PromptBody(Body, kw_only=True):
                 "split_special_tokens applies only to messages. Leave it out, or send a chat.", "split_special_tokens"
             )
 
-    def tools_and_choice(self) -> tuple[list[dict[str, Any]] | None, Choice | None]:
-        """Return `tools` and `tool_choice` in the form that a chat has them."""
-        return self.tools, self.tool_choice
+    def chat_tools(self) -> Tools | None:
+        return read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def to_chat(self, messages: list[Message]) -> Chat:
         convert(messages, list[Turn], "messages")
@@ -229,7 +240,6 @@ class PromptBody(Body, kw_only=True):
             "enable_thinking": self.wants_thinking(),
         }
         variables = {name: value for name, value in variables.items() if value is not None}
-        tools, choice = self.tools_and_choice()
         return Chat(
             as_messages(messages),
             add_generation_prompt=self.add_generation_prompt is not False,
@@ -237,8 +247,8 @@ class PromptBody(Body, kw_only=True):
             template=self.chat_template,
             variables=variables | (self.chat_template_kwargs or {}),
             add_special_tokens=bool(self.add_special_tokens),
-            tools=read_tools(tools, choice, self.parallel_tool_calls),
-            may_call=choice != "none",
+            tools=self.chat_tools(),
+            may_call=self.tool_choice != "none",
             split_special_tokens=self.split_special_tokens is not False,
         )
 

@@ -13,10 +13,8 @@ from forebay.api.openai.embeddings import Embed, embed
 from forebay.api.openai.logprobs import token_label
 from forebay.api.openai.protocol import OPENAI
 from forebay.api.openai.requests import ChatCompletion, Completion, Detokenize, Load, Tokenize, Unload
-from forebay.api.openai.response_answers import respond
-from forebay.api.openai.response_types import CreateResponse, ResponseResult
 from forebay.api.transport.access import AccessLevel
-from forebay.api.transport.http.json_post import ModelApi, json_post
+from forebay.api.transport.http.json_post import LLM_REQUEST, ModelApi, json_post
 from forebay.api.transport.http.responses import EVENT_STREAM, Items, Text, json_response
 from forebay.api.transport.http.router import HttpRoute
 from forebay.api.transport.routes import Json, Operation, Route
@@ -106,8 +104,6 @@ def _model_card(service: ModelService) -> Json:
     }
 
 
-LLM_REQUEST = "llm_request"
-"""vLLM gives a request's span this name."""
 ROUTES: list[HttpRoute[ModelApi]] = [
     json_post(
         "/v1/chat/completions",
@@ -134,20 +130,6 @@ ROUTES: list[HttpRoute[ModelApi]] = [
             Completion,
             media_types=(EVENT_STREAM,),
             example={"prompt": "Once upon a time"},
-        ),
-        span_name=LLM_REQUEST,
-    ),
-    json_post(
-        "/v1/responses",
-        respond,
-        AccessLevel.WORK,
-        OPENAI,
-        Operation(
-            "Respond, and store nothing",
-            ResponseResult,
-            CreateResponse,
-            media_types=(EVENT_STREAM,),
-            example={"input": "Hello", "max_output_tokens": 8},
         ),
         span_name=LLM_REQUEST,
     ),

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from forebay.api.openai.requests import UNIMPLEMENTED
-from forebay.api.openai.response_types import REFUSED
+from forebay.api.openai.requests import UNIMPLEMENTED, UNIMPLEMENTED_IN_RESPONSES
 from forebay.api.transport.routes import Json
 from forebay.config.validation import limits_of
 from forebay.serving.sampling import Sampling
@@ -167,7 +166,7 @@ def refine_schemas(schemas: dict[str, Json]) -> None:
     for name, schema in schemas.items():
         fields = schema.get("properties", {})
         if UNIMPLEMENTED.keys() <= fields.keys():
-            for refused in (*UNIMPLEMENTED, *(REFUSED if name == "CreateResponse" else ())):
+            for refused in (*UNIMPLEMENTED, *(UNIMPLEMENTED_IN_RESPONSES if name == "CreateResponse" else ())):
                 if fields.get(refused) == {"default": None}:  # A field with a type is this request's own.
                     del fields[refused]
     for name in ("Completion", "ChatCompletion", "CreateResponse"):

@@ -72,7 +72,7 @@ class AccessPolicy:
         token_at_address = hashlib.sha256(token + address.removeprefix("::ffff:").encode()).digest()
         own_scope = token if self._api_keys else token_at_address
         scope = SHARED_SCOPE if self._shares_cache else own_scope
-        return Client(int.from_bytes(token_at_address[:8]), scope)
+        return Client(int.from_bytes(token_at_address[:8]), scope, token)
 
     def check_origin(self, host: str, origin: str | None, fetch_site: str | None) -> None:
         """Refuse the pages of other web sites, by headers that a page cannot forge.

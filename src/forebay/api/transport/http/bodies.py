@@ -52,8 +52,7 @@ class BodyReader:
         """Return the body and its charge, which lasts until `held` closes and has room for rendering its text."""
         with ExitStack() as raw:
             body = await self._receive(request, raw)
-            narrow = body.isascii() and b"\\u" not in body  # One emoji makes every character of a string 4 bytes.
-            text_bytes = len(body) * (JSON_EXPANSION // 2 if narrow else JSON_EXPANSION - 1)
+            text_bytes = text_size(body)
             containers, value_bytes = weigh(body)
             max_charge = self.parsing.largest
             size = min(text_bytes + value_bytes, max_charge)
@@ -110,6 +109,12 @@ def check_length(length: int, max_bytes: int) -> None:
 
 def _too_large(problem: str) -> ForebayError:
     return ForebayError(f"The request body {problem}. Send less at once.", code=Code.BODY_TOO_LARGE)
+
+
+def text_size(source: bytes | bytearray) -> int:
+    """Return the bytes that the text in some JSON takes once it is decoded, with room to render and tokenize it."""
+    narrow = source.isascii() and b"\\u" not in source  # One emoji makes every character of a string 4 bytes.
+    return len(source) * (JSON_EXPANSION // 2 if narrow else JSON_EXPANSION - 1)
 
 
 def weigh(source: bytes | bytearray) -> tuple[int, int]:

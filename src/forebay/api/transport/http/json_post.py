@@ -25,6 +25,9 @@ from forebay.serving.generation import Generation
 from forebay.serving.registry import ModelRegistry
 from forebay.serving.service import ModelService
 
+LLM_REQUEST = "llm_request"
+"""vLLM gives a request's span this name."""
+
 
 class Answer(ABC):
     """Translates a generation into one API's response.
@@ -33,6 +36,10 @@ class Answer(ABC):
     """
 
     generation: Generation
+
+    async def finish(self) -> None:
+        """Wait until `whole` may be called."""
+        await self.generation.finished()
 
     @abstractmethod
     def whole(self) -> Json:
@@ -113,5 +120,5 @@ async def _send_answer(answer: Answer | Json | str, held: ExitStack, send: Send)
             started.result()
         await send_events(send, answer.chunks(started), answer.framing, answer.keep_alive())
     else:
-        await answer.generation.finished()
+        await answer.finish()
         await send_json(send, answer.whole())
