@@ -7,7 +7,8 @@ disk_cache a long prompt after a kill, from --kv-cache-dir
 sizes      prefill and decode against llama.cpp at real sizes, with AVX2 alone, and at four bits
 gpu        the GPU's tests, then the engine against the device's limits and transformers
 quality    what quantizing and rounding cost
-features   what constraints and adapters cost, how schemas end, and embeddings against sentence-transformers
+features   what constraints and adapters cost, and how schemas end
+retrieval  embedding and reranking against sentence-transformers and ONNX Runtime
 fairness   how long a small request takes beside a client that asks for everything
 idle       what the scheduler and the protocol cost
 kills      streams while the engine is killed again and again

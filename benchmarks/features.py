@@ -1,35 +1,29 @@
-"""What JSON constraints and LoRA adapters cost, how random schemas end, and embeddings against their library.
+"""What JSON constraints and LoRA adapters cost, and how random schemas end.
 
 It needs the test extra. The exit status is 1 if a target is missed.
 """
 
 import argparse
-import base64
 import json
-import random
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jsonschema
-import numpy as np
 
 from benchmarks import report, schemas, servers
 from benchmarks.paired import time_ratio
 from benchmarks.report import Target, number
-from benchmarks.texts import EDITS, QUESTIONS
 from benchmarks.workloads import MODEL
 from forebay import LLM, Sampling
-from forebay.bench import client, local
+from forebay.bench import client
 from forebay.bench.client import Endpoint
 from forebay.bench.workloads import WORKLOADS
 
 CHAT = WORKLOADS["chat"]
 SCHEMAS = 200
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 TARGETS = {"q_proj and v_proj": ["q_proj", "v_proj"], "every linear layer": "all-linear"}
 Rows = Iterator[list[str]]
 
@@ -87,37 +81,7 @@ def endings() -> Rows:
         yield [f"{SCHEMAS} schemas: {title}", number(share), *Target("≥", least).cells(share)]
 
 
-def embeddings() -> Rows:
-    from sentence_transformers import SentenceTransformer
-
-    chance = random.Random(0)
-    words = " ".join([*QUESTIONS, *(passage for _, passage in EDITS)]).split()
-    library = SentenceTransformer(ENCODER, device="cpu")
-    with local.serve([*servers.FOREBAY, ENCODER, servers.ON_CPU], None) as server:
-
-        def post(texts: list[str]) -> list[np.ndarray]:
-            with server.endpoint.open("embeddings", {"input": texts, "encoding_format": "base64"}) as response:
-                return [
-                    np.frombuffer(base64.b64decode(each["embedding"]), "f4") for each in json.load(response)["data"]
-                ]
-
-        def ours(texts: list[str], each: int, _: int) -> np.ndarray:
-            with ThreadPoolExecutor(16) as clients:
-                return np.concatenate([*clients.map(post, [texts[i : i + each] for i in range(0, len(texts), each)])])
-
-        for title, count, lengths, each in (
-            ("512 sentences in one request", 512, (5, 25), 512),
-            ("512 sentences, one a request, from 16 clients", 512, (5, 25), 1),
-            ("128 passages in one request", 128, (60, 140), 128),
-        ):
-            texts = [" ".join(chance.choices(words, k=chance.randint(*lengths))) for _ in range(count)]
-            if (cosine := (ours(texts, each, 0) * library.encode(texts)).sum(1).min()) < 0.9999:
-                raise SystemExit(f"{title}: a cosine is {cosine}.")
-            ratio = time_ratio(title, lambda _, texts=texts: library.encode(texts), partial(ours, texts, each))
-            yield [f"Embedding {title}: speed over the library's", *ratio.cells(Target("≥", 1))]
-
-
-CASES = {case.__name__: case for case in (constraints, adapters, endings, embeddings)}
+CASES = {case.__name__: case for case in (constraints, adapters, endings)}
 
 
 def main() -> int:

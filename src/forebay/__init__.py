@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from forebay.library.outputs import Output, Piece, RequestStatus
     from forebay.library.perf_metrics import PerfMetrics, Samples
     from forebay.library.requests import FinishReason, Request, Response, Result
+    from forebay.library.retrieval import Classification, RankedDocument
     from forebay.library.statistics import IterationStats, RequestStage, RequestStats, RequestStatsPerIteration
     from forebay.library.streaming import StreamStatus, TokenStreamer
     from forebay.library.world_config import WorldConfig
@@ -29,6 +30,7 @@ _HOMES = {
     "library.outputs": ["Output", "Piece", "RequestStatus"],
     "library.perf_metrics": ["PerfMetrics", "Samples"],
     "library.requests": ["FinishReason", "Request", "Response", "Result"],
+    "library.retrieval": ["Classification", "RankedDocument"],
     "library.statistics": ["IterationStats", "RequestStage", "RequestStats", "RequestStatsPerIteration"],
     "library.streaming": ["StreamStatus", "TokenStreamer"],
     "library.world_config": ["WorldConfig"],
@@ -39,6 +41,7 @@ __all__ = [
     "LLM",
     "BatchManager",
     "BatchManagerStatus",
+    "Classification",
     "Closed",
     "Conversation",
     "EngineFailure",
@@ -52,6 +55,7 @@ __all__ = [
     "Overloaded",
     "PerfMetrics",
     "Piece",
+    "RankedDocument",
     "Request",
     "RequestStage",
     "RequestStats",

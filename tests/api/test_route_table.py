@@ -33,6 +33,8 @@ HTTP_LEVELS = {
     AccessLevel.WORK: """
         POST /v1/chat/completions  POST /v1/completions  POST /v1/responses  POST /v1/embeddings
         DELETE /v1/responses/{response_id}
+        POST /v1/rerank  POST /v2/rerank  POST /rerank  POST /score  POST /v1/score  POST /classify
+        POST /embed  POST /predict
         POST /tokenize  POST /detokenize
         POST MODEL/infer  POST MODEL/generate  POST MODEL/generate_stream  POST /v2/repository/index
     """,

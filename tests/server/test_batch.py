@@ -155,16 +155,19 @@ def test_it_resumes_after_a_kill_a_full_disk_ctrl_c_and_a_lost_engine(own_tiny, 
     assert sorted(each["custom_id"] for each in results(target)) == sorted(f"n{i}" for i in range(330))
 
 
-def test_embeddings(source, target):
+def test_embeddings_and_reranking(source, target):
     folder = str(hub_folder(MINILM))
     texts = {"cat": "A cat sat.", "both": ["Tax law", "A cat sat."]}
-    source.write_bytes(
-        b"\n".join(line(name, "/v1/embeddings", model=folder, input=text) for name, text in texts.items())
-    )
-    status, _, errors = forebay("batch", source, "-o", target, *FLAGS)
-    assert status == 0, errors
-    found = {each["custom_id"]: [d["embedding"] for d in each["response"]["body"]["data"]] for each in results(target)}
+    lines = [line(name, "/v1/embeddings", model=folder, input=text) for name, text in texts.items()]
+    lines += [line("ranked", "/v1/rerank", model=folder, query="Cats", documents=texts["both"])]
+    lines += [line("refused", "/rerank", model=folder, query="Cats", documents=[])]
+    source.write_bytes(b"\n".join(lines))
+    _, _, errors = forebay("batch", source, "-o", target, *FLAGS)
+    bodies = {each["custom_id"]: each["response"]["body"] for each in results(target)}
+    found = {name: [each["embedding"] for each in bodies[name]["data"]] for name in texts}
     assert found["cat"][0] == found["both"][1] != found["both"][0]
+    assert [each["index"] for each in bodies["ranked"]["results"]] == [1, 0]
+    assert bodies["refused"]["error"] in errors
 
 
 def test_the_model_must_be_clear_and_an_adapter_is_not_one(source, target):

@@ -99,7 +99,7 @@ def test_a_query_passes_a_batch_unless_its_priority_is_lower(encoder):
         ({"input": [2**40]}, "token id"),
         ({"input": "a", "dimensions": 385}, "384"),
         ({"input": "a", "truncate_prompt_tokens": 257}, "256"),
-        ({"input": "a", "normalize": False}, "normalize"),
+        ({"input": "a", "use_activation": False}, "use_activation"),
         ({"input": "a", "truncation_side": "left"}, "truncation_side"),
         ({"input": "a", "encoding_format": "hex"}, "encoding_format"),
     ],

@@ -71,6 +71,7 @@ def test_the_routes_are_those_that_later_releases_must_keep(document):
         "/v2 /v2/health/live /v2/health/ready /v2/models/stats /v2/models/{name}/limits /v2/resources "
         "/v2/resources/{pool}",
         "post": "/v1/chat/completions /v1/completions /v1/responses /v1/embeddings /tokenize /detokenize "
+        "/v1/rerank /v2/rerank /rerank /score /v1/score /classify /embed /predict "
         "/v1/load_lora_adapter /v1/unload_lora_adapter "
         "/v2/repository/index /v2/repository/models/{name}/load /v2/repository/models/{name}/unload",
         **dict.fromkeys(["put", "delete"], "/v2/models/{name}/limits /v2/resources/{pool}"),
@@ -87,7 +88,7 @@ def test_the_document_is_valid_and_has_only_this_servers_routes(whole, server):
 
     full, plain = (each.http.get("/openapi.json").json() for each in (whole, server))
     schemathesis.openapi.from_dict(full).validate()
-    assert plain["paths"].keys() == {path for path in full["paths"] if not path.startswith("/v2")}
+    assert plain["paths"].keys() == {path for path in full["paths"] if not path.startswith("/v2")} | {"/v2/rerank"}
     fields = full["components"]["schemas"]["ChatCompletion"]["properties"]
     assert fields["n"]["anyOf"][0] == {"type": "integer", "minimum": 1, "maximum": 128}
     assert "structural_tag" not in fields

@@ -11,6 +11,7 @@ from forebay.api.openai import routes as openai
 from forebay.api.openai.protocol import OPENAI
 from forebay.api.openai.responses.routes import ResponsesApi
 from forebay.api.page import routes as page
+from forebay.api.retrieval import routes as retrieval
 from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.http.json_post import ModelApi
 from forebay.api.transport.http.router import AnyRoute, Router, RouteTable, bind, not_found
@@ -104,7 +105,7 @@ def route_table(config: ServerConfig) -> RouteTable:
     The gateway's spans are named after their routes, so that a trace has only one `llm_request`, which is a replica's.
     """
     routes: list[AnyRoute] = [
-        replace(route, span_name=None) for route in (*openai.ROUTES, *ResponsesApi(None).routes())
+        replace(route, span_name=None) for route in (*openai.ROUTES, *retrieval.ROUTES, *ResponsesApi(None).routes())
     ]
     routes += [*monitoring.ROUTES, *page.ROUTES]
     if not config.repository.model_repository:
@@ -127,7 +128,7 @@ def create_router(
     responses = ResponsesApi(registry.ledger if stores_responses else None)
     return Router(
         [
-            *bind([*openai.ROUTES, *responses.routes()], ModelApi(registry, client_timeout)),
+            *bind([*openai.ROUTES, *retrieval.ROUTES, *responses.routes()], ModelApi(registry, client_timeout)),
             *bind(monitoring.ROUTES, monitor),
             *bind(page.ROUTES, page.PageFiles()),
             *(repository_api.routes if repository_api else ABSENT_KSERVE_PROBES),

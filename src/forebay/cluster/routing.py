@@ -35,7 +35,7 @@ def prefix_key(path: str, body: bytes, cache_scope: bytes = b"") -> str:
     with suppress(msgspec.DecodeError, RecursionError):
         model, salt, prefix, *texts = (memoryview(raw) for raw in astuple(msgspec.json.decode(body, type=_Prefix)))
         text = b"".join(each[:PREFIX_BYTES] for each in texts)
-        if text and path != "/v1/embeddings":
+        if text and path not in ("/v1/embeddings", "/classify"):
             opening, reply, _ = text[:PREFIX_BYTES].partition(b'"assistant"')
             if reply or len(text) < PREFIX_BYTES:
                 opening = opening.rpartition(b"}")[0] or opening

@@ -17,6 +17,7 @@ from forebay.library.inputs import Messages, PreparedInput, Text
 from forebay.library.mailbox import Mailbox
 from forebay.library.outputs import Output, Piece
 from forebay.library.perf_metrics import StepRecorder
+from forebay.library.retrieval import RetrievalCalls
 from forebay.library.streaming import Streamer, check_streamer
 from forebay.runtime.errors import InvalidRequest
 from forebay.serving.request import ModelInput
@@ -27,7 +28,7 @@ Samplings = Sampling | Sequence[Sampling] | None
 Streamers = Streamer | Sequence[Streamer] | None
 
 
-class LLM:
+class LLM(RetrievalCalls):
     """A model, run by an engine in a process of its own. Any thread may use it, and all requests share steps.
 
     `model` is a hub id or a folder. The options are those of `forebay serve`, such as memory="2GiB".

@@ -132,6 +132,13 @@ class PoolingHead:
     def classifies(self) -> bool:
         return bool(self.labels)
 
+    @property
+    def task(self) -> Literal["embedding", "rerank", "classify"]:
+        """What the model is for, by which a request that names no model finds it."""
+        if not self.labels:
+            return "embedding"
+        return "rerank" if len(self.labels) == 1 else "classify"
+
     def pool(self, states: NDArray[np.float32], tensors: HeadTensors, first: int = 0) -> Vector:
         """Returns the vector, before `finish`, for the rows from `first` on of one input's [tokens, hidden] states."""
         if self.mode == "lasttoken":

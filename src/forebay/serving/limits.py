@@ -23,6 +23,9 @@ from forebay.serving.sampling import WORD_LISTS, Sampling, constraint_of
 
 SEQUENCE_BYTES = 6 << 10
 """A sequence's records, its readers and the frames of its answer take this much."""
+POOLED_SEQUENCE_BYTES = SEQUENCE_BYTES // 2
+POOLED_VALUE_BYTES = 2 * 4
+"""A vector of float32 is held in both processes."""
 # An id is 4 bytes in each process and on its way between them, and has a share of its page's key and number.
 PROMPT_TOKEN_BYTES = 24
 OUTPUT_TOKEN_BYTES = 14
@@ -81,10 +84,13 @@ class ModelLimits:
 
     def check_task(self, pooling: bool) -> None:
         if self.pooling and not pooling:
-            raise InvalidRequest("This model is an encoder, and generates no text. Use /v1/embeddings.", "model")
+            routes = "/v1/rerank or /classify" if self.pooling.labels else "/v1/embeddings"
+            raise InvalidRequest(f"This model is for retrieval, and generates no text. Use {routes}.", "model")
         if pooling and not self.pooling:
             raise InvalidRequest(
-                "This model generates text, and gives no embeddings. Serve a sentence-transformers model.", "model"
+                "This model generates text, and gives no embeddings or scores. Serve an embedding model, a reranker "
+                "or a classifier.",
+                "model",
             )
 
     def check_ids(self, ids: Sequence[int], field: str) -> None:
@@ -129,9 +135,9 @@ class ModelLimits:
         width = beams.width if beams else 0
 
         lengths = [prefix.counted_length + len(prompt.ids) for prompt in prompts]
-        if isinstance(task, Pooling):
-            sequence_bytes = SEQUENCE_BYTES // 2
-            output_bytes = 2 * 4 * self.hidden_size * len(prompts)  # A vector of float32 is held in both processes.
+        if self.pooling:
+            sequence_bytes = POOLED_SEQUENCE_BYTES
+            output_bytes = POOLED_VALUE_BYTES * self.pooling.outputs * len(prompts)
         else:
             config_ids = len(self.banned_ids) + len(self.banned_first_ids) + configured_ids(self.defaults)
             sequence_bytes = SEQUENCE_BYTES + SETTING_BYTES * config_ids

@@ -137,7 +137,8 @@ class RequestPreparer:
 
         def task(output: SequenceOutput) -> Generate | Pool:
             if isinstance(request.task, Pooling):
-                return Pool()
+                prompt = request.prompts[output.prompt_index]
+                return Pool(second_segment=prompt.second_segment, pooled_from=prompt.pooled_from, raw=request.task.raw)
             generate = Generate(
                 max_tokens=output.max_tokens,
                 params=replace(params, seed=output.seed),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from forebay.engine.messages import Ids
@@ -16,7 +16,7 @@ from forebay.memory.accounts import Account
 from forebay.memory.limits import TOKENIZING_EXPANSION
 from forebay.outputs.detokenizer import spell
 from forebay.outputs.reply_format import ReplyFormat
-from forebay.runtime.errors import Code, InvalidRequest
+from forebay.runtime.errors import InvalidRequest
 from forebay.runtime.threads import in_thread
 from forebay.serving.branch_points import branch_points, unchanged_length
 from forebay.serving.client import CLIENT
@@ -104,43 +104,14 @@ class PromptBuilder:
             self._check_characters(max(map(len, texts)), field)
         return [prompt for prompt, _ in await self.tokenize_each(texts, encode, field)]
 
-    async def for_pooling(
-        self, inputs: Sequence[Any], add_special_tokens: bool, field: str, keep: int | None
-    ) -> list[Prompt]:
-        """Prepare texts or lists of ids to embed. Only the first `keep` tokens remain, with any closing token last."""
-        context = self.limits.max_model_len
-        if keep and keep > context:
-            raise InvalidRequest(
-                f"truncate_prompt_tokens is {keep}, but the context is {context}. Lower it, or give -1.",
-                "truncate_prompt_tokens",
-            )
-
-        def as_prompt(ids: Sequence[int]) -> Prompt:
-            if len(ids) > context and not keep:
-                raise InvalidRequest(
-                    f"This model's maximum context length is {context} tokens. However, an input has {len(ids)}. "
-                    "Shorten it, or set truncate_prompt_tokens to -1.",
-                    field,
-                    Code.CONTEXT_LENGTH_EXCEEDED,
-                )
-            kept = Ids(ids[:keep])
-            if add_special_tokens and kept and ids[-1] in self.tokenizer.special_ids:
-                kept[-1] = ids[-1]
-            return Prompt(kept, field)
-
-        def encode(text: str) -> tuple[Prompt, int]:
-            if self.limits.pooling and self.limits.pooling.lower_case:
-                text = text.lower()
-            ids = self.tokenizer.encode(text.strip(), add_special_tokens)
-            return as_prompt(ids), len(ids)
-
-        if not isinstance(inputs[0], str):
-            self._check_own_ids(inputs, add_special_tokens, field)
-            return [as_prompt(ids) for ids in inputs]
+    async def tokenize_starts(
+        self, texts: Sequence[str], encode: Callable[[str], tuple[T, int]], field: str, keep: int | None
+    ) -> list[T]:
+        """Tokenize enough of each text for its first `keep` tokens, or all. `encode` also returns a count of tokens."""
         if keep:
             size = BYTES_PER_TOKEN * (keep + TRUNCATION_MARGIN["first"])
-            return await self._encode_part(inputs, encode, field, keep, "first", size)
-        return [prompt for prompt, _ in await self.tokenize_each(inputs, encode, field)]
+            return await self._encode_part(texts, encode, field, keep, "first", size)
+        return [result for result, _ in await self.tokenize_each(texts, encode, field)]
 
     async def render(self, chat: Chat, templates: ChatTemplates) -> Rendering:
         if chat.template is not None and not self._trust_templates:
@@ -218,19 +189,19 @@ class PromptBuilder:
     async def _encode_part(
         self,
         texts: Sequence[str],
-        encode: Callable[[str], tuple[Prompt, int]],
+        encode: Callable[[str], tuple[T, int]],
         field: str,
         keep: int,
         side: Side,
         size: int,
-    ) -> list[Prompt]:
+    ) -> list[T]:
         """Tokenize only as much of each text as is needed for its first or last `keep` tokens.
 
         `encode` returns the truncated prompt, and its length before truncation. If `size` bytes give too few tokens,
         twice as many are tried, up to the server's limit on a text.
         """
         pending = dict(enumerate(texts))
-        done: dict[int, Prompt] = {}
+        done: dict[int, T] = {}
         while True:
             size = min(size, self._max_text_bytes)
             parts = [self._cut(text, size, side) for text in pending.values()]
@@ -259,26 +230,6 @@ class PromptBuilder:
     def _check_characters(self, characters: int, field: str) -> None:
         if characters > self.limits.max_model_len * self.tokenizer.longest_token:
             raise self.limits.too_long(f"{characters} characters, which cannot fit however they are tokenized", field)
-
-    def _check_own_ids(self, id_lists: Sequence[list[int]], add_special_tokens: bool, field: str) -> None:
-        """Refuse ids that come from another tokenizer, since they would be embedded as some unrelated text."""
-        opening, closing = self.tokenizer.added_around if add_special_tokens else ([], [])
-        for index, ids in enumerate(id_lists):
-            if not ids:  # `ModelLimits.check` refuses it as empty.
-                continue
-            if not 0 <= min(ids) <= max(ids) < self.limits.vocab:
-                fault = f"has a token id outside 0 to {self.limits.vocab - 1}"
-            elif ids[: len(opening)] != opening or ids[len(ids) - len(closing) :] != closing:
-                fault = f"lacks the start and end tokens, {opening} and {closing}"
-            else:
-                continue
-            raise InvalidRequest(
-                f"{field}[{index}] is not this model's encoding of a text: it {fault}. Send text, or the ids that "
-                "/tokenize returns. With LangChain's OpenAIEmbeddings, which sends tiktoken's ids, set "
-                "check_embedding_ctx_length=False. To embed ids that have no special tokens, set add_special_tokens "
-                "to false.",
-                field,
-            )
 
     def _too_much_text(self, field: str) -> InvalidRequest:
         return self.limits.too_long(f"more text than this server's limit of {self._max_text_bytes} bytes", field)

@@ -40,15 +40,32 @@ class Chat:
         return self.tools
 
 
-ModelInput = str | Sequence[int] | Chat
-"""An input is a text, its token ids, or a chat."""
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """Two texts that a cross-encoder reads together."""
+
+    query: str
+    document: str
+
+
+ModelInput = str | Sequence[int] | Chat | Pair
+"""An input is a text, its token ids, a chat, or a pair. Only pooling takes pairs."""
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """The task of turning each input into a vector."""
+    """The task of turning each input into a vector: an embedding, or a classifier's logits."""
 
     priority: int = 0
+    prompt_name: str | None = None
+    """This names one of the model's prompts, which goes before each text or query in place of its default prompt."""
+    instruction: str | None = None
+    """The caller's own text for that prompt. A reranker that has a template takes it as the template's instruction."""
+    max_query_tokens: int | None = None
+    max_document_tokens: int | None = None
+    """The two texts of a pair are cut to these lengths, before the pair as a whole is truncated."""
+    raw: bool = False
+    """Whether an embedding is left unnormalized, even if the model normalizes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +74,8 @@ class Quirks:
 
     input_field: str = "prompt"
     """Errors call a text or a list of ids by this name."""
+    truncation_setting: str = "truncate_prompt_tokens to -1"
+    """The error for an input that is too long to pool ends with "set", and these words."""
     default_max_tokens: int | None = None
     """This applies if neither the request nor the model's generation config sets a limit."""
     eos_penalty: tuple[int, float] | None = None
@@ -80,7 +99,7 @@ class ModelRequest:
     """Everything that an API asks of a model. A `Sampling` task also holds the priority and the LoRA adapter."""
 
     inputs: Sequence[ModelInput]
-    """The inputs are all of one kind."""
+    """The inputs are all of one kind, except that texts and pairs may be mixed."""
     task: Sampling | Pooling
     soft_prompt: str | None = None
     """The id of a soft prompt that goes before each input."""
@@ -157,6 +176,10 @@ class Prompt:
     """A chat has this if its reply can hold reasoning or tool calls."""
     branch_points: tuple[int, ...] = ()
     """Positions in `ids` at which a chat's later prompts are expected to differ."""
+    second_segment: int | None = None
+    """The position from which a pair's tokens have the token type 1."""
+    pooled_from: int = 0
+    """Pooling leaves out the tokens before this position."""
 
 
 @dataclass(frozen=True, kw_only=True)

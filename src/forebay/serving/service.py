@@ -20,6 +20,7 @@ from forebay.serving.generation import Generation
 from forebay.serving.limits import check_fits
 from forebay.serving.metrics import Metrics
 from forebay.serving.output import SequenceOutput
+from forebay.serving.pooling_prompts import PoolingPrompts
 from forebay.serving.preparer import RequestPreparer
 from forebay.serving.prompts import PromptBuilder
 from forebay.serving.request import Chat, CheckedRequest, ModelInput, ModelRequest, Pooling, Prompt, SoftPrompt
@@ -59,6 +60,7 @@ class ModelService:
         self.engine = engine
         self.ledger = ledger
         self.prompts = prompts
+        self._pooling_prompts = PoolingPrompts(prompts, ledger["queue"])
         self.limits = prompts.limits
         self.tokenizer = prompts.tokenizer
         self.soft_prompts = adapters.soft_prompts
@@ -81,7 +83,7 @@ class ModelService:
     def task(self) -> str:
         """What the model is for, as lists of models show it."""
         if self.limits.pooling:
-            return "embedding"
+            return self.limits.pooling.task
         return "chat" if self.prompts.templates.default else "completion"
 
     async def submit(self, request: ModelRequest | CheckedRequest) -> Generation:
@@ -113,9 +115,7 @@ class ModelService:
         soft_prompt = await self.find_soft_prompt(request.soft_prompt)
         field = request.quirks.input_field
         if isinstance(task, Pooling):
-            prompts = await self.prompts.for_pooling(
-                request.inputs, request.add_special_tokens, field, request.truncate_to
-            )
+            prompts = await self._pooling_prompts.build(request, task)
         else:
             prompts = await self.tokenize(
                 request.inputs,

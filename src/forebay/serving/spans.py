@@ -10,7 +10,7 @@ from functools import partial
 from forebay.backends.protocol import SamplingParams
 from forebay.runtime.spans import Span
 from forebay.serving.generation import Generation
-from forebay.serving.request import Chat, ModelRequest
+from forebay.serving.request import Chat, ModelRequest, Pair
 from forebay.serving.sampling import Sampling
 
 
@@ -44,12 +44,14 @@ def follow_generation(span: Span, generation: Generation, params: SamplingParams
 
 
 def _prompt_text(request: ModelRequest) -> str | None:
-    """Return the first input's text. For a chat, that is the text of its last message."""
+    """Return the first input's text. For a chat, that is the text of its last message, and for a pair the query."""
     given: object = request.inputs[0] if request.inputs else None
     if isinstance(given, Chat):
         given = given.messages[-1].get("content") if given.messages else None
         if isinstance(given, list):
             given = next((part["text"] for part in given if isinstance(part, dict) and "text" in part), None)
+    if isinstance(given, Pair):
+        return given.query
     return given if isinstance(given, str) else None
 
 

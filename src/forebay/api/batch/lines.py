@@ -13,7 +13,10 @@ from forebay.api.transport.http.bodies import replace_lone_surrogates
 from forebay.config.sizes import format_size
 from forebay.memory.limits import MIB
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
+URLS = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"),
+    *("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/classify"),
+)
 MAX_LINE_LENGTH = 16 * MIB
 MAX_ID_LENGTH = 1024
 NULL = Raw(b"null")

@@ -64,8 +64,7 @@ class BatchRunner:
             if status != 200:
                 self.registry.find(None).engine.check()
                 body.seek(0)
-                error = msgspec.json.decode(body.read())["error"]
-                fault = LineError(error["type"], error["message"])
+                fault = _read_error(body.read())
             self.output.add_response(number, request, status, body, fault)
             self.report(number, fault)
 
@@ -96,3 +95,10 @@ class BatchRunner:
             begin(500)
             body.write(encode({"error": FAILED}))
         return status
+
+
+def _read_error(response: bytes) -> LineError:
+    body = msgspec.json.decode(response)
+    if "error_type" in body:  # The errors of /rerank have TEI's shape.
+        return LineError(body["error_type"], body["error"])
+    return LineError(body["error"]["type"], body["error"]["message"])

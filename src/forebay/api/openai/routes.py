@@ -140,6 +140,7 @@ ROUTES: list[HttpRoute[ModelApi]] = [
         OPENAI,
         Operation("Embed texts", schemas.EmbeddingList, Embed, example={"input": "Hello"}),
         span_name=LLM_REQUEST,
+        tasks=("embedding",),
     ),
     json_post(
         "/v1/load_lora_adapter",

@@ -42,8 +42,8 @@ class Answer(ABC):
         await self.generation.finished()
 
     @abstractmethod
-    def whole(self) -> Json:
-        """Return the response, once the generation has finished."""
+    def whole(self) -> object:
+        """Return the response as `json_parts` takes it, once the generation has finished."""
 
 
 class StreamableAnswer(Answer):
