@@ -47,7 +47,9 @@ def test_prompt_tokens_are_counted_as_the_client_counts_them(server):
 
 
 def test_labels_and_what_routers_read(server):
-    samples = [sample for sample in server.samples() if not sample.name.startswith("tgi_")]
+    samples = [
+        sample for sample in server.samples() if not sample.name.startswith(("tgi_", "forebay:requests_refused"))
+    ]
     assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {("team/fake", "0")}
     [info] = (sample for sample in samples if sample.name == "vllm:cache_config_info")
     assert info.value == 1

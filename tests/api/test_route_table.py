@@ -18,6 +18,7 @@ from forebay.api.transport.grpc.standard import standard_routes
 from forebay.api.transport.http import router as http_router
 from forebay.api.transport.http.inside import ask
 from forebay.api.transport.routes import Route
+from forebay.config.catalog import ModelSpec
 from forebay.config.options import Options
 from forebay.config.server_options import RepositoryOptions
 from forebay.runtime.errors import UNEXPECTED, Code
@@ -93,7 +94,11 @@ def test_each_http_route_has_its_level_in_a_server_and_in_a_gateway(router, tmp_
         for method, path in zip(text.split()[::2], text.split()[1::2], strict=True)
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
     }
-    gateway = route_table(ServerConfig("model", None, Options(), RepositoryOptions(model_repository=[str(tmp_path)])))
+    gateway = route_table(
+        ServerConfig(
+            (ModelSpec("model", "model", Options()),), Options(), RepositoryOptions(model_repository=[str(tmp_path)])
+        )
+    )
     assert levels(router) == expected
     assert levels(gateway) == expected
 

@@ -23,6 +23,7 @@ from forebay.cluster.gateway import Gateway
 from forebay.cluster.messages import ForwardedRequest, ResponsePart
 from forebay.cluster.relay import Relay
 from forebay.cluster.routing import PrefixRouter, prefix_key
+from forebay.config.catalog import ModelSpec
 from forebay.config.options import Options
 from forebay.config.server_options import AccessOptions, RepositoryOptions
 from forebay.runtime.errors import ForebayError, Overloaded
@@ -204,7 +205,7 @@ def test_a_client_that_leaves_during_a_wait_logs_nothing(caplog):
 def test_a_gateway_with_no_repository_answers_every_probe_without_a_key(ready, status):
     replicas = MagicMock()
     replicas.broadcast.return_value.results_async = AsyncMock(return_value=[False, ready])
-    gateway = Gateway(replicas, ServerConfig("model", None, Options(), RepositoryOptions()))
+    gateway = Gateway(replicas, ServerConfig((ModelSpec("model", "model", Options()),), Options(), RepositoryOptions()))
     policy = AccessPolicy(AccessOptions(api_key=("secret",)), "localhost", loopback=True)
     transport = httpx.ASGITransport(guard(gateway.asgi, gateway.routes, policy, RequestTracker()))
     expected = {"/live": 200, "/v2/health/live": 200, "/health": status, "/v2/health/ready": status, "/metrics": 401}

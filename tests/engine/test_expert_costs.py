@@ -9,6 +9,7 @@ import pytest
 
 from forebay.backends.protocol import CostModel
 from forebay.cli import planner
+from forebay.config.catalog import ModelSpec
 from forebay.config.options import Options
 from forebay.engine.loop import Engine
 from forebay.engine.step_time import StepTimeModel
@@ -40,7 +41,8 @@ def test_the_weights_that_a_step_reads_match_random_routing():
 
 def test_the_plan_holds_every_expert_and_says_how_much_a_step_reads(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"dtype": "bfloat16"}))
-    planner.run(str(tmp_path), Options(memory="128GiB", device="cpu"), grpc=False)
+    options = Options(memory="128GiB", device="cpu")
+    planner.run([ModelSpec("mixture", str(tmp_path), options)], options, grpc=False)
     printed = capsys.readouterr().out
     assert "one token reads 10% of the weights, and a step of 16 tokens about 66%" in printed
     gibibytes = float(re.search(r"weights +([\d.]+) GiB", printed)[1])

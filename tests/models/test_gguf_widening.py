@@ -9,6 +9,7 @@ import pytest
 from benchmarks.backend import divergence
 from forebay.backends.cpu.packing import STRIP, STRIP_COPIES
 from forebay.cli import planner
+from forebay.config.catalog import ModelSpec
 from forebay.config.options import Options
 from forebay.models.hub import locate
 from forebay.models.model import tensors
@@ -64,7 +65,7 @@ def test_a_file_with_rarer_types_runs_and_its_plan_says_what_they_take(tmp_path,
     model = save_random(tmp_path, dtype="float32", **WIDE)
     path = write_gguf(tmp_path / "model.gguf", model, lambda name: kinds.get(name.split(".")[-2], Kind.Q8_0))
     assert divergence(*logits(path, model)) < 1e-3
-    planner.run(str(path), Options(), grpc=False)
+    planner.run([ModelSpec("model", str(path), Options())], Options(), grpc=False)
     # There are 2 * 256**2 weights of IQ3_S, at 3.44 bits and then 5, and 256**2 of TQ2_0, at 2.06 and then 3.13.
     expected = "2 of IQ3_S to 4 bits, 1 of TQ2_0 to 2 bits. They take 0.10 MiB in memory, and 0.07 MiB in the file."
     assert expected in capsys.readouterr().out

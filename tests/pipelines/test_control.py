@@ -210,7 +210,7 @@ def test_options_that_stop_the_start(folder, options, repository, cause):
     async def start():
         given = RepositoryOptions(model_repository=(folder.root,), **repository)
         async with AsyncExitStack() as stack:
-            await Application.open(ServerConfig(None, None, Options(**options), given), stack)
+            await Application.open(ServerConfig((), Options(**options), given), stack)
 
     folder.python("echo")
     with pytest.raises(ForebayError, match=cause):

@@ -70,9 +70,10 @@ def test_every_flag_has_a_variable_and_beats_it(monkeypatch):
     own = {"model": "my model", "host": "::1", "port": 9, "served_model_name": "name"}
     for name, value in (own | SETTINGS | GRPC | {"system": "Be brief."}).items():
         monkeypatch.setenv(f"FOREBAY_{name.upper()}", " ".join(value) if isinstance(value, tuple) else str(value))
-    assert app.parse_args(["serve"])[1].arguments == own | {"options": Options(**SETTINGS), "grpc": GrpcOptions(**GRPC)}
+    groups = {"options": Options(**SETTINGS), "grpc": GrpcOptions(**GRPC)}
+    assert app.parse_args(["serve"])[1].arguments == own | groups | {"model": ("my model",)}
     flagged = app.parse_args(["serve", "other", "--threads", "1"])[1].arguments
-    assert (flagged["model"], flagged["options"]) == ("other", Options(**SETTINGS | {"threads": 1}))
+    assert (flagged["model"], flagged["options"]) == (("other",), Options(**SETTINGS | {"threads": 1}))
     chat = app.parse_args(["chat"])[1].arguments
     assert (chat["system"], chat["options"].threads) == ("Be brief.", 3)
 

@@ -30,6 +30,7 @@ CONFIG = {
     "max_position_embeddings": CONTEXT,
     "eos_token_id": EOS,
 }
+EMBEDDER_CONFIG = CONFIG | {"architectures": ["BertModel"], "model_type": "bert", "max_position_embeddings": 64}
 SCRIPTED_LEAD = 40
 """A scripted token's logit is raised by this much, which outweighs any noise but not a logit bias of 100."""
 

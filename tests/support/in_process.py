@@ -17,6 +17,7 @@ from forebay.api.app import ServerConfig
 from forebay.backends.choice import choose, open_model
 from forebay.cli.listener import ListenConfig
 from forebay.cli.server import open_server
+from forebay.config.catalog import list_models, read_model_tables
 from forebay.config.options import Options
 from forebay.config.server_options import AccessOptions, GrpcOptions, OtlpOptions, ProcessOptions, RepositoryOptions
 from forebay.engine.__main__ import build_engine
@@ -148,23 +149,35 @@ class EngineThread:
 class InProcessServer(ServerClients):
     """The keywords are fields of `Options`. With `real`, the model's own weights run on the CPU back end.
     With `simulated_time`, the engine's steps seem to take a time that depends only on their size.
+    `folder` may be a list, and `models` has further models, as the tables of a --config file do.
 
     Leaving the `with` block stops the server, and checks that it logged no traceback. Only one server in a process may
     have `grpc` at a time, since gRPC's asyncio support serves one event loop.
     """
 
     def __init__(
-        self, folder, *, name=None, real=False, simulated_time=False, grpc=False, keys=(), otlp=None, **options
+        self,
+        folder,
+        *,
+        name=None,
+        models=None,
+        real=False,
+        simulated_time=False,
+        grpc=False,
+        keys=(),
+        otlp=None,
+        **options,
     ):
         super().__init__()
         self.log = ""
         self._keys = keys
         self._simulated_time = simulated_time
         self._script = None if real else []
+        shared = Options(**OPTIONS | options)
+        sources = [str(each) for each in (folder if isinstance(folder, list) else [folder])]
         self._config = ServerConfig(
-            str(folder),
-            name,
-            Options(**OPTIONS | options),
+            list_models(sources, name, read_model_tables(models or {}, Path()), shared),
+            shared,
             RepositoryOptions(),
             otlp or OtlpOptions(),
             new_engine=self._new_engine,

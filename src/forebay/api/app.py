@@ -4,7 +4,7 @@ import sys
 import time
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from forebay.api.monitoring import routes as monitoring
 from forebay.api.openai import routes as openai
@@ -25,6 +25,7 @@ from forebay.runtime import logs
 from forebay.runtime.errors import StartupError
 from forebay.runtime.spans import Tracer
 from forebay.serving.registry import ModelRegistry, open_registry
+from forebay.serving.shared_options import fit_shared_options
 from forebay.serving.supervision.engine_client import EngineFactory
 from forebay.serving.supervision.engine_process import EngineProcess
 
@@ -43,21 +44,19 @@ ABSENT_KSERVE_PROBES: list[AnyRoute] = [
 
 @dataclass(frozen=True)
 class ServerConfig:
-    model: str | None
-    name: str | None
+    models: tuple[ModelSpec, ...]
     options: Options
+    """The server's budget and cores, and the options that its models have unless they set their own."""
     repository: RepositoryOptions
     otlp: OtlpOptions = field(default_factory=OtlpOptions)
     new_engine: EngineFactory = EngineProcess
 
     def __post_init__(self) -> None:
-        if self.model is not None:
+        if self.models:
             return
         if not self.repository.model_repository:
-            raise StartupError("There is nothing to serve. Give a MODEL, or --model-repository.")
+            raise StartupError("There is nothing to serve. Give a MODEL, --config or --model-repository.")
         refuse_without_model([option for option in changed(self.options) if option not in OPTIONS_WITHOUT_MODEL])
-        if self.name:
-            refuse_without_model(["served_model_name"])
         if self.repository.repository_memory:
             raise StartupError(
                 "With no MODEL, the repository has all the memory. Give --memory for --repository-memory."
@@ -75,11 +74,20 @@ class ServerConfig:
             _read_size(self.repository.max_request_size, "--max-request-size", 2047 * MIB),
         )
 
+    def with_options(self, **values: Any) -> Self:
+        """Return a copy in which the server has these options, and so has each model that does not set its own."""
+        models = []
+        for spec in self.models:
+            inherited = {name: value for name, value in values.items() if name not in spec.own_options}
+            models.append(replace(spec, options=replace(spec.options, **inherited)))
+        return replace(self, models=tuple(models), options=replace(self.options, **values))
+
     def check_replicable(self) -> None:
-        if self.options.allow_lora_loading or self.repository.model_control_mode == "explicit":
-            given = "--allow-lora-loading" if self.options.allow_lora_loading else "--model-control-mode explicit"
+        loads_adapters = any(spec.options.allow_lora_loading for spec in self.models)
+        if loads_adapters or self.repository.model_control_mode == "explicit":
+            given = "--allow-lora-loading" if loads_adapters else "--model-control-mode explicit"
             raise StartupError(f"With replicas, a load would reach only one of them. Leave {given} out.")
-        if ":" in self.options.device:
+        if any(":" in spec.options.device for spec in self.models):
             raise StartupError("Ray chooses each replica's GPU. Give --device cuda.")
 
 
@@ -164,7 +172,7 @@ class Application:
         tracer = config.otlp.open_tracer()
         if tracer:
             stack.callback(tracer.close)
-        specs = [] if config.model is None else [ModelSpec(config.name or config.model, config.model, config.options)]
+        specs = fit_shared_options(config.models, config.options)
         registry = await open_registry(
             specs, config.options, grpc, sizes, stack, config.new_engine, config.otlp.span_bytes
         )

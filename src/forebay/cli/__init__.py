@@ -8,6 +8,9 @@ from cyclopts import App, Parameter, config, validators
 from forebay import __version__
 from forebay.bench.options import BenchedOptions, BenchOptions
 from forebay.cli import process
+from forebay.cli.config_file import ConfigFile, apply_config_file
+from forebay.cli.help import show_in_groups
+from forebay.config.catalog import list_models
 from forebay.config.options import ModelOptions, Options
 from forebay.config.server_options import (
     AccessOptions,
@@ -22,18 +25,23 @@ app = App(
     name="forebay",
     help="Serve language models, fast, with the same bits under any load.",
     version=__version__,
-    config=config.Env("FOREBAY_", command=False),
+    config=[config.Env("FOREBAY_", command=False, show=False), apply_config_file],
+    help_formatter=show_in_groups,
+    help_epilogue="Every flag has a variable: --max-model-len is FOREBAY_MAX_MODEL_LEN.",
     default_parameter=Parameter(negative=()),
 )
 FLAT = Parameter(name="*")
 UNSPLIT = Parameter(env_var_split=lambda _, text: [text])
 """A key may hold spaces, so `AccessOptions` splits its own variables."""
+Models = Annotated[tuple[str, ...], UNSPLIT]
+ConfigFlag = Annotated[ConfigFile | None, Parameter(name="--config", accepts_keys=False, n_tokens=1, metavar="FILE")]
 
 
 @app.command
 def serve(
-    model: str | None = None,
+    model: Models = (),
     *,
+    file: ConfigFlag = None,
     host: str = "127.0.0.1",
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
     served_model_name: str | None = None,
@@ -46,12 +54,14 @@ def serve(
     otlp: Annotated[OtlpOptions | None, FLAT] = None,
     cluster: Annotated[ClusterOptions | None, FLAT] = None,
 ) -> None:
-    """Serve a language model over OpenAI's and TGIS's APIs, a model repository over Triton's, or both.
+    """Serve one or more models in one memory budget, a Triton model repository, or both.
 
     Parameters
     ----------
     model
-        A Hugging Face hub id, a folder, or a GGUF file: a path, OWNER/NAME/FILE.gguf or OWNER/NAME:Q4_K_M.
+        One or more of: a Hugging Face hub id, a folder, or a GGUF file (a path, or OWNER/NAME:Q4_K_M).
+    file
+        A TOML file with flags, and with models that each have their own names and options.
     host
         Address to listen on.
     port
@@ -67,9 +77,9 @@ def serve(
     from forebay.cli.listener import ListenConfig
 
     listen_config = ListenConfig(host, port, grpc or GrpcOptions(), access or AccessOptions(), process_options)
-    server_config = ServerConfig(
-        model, served_model_name, options or Options(), repository or RepositoryOptions(), otlp or OtlpOptions()
-    )
+    options = options or Options()
+    models = list_models(model, served_model_name, file.models if file else {}, options)
+    server_config = ServerConfig(models, options, repository or RepositoryOptions(), otlp or OtlpOptions())
     if cluster and cluster.replicas:
         from forebay.cli import replicas
 
@@ -134,22 +144,27 @@ def batch(
 
 @app.command
 def plan(
-    model: str,
+    model: Models = (),
     *,
+    file: ConfigFlag = None,
     options: Annotated[Options | None, FLAT] = None,
     grpc: Annotated[GrpcOptions | None, FLAT] = None,
     otlp: Annotated[OtlpOptions | None, FLAT] = None,
 ) -> None:
-    """Print how `serve` would divide its memory, without loading the model or downloading its safetensors.
+    """Print how `serve` would divide its memory, without loading a model or downloading its safetensors.
 
     Parameters
     ----------
     model
-        A Hugging Face hub id, a folder, or a GGUF file: a path, OWNER/NAME/FILE.gguf or OWNER/NAME:Q4_K_M.
+        One or more models, as for `serve`.
+    file
+        A TOML file, as for `serve`.
     """
     from forebay.cli.planner import run
 
-    run(model, options or Options(), grpc is not None and grpc.grpc_port is not None, otlp.span_bytes if otlp else 0)
+    options = options or Options()
+    models = list_models(model, None, file.models if file else {}, options)
+    run(models, options, grpc is not None and grpc.grpc_port is not None, otlp.span_bytes if otlp else 0)
 
 
 @app.command

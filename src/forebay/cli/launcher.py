@@ -4,11 +4,11 @@ import argparse
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from forebay.cli import process
+from forebay.config.catalog import list_models
 from forebay.config.options import Options, flag
 from forebay.config.server_options import AccessOptions, GrpcOptions, OtlpOptions, ProcessOptions, RepositoryOptions
 from forebay.runtime.errors import StartupError, respell_options
@@ -254,7 +254,9 @@ def _serve(given: argparse.Namespace) -> None:
     from forebay.cli.listener import ListenConfig
     from forebay.cli.server import run
 
-    config = ServerConfig(given.model_name, None, options, RepositoryOptions(), otlp_options(given))
+    config = ServerConfig(
+        list_models([given.model_name], None, {}, options), options, RepositoryOptions(), otlp_options(given)
+    )
     listen = ListenConfig(host, given.port, grpc, access, process_options, monitoring_only=True)
     shards = options.tensor_parallel_size
     try:
@@ -265,7 +267,7 @@ def _serve(given: argparse.Namespace) -> None:
             raise
         # The user did not ask for shards, and a model or a machine that cannot have several may still run one.
         log.warning("The start with %d shards failed, so one is tried. %s", shards, respell_options(error, SPELLINGS))
-    run(replace(config, options=replace(options, tensor_parallel_size=1)), listen)
+    run(config.with_options(tensor_parallel_size=1), listen)
 
 
 def main() -> None:

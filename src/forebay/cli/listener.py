@@ -135,9 +135,9 @@ class HttpServer(uvicorn.Server):
         gc.freeze()  # Later collections then look only at what requests made.
         if config.repository.model_repository:
             log.info("Serving the repository at %s/v2", listener.url)
-        if config.model is not None:
+        if config.models:
             path = "health" if listener.config.monitoring_only else "v1"
-            log.info("Serving %s at %s/%s", config.name or config.model, listener.url, path)
+            log.info("Serving %s at %s/%s", ", ".join(spec.name for spec in config.models), listener.url, path)
 
     def stop(self) -> None:
         self.should_exit = True

@@ -1,27 +1,34 @@
 """`forebay plan`: the memory plan, with no weights fetched or loaded. It may be for a larger machine than this one."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 from forebay.backends.choice import check_for_torch, choose, has_driver, open_model
 from forebay.backends.loading import BackendConfig, ModelFiles
 from forebay.backends.protocol import CostModel
 from forebay.backends.torch.shards import RankPlan
+from forebay.config.catalog import ModelSpec, naming_model
 from forebay.config.options import Options, read_size
 from forebay.config.sizes import format_size
 from forebay.memory.gpu import LARGEST_CONTEXT, Card
 from forebay.memory.limits import MIB
 from forebay.memory.machine import read_budget, usable_memory
-from forebay.memory.plan import Footprint
+from forebay.memory.plan import Footprint, MemoryPlan
+from forebay.memory.sharing import ModelNeeds, SharedPlan, plan_shared
 from forebay.models.hub import locate
 from forebay.models.weights.checkpoint import stored_names
 from forebay.models.weights.gguf.index import widening_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.disk_cache import disk_cache_config
 from forebay.serving.resources.adapters import AdapterPlan
-from forebay.serving.startup import Planner, backend_config, context_of
+from forebay.serving.shared_models import GPU_SHARE
+from forebay.serving.shared_options import fit_shared_options
+from forebay.serving.startup import LINKING_BYTES, Planner, backend_config, context_of
 
 # These sizes of a server's runtime are fitted to what servers measure.
-PROCESS_BYTES = 128 * MIB
+SERVER_BYTES = 72 * MIB
+ENGINE_BYTES = 56 * MIB
 GRPC_BYTES = 24 * MIB
 TORCH_BYTES = 200 * MIB
 FOLLOWER_BYTES = 315 * MIB
@@ -45,48 +52,100 @@ def declare(name: str, options: Options) -> tuple[ModelFiles, ModelFiles | None,
     return model, draft, backend_config(options, min(read_budget(options.memory), usable_memory()))
 
 
-def run(name: str, options: Options, grpc: bool, span_bytes: int = 0) -> None:
-    model, draft, config = declare(name, options)
-    disk_cache = disk_cache_config(options, model.model)
-    footprint = _footprint(model, draft, config)
-    shape = model.model.shape
-    runtime = PROCESS_BYTES + BYTES_PER_VOCABULARY_ENTRY * shape.vocab
-    if grpc or span_bytes:  # The exporter of spans imports gRPC too.
-        runtime += GRPC_BYTES
-    followers = options.tensor_parallel_size - 1
-    if footprint.gpu or options.backend == "torch" or followers:
-        runtime += TORCH_BYTES + followers * FOLLOWER_BYTES
-    planner = Planner(
-        budget=read_budget(options.memory),
-        context=context_of(model.model, options),
-        options=options,
-        adapters=AdapterPlan(options, model.model, None),
-        grpc=grpc,
-        span_bytes=span_bytes,
-    )
-    plan = planner.plan(footprint, runtime)
-    print(plan)
-    if disk_cache:
-        page = footprint.gpu.page if footprint.gpu else footprint.page
-        tokens = disk_cache.max_bytes // (page * len(plan.layout.windows)) * plan.layout.page_tokens
-        print(f"Prefix cache on disk: up to {format_size(disk_cache.max_bytes)}, or about {tokens:,} tokens' KV.")
-    for source, revision in ((name, options.revision), (options.draft_model, None)):
-        note = widening_note(locate(source, revision, config_only=True)) if source else None
-        if note:
-            print(note)
-    costs = CostModel.of(model.model)
-    if costs.experts:
-        one, many = (costs.reading(tokens) / costs.reading(math.inf) for tokens in (1, BATCH_TOKENS))
-        print(
-            f"All experts stay in memory. A step of one token reads {one:.0%} of the weights, "
-            f"and a step of {BATCH_TOKENS} tokens about {many:.0%}."
-        )
-    if plan.max_model_len < (options.max_model_len or planner.context):
-        print(f"The model's full context of {planner.context} tokens does not fit.")
-    if footprint.gpu:
+def run(specs: Sequence[ModelSpec], options: Options, grpc: bool, span_bytes: int = 0) -> None:
+    if not specs:
+        raise StartupError("There is nothing to plan. Give a MODEL, or a --config file that lists some.")
+    specs = fit_shared_options(specs, options)
+    server_runtime = SERVER_BYTES + (GRPC_BYTES if grpc or span_bytes else 0)  # The span exporter imports gRPC too.
+    if len(specs) == 1 and not specs[0].on_demand:
+        models = [_DeclaredModel(specs[0], read_budget(specs[0].options.memory))]
+        planner = replace(models[0].planner, http=True, grpc=grpc, span_bytes=span_bytes)
+        models[0].describe(planner.plan(models[0].footprint, server_runtime + models[0].runtime))
+    else:
+        on_demand = any(spec.on_demand for spec in specs)
+        shared = plan_shared(read_budget(options.memory), server_runtime, grpc, None, span_bytes, on_demand)
+        models = _plan_several(specs, shared)
+    if any(model.footprint.gpu for model in models):
         print("The runtimes, workspaces and graphs are estimates here; a server measures its own.")
     else:
         print("The runtime is an estimate here; a server measures its own.")
+
+
+def _plan_several(specs: Sequence[ModelSpec], shared: SharedPlan) -> list["_DeclaredModel"]:
+    """Print the server's plan and each model's. Every model is planned first, so that a refusal comes alone."""
+    room = shared.fixed["models"]
+    models = []
+    for spec in specs:
+        with naming_model(spec.name):
+            models.append(_DeclaredModel(spec, room, f"{GPU_SHARE / len(specs):%}"))
+    plans = shared.divide({model.spec.name: model.needs() for model in models if not model.spec.on_demand})
+    taken = sum(plan.budget for plan in plans.values())
+    for model in models:
+        if model.spec.on_demand:
+            plans[model.spec.name] = shared.fit_on_demand(model.spec.name, model.needs(), taken)
+    print(shared)
+    for model in models:
+        print(f"\nModel {model.spec.name}{', on demand' if model.spec.on_demand else ''}")
+        model.describe(plans[model.spec.name])
+    needed = sum(plan.budget for plan in plans.values())
+    outcome = "so they all fit at once" if needed <= room else "so those on demand take turns"
+    print(f"\nThe models' guaranteed parts come to {format_size(needed)} of {format_size(room)}, {outcome}.")
+    return models
+
+
+class _DeclaredModel:
+    """One model, as far as its config tells. Its `planner` leaves no room for the server's ports."""
+
+    def __init__(self, spec: ModelSpec, budget: int, default_gpu_memory: str | None = None) -> None:
+        options = spec.options
+        files, draft, _ = declare(spec.source, options)
+        config = backend_config(options, min(budget, usable_memory()), default_gpu_memory)
+        self.spec = spec
+        self._model = files.model
+        self._disk_cache = disk_cache_config(options, files.model)
+        self.footprint = _footprint(files, draft, config)
+        self.runtime = ENGINE_BYTES + BYTES_PER_VOCABULARY_ENTRY * files.model.shape.vocab
+        followers = options.tensor_parallel_size - 1
+        if self.footprint.gpu or options.backend == "torch" or followers:
+            self.runtime += TORCH_BYTES + followers * FOLLOWER_BYTES
+        self.planner = Planner(
+            budget=budget,
+            context=context_of(files.model, options),
+            options=options,
+            adapters=AdapterPlan(options, files.model, None),
+            grpc=False,
+            http=False,
+        )
+
+    def needs(self) -> ModelNeeds:
+        """A server divides its budget before any engine has linked its kernels, so it allows for that growth."""
+        own_budget = self.spec.options.memory
+        return self.planner.needs(
+            self.footprint, self.runtime + LINKING_BYTES, read_budget(own_budget) if own_budget else None
+        )
+
+    def describe(self, plan: MemoryPlan) -> None:
+        options = self.spec.options
+        footprint = self.footprint
+        print(plan)
+        if self._disk_cache:
+            page = footprint.gpu.page if footprint.gpu else footprint.page
+            tokens = self._disk_cache.max_bytes // (page * len(plan.layout.windows)) * plan.layout.page_tokens
+            size = format_size(self._disk_cache.max_bytes)
+            print(f"Prefix cache on disk: up to {size}, or about {tokens:,} tokens' KV.")
+        for source, revision in ((self.spec.source, options.revision), (options.draft_model, None)):
+            note = widening_note(locate(source, revision, config_only=True)) if source else None
+            if note:
+                print(note)
+        costs = CostModel.of(self._model)
+        if costs.experts:
+            one, many = (costs.reading(tokens) / costs.reading(math.inf) for tokens in (1, BATCH_TOKENS))
+            print(
+                f"All experts stay in memory. A step of one token reads {one:.0%} of the weights, "
+                f"and a step of {BATCH_TOKENS} tokens about {many:.0%}."
+            )
+        if plan.max_model_len < (options.max_model_len or self.planner.context):
+            print(f"The model's full context of {self.planner.context} tokens does not fit.")
 
 
 def _footprint(model: ModelFiles, draft: ModelFiles | None, config: BackendConfig) -> Footprint:

@@ -31,7 +31,7 @@ def run(config: ServerConfig, listen: ListenConfig) -> None:
 @asynccontextmanager
 async def open_server(config: ServerConfig, listen: ListenConfig) -> AsyncIterator[HttpServer]:
     """Take the ports and start the models. The caller then awaits the server's `serve`."""
-    if config.model is None:
+    if not config.models:
         refuse_without_model([option for option in changed(listen.grpc) if option.startswith("tgis")])
     async with AsyncExitStack() as held:
         listener = Listener(listen)
@@ -41,7 +41,7 @@ async def open_server(config: ServerConfig, listen: ListenConfig) -> AsyncIterat
             if listen.grpc.grpc_port == listener.port:
                 raise StartupError(f"--port and --grpc-port are both {listen.port}. Change one.")
             placeholder = held.enter_context(bind(listen.host, listen.grpc.grpc_port, "--grpc-port"))
-            start_grpc = _prepare_grpc(listener, placeholder, config.options.client_timeout)
+            start_grpc = _prepare_grpc(listener, placeholder, config)
         app = await Application.open(config, held, start_grpc is not None, listen.monitoring_only)
         connections = _limit_connections(app, listener)
         stop_grpc = await start_grpc(app, connections.grpc) if start_grpc else None
@@ -67,7 +67,7 @@ def _limit_connections(app: Application, listener: Listener) -> Connections:
     return connections
 
 
-def _prepare_grpc(listener: Listener, placeholder: socket.socket, client_timeout: float) -> StartGrpc:
+def _prepare_grpc(listener: Listener, placeholder: socket.socket, config: ServerConfig) -> StartGrpc:
     """Import gRPC, which only a server that wants it pays for, before the runtime's memory is measured.
 
     `placeholder` holds the port until gRPC binds it.
@@ -84,8 +84,8 @@ def _prepare_grpc(listener: Listener, placeholder: socket.socket, client_timeout
     async def start_grpc(app: Application, max_connections: int) -> StopGrpc:
         placeholder.close()
         services = {}
-        if app.registry.default:
-            services[SERVICE] = GenerationService(app.registry.default, listen.grpc).routes()
+        if config.models:
+            services[SERVICE] = GenerationService(app.registry, listen.grpc).routes()
         if app.repository_api:
             services |= app.repository_api.grpc()
         server = await start_grpc_server(
@@ -94,7 +94,7 @@ def _prepare_grpc(listener: Listener, placeholder: socket.socket, client_timeout
             GrpcGuard(listener.policy, listener.tracker, app.tracer),
             address=address,
             credentials=credentials,
-            client_timeout=client_timeout,
+            client_timeout=config.options.client_timeout,
             max_connections=max_connections,
         )
         log.info("Serving gRPC on %s%s", address, " with TLS" if credentials else "")

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ray import serve
@@ -15,6 +16,7 @@ from forebay.api.transport.http.guard import guard
 from forebay.api.transport.request_tracker import RequestTracker
 from forebay.cluster.deployment import MAX_REQUESTS, QUIET, replicas, runtime_env
 from forebay.cluster.gateway import Gateway
+from forebay.config.catalog import list_models, read_model_tables
 from forebay.config.options import Options
 from forebay.config.server_options import AccessOptions, ClusterOptions, OtlpOptions, ProcessOptions, RepositoryOptions
 from forebay.runtime.errors import StartupError
@@ -47,7 +49,8 @@ def build(args: dict[str, Any]) -> serve.Application:
 
     left = dict(args)
     counts = ClusterOptions(replicas=str(left.pop("replicas", 1))).counts
-    model = left.pop("model", None)
+    sources = left.pop("model", None) or ()
+    tables = read_model_tables(left.pop("models", {}), Path())
     name = left.pop("served_model_name", None)
     options = take(Options)
     repository = take(RepositoryOptions)
@@ -56,7 +59,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     otlp = take(OtlpOptions)
     if left:
         raise StartupError(f"A Serve config's args cannot have {next(iter(left))!r}. Leave it out.")
-    config = ServerConfig(model, name, options, repository, otlp)
+    models = list_models([sources] if isinstance(sources, str) else sources, name, tables, options)
+    config = ServerConfig(models, options, repository, otlp)
     config.check_replicable()
     ingress = serve.deployment(
         serve.ingress()(Ingress),

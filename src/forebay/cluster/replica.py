@@ -32,9 +32,9 @@ class Replica:
         self._held = AsyncExitStack()
         self._app = await Application.open(config, self._held, replica=True)
         self._asgi = with_spans(self._app.asgi, self._app.routes, self._app.tracer)
-        main = self._app.registry.default
-        if main:
-            main.engine.on_shutdown.append(_exit_replica)
+        for model in self._app.registry.listed:
+            if model.service:  # It stays loaded, so only a new replica could bring it back.
+                model.service.engine.on_shutdown.append(_exit_replica)
 
     async def __del__(self) -> None:
         await self._held.aclose()

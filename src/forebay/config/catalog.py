@@ -1,7 +1,9 @@
 """The models that a server lists, each with its names and its options. No request can load any other."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -41,19 +43,31 @@ class ModelSpec:
         return self.name, *self.aliases, *self.options.loras
 
 
+@contextmanager
+def naming_model(name: str) -> Iterator[None]:
+    """Say which of several models a failure to start is about."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{name}: {error}") from None
+
+
 def list_models(
     sources: Sequence[str], name: str | None, tables: Mapping[str, Mapping[str, Any]], shared: Options
 ) -> tuple[ModelSpec, ...]:
     """Return the models of the command line, and then those of the `tables`, which `read_model_tables` has checked."""
-    if name and len(sources) != 1:
-        raise StartupError(
-            "--served-model-name is for MODEL, and needs exactly one. "
-            "To name several models, give each a table in a --config file."
-        )
+    if name and not sources:
+        raise StartupError("--served-model-name is for MODEL, and none is given. Leave it out.")
+    if name and len(sources) > 1:
+        raise StartupError("--served-model-name is for one MODEL. To name several, list them in a --config file.")
+    for source in sources:
+        if source.endswith(".toml"):
+            raise StartupError(f"{source} is no model. Give it as --config {source}.")
     specs = [ModelSpec(name or source, source, shared) for source in sources]
     specs += [_spec_from_table(key, table, shared) for key, table in tables.items()]
     if shared.revision and sum("revision" not in spec.own_options for spec in specs) > 1:
         raise StartupError("--revision is for one model, and there are several. Set it in a --config file's table.")
+    _refuse_twice_listed(specs)
     return tuple(specs)
 
 
@@ -63,13 +77,16 @@ def check_names(specs: Sequence[ModelSpec]) -> None:
     for spec in specs:
         for name in spec.names:
             owner = owners.setdefault(name, spec)
-            if owner is spec:
-                continue
-            if owner.name == spec.name:
-                raise StartupError(f"The model {name!r} is listed twice. Leave one out, or give it another name.")
-            raise StartupError(f"The name {name!r} is given to both {owner.name!r} and {spec.name!r}. Change one.")
+            if owner is not spec:
+                raise StartupError(f"The name {name!r} is given to both {owner.name!r} and {spec.name!r}. Change one.")
         if set(spec.aliases) & set(spec.options.loras):
             raise StartupError(f"An alias of {spec.name!r} is also the name of one of its adapters. Change one.")
+
+
+def _refuse_twice_listed(specs: Sequence[ModelSpec]) -> None:
+    for name, count in Counter(spec.name for spec in specs).items():
+        if count > 1:
+            raise StartupError(f"The model {name!r} is listed twice. Leave one out, or give it another name.")
 
 
 def _spec_from_table(name: str, table: Mapping[str, Any], shared: Options) -> ModelSpec:

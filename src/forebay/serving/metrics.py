@@ -64,6 +64,7 @@ def watch_memory(
 class _LoraCollector:
     """Reports which adapters are in use, so that a router can send a request where its adapter is loaded."""
 
+    model: str
     max_loras: int
     unfinished: Callable[[], list[SequenceOutput]]
 
@@ -73,9 +74,10 @@ class _LoraCollector:
         for output in self.unfinished():
             if output.sampling.lora:
                 (running if output.tokens else waiting).add(output.sampling.lora)
-        labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        labels = ["model_name", "engine", "max_lora", "running_lora_adapters", "waiting_lora_adapters"]
         family = GaugeMetricFamily("vllm:lora_requests_info", "The adapters of unfinished requests.", labels=labels)
-        family.add_metric([str(self.max_loras), ",".join(sorted(running)), ",".join(sorted(waiting))], time.time())
+        values = [self.model, "0", str(self.max_loras), ",".join(sorted(running)), ",".join(sorted(waiting))]
+        family.add_metric(values, time.time())
         yield family
 
 
@@ -111,6 +113,7 @@ class Metrics:
         registry = CollectorRegistry()
         labels = {"model_name": model, "engine": "0"}
         self.registry = registry
+        self._model = model
         self._report = EngineReport()
         self._outside_engine = outside_engine
 
@@ -172,7 +175,7 @@ class Metrics:
         self._output_sizes = histogram("request_generation_tokens", "Tokens in an answer.")
 
     def watch_loras(self, max_loras: int, unfinished: Callable[[], list[SequenceOutput]]) -> None:
-        self.registry.register(_LoraCollector(max_loras, unfinished))
+        self.registry.register(_LoraCollector(self._model, max_loras, unfinished))
 
     def running(self) -> int:
         return self._report.running

@@ -8,16 +8,17 @@ import asyncio
 import contextvars
 import logging
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
 from functools import partial
 
+from forebay.config.catalog import naming_model
 from forebay.memory import heap
 from forebay.memory.accounts import Charge, Ledger, ModelShare
 from forebay.memory.machine import read_budget
 from forebay.memory.sharing import ModelNeeds, SharedMemory, SharedPlan
 from forebay.models.hub import locate
-from forebay.runtime.errors import UNEXPECTED, Code, EngineFailure, ForebayError, Overloaded, StartupError
+from forebay.runtime.errors import UNEXPECTED, Code, EngineFailure, ForebayError, Overloaded
 from forebay.runtime.threads import in_daemon_thread
 from forebay.serving.listing import ListedModel
 from forebay.serving.loader import ModelLoader
@@ -73,7 +74,7 @@ class SharedModels:
         plans = {}
         for model in self._models:
             if not model.spec.on_demand:
-                with _naming(model):
+                with naming_model(model.name):
                     startups[model] = self._start(model, stack)
                     needs[model.name] = await self._needs(model, startups[model])
                 plans = self._plan.divide(needs)
@@ -82,7 +83,7 @@ class SharedModels:
         for model, startup in startups.items():
             log.info("Loading %s.", model.name)
             startup.set_budget(plans[model.name].budget)
-            with _naming(model):
+            with naming_model(model.name):
                 service = await self._loader.finish(model.name, startup)
             self._memory.add(service.ledger, startup.server_bytes)
             self._serve(model, service)
@@ -345,11 +346,3 @@ def _in_use(model: ListedModel) -> bool:
 def _borrows(service: ModelService) -> bool:
     """A pooling model's pages are mostly free again after each step, and a GPU's pool has a fixed size."""
     return not (service.limits.pooling or service.plan.gpu)
-
-
-@contextmanager
-def _naming(model: ListedModel) -> Iterator[None]:
-    try:
-        yield
-    except StartupError as error:
-        raise StartupError(f"{model.name}: {error}") from None

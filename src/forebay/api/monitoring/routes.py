@@ -1,12 +1,14 @@
 """The routes that report on the server. They write their errors as OpenAI does."""
 
 from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
+from forebay.api.monitoring.model_gauges import model_gauges
 from forebay.api.monitoring.openapi import build_document
 from forebay.api.monitoring.status import RepositoryStatus, Status, read_status
 from forebay.api.openai.protocol import OPENAI
@@ -25,6 +27,7 @@ class Monitoring:
         self._repository_status = repository_status
         self._document: bytes | None = None
         registry.collectors.append(REFUSALS.collect)
+        registry.collectors.append(partial(model_gauges, registry))
 
     async def live(self, request: Request, send: Send) -> Response:
         return Response()

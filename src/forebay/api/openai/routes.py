@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import Send
 
 from forebay.api.openai import schemas
@@ -20,7 +20,8 @@ from forebay.api.transport.http.router import HttpRoute
 from forebay.api.transport.routes import Json, Operation, Route
 from forebay.engine.messages import Ids
 from forebay.outputs.detokenizer import spell
-from forebay.runtime.errors import Code, ForebayError, InvalidRequest
+from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
+from forebay.serving.listing import ListedModel
 from forebay.serving.registry import ModelRegistry
 from forebay.serving.resources.loras import LoraRegistry
 from forebay.serving.service import ModelService
@@ -47,30 +48,51 @@ async def _hold_ids(service: ModelService, ids: Sequence[int], held: ExitStack) 
     return Ids(ids)
 
 
-async def load_lora(service: ModelService, body: Load, held: ExitStack) -> str:
-    loras = _changeable_loras(service)
-    if body.lora_name == service.name:
-        raise InvalidRequest("lora_name is the model's own name. Choose another.", "lora_name")
-    await loras.load(body.lora_name, body.lora_path, bool(body.load_inplace))
-    return "The adapter is loaded."
+async def load_lora(api: ModelApi, request: Request, send: Send) -> Response:
+    with ExitStack() as parsed:
+        body, _ = await api.bodies.read(request, Load, parsed)
+        body.refuse_unimplemented()
+        candidates = _changeable_loras(api.registry, body.model)
+        if len(candidates) > 1:
+            names = " or ".join(map(repr, candidates))
+            raise InvalidRequest(f"Several models take adapters. Give the base model, {names}, as model.", "model")
+        [(base, loras)] = candidates.items()
+        taken = _model_cards(api.registry).get(body.lora_name)
+        if taken and body.lora_name not in loras.named:
+            owner = taken["parent"] or taken["id"]
+            whose = "the model's own name" if owner == base else f"a name of the model {owner!r}"
+            raise InvalidRequest(f"lora_name is {whose}. Choose another.", "lora_name")
+        await loras.load(body.lora_name, body.lora_path, bool(body.load_inplace))
+    return PlainTextResponse("The adapter is loaded.")
 
 
-async def unload_lora(service: ModelService, body: Unload, held: ExitStack) -> str:
-    _changeable_loras(service).unload(body.lora_name)
-    return "The adapter is unloaded."
+async def unload_lora(api: ModelApi, request: Request, send: Send) -> Response:
+    with ExitStack() as parsed:
+        body, _ = await api.bodies.read(request, Unload, parsed)
+        body.refuse_unimplemented()
+        candidates = list(_changeable_loras(api.registry, body.model).values())
+        next((loras for loras in candidates if body.lora_name in loras.named), candidates[0]).unload(body.lora_name)
+    return PlainTextResponse("The adapter is unloaded.")
 
 
-def _changeable_loras(service: ModelService) -> LoraRegistry:
-    if not (service.loras and service.loras.changeable):
+def _changeable_loras(registry: ModelRegistry, name: str | None) -> dict[str, LoraRegistry]:
+    """Return the adapters of each model that lets them be changed, or of the named one. Such a model stays loaded."""
+    found = {}
+    for model in [registry.resolve(name)] if name else registry.models:
+        if model.service and model.service.loras and model.service.loras.changeable:
+            found[model.name] = model.service.loras
+    if not found:
+        whose = f"The adapters of {quoted(name)}" if name else "This server's adapters"
         raise ForebayError(
-            "This server's adapters cannot be changed. Start it with --allow-lora-loading.", code=Code.PERMISSION_DENIED
+            f"{whose} cannot be changed. Start it with --allow-lora-loading.", code=Code.PERMISSION_DENIED
         )
-    return service.loras
+    return found
 
 
 async def tokenizer_info(api: ModelApi, request: Request, send: Send) -> Response:
-    prompts = api.registry.find(request.query_params.get("model")).prompts
-    return json_response({**prompts.tokenizer.special_tokens, "chat_template": prompts.templates.default})
+    with ExitStack() as held:
+        prompts = (await api.registry.acquire(request.query_params.get("model"), held)).prompts
+        return json_response({**prompts.tokenizer.special_tokens, "chat_template": prompts.templates.default})
 
 
 async def list_models(api: ModelApi, request: Request, send: Send) -> Response:
@@ -79,28 +101,32 @@ async def list_models(api: ModelApi, request: Request, send: Send) -> Response:
 
 async def describe_model(api: ModelApi, request: Request, send: Send) -> Response:
     name = request.path_params["name"]
-    service = api.registry.find(name)
-    return json_response(_model_cards(api.registry)[name or service.name])
+    cards = _model_cards(api.registry)
+    return json_response(cards.get(name) or cards[api.registry.resolve(name).name])
 
 
 def _model_cards(registry: ModelRegistry) -> dict[str, Json]:
-    cards = {service.name: _model_card(service) for service in registry.services}
-    main = registry.default
-    if main and main.loras:
-        for name, lora in main.loras.named.items():
-            cards.setdefault(name, _model_card(main) | {"id": name, "root": lora.source, "parent": main.name})
+    """Describe the models first, since many clients take the first card, and then their aliases and adapters."""
+    cards = {model.name: _model_card(model) for model in registry.models}
+    for model in registry.models:
+        adapters = model.spec.options.loras
+        if model.service and model.service.loras:
+            adapters = {name: lora.source for name, lora in model.service.loras.named.items()}
+        for name, source in (dict.fromkeys(model.spec.aliases, model.spec.source) | adapters).items():
+            cards.setdefault(name, cards[model.name] | {"id": name, "root": source, "parent": model.name})
     return cards
 
 
-def _model_card(service: ModelService) -> Json:
+def _model_card(model: ListedModel) -> Json:
     return {
-        "id": service.name,
+        "id": model.name,
         "object": "model",
-        "created": service.created,
+        "created": model.created,
         "owned_by": "forebay",
-        "root": service.source,
+        "root": model.spec.source,
         "parent": None,
-        "max_model_len": service.limits.max_model_len,
+        "max_model_len": model.max_model_len,
+        "status": model.state,
     }
 
 
@@ -142,19 +168,21 @@ ROUTES: list[HttpRoute[ModelApi]] = [
         span_name=LLM_REQUEST,
         tasks=("embedding",),
     ),
-    json_post(
+    Route(
+        "POST",
         "/v1/load_lora_adapter",
         load_lora,
-        AccessLevel.CHANGE,
-        OPENAI,
-        Operation("Load a LoRA adapter", body=Load, media_types=("text/plain",)),
+        access=AccessLevel.CHANGE,
+        protocol=OPENAI,
+        operation=Operation("Load a LoRA adapter", body=Load, media_types=("text/plain",)),
     ),
-    json_post(
+    Route(
+        "POST",
         "/v1/unload_lora_adapter",
         unload_lora,
-        AccessLevel.CHANGE,
-        OPENAI,
-        Operation("Unload a LoRA adapter", body=Unload, media_types=("text/plain",)),
+        access=AccessLevel.CHANGE,
+        protocol=OPENAI,
+        operation=Operation("Unload a LoRA adapter", body=Unload, media_types=("text/plain",)),
     ),
     json_post(
         "/tokenize",

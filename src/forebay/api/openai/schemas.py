@@ -32,7 +32,8 @@ class ModelCard(Struct):
     owned_by: str
     root: str
     parent: str | None
-    max_model_len: int
+    max_model_len: int | None
+    status: Literal["unloaded", "loading", "ready", "unloading", "failed"]
 
 
 class ModelList(Struct):

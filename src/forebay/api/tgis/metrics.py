@@ -22,7 +22,9 @@ FAILURE_LABELS = {
 class TgisMetrics:
     """The `tgi_request_*` metrics count TGIS's calls alone, and the others count the whole engine."""
 
-    def __init__(self, service: ModelService) -> None:
+    def __init__(self, service: ModelService, labelled: bool) -> None:
+        """TGIS's metrics name no model, so they have a `model_name` only if `labelled`, when there are several."""
+        self._labels = {"model_name": service.name} if labelled else {}
         registry = CollectorRegistry()
         self._registry = registry
 
@@ -62,6 +64,7 @@ class TgisMetrics:
     def collect(self) -> Iterator[Metric]:
         """TGIS gives each counter both with `_total` and without."""
         for family in self._registry.collect():
+            family.samples = [sample._replace(labels=sample.labels | self._labels) for sample in family.samples]
             yield family
             if family.type == "counter":
                 bare = Metric(family.name, family.documentation, "unknown")

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from itertools import chain
+from typing import Any
+from weakref import WeakValueDictionary
 
 from forebay.api.tgis import MESSAGES, SERVICE
 from forebay.api.tgis.answers import ResponseWriter, TokenizedText, stop_reason
@@ -16,9 +18,10 @@ from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.grpc.calls import GrpcCall, GrpcMethod, GrpcRoute, grpc_route
 from forebay.config.server_options import GrpcOptions
 from forebay.engine.messages import Ids
-from forebay.runtime.errors import ForebayError, InvalidRequest, TooLarge
+from forebay.runtime.errors import ForebayError, InvalidRequest, TooLarge, UnknownModel, quoted
 from forebay.runtime.spans import current_span
 from forebay.serving.generation import Generation
+from forebay.serving.registry import ModelRegistry
 from forebay.serving.service import ModelService
 
 MAX_TEXTS = 4096
@@ -28,11 +31,16 @@ TOKENIZED_TOKEN_BYTES = 13
 
 
 class GenerationService:
-    def __init__(self, service: ModelService, options: GrpcOptions) -> None:
-        self._service = service
+    def __init__(self, registry: ModelRegistry, options: GrpcOptions) -> None:
+        self._registry = registry
+        self._names = [model.name for model in registry.listed]
+        """A repository's models are not among these, since they have Triton's API instead."""
         self._options = options
-        self._metrics = TgisMetrics(service)
-        self._max_new_tokens = max(1, min(options.tgis_max_new_tokens, service.limits.max_model_len - 1))
+        self._metrics: WeakValueDictionary[str, TgisMetrics] = WeakValueDictionary()
+        """Each service holds its own metrics, so that nothing here keeps an unloaded model in memory."""
+        registry.on_load.append(self._watch)
+        for service in registry.services:
+            self._watch(service)
 
     def routes(self) -> list[GrpcRoute]:
         route = partial(grpc_route, SERVICE.full_name, access=AccessLevel.WORK)
@@ -62,10 +70,15 @@ class GenerationService:
                     await call.reply(delta)
 
     async def tokenize(self, call: GrpcCall) -> None:
+        with ExitStack() as held:
+            await self._tokenize(call, held)
+
+    async def _tokenize(self, call: GrpcCall, held: ExitStack) -> None:
         message = await call.request(MESSAGES["BatchedTokenizeRequest"])
         if len(message.requests) > MAX_TEXTS:
             raise TooLarge(f"The call has over {MAX_TEXTS} texts. Send it in parts.")
-        tokenizer = self._service.tokenizer
+        service = await self._acquire(call, message.model_id, held)
+        tokenizer = service.tokenizer
         tail = slice(-message.truncate_input_tokens, None)
         with_tokens = message.return_tokens
         with_offsets = message.return_offsets
@@ -75,23 +88,37 @@ class GenerationService:
             ids = ids[tail]
             return TokenizedText(Ids(ids if with_tokens else ()), len(ids), Ids(chain.from_iterable(spans[tail])))
 
-        results = await self._service.prompts.tokenize_each([part.text for part in message.requests], tokenize, "text")
+        results = await service.prompts.tokenize_each([part.text for part in message.requests], tokenize, "text")
         size = sum(TOKENIZED_TEXT_BYTES + TOKENIZED_TOKEN_BYTES * result.count for result in results)
-        with await self._service.reserve_in_queue(size, "tokens"):
+        with await service.reserve_in_queue(size, "tokens"):
             del message
             call.parsed.close()
             await call.write(lambda out: chain.from_iterable(result.write(out, tokenizer) for result in results))
 
     async def model_info(self, call: GrpcCall) -> None:
-        await call.request(MESSAGES["ModelInfoRequest"])
-        call.parsed.close()
-        limits = self._service.limits
-        info = MESSAGES["ModelInfoResponse"](
-            model_kind="ENCODER_DECODER" if limits.has_encoder else "DECODER_ONLY",
-            max_sequence_length=limits.max_model_len,
-            max_new_tokens=self._max_new_tokens,
-        )
-        await call.reply(info)
+        with ExitStack() as held:
+            service = await self._acquire(call, (await call.request(MESSAGES["ModelInfoRequest"])).model_id, held)
+            call.parsed.close()
+            info = MESSAGES["ModelInfoResponse"](
+                model_kind="ENCODER_DECODER" if service.limits.has_encoder else "DECODER_ONLY",
+                max_sequence_length=service.limits.max_model_len,
+                max_new_tokens=self._max_new_tokens(service),
+            )
+            await call.reply(info)
+
+    def _watch(self, service: ModelService) -> None:
+        if service.name in self._names:
+            self._metrics[service.name] = TgisMetrics(service, labelled=len(self._names) > 1)
+
+    def _max_new_tokens(self, service: ModelService) -> int:
+        return max(1, min(self._options.tgis_max_new_tokens, service.limits.max_model_len - 1))
+
+    async def _acquire(self, call: GrpcCall, model_id: str, held: ExitStack) -> ModelService:
+        """TGIS has one model and ignores `model_id`, so clients send anything there. Only several models need it."""
+        name = self._names[0] if len(self._names) == 1 else self._registry.resolve(model_id).name
+        if name not in self._names:
+            raise UnknownModel(f"{quoted(name)} is a model of the repository. Call it through Triton's API.")
+        return await self._registry.acquire(name, held, call.charge)
 
     @asynccontextmanager
     async def _generation(
@@ -99,45 +126,52 @@ class GenerationService:
     ) -> AsyncIterator[tuple[Generation | None, list[ResponseWriter]]]:
         """Submit the call's request, and count its outcome on leaving. An empty batch has no generation."""
         arrived_at = time.monotonic()
-        try:
-            with ExitStack() as held:
-                generation, writers = await self._submit(call, stream, arrived_at, held)
+        with ExitStack() as held:
+            message = await call.request(MESSAGES["SingleGenerationRequest" if stream else "BatchedGenerationRequest"])
+            service = await self._acquire(call, message.model_id, held)
+            metrics = self._metrics[service.name]
+            try:
+                generation, writers = await self._submit(service, call, message, stream, arrived_at, held)
+                del message
                 call.parsed.close()
                 yield generation, writers
-        except ForebayError as error:
-            self._metrics.on_failure(error)
-            raise
+            except ForebayError as error:
+                metrics.on_failure(error)
+                raise
         span = current_span()
         if span and writers:
             describe_answer(span, writers[-1].output, arrived_at)
         seconds = time.monotonic() - arrived_at
         for writer in writers:
-            self._metrics.on_answer(writer.output, stop_reason(writer.output), _kind(stream, len(writers)), seconds)
+            metrics.on_answer(writer.output, stop_reason(writer.output), _kind(stream, len(writers)), seconds)
 
     async def _submit(
-        self, call: GrpcCall, stream: bool, arrived_at: float, held: ExitStack
+        self, service: ModelService, call: GrpcCall, message: Any, stream: bool, arrived_at: float, held: ExitStack
     ) -> tuple[Generation | None, list[ResponseWriter]]:
-        """Nothing refers to the call's message once this has returned."""
-        message = await call.request(MESSAGES["SingleGenerationRequest" if stream else "BatchedGenerationRequest"])
+        """Nothing that this returns refers to the message."""
+        metrics = self._metrics[service.name]
         inputs = [message.request] if stream else message.requests
-        self._metrics.on_request(_kind(stream, len(inputs)), len(inputs))
+        metrics.on_request(_kind(stream, len(inputs)), len(inputs))
         if not inputs:
             return None, []
-        self._service.check_capacity(len(inputs))  # A message may hold millions of inputs, which we would copy below.
+        service.check_capacity(len(inputs))  # A message may hold millions of inputs, which we would copy below.
         if stream and not message.HasField("request"):
             raise InvalidRequest("missing request")
         texts = [part.text for part in inputs]
         span = current_span()
         if span:
             describe_call(span, dict(call.context.invocation_metadata() or ()), texts, message.prefix_id)
-        response = read_response_options(message.params, self._service.limits.has_encoder)
+        response = read_response_options(message.params, service.limits.has_encoder)
+        if service.loras and message.model_id in service.loras.named and not message.adapter_id:
+            message.adapter_id = message.model_id
+        max_new_tokens = self._max_new_tokens(service)
         request = to_request(
-            message, texts, response, options=self._options, max_new_tokens=self._max_new_tokens, arrived_at=arrived_at
+            message, texts, response, options=self._options, max_new_tokens=max_new_tokens, arrived_at=arrived_at
         )
-        generation = held.enter_context(await self._service.submit(request))
+        generation = held.enter_context(await service.submit(request))
         writers = []
         for output, text in zip(generation.outputs, texts, strict=True):
-            self._metrics.on_input(len(output.prompt))
+            metrics.on_input(len(output.prompt))
             writers.append(ResponseWriter(output, response, text if response.input_text else ""))
         return generation, writers
 

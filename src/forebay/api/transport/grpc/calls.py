@@ -47,6 +47,8 @@ class GrpcCall:
         self.tracker = tracker
         self.parsed = ExitStack()
         """Holds the charge for the last message received. Close it once nothing refers to that message."""
+        self.charge: Charge | None = None
+        """That charge itself, for a call that has to wait for its model to load."""
         self._ledger = registry.ledger
         self._limits = registry.limits
         self._port = port
@@ -74,7 +76,8 @@ class GrpcCall:
             if len(data) > max_bytes:
                 raise TooLarge(f"The request is over the limit of {format_size(max_bytes)}. Send less at once.")
             size = PROTOBUF_EXPANSION * len(data)
-            self.parsed.enter_context(await self._ledger["parsing"].reserve(size, client=CLIENT.get().id))
+            self.charge = await self._ledger["parsing"].reserve(size, client=CLIENT.get().id)
+            self.parsed.enter_context(self.charge)
             try:
                 return message_type.FromString(data)
             except DecodeError:
