@@ -170,3 +170,12 @@ def test_other_pooling_is_refused_by_name(tmp_path, file, content, cause):
     (tmp_path / file).write_text(json.dumps(content))
     with pytest.raises(StartupError, match=cause):
         read_model(tmp_path)
+
+
+def test_local_attention_has_the_same_bits_on_any_number_of_threads(tmp_path):
+    save_encoder(tmp_path, "modernbert", "bfloat16", **LOCAL | {"local_attention": 520})
+    found = []
+    for threads, sequences in (1, texts(660)), (5, texts(660, 33)):
+        with open_backend(tmp_path, threads=threads) as backend:
+            found.append(vectors(backend, sequences)[0])
+    assert np.array_equal(*found)

@@ -433,7 +433,7 @@ def test_an_embedder_that_transformers_cached_keeps_its_modules(hub, tmp_path, f
     hub.down = True
     assert "is cached without modules.json" in hub.locate().error
     hub.down = False
-    assert not hub.locate().error
+    assert "2_Dense" in files_of(hub.locate())
     assert (snapshot / "2_Dense/model.safetensors").exists()
 
 

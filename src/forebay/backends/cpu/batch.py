@@ -25,7 +25,7 @@ class CpuBatch:
     ) -> None:
         self.ids, self.second_ids, self.positions, self.segments = arena.zeros((4, step_tokens), np.int64)
         self._last_visible, self._last_encoded = arena.zeros((2, step_tokens), np.int64)
-        self._last_by_table = [self._last_visible] * len(layout.groups) + [self._last_encoded]
+        self._last_by_table: list[NDArray[np.int64]] = [self._last_visible] * len(layout.groups) + [self._last_encoded]
         self._last_by_radius: dict[int, NDArray[np.int64]] = {}
         self._arena = arena
         self.slots, self.table_origins = arena.zeros((2, layout.tables, step_tokens), np.int64)
