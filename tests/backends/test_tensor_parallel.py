@@ -30,12 +30,13 @@ from forebay.engine.messages import (
 from forebay.models.sharding import Shard
 from forebay.runtime.errors import StartupError
 from tests.models import test_quantized_models as quantized
-from tests.support.checkpoints import DELTA_NET, FAMILIES, MAMBA, save_random
+from tests.support.checkpoints import DELTA_NET, FAMILIES, MAMBA, SPECIAL_TOKENS, save_encoder, save_random
 from tests.support.devices import loader_for
 from tests.support.encoder_decoders import save_encoder_decoder
 from tests.support.engines import answer, complete, generate
 from tests.support.loras import add_lora, save_lora
 from tests.support.mixtures import MIXTURES
+from tests.support.pooling import vectors
 from tests.support.ranks import open_ranks
 from tests.support.server import plan
 
@@ -122,6 +123,20 @@ def test_the_same_bits_from_slices(tmp_path, name):
 def test_encoder_decoders(tmp_path, name, counts):
     save_encoder_decoder(tmp_path, name)
     check(tmp_path, counts, save_lora(tmp_path, tmp_path / "lora"))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("bert", {}), ("modernbert", {"local_attention": 20, **dict.fromkeys(SPECIAL_TOKENS, 1)})],
+    ids=["bert", "modernbert"],
+)
+def test_classifiers(tmp_path, family, config):
+    save_encoder(tmp_path, family, "bfloat16", "AutoModelForSequenceClassification", **config)
+    found = []
+    for ranks in 1, 2:
+        with open_ranks(tmp_path, ranks) as (backend, _):
+            found.append(vectors(backend, [PROMPT], second_segment=9))
+    assert np.array_equal(*found)
 
 
 def test_weights_that_are_quantized_while_loading(tmp_path):
