@@ -1,12 +1,15 @@
 """The servers that these tests share. They run in this process, on the fake model, and each test leaves them idle."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 
+from forebay.inputs.chat.templates import ChatTemplates
 from tests.support.fake_model import save_fake
 from tests.support.in_process import InProcessServer
 from tests.support.tgis import connect
+from tests.support.tool_templates import THINKING
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}={{ m.content if m.content is string else m.content | tojson }};{% endfor %}"
@@ -48,3 +51,29 @@ def narrow(tmp_path_factory):
         trust_request_chat_template=True,
     ) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A server with a key and a short context, whose template has tools and thinking. It holds two sequences."""
+    folder = save_fake(tmp_path_factory.mktemp("agent"))
+    (folder / "chat_template.jinja").write_text(THINKING)
+    with InProcessServer(
+        folder, name="fake", keys=("key",), max_model_len=4096, max_num_seqs=1, max_queued=1
+    ) as server:
+        yield server
+        server.wait_until_idle()
+
+
+@pytest.fixture
+def prompts():
+    """The prompts that chat templates write during the test."""
+    written = []
+    render = ChatTemplates.render
+
+    def recording(*arguments, **settings):
+        written.append(render(*arguments, **settings))
+        return written[-1]
+
+    with patch.object(ChatTemplates, "render", recording):
+        yield written

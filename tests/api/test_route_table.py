@@ -28,6 +28,7 @@ HTTP_LEVELS = {
     AccessLevel.READ: """
         GET /v1/models  GET /v1/models/{name:path}  GET /tokenizer_info  GET /metrics  GET /status  GET /openapi.json
         GET /v1/responses/{response_id}
+        GET /api/tags  GET /api/ps  GET /api/version
         GET /v2  GET /v2/models/stats  GET MODEL  GET MODEL/ready  GET MODEL/config  GET MODEL/stats
         GET /v2/models/{name}/limits  GET /v2/resources  GET /v2/resources/{pool}
     """,
@@ -36,7 +37,8 @@ HTTP_LEVELS = {
         DELETE /v1/responses/{response_id}
         POST /v1/rerank  POST /v2/rerank  POST /rerank  POST /score  POST /v1/score  POST /classify
         POST /embed  POST /predict
-        POST /tokenize  POST /detokenize
+        POST /tokenize  POST /detokenize  POST /v1/messages  POST /v1/messages/count_tokens
+        POST /api/chat  POST /api/generate  POST /api/embed  POST /api/embeddings  POST /api/show
         POST MODEL/infer  POST MODEL/generate  POST MODEL/generate_stream  POST /v2/repository/index
     """,
     AccessLevel.CHANGE: """

@@ -29,6 +29,8 @@ REQUESTS = {
     "/v1/completions": {"prompt": SECRET, "max_tokens": 3},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": SECRET}], "max_tokens": 3},
     "/v1/responses": {"input": SECRET, "max_output_tokens": 3},
+    "/v1/messages": {"messages": [{"role": "user", "content": SECRET}], "max_tokens": 3},
+    "/api/chat": {"messages": [{"role": "user", "content": SECRET}], "options": {"num_predict": 3}},
 }
 
 
@@ -69,7 +71,7 @@ def test_a_request_has_one_span_with_its_phases_under_it(traced, collector, trac
 
     span = trace.span("llm_request")
     assert span.attributes["request_id"] == response.headers["x-request-id"]
-    assert span.attributes["gen_ai.request.id"] in response.text
+    assert span.attributes["gen_ai.request.id"] in response.text or path == "/api/chat"  # Ollama's has no id.
     assert (span.attributes["http.route"], span.attributes["http.response.status_code"]) == (path, 200)
     assert (span.service, collector.headers["x-team"]) == ("chatbot", "ours")
 

@@ -230,6 +230,14 @@ def test_keys_follow_long_openings_and_whole_chats():
     assert prefix_key("/v1/completions", b"[" * 100_000) == prefix_key("/v1/completions", b"{}") == ""
 
 
+def test_keys_follow_anthropics_system_prompt_but_not_its_billing_header():
+    def key(header, instructions):
+        system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {header}", instructions)]
+        return prefix_key("/v1/messages", json.dumps({"system": system, "messages": []}).encode())
+
+    assert key("cch=1;", "Be kind. " * 300) == key("cch=234;", "Be kind. " * 300) != key("cch=1;", "Be brief.")
+
+
 @pytest.mark.parametrize(
     "flags", ["--replicas 3-2", "--ray-address auto", "--replicas 2 --grpc-port 0", "--replicas 2 --allow-lora-loading"]
 )

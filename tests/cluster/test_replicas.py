@@ -130,6 +130,16 @@ def test_the_routes_are_a_servers(gateway):
     assert gateway.http.post("/v1/completions", content=bytes(5 << 20)).status_code in (400, 413)  # From a replica.
 
 
+def test_anthropics_and_ollamas_streams_pass_through_with_their_own_errors(gateway):
+    body = {"messages": [{"role": "user", "content": "Hello"}], "stream": True}
+    events = gateway.http.post("/v1/messages", json=body | {"max_tokens": 3}).text
+    assert events.startswith("event: message_start\n") and events.endswith('data: {"type":"message_stop"}\n\n')
+    lines = gateway.http.post("/api/chat", json=body | {"options": {"num_predict": 3}}).text.splitlines()
+    assert [json.loads(line) for line in lines][-1]["eval_count"] == 3
+    assert gateway.http.post("/v1/messages", content=bytes(9 << 20)).json()["error"]["type"] == "request_too_large"
+    assert "limit" in gateway.http.post("/api/chat", content=bytes(9 << 20)).json()["error"]
+
+
 def test_a_trace_passes_through_the_gateway(gateway, collector):
     unsampled, trace = Trace(collector, flags="00"), Trace(collector)
     for each, tokens in ((unsampled, 13), (trace, 14)):

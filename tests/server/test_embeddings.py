@@ -40,6 +40,21 @@ def test_vectors_match_the_library_in_both_formats(encoder, library):
     assert encoder.post("/v1/embeddings", input=[ids, ids])["usage"]["total_tokens"] == 2 * len(ids)
 
 
+def test_ollamas_client_gets_the_same_vectors(encoder):
+    import ollama
+
+    with ollama.Client(encoder.url, trust_env=False) as client:
+        assert np.array_equal(np.float32(client.embed("mini:latest", TEXTS).embeddings), vectors(encoder, TEXTS))
+        assert np.allclose(client.embeddings("mini", TEXTS[0]).embedding, vectors(encoder, TEXTS[0])[0], atol=1e-6)
+        cut = client.embed("mini", TEXT * 9, dimensions=100)
+        assert (cut.prompt_eval_count, len(cut.embeddings[0])) == (256, 100)
+        assert np.isclose(np.linalg.norm(cut.embeddings[0]), 1)
+        with pytest.raises(ollama.ResponseError, match="maximum context length"):
+            client.embed("mini", TEXT * 9, truncate=False)
+        assert client.embed("mini").embeddings == []
+        assert client.show("mini").capabilities == ["embedding"]
+
+
 def test_a_vector_has_the_same_bits_alone_and_among_other_requests(encoder):
     alone = [vectors(encoder, text)[0] for text in TEXTS]
     with ThreadPoolExecutor(8) as clients:

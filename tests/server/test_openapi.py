@@ -68,10 +68,12 @@ def test_the_routes_are_those_that_later_releases_must_keep(document):
     models |= dict.fromkeys(["/infer", "/generate", "/generate_stream"], "post")
     kept = {
         "get": "/live /health /metrics /status /openapi.json /tokenizer_info /v1/models /v1/models/{name} "
+        "/api/tags /api/ps /api/version "
         "/v2 /v2/health/live /v2/health/ready /v2/models/stats /v2/models/{name}/limits /v2/resources "
         "/v2/resources/{pool}",
         "post": "/v1/chat/completions /v1/completions /v1/responses /v1/embeddings /tokenize /detokenize "
         "/v1/rerank /v2/rerank /rerank /score /v1/score /classify /embed /predict "
+        "/v1/messages /v1/messages/count_tokens /api/chat /api/generate /api/embed /api/embeddings /api/show "
         "/v1/load_lora_adapter /v1/unload_lora_adapter "
         "/v2/repository/index /v2/repository/models/{name}/load /v2/repository/models/{name}/unload",
         **dict.fromkeys(["put", "delete"], "/v2/models/{name}/limits /v2/resources/{pool}"),
@@ -102,6 +104,12 @@ def test_the_document_is_valid_and_has_only_this_servers_routes(whole, server):
         ("/v1/chat/completions", CALLING | {"messages": HELLO, "tools": [{"type": "function", "function": TOOL}]}),
         ("/v1/responses", CALLING | {"input": "a", "tools": [{"type": "function", **TOOL}]}),
         ("/v1/embeddings", {"model": "encoder", "input": ["a", "b"]}),
+        (
+            "/v1/messages",
+            {"messages": HELLO, "max_tokens": 64, "tools": [{"name": "f"}], "tool_choice": {"type": "any"}},
+        ),
+        ("/api/chat", {"messages": HELLO, "stream": False, "logprobs": True, "options": {"num_predict": 2}}),
+        ("/api/embed", {"model": "encoder", "input": ["a", "b"]}),
         ("/tokenize", {"messages": HELLO, "return_token_strs": True}),
         ("/v2/models/{name}/infer", {"id": "a", "inputs": [TENSOR]}),
         ("/v2/models/{name}/generate", {"X": [7]}),

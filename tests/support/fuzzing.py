@@ -22,7 +22,7 @@ def before_call(context, case, kwargs):
         body["X"] = [7]
     if case.path.endswith("/infer") and body.get("inputs") == []:
         body["inputs"] = [{"name": "X", "datatype": "INT32", "shape": [1], "data": [7]}]
-    if case.path == "/v1/embeddings" and isinstance(body.get("model"), str | None):
+    if case.path in ("/v1/embeddings", "/api/embed", "/api/embeddings") and isinstance(body.get("model"), str | None):
         body["model"] = "encoder"
     elif isinstance(body.get("model"), str) and len(body["model"]) % 8:
         body["model"] = "tiny"

@@ -6,7 +6,9 @@ from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from forebay.api.anthropic import routes as anthropic
 from forebay.api.monitoring import routes as monitoring
+from forebay.api.ollama import routes as ollama
 from forebay.api.openai import routes as openai
 from forebay.api.openai.protocol import OPENAI
 from forebay.api.openai.responses.routes import ResponsesApi
@@ -33,6 +35,7 @@ if TYPE_CHECKING:  # At run time, only a server that has a repository pays for i
     from forebay.api.kserve.repository_api import RepositoryApi
 
 OPTIONS_WITHOUT_MODEL = "memory", "threads", "client_timeout"
+MODEL_ROUTES = [*openai.ROUTES, *retrieval.ROUTES, *anthropic.ROUTES, *ollama.ROUTES]
 # A probe has no key, so it gets its 404 without one from a server that has no page or no repository.
 ABSENT_PAGE: list[AnyRoute] = [Route("GET", route.path, not_found, AccessLevel.OPEN, OPENAI) for route in page.ROUTES]
 ABSENT_KSERVE_PROBES: list[AnyRoute] = [
@@ -112,9 +115,7 @@ def route_table(config: ServerConfig) -> RouteTable:
 
     The gateway's spans are named after their routes, so that a trace has only one `llm_request`, which is a replica's.
     """
-    routes: list[AnyRoute] = [
-        replace(route, span_name=None) for route in (*openai.ROUTES, *retrieval.ROUTES, *ResponsesApi(None).routes())
-    ]
+    routes: list[AnyRoute] = [replace(route, span_name=None) for route in (*MODEL_ROUTES, *ResponsesApi(None).routes())]
     routes += [*monitoring.ROUTES, *page.ROUTES]
     if not config.repository.model_repository:
         return RouteTable(routes + ABSENT_KSERVE_PROBES)
@@ -136,7 +137,7 @@ def create_router(
     responses = ResponsesApi(registry.ledger if stores_responses else None)
     return Router(
         [
-            *bind([*openai.ROUTES, *retrieval.ROUTES, *responses.routes()], ModelApi(registry, client_timeout)),
+            *bind([*MODEL_ROUTES, *responses.routes()], ModelApi(registry, client_timeout)),
             *bind(monitoring.ROUTES, monitor),
             *bind(page.ROUTES, page.PageFiles()),
             *(repository_api.routes if repository_api else ABSENT_KSERVE_PROBES),

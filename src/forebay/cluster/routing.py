@@ -1,6 +1,7 @@
 """Routes a request to the replica that its prefix hashes to on Ray's ring, unless that replica is overloaded."""
 
 import hashlib
+import re
 from contextlib import suppress
 
 import msgspec
@@ -14,6 +15,9 @@ PREFIX_BYTES = 1024
 """The key covers about 250 tokens. Sharing fewer saves too little to be worth an uneven load."""
 SLACK = 4
 """A replica is overloaded with this many requests more than twice the least busy one's, or alone has a queue."""
+POOLING_PATHS = "/v1/embeddings", "/classify", "/api/embed", "/api/embeddings"
+_BILLING_HEADER = re.compile(rb'x-anthropic-billing-header:[^"\\]*')
+"""Claude Code's system prompt opens with this line, which may change with each request. The model never sees it."""
 _NONE = msgspec.Raw()
 
 
@@ -23,6 +27,7 @@ class _Prefix(msgspec.Struct):
     model: msgspec.Raw = _NONE
     cache_salt: msgspec.Raw = _NONE
     prefix_id: msgspec.Raw = _NONE
+    system: msgspec.Raw = _NONE
     instructions: msgspec.Raw = _NONE
     messages: msgspec.Raw = _NONE
     input: msgspec.Raw = _NONE
@@ -33,9 +38,10 @@ class _Prefix(msgspec.Struct):
 def prefix_key(path: str, body: bytes, cache_scope: bytes = b"") -> str:
     """Returns a key that requests which begin alike share, as do all turns of a chat. It is empty with no prompt."""
     with suppress(msgspec.DecodeError, RecursionError):
-        model, salt, prefix, *texts = (memoryview(raw) for raw in astuple(msgspec.json.decode(body, type=_Prefix)))
-        text = b"".join(each[:PREFIX_BYTES] for each in texts)
-        if text and path not in ("/v1/embeddings", "/classify"):
+        fields = astuple(msgspec.json.decode(body, type=_Prefix))
+        model, salt, prefix, system, *texts = (memoryview(raw) for raw in fields)
+        text = _BILLING_HEADER.sub(b"", system[: 2 * PREFIX_BYTES]) + b"".join(each[:PREFIX_BYTES] for each in texts)
+        if text and path not in POOLING_PATHS:
             opening, reply, _ = text[:PREFIX_BYTES].partition(b'"assistant"')
             if reply or len(text) < PREFIX_BYTES:
                 opening = opening.rpartition(b"}")[0] or opening

@@ -47,6 +47,8 @@ class ModelLimits:
 
     vocab: int
     hidden_size: int
+    model_type: str = ""
+    """The family's name in config.json."""
     max_model_len: int
     eos_ids: frozenset[int]
     pad_id: int

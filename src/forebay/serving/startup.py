@@ -24,6 +24,7 @@ from forebay.memory.machine import choose_budget, usable_cores, usable_cpus
 from forebay.memory.plan import Footprint, MemoryPlan, PlanInputs, plan_memory
 from forebay.memory.sharing import ModelNeeds
 from forebay.models.config import generation_config
+from forebay.models.files import read_settings
 from forebay.models.hub import locate
 from forebay.models.model import Model
 from forebay.models.pooling import PoolingHead
@@ -298,6 +299,7 @@ def _model_limits(model: Model, folder: Path, tokenizer: Tokenizer) -> ModelLimi
     return ModelLimits(
         vocab=model.shape.vocab,
         hidden_size=model.shape.hidden,
+        model_type=str(read_settings(folder / "config.json").get("model_type")),
         max_model_len=model.shape.context,
         eos_ids=eos,
         pad_id=known(tokenizer.pad_token_id, 0)[0],

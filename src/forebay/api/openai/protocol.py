@@ -1,9 +1,7 @@
 """The conventions of OpenAI's routes, of which the chief one is the shape of an error."""
 
-from starlette.routing import compile_path
-
 from forebay.api.openai.schemas import OpenAIError, refine_schemas
-from forebay.api.transport.http.router import STATUSES, AnyRoute
+from forebay.api.transport.http.router import STATUSES, list_routes
 from forebay.api.transport.routes import HttpProtocol, Json
 from forebay.runtime.errors import UNEXPECTED, Code, ForebayError
 
@@ -46,19 +44,11 @@ def _error_code(error: ForebayError) -> str | None:
     return ERROR_CODES.get(error.code)
 
 
-def _no_route(method: str, path: str, allowed_methods: list[str], routes: list[AnyRoute]) -> ForebayError:
-    known = ", ".join(f"{route.method} {compile_path(route.path)[1]}" for route in routes if route.operation)
-    return ForebayError(
-        f"There is no route {method} {path[:200]}. Use one of: {known}.",
-        code=Code.METHOD_NOT_ALLOWED if allowed_methods else Code.NOT_FOUND,
-    )
-
-
 OPENAI = HttpProtocol(
     name="OpenAI",
     error_body=error_body,
     prefix="",
-    no_route=_no_route,
+    no_route=list_routes,
     redirects_slashes=True,
     error_type=OpenAIError,
     refine_schemas=refine_schemas,

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from forebay.api.openai.protocol import OPENAI
-from forebay.api.openai.routes import LLM_REQUEST
 from forebay.api.retrieval import handlers, schemas
 from forebay.api.retrieval.bodies import Classify, Rerank, RerankEither, ScorePairs, TeiEmbed, TeiPredict
 from forebay.api.transport.access import AccessLevel
-from forebay.api.transport.http.json_post import ModelApi, Translate, json_post
+from forebay.api.transport.http.json_post import LLM_REQUEST, ModelApi, Translate, json_post
 from forebay.api.transport.http.router import STATUSES, HttpRoute
 from forebay.api.transport.routes import HttpProtocol, Json, Operation
 from forebay.runtime.errors import ForebayError

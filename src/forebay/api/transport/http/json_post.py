@@ -81,10 +81,12 @@ def json_post(
     operation: Operation,
     span_name: str | None = None,
     tasks: Sequence[str] = (),
+    answer_early: Callable[[ModelRegistry, Any], Awaitable[Json | None]] | None = None,
 ) -> HttpRoute[ModelApi]:
     """Make a route whose body has the type `operation.body`, with a `model` and a `refuse_unimplemented` method.
 
     A body that names no model goes to the first that has one of the `tasks`, or with none given, that generates.
+    `answer_early` sees the body before its model is loaded, and returns None unless it has the response already.
     If the client leaves, its connection cancels the handler.
     """
 
@@ -96,6 +98,9 @@ def json_post(
             body.refuse_unimplemented()
             if body.model:  # An alias would be taken for the name of an adapter.
                 body = replace(body, model=api.registry.own_name(body.model))
+            early_answer = await answer_early(api.registry, body) if answer_early else None
+            if early_answer:
+                return early_answer
             service = await api.registry.acquire(model.name, held, charge)
             return await translate(service, body, held)
 
@@ -104,6 +109,11 @@ def json_post(
             await _send_answer(await read_and_translate(api, request, held), held, send)
 
     return Route("POST", path, handle, access=access, protocol=protocol, operation=operation, span_name=span_name)
+
+
+def adapter_name(service: ModelService, model: str | None) -> str | None:
+    """Return a body's `model` if it names one of the service's LoRA adapters, and not the service itself."""
+    return model if model and model != service.name else None
 
 
 async def _send_answer(answer: Answer | Json | str, held: ExitStack, send: Send) -> None:

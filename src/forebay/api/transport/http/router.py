@@ -62,6 +62,15 @@ def error_response(protocol: HttpProtocol, error: ForebayError) -> Response:
     return json_response(protocol.error_body(error), STATUSES[error.code], ERROR_HEADERS.get(error.code))
 
 
+def list_routes(method: str, path: str, allowed_methods: list[str], routes: list[AnyRoute]) -> ForebayError:
+    """Make the error for a request that has no route, which lists those of its API."""
+    known = ", ".join(f"{route.method} {compile_path(route.path)[1]}" for route in routes if route.operation)
+    return ForebayError(
+        f"There is no route {method} {path[:200]}. Use one of: {known}.",
+        code=Code.METHOD_NOT_ALLOWED if allowed_methods else Code.NOT_FOUND,
+    )
+
+
 def route_path(scope: Scope) -> str:
     """Return the request's path without the prefix that a proxy serves the application under."""
     path: str = scope["path"]
