@@ -40,7 +40,7 @@ from forebay.engine.messages import (
 )
 from forebay.engine.profiler import Profiler
 from forebay.memory import heap
-from forebay.runtime import logs
+from forebay.runtime import logs, progress
 from forebay.runtime.errors import StartupError
 from forebay.runtime.framing import frame, read_frames
 
@@ -121,6 +121,8 @@ def main() -> None:
         sys.exit("The engine must be started in a session of its own.")
     heap.keep_compact()
     logs.follow_parent()
+    if not progress.on_terminal():
+        os.environ.setdefault("TQDM_DISABLE", "1")  # The compiler's process would draw its bar in the log.
     connection = socket.socket(fileno=int(sys.argv[1]))
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=listen, args=(connection, inbox), daemon=True).start()

@@ -29,7 +29,7 @@ class LoggedProgress(_Bar):
     def __init__(self, iterable: Iterable[Any] | None = None, **settings: Any) -> None:
         self._next_line_at = time.monotonic() + QUIET_SECONDS
         self._logged_step = -1
-        super().__init__(iterable, **{"disable": False, "leave": False} | settings)
+        super().__init__(iterable, **{"disable": False} | settings | {"leave": False})
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         """tqdm calls this to draw the bar. Returning False tells it that there is nothing on the screen to erase."""

@@ -22,6 +22,7 @@ from forebay.models.cache import cache_folder, mark_used, name_for, prune, read_
 from forebay.models.layers import Weight
 from forebay.models.weights.checkpoint import WeightSource, held_bytes
 from forebay.models.weights.formats import BFLOAT16, BLOCK, TensorData
+from forebay.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 MIN_WEIGHTS = 16 << 20
@@ -72,7 +73,8 @@ def _cached_counts(source: WeightSource, weights: list[Weight], threads: int) ->
         # A tensor that is read whole is counted alone, so that this takes no more memory than loading will.
         counts = {weight: most_exceptions(source, weight) for weight in weights if held_bytes(source, weight)}
         others = [weight for weight in weights if weight not in counts]
-        counts.update(zip(others, workers.map(partial(most_exceptions, source), others), strict=True))
+        found = workers.map(partial(most_exceptions, source), others)
+        counts.update(zip(others, progress("Reading weights", found, len(others)), strict=True))
     in_order = [counts[weight] for weight in weights]
     with suppress(OSError):
         write_sealed(path, msgspec.msgpack.encode(in_order))
