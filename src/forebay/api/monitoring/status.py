@@ -11,7 +11,7 @@ from prometheus_client import Metric
 from forebay.api import VERSION
 from forebay.api.transport.refusals import REFUSALS
 from forebay.serving.listing import ListedModel, State
-from forebay.serving.registry import ModelRegistry
+from forebay.serving.registry import GENERATIVE_TASKS, ModelRegistry
 from forebay.serving.service import ModelService
 
 ROOM_FOR_MODELS = "repository", "models", "measuring"
@@ -166,11 +166,13 @@ def _language(service: ModelService, samples: _Samples) -> Language:
 
 def _listed(model: ListedModel) -> Listed:
     fault = model.service.engine.fault() if model.service and model.state == "ready" else None
+    # Only a load shows whether a model has a chat template.
+    is_guess = model.task in GENERATIVE_TASKS and model.max_model_len is None
     return Listed(
         name=model.name,
         aliases=model.spec.aliases,
         adapters=model.adapters,
-        task=model.task,
+        task=None if is_guess else model.task,
         state="down" if fault else model.state,
         error=fault or model.error,
         used_bytes=model.used_bytes,

@@ -10,7 +10,7 @@ let tasks = new Map();
 let conversation = [];
 let underWay = null;
 
-/** A model's task is unknown until it has been loaded once, and until then it is taken for a chat model. */
+/** A model's task may be unknown until it has been loaded once. Until then it is taken for a chat model. */
 export const mayTalk = ({ task }) => task === null || generates(task);
 
 export function showPlayground({ models }) {
