@@ -13,7 +13,7 @@ from forebay.config.options import Options, flag
 from forebay.runtime.errors import StartupError
 from forebay.serving.shared_options import fit_shared_options
 from tests.support.fake_model import CONFIG, EMBEDDER_CONFIG
-from tests.support.server import plan
+from tests.support.server import plan, run_in_process
 
 FILE = """\
 port = 9000
@@ -54,10 +54,11 @@ def file(tmp_path):
         FILE.encode("utf-16"),
         FILE.replace("\n", "\r\n").rstrip().encode(),
         FILE.replace("_", "-").encode(),
+        FILE.replace("9000", '"9000"').replace("128", '"128"').replace("true", '"true"').encode(),
         FILE.replace("max_model_len", "--max-model-len").replace('["gpt-4o"]', '"gpt-4o"').encode(),
         FILE.replace('["sql=adapters/sql", "far=team/adapter"]', '{sql="adapters/sql", far="team/adapter"}').encode(),
     ],
-    ids=["clean", "bom", "utf-16", "crlf", "dashes", "as flags", "adapters by name"],
+    ids=["clean", "bom", "utf-16", "crlf", "dashes", "quoted", "as flags", "adapters by name"],
 )
 def test_a_file_lists_the_same_models_however_it_is_saved(file, content):
     file.write_bytes(content)
@@ -124,6 +125,14 @@ def test_a_mistake_in_a_file_is_named(file, text, cause):
 def test_a_mistake_on_the_command_line_is_named(arguments, cause):
     with pytest.raises(StartupError, match=cause):
         parsed(*arguments.split())
+
+
+def test_a_second_key_after_one_flag_is_not_taken_for_a_model(monkeypatch):
+    words = ["serve", "./model", "--api-key", "first", "second-secret"]
+    monkeypatch.setattr("sys.argv", ["forebay", *words])
+    with pytest.raises(StartupError, match="--api-key takes one value") as refused:
+        run_in_process(*words)
+    assert "second-secret" not in str(refused.value)
 
 
 def test_every_flag_is_a_key_and_has_a_place_in_the_help(capsys):

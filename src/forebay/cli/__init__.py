@@ -1,5 +1,6 @@
 """The `forebay` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,7 @@ from forebay.config.server_options import (
     ProcessOptions,
     RepositoryOptions,
 )
+from forebay.runtime.errors import StartupError
 
 app = App(
     name="forebay",
@@ -71,6 +73,8 @@ def serve(
     enable_auto_tool_choice
         Accepted because vLLM needs it. A model can always choose to call a tool.
     """
+    if len(model) > 1 or file:
+        _refuse_second_values(sys.argv, model)
     process_options = process_options or ProcessOptions()
     process_options.apply()
     from forebay.api.app import ServerConfig
@@ -88,6 +92,13 @@ def serve(
         from forebay.cli import server
 
         server.run(server_config, listen_config)
+
+
+def _refuse_second_values(words: list[str], models: tuple[str, ...]) -> None:
+    """vLLM takes several values after these flags. Here the second would be a MODEL, and a key would go to the hub."""
+    for word, second_value in zip(words, words[2:], strict=False):
+        if word in ("--api-key", "--lora-modules") and second_value in models:
+            raise StartupError(f"{word} takes one value. Repeat it for each, and put the models before the flags.")
 
 
 @app.command

@@ -24,11 +24,13 @@ from forebay.serving.disk_cache import disk_cache_config
 from forebay.serving.resources.adapters import AdapterPlan
 from forebay.serving.shared_models import GPU_SHARE
 from forebay.serving.shared_options import fit_shared_options
-from forebay.serving.startup import LINKING_BYTES, Planner, backend_config, context_of
+from forebay.serving.startup import Planner, backend_config, context_of
 
 # These sizes of a server's runtime are fitted to what servers measure.
-SERVER_BYTES = 72 * MIB
-ENGINE_BYTES = 56 * MIB
+SERVER_BYTES = 78 * MIB
+ENGINE_BYTES = 50 * MIB
+GROWTH_BYTES = 56 * MIB
+"""A server divides its budget among several models before their engines have started, and allows for this growth."""
 GRPC_BYTES = 24 * MIB
 TORCH_BYTES = 200 * MIB
 FOLLOWER_BYTES = 315 * MIB
@@ -118,10 +120,9 @@ class _DeclaredModel:
         )
 
     def needs(self) -> ModelNeeds:
-        """A server divides its budget before any engine has linked its kernels, so it allows for that growth."""
         own_budget = self.spec.options.memory
         return self.planner.needs(
-            self.footprint, self.runtime + LINKING_BYTES, read_budget(own_budget) if own_budget else None
+            self.footprint, self.runtime + GROWTH_BYTES, read_budget(own_budget) if own_budget else None
         )
 
     def describe(self, plan: MemoryPlan) -> None:

@@ -3,11 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
 
 from forebay.config.options import Options, flag
 from forebay.config.validation import typed
@@ -160,7 +162,10 @@ def _plain_key(key: object) -> str:
 
 
 def _read_value(key: str, value: Any, kind: Any) -> Any:
-    """Like a flag, a repeatable key may have a single value, and a size or a count of replicas may be a number."""
+    """Like a flag, a repeatable key may have a single value, and it does not matter whether a number is quoted."""
+    if isinstance(value, str) and kind in (bool, int, float, int | None):
+        with suppress(msgspec.ValidationError):
+            value = msgspec.convert(value, kind, strict=False)
     if isinstance(value, str) and kind in (tuple[str, ...], tuple[Path, ...]):
         value = [value]
     if type(value) is int and kind in (str, str | None):
