@@ -1,4 +1,4 @@
-"""Small margins on a noisy machine: ten pairs of runs, taking turns to go first, and an interval for their ratio."""
+"""Small margins on a noisy machine: pairs of runs, taking turns to go first, and an interval for their ratio."""
 
 import math
 import time
@@ -10,8 +10,8 @@ from benchmarks import report
 from benchmarks.report import Target, number
 
 PAIRS = 10
-T_975 = 2.262
-"""Student's t for nine degrees of freedom."""
+T_975 = {6: 2.571, 10: 2.262}
+"""Student's t, by the number of pairs."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,12 @@ class Ratio:
         return [interval, bound, verdict if sure else f"{verdict}*"]
 
 
-def time_ratio(label: str, numerator: Callable[[int], object], denominator: Callable[[int], object]) -> Ratio:
+def time_ratio(
+    label: str, numerator: Callable[[int], object], denominator: Callable[[int], object], pairs: int = PAIRS
+) -> Ratio:
     """Each side is called with the pair's number."""
     logs = []
-    for pair in range(PAIRS):
+    for pair in range(pairs):
         seconds = {}
         for side in (numerator, denominator) if pair % 2 else (denominator, numerator):
             began = time.perf_counter()
@@ -41,5 +43,5 @@ def time_ratio(label: str, numerator: Callable[[int], object], denominator: Call
             seconds[side] = time.perf_counter() - began
         logs.append(math.log(seconds[numerator] / seconds[denominator]))
         report.progress(f"{label}, pair {pair + 1}:", {"first": seconds[numerator], "second": seconds[denominator]})
-    margin = T_975 * stdev(logs) / math.sqrt(PAIRS)
+    margin = T_975[pairs] * stdev(logs) / math.sqrt(pairs)
     return Ratio(*(math.exp(fmean(logs) + side) for side in (0, -margin, margin)))
