@@ -104,8 +104,9 @@ def test_the_least_recently_used_model_makes_room_and_one_in_use_stays(fake):
             held_back = asyncio.create_task(ask(registry, "a"))
             await until(lambda: a.waiting)
             await skip(shared_models.MAX_ROOM_SECONDS + 1)
-            with pytest.raises(Overloaded, match="still in use by 'a'"):
+            with pytest.raises(ForebayError, match="still in use by 'a'") as raised:
                 await refused
+            assert raised.value.code == Code.OVERLOADED
             assert await held_back == first
             assert a.service is service
 
@@ -125,7 +126,7 @@ def test_a_failed_load_harms_no_other_and_is_retried_only_later(fake, tmp_path):
         good = registry.models[0]
         await ask(registry, "good")
         service = good.service
-        for name, cause in (("huge", "huge needs 3.9"), ("missing", "is not a folder")):
+        for name, cause in (("huge", "huge needs 4,000 MiB"), ("missing", "is not a folder")):
             with pytest.raises(ForebayError, match=cause) as raised:
                 await ask(registry, name)
             assert raised.value.code == Code.UNAVAILABLE

@@ -104,6 +104,10 @@ class Watchdog:
         if report.step:
             self._last_step = report.step.seconds
 
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
     def _tick(self) -> None:
         """Count a second of silence. Reading the clock instead would blame a pause of this process on the engine."""
         self._timer = None
@@ -269,6 +273,7 @@ class EngineClient:
         self.shut_down(UNLOADED)
         await self._engine.stop()
         self._set_busy(False)
+        self._watchdog.cancel()  # Its timer would keep the model's tokenizer in memory.
 
     def close(self) -> None:
         self._engine.close()
