@@ -16,7 +16,7 @@ CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "Where did the cat sit?"
 DOCUMENTS = ["Paris is in France.", "The cat sat on the mat.", "", "  Déjà vu, 日本語 🙂\n", "A cat sat. " + TEXT * 400]
 LABELS = ["no", "maybe", "yes"]
-TOLERANCE = 0.02
+TOLERANCE = 0.002
 """Logits run from -11 to 11."""
 
 
@@ -62,7 +62,7 @@ def in_order(results, key):
 
 def test_scores_match_the_library_and_so_do_long_pairs(stack, library, expected):
     assert scores(stack, QUERY, DOCUMENTS) == pytest.approx(expected, abs=TOLERANCE)
-    pairs = [(TEXT * 9, "A cat sat."), (TEXT * 9, "A cat sat on the mat. " * 45)]
+    pairs = [(TEXT * 9, "A cat sat."), (TEXT * 41, TEXT * 40)]
     answer = stack.post("/v1/score", text_1=[query for query, _ in pairs], text_2=[document for _, document in pairs])
     assert answer["usage"]["prompt_tokens"] == 2 * 512
     assert [each["score"] for each in answer["data"]] == pytest.approx(library.predict(pairs), abs=TOLERANCE)

@@ -62,14 +62,16 @@ def random_pairs(chance, count, longest):
 
 
 @pytest.mark.parametrize("style", ["bert", "roberta"])
-@pytest.mark.parametrize("limit", [6, 7, 20, 33])
+@pytest.mark.parametrize("limit", [6, 7, 20, 33, 256])
 def test_a_pair_is_encoded_and_truncated_as_the_tokenizer_does_it(style, limit):
     ours = Tokenizer(hub_folder(MINILM))
     if style == "roberta":
         ours.backend.post_processor = tokenizers.processors.RobertaProcessing(("[SEP]", 102), ("[CLS]", 101))
     reference = tokenizers.Tokenizer.from_str(ours.backend.to_str())
     reference.enable_truncation(limit, strategy="longest_first")
-    pairs = random_pairs(random.Random(limit), 100, longest=limit)
+    pairs = random_pairs(random.Random(limit), 50, longest=limit)
+    if limit == 256:  # At a small limit, the reference would take seconds to list what it cut from these.
+        pairs += [Pair(TEXT * 21, TEXT * 20), Pair(TEXT * 20, TEXT * 21), Pair(TEXT * 20, TEXT * 20)]
     for pair, prompt in zip(pairs, build(ours, RERANKER, pairs, limit), strict=True):
         expected = reference.encode(pair.query, pair.document)
         assert list(prompt.ids) == expected.ids, pair

@@ -124,9 +124,13 @@ class PoolingPrompts:
         if task.max_query_tokens and self._head.template:
             raise InvalidRequest("This model's template cannot cut a query. Shorten it.", "max_tokens_per_query")
         encode_query = partial(form.encode_query, prompt and self._cased(prompt))
-        queries = await self._starts((each.query for each in pairs), encode_query, field, limit, task.max_query_tokens)
+        queries = await self._starts(
+            (each.query for each in pairs), encode_query, field, limit, task.max_query_tokens, whole=True
+        )
+        # Where both texts of a pair are cut, the longer keeps the odd token, so their whole lengths matter.
+        whole = any(query.length > limit for query in queries.values())
         documents = await self._starts(
-            (each.document for each in pairs), form.encode_document, field, limit, task.max_document_tokens
+            (each.document for each in pairs), form.encode_document, field, limit, task.max_document_tokens, whole
         )
 
         prompts = []
@@ -156,7 +160,13 @@ class PoolingPrompts:
         return prompts
 
     async def _starts(
-        self, texts: Iterable[str], encode: Callable[[str], list[int]], field: str, keep: int, cut_to: int | None
+        self,
+        texts: Iterable[str],
+        encode: Callable[[str], list[int]],
+        field: str,
+        keep: int,
+        cut_to: int | None,
+        whole: bool,
     ) -> dict[str, _Start]:
         """Find the first `keep` tokens of each different text. With `cut_to`, a text counts as no longer than that."""
 
@@ -165,7 +175,8 @@ class PoolingPrompts:
             return _Start(Ids(ids[:keep]), min(len(ids), cut_to or len(ids))), len(ids)
 
         distinct = list(dict.fromkeys(texts))
-        return dict(zip(distinct, await self._builder.tokenize_starts(distinct, start, field, keep), strict=True))
+        starts = await self._builder.tokenize_starts(distinct, start, field, keep, whole)
+        return dict(zip(distinct, starts, strict=True))
 
     def _without_padding(self, prompt: Prompt) -> Prompt:
         """A decoder classifies by its last token that is not padding, as in transformers."""

@@ -105,11 +105,19 @@ class PromptBuilder:
         return [prompt for prompt, _ in await self.tokenize_each(texts, encode, field)]
 
     async def tokenize_starts(
-        self, texts: Sequence[str], encode: Callable[[str], tuple[T, int]], field: str, keep: int | None
+        self,
+        texts: Sequence[str],
+        encode: Callable[[str], tuple[T, int]],
+        field: str,
+        keep: int | None,
+        whole: bool = False,
     ) -> list[T]:
-        """Tokenize enough of each text for its first `keep` tokens, or all. `encode` also returns a count of tokens."""
+        """Tokenize enough of each text for its first `keep` tokens, or all. `encode` also returns a count of tokens.
+
+        With `whole`, a text is cut only at the server's limit, so that the count is exact for any text below that.
+        """
         if keep:
-            size = BYTES_PER_TOKEN * (keep + TRUNCATION_MARGIN["first"])
+            size = self._max_text_bytes if whole else BYTES_PER_TOKEN * (keep + TRUNCATION_MARGIN["first"])
             return await self._encode_part(texts, encode, field, keep, "first", size)
         return [result for result, _ in await self.tokenize_each(texts, encode, field)]
 
