@@ -33,7 +33,8 @@ async def embed_one(service: ModelService, body: OllamaEmbeddings, held: ExitSta
 
 def _request(service: ModelService, texts: list[str], field: str, truncate: bool) -> ModelRequest:
     truncate_to = service.limits.max_model_len if truncate else None
-    return ModelRequest(inputs=texts, task=Pooling(), truncate_to=truncate_to, quirks=Quirks(input_field=field))
+    quirks = Quirks(input_field=field, truncation_setting="truncate to true")
+    return ModelRequest(inputs=texts, task=Pooling(), truncate_to=truncate_to, quirks=quirks)
 
 
 class EmbedAnswer(Answer):
