@@ -114,6 +114,7 @@ def test_models_on_a_gpu_have_its_account(tiny, tmp_path):
             budget = server.metric("forebay:memory_gpu_budget_bytes", model_name=name)
             assert budget == int(share * (2 << 30)) and 0 <= budget - sum(planned) < 1 << 16
             assert server.metric("forebay:memory_used_bytes", account="gpu_kv", model_name=name) > 0
-        gpu, _ = server.http.get("/status").json()["memory"]
+        gpu, second, _ = server.http.get("/status").json()["memory"]
+        assert (second["name"], second["budget"]) == ("GPU memory of second", int(0.375 * (2 << 30)))
         kv = server.metric("forebay:memory_used_bytes", account="gpu_kv", model_name="main")
         assert (gpu["budget"], gpu["parts"]["kv"] + gpu["parts"]["cache"]) == (int(0.9 * (2 << 30)), kv)
