@@ -41,6 +41,10 @@ class ListedModel:
         return self.spec.name
 
     @property
+    def ready(self) -> bool:
+        return self.state == "ready"
+
+    @property
     def users(self) -> int:
         return self.active + self.waiting
 

@@ -90,7 +90,7 @@ class SharedModels:
 
     async def wait_until_ready(self, model: ListedModel, charge: Charge | None) -> None:
         """Load a model if it needs that. The caller must count itself as active before it next waits for anything."""
-        if not model.spec.on_demand or model.state == "ready":
+        if model.ready or not model.spec.on_demand:
             return
         self._check_loadable(model)
         if charge:
@@ -98,7 +98,7 @@ class SharedModels:
         model.waiting += 1
         try:
             async with asyncio.timeout(MAX_WAIT_SECONDS):
-                while model.state != "ready":
+                while not model.ready:
                     self._check_loadable(model)
                     if model.state in ("unloaded", "failed"):
                         model.state = "loading"
@@ -162,7 +162,7 @@ class SharedModels:
         service.engine.on_shutdown.append(partial(self._on_engine_end, model))
 
     def _on_engine_end(self, model: ListedModel, reason: str) -> None:
-        if model.state == "ready" and not self._shutdown_reason:
+        if model.ready and not self._shutdown_reason:
             self._fail(model, reason)
 
     def _check_loadable(self, model: ListedModel) -> None:
@@ -205,7 +205,7 @@ class SharedModels:
 
     async def _unload_in_turn(self, model: ListedModel) -> None:
         async with self._loading:
-            if model.state == "ready" and not model.users:
+            if model.ready and not model.users:
                 await self._evict([model])
                 self._resume(model)
                 self._notify()
@@ -266,7 +266,7 @@ class SharedModels:
                     raise Overloaded(f"Its memory is still in use by {names}. Retry shortly, or raise --memory.")
                 else:
                     for victim in busy:
-                        if waited >= PATIENCE_SECONDS and victim.state == "ready":
+                        if waited >= PATIENCE_SECONDS and victim.ready:
                             victim.state = "unloading"
                     with suppress(TimeoutError):
                         async with asyncio.timeout(PATIENCE_SECONDS / 2):
@@ -280,7 +280,7 @@ class SharedModels:
     def _victims(self, shortfall: int) -> list[ListedModel]:
         """Choose idle models, least recently used first, and then those that are closest to being idle."""
         loaded = [model for model in self._models if model.spec.on_demand and model.service]
-        victims = sorted(loaded, key=lambda model: (_in_use(model), model.state == "ready", model.last_used))
+        victims = sorted(loaded, key=lambda model: (_in_use(model), model.ready, model.last_used))
         for model in victims[::-1]:
             if sum(victim.reserved_bytes for victim in victims) - model.reserved_bytes >= shortfall:
                 victims.remove(model)
@@ -288,7 +288,7 @@ class SharedModels:
 
     async def _evict(self, victims: list[ListedModel]) -> None:
         for victim in victims:  # This comes first, or a request could take one model while another is being stopped.
-            if victim.state == "ready":
+            if victim.ready:
                 victim.state = "unloading"
         for victim in victims:
             log.info("Unloading %s.", victim.name)
@@ -340,7 +340,7 @@ class _NotWanted(Exception):
 
 def _in_use(model: ListedModel) -> bool:
     """The requests that wait for a ready model are about to take it."""
-    return bool(model.users if model.state == "ready" else model.active)
+    return bool(model.users if model.ready else model.active)
 
 
 def _borrows(service: ModelService) -> bool:
