@@ -9,6 +9,7 @@ import anthropic
 import pytest
 
 from forebay.api.anthropic.blocks import AnthropicMessage, TextBlock, ToolResultBlock, ToolUseBlock, to_chat_messages
+from forebay.api.chats import ATTACHMENT_NOTE
 from forebay.api.transport.http.responses import KEEP_ALIVE_SECONDS
 from forebay.runtime.errors import EngineFailure
 from forebay.serving.output import SequenceOutput
@@ -154,6 +155,12 @@ def test_what_the_model_reads_of_each_block(client, prompts):
     ]
 
 
+def test_a_tool_that_returns_an_image_or_a_pdf_does_not_end_the_conversation(client, prompts):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [text("Saved."), IMAGE, PDF]}
+    client.messages.count_tokens(model="fake", messages=user(result))
+    assert f"Saved.\n\n{ATTACHMENT_NOTE}\n\n{ATTACHMENT_NOTE}" in prompts[-1]
+
+
 def test_claude_codes_turns_hit_the_prefix_cache(agent, client, prompts):
     """The billing header changes with each request, a system message follows each result, and cache_control moves."""
     cached = {"cache_control": {"type": "ephemeral"}}
@@ -231,7 +238,6 @@ def test_an_overflow_is_worded_as_claude_code_expects(agent, client):
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         ({"messages": user({"type": "video"})}, "messages[0].content[0].type"),
         ({"messages": user(text("See"), IMAGE)}, "messages[0].content[1] is an image"),
-        ({"messages": user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]})}, "content[0] is an image"),
         ({"messages": user(PDF)}, "messages[0].content[0] is a PDF"),
         ({"messages": user(PDF | {"citations": {"enabled": True}})}, "citations"),
         ({"messages": user({"type": "tool_use", "id": "a", "name": "b", "input": {}})}, "the assistant's message"),

@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from forebay.api.openai.responses.items import ATTACHMENT_NOTE
+from forebay.api.chats import ATTACHMENT_NOTE
 from forebay.api.openai.responses.tools import custom_input
 from forebay.api.transport.http.responses import KEEP_ALIVE_SECONDS
 from tests.support.server import CONTEXT, EOS, HELLO, refusal

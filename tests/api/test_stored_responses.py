@@ -5,11 +5,13 @@ import gc
 import random
 import tracemalloc
 from functools import partial
+from unittest.mock import patch
 
 import openai
 import pytest
 
 from forebay.api.app import Application
+from forebay.api.openai.responses import routes
 from forebay.api.openai.responses import store as stores
 from forebay.api.openai.responses.store import ResponseStore
 from forebay.memory.accounts import Account
@@ -102,6 +104,21 @@ def test_references_cannot_expand_past_the_memory_for_a_body(keyed):
     assert "once decoded" in error["message"]
 
 
+def test_a_chain_has_a_bodys_limit_on_containers_and_text_does_not_count(keyed, monkeypatch):
+    monkeypatch.setattr(routes, "MAX_CONTAINERS", 20)
+    first = respond(keyed, "{[" * 20)
+    second = respond(keyed, [MORE] * 20, previous_response_id=first.id)
+    with pytest.raises(openai.BadRequestError, match="over 20 arrays and objects"):
+        respond(keyed, [MORE], previous_response_id=second.id)
+
+
+def test_a_tools_image_is_not_stored(keyed):
+    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * LIMIT}
+    with patch.object(ResponseStore, "save", autospec=True, side_effect=ResponseStore.save) as saving:
+        assert respond(keyed, [*HELLO, {"type": "function_call_output", "call_id": "a", "output": [image]}]).store
+    assert sum(map(len, saving.call_args.args[3])) < KIB
+
+
 def test_a_replica_stores_nothing_and_says_so(fake, monkeypatch):
     monkeypatch.setattr(Application, "open", partial(Application.open, replica=True))
     with InProcessServer(fake) as replica:
@@ -171,6 +188,23 @@ def test_a_conversation_is_kept_once_and_its_charge_covers_it():
         finally:
             tracemalloc.stop()
         assert 99 * 4000 < held <= account.used < 2 * 100 * 4000
+
+    asyncio.run(run())
+
+
+def test_a_deleted_conversation_is_freed_while_its_response_is_being_read():
+    async def run():
+        account = Account(64 * LIMIT)
+        store = ResponseStore(account)
+        tracemalloc.start()
+        try:
+            assert await save(store, 1, "long", *(b"%100d" % number for number in range(5000)))
+            with store.reading(find(store, 1, "long")):
+                store.delete(find(store, 1, "long"))
+                held, _ = tracemalloc.get_traced_memory()
+                assert held < account.used + 16 * KIB < 32 * KIB
+        finally:
+            tracemalloc.stop()
 
     asyncio.run(run())
 

@@ -1,4 +1,4 @@
-"""The rules that Anthropic's and Ollama's chats share, and OpenAI's lack."""
+"""The rules that several APIs share when they translate a chat or its reply."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,6 +11,8 @@ from forebay.inputs.tools import Tools
 from forebay.serving.request import Chat
 
 INVALID_KEY = "INVALID_JSON"
+ATTACHMENT_NOTE = "[The tool returned an image or a file, which you cannot see.]"
+"""This stands in for such a part of a tool's result. An agent would send a refused result again in every later turn."""
 
 
 def chat_with_prefill(

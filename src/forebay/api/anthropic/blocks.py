@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from forebay.api.chats import ATTACHMENT_NOTE
 from forebay.inputs.chat.content import join_contents
 from forebay.inputs.chat.messages import Message
 from forebay.runtime.errors import InvalidRequest
@@ -24,7 +25,7 @@ class TextBlock(Struct, tag="text"):
 
 
 class ImageBlock(Struct, tag="image"):
-    """An image is refused."""
+    """An image is refused, unless it is in a tool's result."""
 
 
 class DocumentSource(Struct):
@@ -146,7 +147,7 @@ def _user_turn(blocks: Iterable[_Located]) -> list[Message]:
     leading: list[str] = []
     for role, block, field in blocks:
         if role == "user" and isinstance(block, ToolResultBlock):
-            text = _joined_text(block.content, f"{field}.content")
+            text = _result_text(block, field)
             result = {"role": "tool", "tool_call_id": block.tool_use_id}
             turn.append((result, [f"Error: {text}" if block.is_error else text]))
             continue
@@ -158,6 +159,17 @@ def _user_turn(blocks: Iterable[_Located]) -> list[Message]:
     _, first_texts = turn[0]
     first_texts[:0] = leading
     return [message | {"content": join_contents(*texts)} for message, texts in turn]
+
+
+def _result_text(result: ToolResultBlock, field: str) -> str:
+    blocks = _located(result.content, f"{field}.content")
+    return join_contents(*(ATTACHMENT_NOTE if _is_attachment(block) else _text(block, at) for block, at in blocks))
+
+
+def _is_attachment(block: Block) -> bool:
+    if isinstance(block, DocumentBlock):
+        return block.source.type not in ("text", "content")
+    return isinstance(block, ImageBlock)
 
 
 def _joined_text(content: str | Iterable[Block] | None, field: str) -> str:
@@ -175,7 +187,7 @@ def _text(block: Block, field: str) -> str:
             raise InvalidRequest(f"{field} is an image, and Forebay reads only text. Leave it out.", field)
         case DocumentBlock(citations=CitationSwitch(True)) | SearchResultBlock(citations=CitationSwitch(True)):
             raise InvalidRequest(f"Forebay does not implement citations. Turn them off in {field}.", field)
-        case DocumentBlock(DocumentSource("text" | "content") as source):
+        case DocumentBlock(source) if not _is_attachment(block):
             body = source.data or _joined_text(source.content, f"{field}.source.content")
             return join_contents(block.title or "", block.context or "", body)
         case DocumentBlock():

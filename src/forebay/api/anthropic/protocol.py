@@ -1,9 +1,9 @@
 """The conventions of Anthropic's routes, of which the chief one is the shape of an error."""
 
 from forebay.api.anthropic.schemas import AnthropicError
-from forebay.api.transport.http.router import STATUSES, list_routes
+from forebay.api.transport.http.router import STATUSES, list_routes, public_message
 from forebay.api.transport.routes import HttpProtocol, Json
-from forebay.runtime.errors import UNEXPECTED, Code, ForebayError, Reason
+from forebay.runtime.errors import Code, ForebayError, Reason
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -19,7 +19,7 @@ ERROR_TYPES = {
 
 def error_body(error: ForebayError) -> Json:
     status = STATUSES[error.code]
-    message = UNEXPECTED if status == 500 else str(error)
+    message = public_message(error)
     if error.code is Code.CONTEXT_LENGTH_EXCEEDED:
         message = _overflow_message(error)
     return {"type": "error", "error": {"type": ERROR_TYPES.get(status, "invalid_request_error"), "message": message}}

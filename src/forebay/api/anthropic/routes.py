@@ -17,12 +17,12 @@ _HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
 async def create_message(service: ModelService, body: CreateMessage, held: ExitStack) -> Answer:
-    generation = held.enter_context(await service.submit(body.to_request(adapter_name(service, body.model))))
+    generation = held.enter_context(await service.submit(body.to_request(adapter_name(body.model, service.name))))
     return MessageAnswer(body.model or service.name, body, generation, service.limits.max_model_len)
 
 
 async def count_tokens(service: ModelService, body: CountMessageTokens, held: ExitStack) -> Json:
-    [prompt] = await service.tokenize([body.to_chat()], lora=adapter_name(service, body.model))
+    [prompt] = await service.tokenize([body.to_chat()], lora=adapter_name(body.model, service.name))
     return {"input_tokens": len(prompt.ids)}
 
 

@@ -26,7 +26,7 @@ _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in
 async def chat(service: ModelService, body: OllamaChat, held: ExitStack) -> Answer | Json:
     if body.is_empty:
         return _without_reply(body, body.model or service.name, "load")
-    request = body.to_request(body.to_chat(), adapter_name(service, body.model))
+    request = body.to_request(body.to_chat(), adapter_name(body.model, service.name))
     return ReplyAnswer(body.model or service.name, body, held.enter_context(await service.submit(request)))
 
 
@@ -34,7 +34,7 @@ async def generate(service: ModelService, body: OllamaGenerate, held: ExitStack)
     if body.is_empty:
         return _without_reply(body, body.model or service.name, "load")
     given = body.to_input(has_template=service.prompts.templates.default is not None)
-    request = body.to_request(given, adapter_name(service, body.model))
+    request = body.to_request(given, adapter_name(body.model, service.name))
     return ReplyAnswer(body.model or service.name, body, held.enter_context(await service.submit(request)))
 
 

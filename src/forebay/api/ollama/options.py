@@ -5,8 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from forebay.api.openai.requests import refuse
-from forebay.runtime.errors import InvalidRequest
+from forebay.api.openai.requests import refuse, refuse_penalty_window
 from forebay.serving.sampling import Sampling
 
 
@@ -52,12 +51,7 @@ class OllamaOptions(Struct):
             return {"repetition_penalty": 1}
         if self.repeat_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty:
             refuse("options.penalize_newline", self.penalize_newline, True)
-            if self.repeat_last_n not in (None, -1):
-                raise InvalidRequest(
-                    "Forebay does not implement options.repeat_last_n: penalties have no window. "
-                    "Leave it out, or set it to -1.",
-                    "options.repeat_last_n",
-                )
+            refuse_penalty_window("options.repeat_last_n", self.repeat_last_n)
         return {
             "repetition_penalty": self.repeat_penalty,
             "presence_penalty": self.presence_penalty,

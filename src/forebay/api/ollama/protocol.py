@@ -3,15 +3,15 @@
 from datetime import UTC, datetime
 
 from forebay.api.ollama.schemas import OllamaError
-from forebay.api.transport.http.router import STATUSES, AnyRoute, list_routes
+from forebay.api.transport.http.router import AnyRoute, list_routes, public_message
 from forebay.api.transport.routes import HttpProtocol, Json
-from forebay.runtime.errors import UNEXPECTED, Code, ForebayError
+from forebay.runtime.errors import Code, ForebayError
 
 MANAGING_PATHS = "/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete", "/api/blobs"
 
 
 def error_body(error: ForebayError) -> Json:
-    return {"error": UNEXPECTED if STATUSES[error.code] == 500 else str(error)}
+    return {"error": public_message(error)}
 
 
 def timestamp(seconds: int) -> str:

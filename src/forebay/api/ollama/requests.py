@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from forebay.api.chats import chat_with_prefill
 from forebay.api.ollama.options import OllamaOptions
-from forebay.api.openai.requests import TopCount, refuse
+from forebay.api.openai.requests import TopCount, chat_logprobs, refuse
 from forebay.inputs.chat.messages import Message
 from forebay.inputs.tools import read_tools
 from forebay.runtime.errors import InvalidRequest
@@ -66,9 +66,7 @@ class GeneratingBody(OllamaBody, kw_only=True):
         return self.is_empty and is_zero
 
     def to_request(self, given: ModelInput, lora: str | None) -> ModelRequest:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs set to true.", "top_logprobs")
-        logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        logprobs = chat_logprobs(self.logprobs, self.top_logprobs)
         sampling = (self.options or OllamaOptions()).to_sampling(logprobs, lora)
         schema = {"type": "object"} if self.format == "json" else self.format
         constraint = make_constraint("json_schema", schema, "format", strict=False) if schema else None

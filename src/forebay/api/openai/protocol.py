@@ -1,9 +1,9 @@
 """The conventions of OpenAI's routes, of which the chief one is the shape of an error."""
 
 from forebay.api.openai.schemas import OpenAIError, refine_schemas
-from forebay.api.transport.http.router import STATUSES, list_routes
+from forebay.api.transport.http.router import STATUSES, list_routes, public_message
 from forebay.api.transport.routes import HttpProtocol, Json
-from forebay.runtime.errors import UNEXPECTED, Code, ForebayError
+from forebay.runtime.errors import Code, ForebayError
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -30,7 +30,7 @@ def error_body(error: ForebayError) -> Json:
     status = STATUSES[error.code]
     return {
         "error": {
-            "message": UNEXPECTED if status == 500 else str(error),
+            "message": public_message(error),
             "type": ERROR_TYPES.get(status, "invalid_request_error"),
             "param": error.field,
             "code": _error_code(error),

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from forebay.api.transport.http.bodies import invalid_field
+from forebay.api.transport.http.json_post import adapter_name
 from forebay.inputs.chat.messages import Message, Turn, as_messages
 from forebay.inputs.tools import Choice, Tools, read_tools
 from forebay.outputs.grammars import Constraint, Kind
@@ -142,6 +143,20 @@ def refuse(name: str, value: object, *harmless: object) -> None:
         raise InvalidRequest(f"Forebay does not implement {name}. Leave it out.", name)
 
 
+def refuse_penalty_window(name: str, tokens: float | None) -> None:
+    if tokens not in (None, -1):
+        raise InvalidRequest(
+            f"Forebay does not implement {name}: penalties have no window. Leave it out, or set it to -1.", name
+        )
+
+
+def chat_logprobs(logprobs: bool | None, top_logprobs: int | None) -> int | None:
+    """Translate a chat's two fields to `Sampling.logprobs`."""
+    if top_logprobs and not logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs set to true.", "top_logprobs")
+    return (top_logprobs or 0) if logprobs else None
+
+
 def format_constraints(name: str, format_type: str, schema: Schema | None) -> Constraints:
     """Translate a response format, which is in the field `name`."""
     match format_type:
@@ -198,10 +213,6 @@ class PromptBody(Body, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Choice | None = None
     parallel_tool_calls: bool | None = None
-
-    def adapter_name(self, model_name: str) -> str | None:
-        """A `model` that has found its service by any name but `model_name` is one of that service's LoRA adapters."""
-        return self.model if self.model and self.model != model_name else None
 
     def effort(self) -> str | None:
         return (self.reasoning and self.reasoning.effort) or self.reasoning_effort
@@ -349,7 +360,7 @@ class GenerationBody(PromptBody, kw_only=True):
     ) -> ModelRequest:
         return ModelRequest(
             inputs=inputs,
-            task=self._sampling(self.adapter_name(model_name)),
+            task=self._sampling(adapter_name(self.model, model_name)),
             soft_prompt=self.prefix_id,
             constraint=self._constraint(),
             add_special_tokens=self.add_special_tokens is not False,
@@ -375,12 +386,8 @@ class GenerationBody(PromptBody, kw_only=True):
         settings["stop"] = [stop for stop in stops if stop]  # A form's blank field is sent as an empty string.
         self._apply_synonyms(settings)
         self._apply_beam_switches(settings)
-        penalized = settings["repetition_penalty"] not in (None, 1) or self.frequency_penalty or self.presence_penalty
-        if penalized and self.repeat_last_n not in (None, -1):
-            raise InvalidRequest(
-                "Forebay does not implement repeat_last_n: penalties have no window. Leave it out, or set it to -1.",
-                "repeat_last_n",
-            )
+        if settings["repetition_penalty"] not in (None, 1) or self.frequency_penalty or self.presence_penalty:
+            refuse_penalty_window("repeat_last_n", self.repeat_last_n)
         return Sampling(**{name: value for name, value in settings.items() if value is not None}, lora=lora)
 
     def _apply_beam_switches(self, settings: dict[str, Any]) -> None:
@@ -496,9 +503,7 @@ class ChatCompletion(GenerationBody, kw_only=True):
     def own_settings(self) -> dict[str, Any]:
         if self.echo:
             raise InvalidRequest("Forebay does not implement echo for chats. Use /v1/completions.", "echo")
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs set to true.", "top_logprobs")
-        return {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+        return {"logprobs": chat_logprobs(self.logprobs, self.top_logprobs)}
 
 
 class Tokenize(PromptBody, kw_only=True):

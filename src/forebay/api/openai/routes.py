@@ -14,7 +14,7 @@ from forebay.api.openai.logprobs import token_label
 from forebay.api.openai.protocol import OPENAI
 from forebay.api.openai.requests import ChatCompletion, Completion, Detokenize, Load, Tokenize, Unload
 from forebay.api.transport.access import AccessLevel
-from forebay.api.transport.http.json_post import LLM_REQUEST, ModelApi, json_post
+from forebay.api.transport.http.json_post import LLM_REQUEST, ModelApi, adapter_name, json_post
 from forebay.api.transport.http.responses import EVENT_STREAM, Items, Text, json_response
 from forebay.api.transport.http.router import HttpRoute
 from forebay.api.transport.routes import Json, Operation, Route
@@ -29,7 +29,7 @@ from forebay.serving.service import ModelService
 
 async def tokenize(service: ModelService, body: Tokenize, held: ExitStack) -> Json:
     add_special_tokens = body.add_special_tokens is not False
-    [prompt] = await service.tokenize([body.input()], add_special_tokens, body.adapter_name(service.name))
+    [prompt] = await service.tokenize([body.input()], add_special_tokens, adapter_name(body.model, service.name))
     ids = await _hold_ids(service, prompt.ids, held)
     answer: Json = {"count": len(ids), "max_model_len": service.limits.max_model_len, "tokens": Items(ids)}
     if body.return_token_strs:

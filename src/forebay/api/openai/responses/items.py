@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from forebay.api.chats import ATTACHMENT_NOTE
 from forebay.api.openai.requests import convert
 from forebay.api.openai.responses.tools import function_name
 from forebay.api.transport.routes import Json
@@ -17,8 +18,6 @@ _PROTOCOL_FIELDS = {"id", "status", "annotations", "logprobs", "phase"}
 _HOSTED_CALLS = "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"
 """A conversation that began on another server may record these. They are left out, as their tools are."""
 _ATTACHMENTS = "input_image", "input_file"
-ATTACHMENT_NOTE = "[The tool returned an image or a file, which you cannot see.]"
-"""This stands in for such a part of a tool's output. An agent would send a refused output again in every later turn."""
 
 
 class Item(Struct):
@@ -42,6 +41,14 @@ def is_reference(item: Json) -> bool:
     return item.get("type") == "item_reference" or (item.get("type") is None and item.keys() - {"type"} == {"id"})
 
 
+def without_attachments(item: Json) -> Json:
+    """Put a note in place of each image or file in a tool's output, so that neither is stored."""
+    if not isinstance(item.get("output"), list):
+        return item
+    note = {"type": "text", "text": ATTACHMENT_NOTE}
+    return item | {"output": [note if part["type"] in _ATTACHMENTS else part for part in item["output"]]}
+
+
 def to_messages(items: Iterable[tuple[str, Json]]) -> list[Message]:
     """Take items that fit `Item` and are no references, each after the name of its field."""
     turns: list[Message] = []
@@ -57,7 +64,7 @@ def _add_item(turns: list[Message], item: Json, field: str) -> None:
         value = item.get(name)
         if value is None:
             raise InvalidRequest(f"{field}.{name} is missing. Add it.", f"{field}.{name}")
-        return _as_content(_without_attachments(value) if name == "output" else value, f"{field}.{name}")
+        return _as_content(value, f"{field}.{name}")
 
     match kind := item.get("type") or "message":
         case "message":
@@ -104,12 +111,6 @@ def _assistant_turn(turns: list[Message], *empty_fields: str) -> Message:
     if not turns or turns[-1]["role"] != "assistant" or any(turns[-1].get(name) for name in empty_fields):
         turns.append({"role": "assistant"})
     return turns[-1]
-
-
-def _without_attachments(output: str | list[Json]) -> str | list[Json]:
-    if isinstance(output, str):
-        return output
-    return [{"type": "text", "text": ATTACHMENT_NOTE} if part["type"] in _ATTACHMENTS else part for part in output]
 
 
 def _as_content(given: str | list[Json], field: str) -> str | list[Json]:

@@ -15,7 +15,7 @@ from forebay.api.openai.requests import (
     open_schema,
     refuse,
 )
-from forebay.api.openai.responses.items import Item, to_messages
+from forebay.api.openai.responses.items import Item, to_messages, without_attachments
 from forebay.api.openai.responses.tools import Toolbox
 from forebay.api.transport.routes import Json
 from forebay.inputs.tools import Tools
@@ -81,7 +81,7 @@ class CreateResponse(GenerationBody, kw_only=True):
         """Return each item of the input, after the name of its field."""
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         convert(items, list[Item], "input")
-        return [(f"input[{index}]", item) for index, item in enumerate(items)]
+        return [(f"input[{index}]", without_attachments(item)) for index, item in enumerate(items)]
 
     def as_chat(self, conversation: Iterable[tuple[str, Json]]) -> Chat:
         """`conversation` is `input_items`, with the stored items that the request refers to."""

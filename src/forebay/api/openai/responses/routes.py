@@ -18,7 +18,7 @@ from forebay.api.openai.responses.request import CreateResponse, DeletedResponse
 from forebay.api.openai.responses.store import ResponseStore
 from forebay.api.openai.responses.tools import Toolbox, origins_size
 from forebay.api.transport.access import AccessLevel
-from forebay.api.transport.http.bodies import text_size, weigh
+from forebay.api.transport.http.bodies import MAX_CONTAINERS, text_size, weigh_outside_strings
 from forebay.api.transport.http.json_post import LLM_REQUEST, Answer, ModelApi, json_post
 from forebay.api.transport.http.responses import EVENT_STREAM, encode, json_response, send_events, send_json
 from forebay.api.transport.http.router import HttpRoute
@@ -161,12 +161,15 @@ async def _with_streamed_overflow(create: HttpRoute[ModelApi], api: ModelApi, re
 async def _reserve_decoded(parsing: Account, items: list[bytes]) -> Charge:
     """Charge stored items as if the body held them. Waiting here, after the body's charge, could deadlock."""
     size = 0
+    containers = 0
     for item in items:
-        size += text_size(item) + weigh(item)[1]
-        if size > parsing.largest:
+        item_containers, value_bytes = weigh_outside_strings(item)
+        size += text_size(item) + value_bytes
+        containers += item_containers
+        if size > parsing.largest or containers > MAX_CONTAINERS:
             raise InvalidRequest(
-                f"The stored items that the request refers to take over {format_size(parsing.largest)} once decoded. "
-                "Shorten the conversation.",
+                f"The stored items that the request refers to take over {format_size(parsing.largest)} once decoded, "
+                f"or have over {MAX_CONTAINERS} arrays and objects. Shorten the conversation.",
                 "input",
                 Code.CONTEXT_LENGTH_EXCEEDED,
             )

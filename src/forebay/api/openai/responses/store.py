@@ -6,6 +6,7 @@ every piece of JSON that they have in common, so a conversation's text is kept o
 
 import asyncio
 import heapq
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -74,6 +75,11 @@ class _ClientShare:
             if not self._holders[piece]:
                 del self._holders[piece], self._pieces[piece]
         self.charge.resize(self.charge.size - self.cost(pieces))
+        # A dict keeps its largest table however many keys it loses, and the charge covers only the keys that are left.
+        if sys.getsizeof(self._pieces) > (CLIENT_BYTES + PIECE_BYTES * len(self._pieces)) // 3:
+            self._pieces = dict(self._pieces)
+            self._holders = Counter(self._holders)
+            self.responses = OrderedDict(self.responses)
 
 
 class ResponseStore:
@@ -111,11 +117,13 @@ class ResponseStore:
     @contextmanager
     def reading(self, response: StoredResponse) -> Iterator[None]:
         """Keep a response's memory charged while it is sent, even if it is deleted or evicted meanwhile."""
-        pieces = self._shares[response.client].hold([*response.fields.values(), *response.output])
+        client = response.client
+        pieces = self._shares[client].hold([*response.fields.values(), *response.output])
+        del response  # Its input is not sent, and must be freed if the response is evicted.
         try:
             yield
         finally:
-            self._release(response.client, pieces)
+            self._release(client, pieces)
 
     async def save(
         self, id: str, fields: dict[str, bytes], input: Sequence[bytes], output: Callable[[], Iterable[Json]]

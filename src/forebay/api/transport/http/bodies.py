@@ -59,7 +59,7 @@ class BodyReader:
             charge = held.enter_context(await self.parsing.reserve(size, client=CLIENT.get().id))
             if containers > MAX_CONTAINERS or text_bytes + value_bytes > max_charge:
                 # The quick estimate counted the punctuation inside strings too.
-                containers, value_bytes = _weigh_outside_strings(body)
+                containers, value_bytes = weigh_outside_strings(body)
                 if containers > MAX_CONTAINERS:
                     raise _too_large(f"has over {MAX_CONTAINERS} arrays and objects")
                 if text_bytes + value_bytes > max_charge:
@@ -123,7 +123,8 @@ def weigh(source: bytes | bytearray) -> tuple[int, int]:
     return containers, CONTAINER_BYTES * containers + VALUE_BYTES * (source.count(b",") + source.count(b":"))
 
 
-def _weigh_outside_strings(body: bytearray) -> tuple[int, int]:
+def weigh_outside_strings(body: bytes | bytearray) -> tuple[int, int]:
+    """Like `weigh`, but slower, and without counting the punctuation inside strings."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     containers = 0
     value_bytes = 0

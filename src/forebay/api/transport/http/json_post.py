@@ -111,9 +111,9 @@ def json_post(
     return Route("POST", path, handle, access=access, protocol=protocol, operation=operation, span_name=span_name)
 
 
-def adapter_name(service: ModelService, model: str | None) -> str | None:
+def adapter_name(model: str | None, service_name: str) -> str | None:
     """Return a body's `model` if it names one of the service's LoRA adapters, and not the service itself."""
-    return model if model and model != service.name else None
+    return model if model and model != service_name else None
 
 
 async def _send_answer(answer: Answer | Json | str, held: ExitStack, send: Send) -> None:

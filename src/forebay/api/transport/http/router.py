@@ -62,6 +62,11 @@ def error_response(protocol: HttpProtocol, error: ForebayError) -> Response:
     return json_response(protocol.error_body(error), STATUSES[error.code], ERROR_HEADERS.get(error.code))
 
 
+def public_message(error: ForebayError) -> str:
+    """Return an error's message, unless the server is at fault. That cause belongs in the log."""
+    return UNEXPECTED if STATUSES[error.code] == 500 else str(error)
+
+
 def list_routes(method: str, path: str, allowed_methods: list[str], routes: list[AnyRoute]) -> ForebayError:
     """Make the error for a request that has no route, which lists those of its API."""
     known = ", ".join(f"{route.method} {compile_path(route.path)[1]}" for route in routes if route.operation)
