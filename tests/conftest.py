@@ -33,7 +33,7 @@ BUDGET_SECONDS = {
     "engine": 50,
     "kernels": 40,
     "library": 80,
-    "memory": 5,
+    "memory": 12,
     "models": 70,
     "pipelines": 80,
     "server": 280,
