@@ -121,6 +121,29 @@ def test_the_least_recently_used_model_makes_room_and_one_in_use_stays(fake):
     run([spec("a", fake, aliases=("alias",)), spec("b", fake), spec("c", fake)], scenario)
 
 
+def test_one_long_request_does_not_keep_a_load_from_another_models_room(fake):
+    async def scenario(registry):
+        slow, steady, _ = registry.models
+        with ExitStack() as long_request, ExitStack() as short_request:
+            service = await registry.acquire("slow", long_request)
+            await registry.acquire("steady", short_request)
+            loading = asyncio.create_task(ask(registry, "new"))
+            while steady.state == "ready" and not loading.done():
+                await skip(1)
+                await asyncio.sleep(0.005)
+            assert steady.state == "unloading"
+            short_request.close()
+            await loading
+            assert states(registry) == ["ready", "unloaded", "ready"]
+            assert slow.service is service
+
+        await until(lambda: service.ledger.borrowed)
+        assert await registry.unload_if_idle(registry.models[2])
+        await until(lambda: service.ledger.borrowed == registry.plan.fixed["models"] - service.plan.budget)
+
+    run([spec(name, fake) for name in ("slow", "steady", "new")], scenario)
+
+
 def test_a_failed_load_harms_no_other_and_is_retried_only_later(fake, tmp_path):
     async def scenario(registry):
         good = registry.models[0]

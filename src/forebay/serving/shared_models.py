@@ -30,6 +30,8 @@ MAX_WAIT_SECONDS = 300
 """A request waits this long for its model. A load that has begun goes on without it."""
 PATIENCE_SECONDS = 2
 """A load waits this long for other models to fall idle, before it holds back their new requests."""
+DRAIN_SECONDS = 10
+"""If a model that is held back still has requests after this long, the load tries another that would make the room."""
 MAX_ROOM_SECONDS = 60
 """A load gives up if the requests of the models that it must unload have not ended by then."""
 FIRST_RETRY_SECONDS = 5
@@ -209,6 +211,7 @@ class SharedModels:
                 await self._evict([model])
                 self._resume(model)
                 self._notify()
+        await self._memory.rebalance()
 
     async def _unload_failed(self, model: ListedModel) -> None:
         """Drop the service of a model whose engine has ended for good, once its last requests have had their errors."""
@@ -252,9 +255,11 @@ class SharedModels:
     async def _make_room(self, model: ListedModel, size: int) -> None:
         """Unload other models until `size` is free. None is unloaded before all that must go are idle."""
         began = self._clock()
+        held_back_at: dict[ListedModel, float] = {}
         try:
             while self._memory.free < size:
-                victims = self._victims(size - self._memory.free)
+                slow = {other for other, since in held_back_at.items() if self._clock() - since >= DRAIN_SECONDS}
+                victims = self._victims(size - self._memory.free, slow)
                 busy = [victim for victim in victims if _in_use(victim)]
                 waited = self._clock() - began
                 if not model.waiting:
@@ -268,6 +273,7 @@ class SharedModels:
                     for victim in busy:
                         if waited >= PATIENCE_SECONDS and victim.ready:
                             victim.state = "unloading"
+                            held_back_at[victim] = self._clock()
                     with suppress(TimeoutError):
                         async with asyncio.timeout(PATIENCE_SECONDS / 2):
                             await self._changed.wait()
@@ -277,10 +283,18 @@ class SharedModels:
                     self._resume(other)
             self._notify()
 
-    def _victims(self, shortfall: int) -> list[ListedModel]:
-        """Choose idle models, least recently used first, and then those that are closest to being idle."""
+    def _victims(self, shortfall: int, slow: set[ListedModel]) -> list[ListedModel]:
+        """Choose idle models, then those that are held back, then other busy ones, and last those that are `slow`.
+
+        Within each group, the least recently used come first.
+        """
+
+        def order(model: ListedModel) -> tuple[bool, bool, bool, float]:
+            busy = _in_use(model)
+            return busy, busy and model in slow, model.ready, model.last_used
+
         loaded = [model for model in self._models if model.spec.on_demand and model.service]
-        victims = sorted(loaded, key=lambda model: (_in_use(model), model.ready, model.last_used))
+        victims = sorted(loaded, key=order)
         for model in victims[::-1]:
             if sum(victim.reserved_bytes for victim in victims) - model.reserved_bytes >= shortfall:
                 victims.remove(model)
