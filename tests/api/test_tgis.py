@@ -228,6 +228,7 @@ def test_deltas_sum_to_the_whole_text(tgis, seed):
 def test_metrics(tgis, server):
     def read():
         failure(INVALID, tgis.generate, new=9999)
+        failure(INVALID, tgis.channel.unary_unary("/fmaas.GenerationService/Generate"), b"\xff")
         tgis.batch(["a", "b c"], new=3)
         server.wait_until_idle()
         text = server.http.get("/metrics").text
@@ -240,7 +241,7 @@ def test_metrics(tgis, server):
         'tgi_request_count{kind="batch"}': 1,
         'tgi_request_count_total{kind="single"}': 1,
         "tgi_request_input_count": 3,
-        'tgi_request_failure{err="validation"}': 1,
+        'tgi_request_failure{err="validation"}': 2,
         'tgi_request_success{kind="batch",stop_reason="MAX_TOKENS"}': 2,
         "tgi_request_input_length_sum": 3,
         "tgi_request_generated_tokens_sum": 6,

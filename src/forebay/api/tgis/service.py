@@ -126,17 +126,21 @@ class GenerationService:
     ) -> AsyncIterator[tuple[Generation | None, list[ResponseWriter]]]:
         """Submit the call's request, and count its outcome on leaving. An empty batch has no generation."""
         arrived_at = time.monotonic()
+        message_type = MESSAGES["SingleGenerationRequest" if stream else "BatchedGenerationRequest"]
+        # A call that cannot be read names no model, so its failure is counted only where there is just one.
+        metrics = self._metrics.get(self._names[0]) if len(self._names) == 1 else None
         with ExitStack() as held:
-            message = await call.request(MESSAGES["SingleGenerationRequest" if stream else "BatchedGenerationRequest"])
-            service = await self._acquire(call, message.model_id, held)
-            metrics = self._metrics[service.name]
             try:
+                message = await call.request(message_type)
+                service = await self._acquire(call, message.model_id, held)
+                metrics = self._metrics[service.name]
                 generation, writers = await self._submit(service, call, message, stream, arrived_at, held)
                 del message
                 call.parsed.close()
                 yield generation, writers
             except ForebayError as error:
-                metrics.on_failure(error)
+                if metrics:
+                    metrics.on_failure(error)
                 raise
         span = current_span()
         if span and writers:
