@@ -74,6 +74,7 @@ def test_a_classifier_gives_the_logits_of_transformers(tmp_path, kind, family, c
     ("config", "labels", "scores"),
     [
         ({"id2label": {"1": "good", "0": "bad"}}, ("bad", "good"), [0.25, 0.75]),
+        ({"id2label": {"0": 3, "1": 5}}, ("3", "5"), [0.25, 0.75]),
         ({"problem_type": "multi_label_classification"}, ("LABEL_0", "LABEL_1"), [0.5, 0.75]),
         ({"problem_type": "regression"}, ("LABEL_0", "LABEL_1"), [0, np.log(3)]),
         ({"num_labels": 1, "problem_type": "regression"}, ("LABEL_0",), [0.75]),
@@ -177,6 +178,14 @@ def test_qwen3_reranker_gives_the_odds_of_yes_against_no(tmp_path, kind, tied):
     assert isinstance(read_model(renamed).head, LanguageHead)
     (renamed / "chat_template.jinja").write_text(head.template.prefix)
     assert read_model(renamed).head == head
+    write_json(renamed / "modules.json", [{"type": "Transformer"}, {"type": "LogitScore", "path": "1_LogitScore"}])
+    write_json(renamed / "config_sentence_transformers.json", {"activation_fn": "torch.nn.modules.linear.Identity"})
+    assert read_model(renamed).head == head
+
+
+def test_an_embedding_model_ignores_the_fields_of_a_classifier(tmp_path):
+    write_json(tmp_path / "config.json", {"model_type": "bert", "num_labels": 0, "id2label": {}})
+    assert read_model(tmp_path).head.task == "embedding"
 
 
 @pytest.mark.parametrize("settings", [{}, {"do_lower_case": False}])

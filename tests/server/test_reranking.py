@@ -156,6 +156,7 @@ LONG = TEXT * 20
         ("/v1/rerank", PAIR | {"max_chunks_per_doc": 5}, "max_chunks_per_doc"),
         ("/v2/rerank", PAIR | {"truncate_prompt_tokens": 4}, "no room"),
         ("/v2/rerank", PAIR | {"instruction": "a" * 1025}, "1024"),
+        ("/score", {"queries": "a", "documents": ["b"] * 8300, "instruction": "a" * 1024}, "instructions"),
         ("/v2/rerank", PAIR | {"instruction": "a", "model": MINILM}, "needs a reranker"),
         ("/rerank", {"query": "a", "texts": [LONG], "truncate": False}, "maximum context length is 512"),
         ("/rerank", PAIR | {"texts": ["a"]}, "both"),
@@ -202,6 +203,7 @@ def test_the_python_api_gives_the_servers_scores_for_a_list_longer_than_its_queu
         [result] = llm.classify([(QUERY, DOCUMENTS[1])], raw_scores=True)
         assert result.scores == {result.label: served[1]}
         assert llm.rerank(QUERY, []) == []
+        assert llm.score("sit?", documents, instruction="Where did the cat ") == served
         with pytest.raises(InvalidRequest, match="truncate=True"):
             llm.score(QUERY, [*documents, LONG], truncate=False)
         with pytest.raises(InvalidRequest, match="no embeddings"):
@@ -221,4 +223,7 @@ def test_the_python_api_embeds_with_the_models_prompts_as_the_library_does(tmp_p
     with LLM(tmp_path, memory="1GiB") as llm:
         assert np.allclose(llm.embed(texts), library.encode(texts), atol=1e-3)
         assert np.allclose(llm.embed(QUERY, prompt_name="document"), library.encode_document(QUERY), atol=1e-3)
+        cosines = library.similarity(library.encode_query(QUERY), library.encode_document(texts))[0].tolist()
+        assert llm.score(QUERY, texts) == llm.score(QUERY, texts, prompt_name="query")
+        assert llm.score(QUERY, texts) == pytest.approx(cosines, abs=1e-3)
         assert llm.embed([], dimensions=8).shape == (0, 8)

@@ -18,6 +18,7 @@ from forebay.models.pooling import Dense, LogOdds, PairTemplate, PoolingHead, Sc
 from forebay.runtime.errors import StartupError
 
 CLASSIFIER = "ForSequenceClassification"
+_CHAT_TEMPLATE = "chat_template.jinja"
 _JUDGE = "Judge whether the Document meets the requirements based on the Query and the Instruct provided."
 QWEN3_RERANKER = PairTemplate(
     prefix=f'<|im_start|>system\n{_JUDGE} Note that the answer can only be "yes" or "no".<|im_end|>\n'
@@ -29,7 +30,7 @@ QWEN3_RERANKER = PairTemplate(
 
 
 class _LabelConfig(msgspec.Struct):
-    id2label: dict[str, str] | None = None
+    id2label: dict[str, str | int | float | bool] | None = None
     num_labels: Count = 2
     problem_type: str | None = None
     pad_token_id: int | None = None
@@ -37,7 +38,7 @@ class _LabelConfig(msgspec.Struct):
     @property
     def labels(self) -> tuple[str, ...]:
         names = self.id2label or {}
-        return tuple(names.get(str(index), f"LABEL_{index}") for index in range(len(names) or self.num_labels))
+        return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(len(names) or self.num_labels))
 
 
 class _Answers(msgspec.Struct):
@@ -60,8 +61,10 @@ def asks_for_pooling(folder: Path, config: dict[str, Any]) -> bool:
 
 def head_files(folder: Path) -> list[str]:
     """Returns the patterns of the files, other than config.json, that building the folder's head reads."""
-    needs_tokens = _is_qwen3_reranker(folder, read_settings(folder / "config.json"))
-    return [*pooling_files.FILES, TOKENIZER] if needs_tokens else pooling_files.FILES
+    config = read_settings(folder / "config.json")
+    if "LogitScore" in pooling_files.module_kinds(folder) or _is_qwen3_reranker(folder, config):
+        return [*pooling_files.FILES, TOKENIZER, _CHAT_TEMPLATE]
+    return pooling_files.FILES
 
 
 def with_head(
@@ -73,7 +76,7 @@ def with_head(
         return model
     if model.encoder:
         raise StartupError(f"This encoder-decoder is an embedding model, a classifier or a reranker. {SERVED_TASKS}")
-    fields = parse(config, _LabelConfig)
+    fields = parse(config if _names_classifier(config) else {}, _LabelConfig)
     is_reranker = _is_qwen3_reranker(folder, config)
     head = PoolingHead(outputs=model.shape.hidden)  # As in sentence-transformers, a bare encoder gets the mean.
     if _names_classifier(config) and kinds in ([], ["Transformer"]):
@@ -93,8 +96,10 @@ def with_head(
         head = pooling_files.read_input_settings(folder, head)
     if head.classifies:
         activation = pooling_files.named_activation(folder, config) or _usual_activation(head, fields)
-        template = QWEN3_RERANKER if is_reranker and head.outputs == 1 else None
-        head = replace(head, activation=activation, template=template)
+        head = replace(head, activation=activation)
+    if is_reranker and head.task == "rerank":
+        # Its later revisions name the identity for sentence-transformers, but hold the same weights as the first.
+        head = replace(head, activation="sigmoid", template=QWEN3_RERANKER)
     positions = model.shape.context
     context = min(config.get("max_model_len") or head.max_tokens or positions, positions)
     return replace(model, head=replace(head, norm=model.head.norm), shape=replace(model.shape, context=context))
@@ -124,7 +129,7 @@ def _is_qwen3_reranker(folder: Path, config: dict[str, Any]) -> bool:
     name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
     if re.search("qwen3[-_]reranker", name, re.IGNORECASE):
         return True
-    file = folder / "chat_template.jinja"
+    file = folder / _CHAT_TEMPLATE
     template = (
         read_text(file) if file.exists() else read_settings(folder / "tokenizer_config.json").get("chat_template")
     )

@@ -254,7 +254,8 @@ def check_fits(account: Account, size: int, what: str) -> None:
     if size > account.largest:
         raise TooLarge(
             f"The request's {what} could take {format_size(size)}, and this server gives one request "
-            f"{format_size(account.largest)}. Ask for fewer choices, tokens or logprobs at once, or raise --memory.",
+            f"{format_size(account.largest)}. Ask for fewer inputs, choices, tokens or logprobs at once, or raise "
+            "--memory.",
             "n",
         )
 

@@ -16,7 +16,10 @@ from forebay.serving.prompts import PromptBuilder
 from forebay.serving.request import ModelRequest, Pair, Pooling, Prompt
 
 MAX_INSTRUCTION_LENGTH = 1024
-"""An instruction is repeated for each input before their tokens are charged, so its characters need a limit."""
+"""An instruction is tokenized again with each different query, so its characters need a limit."""
+QUERY_PROMPTS = ("query",)
+DOCUMENT_PROMPTS = "document", "passage", "corpus"
+"""sentence-transformers' `encode_query` and `encode_document` look for prompts by these names."""
 
 
 class _Start(NamedTuple):
@@ -46,13 +49,23 @@ class PoolingPrompts:
         pairs = [each for each in request.inputs if isinstance(each, Pair)]
         if self._head.template and len(pairs) < len(request.inputs):
             raise InvalidRequest("This model scores only pairs of a query and a document. Use /v1/rerank.", "model")
-        if texts or pairs:
+        if task.query_count is not None:
+            if task.prompt_name is None:
+                prompt = self._first_prompt(QUERY_PROMPTS)
+            prompts = await self._from_texts(texts[: task.query_count], prompt or "", request)
+            prompts += await self._from_texts(texts[task.query_count :], self._first_prompt(DOCUMENT_PROMPTS), request)
+        elif texts or pairs:
             of_texts = iter(await self._from_texts(texts, prompt or "", request) if texts else ())
             of_pairs = iter(await self._from_pairs(pairs, prompt, request, task) if pairs else ())
             prompts = [next(of_pairs if isinstance(each, Pair) else of_texts) for each in request.inputs]
         else:
             prompts = self._from_ids(request, task)
         return prompts if self._head.pad_id is None else list(map(self._without_padding, prompts))
+
+    def instruction_bytes(self, request: ModelRequest, task: Pooling) -> int:
+        """Return the most that the ids of an instruction take in `build`, which repeats it for each input."""
+        tokens = len((task.instruction or "")[:MAX_INSTRUCTION_LENGTH].encode())
+        return Ids().itemsize * min(tokens, self._limits.max_model_len) * len(request.inputs)
 
     @property
     def _head(self) -> PoolingHead:
@@ -80,6 +93,11 @@ class PoolingPrompts:
             remedy = f"Use {' or '.join(map(repr, prompts))}." if prompts else "It has none, so leave prompt_name out."
             raise InvalidRequest(f"This model has no prompt named {quoted(name)}. {remedy}", "prompt_name")
         return None if name is None else prompts[name]
+
+    def _first_prompt(self, names: Iterable[str]) -> str:
+        """Return the first of these prompts that the model has, or else its default prompt, if it has one."""
+        prompts = self._head.prompts
+        return prompts.get(next((name for name in names if name in prompts), self._head.default_prompt or ""), "")
 
     def _from_ids(self, request: ModelRequest, task: Pooling) -> list[Prompt]:
         """Ids are a whole encoding already, so the default prompt does not apply to them."""

@@ -61,6 +61,8 @@ class Pooling:
     """This names one of the model's prompts, which goes before each text or query in place of its default prompt."""
     instruction: str | None = None
     """The caller's own text for that prompt. A reranker that has a template takes it as the template's instruction."""
+    query_count: int | None = None
+    """If set, the inputs are this many queries and then documents. Each kind gets the model's prompt for it."""
     max_query_tokens: int | None = None
     max_document_tokens: int | None = None
     """The two texts of a pair are cut to these lengths, before the pair as a whole is truncated."""

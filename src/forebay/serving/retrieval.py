@@ -6,6 +6,7 @@ Each function checks that the model can do the task, and submits a request whose
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +64,8 @@ class Scores(Pooled):
     def values(self) -> list[float]:
         """Return each pair's score."""
         if self.compared:
-            return [_cosine(self._output(query), self._output(document)) for query, document in self.compared]
+            kept = slice(self.head.default_dimensions)
+            return [_cosine(self._output(first)[kept], self._output(second)[kept]) for first, second in self.compared]
         logits = np.frombuffer(b"".join(output.vector for output in self.generation.outputs), np.float32)
         scores: list[float] = self.head.activate(logits[:, None])[:, 0].tolist()
         return scores
@@ -121,14 +123,17 @@ async def score(service: ModelService, request: ModelRequest, raw: bool = False,
             raise InvalidRequest(f"{name} needs a reranker, and this is an embedding model. Leave it out.", name)
     if request.when_full == "refuse":  # Pairs that repeat make few sequences, but each needs its cosine.
         service.check_capacity(len(request.inputs), request.quirks.input_field)
-    places: dict[str, int] = {}
-    compared = [
-        (places.setdefault(pair.query, len(places)), places.setdefault(pair.document, len(places)))
-        for pair in request.inputs
-        if isinstance(pair, Pair)
-    ]
-    kept_bytes = request.kept_bytes + COMPARED_BYTES * len(compared)
-    return Scores(await service.submit(replace(request, inputs=list(places), kept_bytes=kept_bytes)), head, compared)
+    pairs = [pair for pair in request.inputs if isinstance(pair, Pair)]
+    queries = dict(zip(dict.fromkeys(pair.query for pair in pairs), count()))
+    documents = dict(zip(dict.fromkeys(pair.document for pair in pairs), count(len(queries))))
+    compared = [(queries[pair.query], documents[pair.document]) for pair in pairs]
+    texts = replace(
+        request,
+        inputs=[*queries, *documents],
+        task=replace(task, query_count=len(queries)),
+        kept_bytes=request.kept_bytes + COMPARED_BYTES * len(compared),
+    )
+    return Scores(await service.submit(texts), head, compared)
 
 
 def make_pairs(queries: Sequence[str], documents: Sequence[str], field: str) -> list[Pair]:

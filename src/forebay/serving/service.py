@@ -115,7 +115,7 @@ class ModelService:
         soft_prompt = await self.find_soft_prompt(request.soft_prompt)
         field = request.quirks.input_field
         if isinstance(task, Pooling):
-            prompts = await self._pooling_prompts.build(request, task)
+            prompts = await self._tokenize_for_pooling(request, task)
         else:
             prompts = await self.tokenize(
                 request.inputs,
@@ -190,6 +190,19 @@ class ModelService:
             used = format_size(self._queue.used)
             raise Overloaded(f"The queue is full, with {used} of requests in it. Retry shortly.")
         return await self._queue.reserve(size, client=client)
+
+    async def _tokenize_for_pooling(self, request: ModelRequest, task: Pooling) -> list[Prompt]:
+        """The charge for a request's body covers its instruction only once, so the copies are charged to the queue."""
+        size = self._pooling_prompts.instruction_bytes(request, task)
+        if not size:
+            return await self._pooling_prompts.build(request, task)
+        if request.when_full == "refuse":
+            charge = await self.reserve_in_queue(size, "instructions")
+        else:
+            check_fits(self._queue, size, "instructions")
+            charge = await self._queue.reserve(size, client=CLIENT.get().id)
+        with charge:
+            return await self._pooling_prompts.build(request, task)
 
     def _refuse_early(self, request: ModelRequest) -> None:
         """Check the capacity before tokenizing too, so that an overloaded server spends little on a refusal."""
