@@ -183,8 +183,9 @@ def test_qwen3_reranker_gives_the_odds_of_yes_against_no(tmp_path, kind, tied):
     assert read_model(renamed).head == head
 
 
-def test_an_embedding_model_ignores_the_fields_of_a_classifier(tmp_path):
-    write_json(tmp_path / "config.json", {"model_type": "bert", "num_labels": 0, "id2label": {}})
+@pytest.mark.parametrize("fields", [{"num_labels": 0, "id2label": {}}, {"is_causal": False}])
+def test_an_encoder_accepts_fields_that_cannot_change_its_vectors(tmp_path, fields):
+    write_json(tmp_path / "config.json", {"model_type": "modernbert"} | fields)
     assert read_model(tmp_path).head.task == "embedding"
 
 

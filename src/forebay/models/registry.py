@@ -27,7 +27,6 @@ NEUTRAL: dict[str, object] = {
     "clip_qkv": None,
     "dual_chunk_attention_config": None,
     "final_logit_softcapping": None,
-    "is_causal": True,
     "is_encoder_decoder": False,
     "per_layer_config": {},
     "pruned_heads": {},
@@ -110,6 +109,8 @@ def build_model(config: dict[str, Any], untied: bool = False) -> Model:
         if field not in family.config.__struct_fields__ and config.get(field) not in (None, neutral):
             raise unsupported(field, config[field])
     model = family.build(parse(config, family.config))
+    if model.causal and config.get("is_causal") not in (None, True):
+        raise unsupported("is_causal", config["is_causal"])
     return replace(model, ignored_tensors=family.ignored_tensors + model.ignored_tensors)
 
 
