@@ -44,6 +44,12 @@ GET /v2/models/talker/ready  GET /v2/models/talker/limits  POST /v2/models/talke
 POST /detokenize  POST /v2/models/talker/generate  POST /v2/models/talker/generate_stream
 GET /absent  POST /health  GET /health/  GET /healthy  GET /page  GET /v2/health/other  OPTIONS /v1/models
 """
+OTHER_USES = """
+POST /v1/messages  POST /v1/messages/count_tokens  GET /v1/responses/resp_1  DELETE /v1/responses/resp_1
+POST /api/chat  POST /api/generate  POST /api/embed  POST /api/embeddings  POST /api/show  GET /api/tags  GET /api/ps
+POST /rerank  POST /v1/rerank  POST /v2/rerank  POST /score  POST /v1/score  POST /classify  POST /embed  POST /predict
+"""
+"""The tests of each of these APIs check the shape of its errors."""
 CHANGES = """
 POST /v1/load_lora_adapter  POST /v1/unload_lora_adapter  POST /v1/load_lora_adapter%0A  POST /v1/%6Coad_lora_adapter
 POST /v2/repository/models/talker/unload  POST /v2/repository/models/talker/load  PATCH /absent
@@ -87,7 +93,7 @@ def code_of(server, path, key=None):
 
 
 def test_every_route_but_the_probes_needs_a_key(keyed):
-    for method, path in routes(USES):
+    for method, path in routes(USES + OTHER_USES):
         for headers in (
             {},
             bearer(KEY[:-1]),
@@ -97,7 +103,8 @@ def test_every_route_but_the_probes_needs_a_key(keyed):
         ):
             response = keyed.bare.request(method, path, headers=headers)
             assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer"), path
-            assert isinstance(response.json()["error"], str if path.startswith("/v2") else dict)
+            if path in USES.split():
+                assert isinstance(response.json()["error"], str if path.startswith("/v2") else dict)
         for headers in (bearer(KEY), {"authorization": f"bearer  {ADMIN}"}):
             assert keyed.bare.request(method, path, headers=headers).status_code not in (401, 403), path
     for path in ("/health", "/live", "/v2/health/live", "/v2/health/ready"):
@@ -110,7 +117,7 @@ def test_each_route_that_could_change_the_server_is_in_one_of_the_lists_above(ke
     posts = {
         path.replace("/versions/{version}", "").format(name="talker") for path in described if "post" in described[path]
     }
-    assert posts and posts <= {path for method, path in routes(USES + CHANGES) if method == "POST"}
+    assert posts and posts <= {path for method, path in routes(USES + OTHER_USES + CHANGES) if method == "POST"}
 
 
 def test_changes_need_the_admin_key(keyed):
