@@ -5,7 +5,7 @@ import random
 import re
 import shutil
 from collections import defaultdict
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 import peft
@@ -175,7 +175,7 @@ def test_the_same_bits_in_a_tight_pool_that_is_resized_in_the_middle_of_encoders
     rows = np.random.default_rng(0).normal(size=(74, 60)).astype(np.float32)
 
     def start(backend, pages):
-        engine = Engine(backend, pages, 6, lookup=True)
+        engine = Engine(backend, pages, 6, lookup=True, clock=count(step=0.001).__next__)
         engine.apply(AddPromptEmbeds(1, len(rows), rows.tobytes()))
         return engine
 
@@ -194,7 +194,11 @@ def test_the_same_bits_in_a_tight_pool_that_is_resized_in_the_middle_of_encoders
             if rng.random() < 0.1:
                 engine.apply(Resize(rng.choice([32, 64]), 32))
                 interrupted += any(id not in running for id in encoding)
-            elif encoding and rng.random() < 0.02:
+            elif encoding and not interrupted:  # Chance alone might never preempt an encoder.
+                engine.apply(Resize(32, 32))
+                interrupted += any(id not in running for id in encoding)
+                engine.apply(Resize(64, 32))
+            elif encoding and (len(alone) == len(requests) or rng.random() < 0.02):
                 engine.apply(Cancel(encoding[0]))
                 del alone[encoding[0]]
             for update in engine.step():
