@@ -48,7 +48,11 @@ class KvRoom(NamedTuple):
 
 
 def asks_for_beams(sampling: Sampling) -> bool:
-    return (sampling.beam_width or 1) > 1 or (sampling.num_beam_groups or 1) > 1 or bool(sampling.diversity_penalty)
+    return (sampling.beam_width or 1) > 1 or _asks_for_groups(sampling)
+
+
+def _asks_for_groups(sampling: Sampling) -> bool:
+    return (sampling.num_beam_groups or 1) > 1 or bool(sampling.diversity_penalty)
 
 
 def choose_beams(
@@ -179,6 +183,6 @@ def _with_groups(beams: Beams, sampling: Sampling, config: GenerationConfig) -> 
         error = InvalidRequest(message, "diversity_penalty")
     else:
         return replace(beams, groups=groups, diversity_penalty=penalty)
-    if (sampling.num_beam_groups or 1) > 1 or sampling.diversity_penalty:
+    if _asks_for_groups(sampling):
         raise error
     return beams

@@ -9,15 +9,13 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
-from numpy.typing import NDArray
 
-from forebay.models.pooling import PoolingHead
+from forebay.models.pooling import PoolingHead, Vector
 from forebay.runtime.errors import InvalidRequest
 from forebay.serving.generation import Generation
 from forebay.serving.request import ModelRequest, Pair, Pooling
 from forebay.serving.service import ModelService
 
-Vector = NDArray[np.float32]
 COMPARED_BYTES = 256
 """A pair that an embedding model scores takes this much beside its texts, for its places and its score."""
 
