@@ -164,7 +164,7 @@ def test_a_model_may_cancel_its_call(triton):
 
 def test_the_responses_to_a_call_that_is_let_go_are_not_kept(triton):
     act(triton, "next(self.call('producer', x).exec(decoupled=True))", (2, 1))
-    assert act(triton, "reply(Y=np.int32([len(pb.context.connection._call_responses)]))") == [0]
+    assert act(triton, "reply(Y=np.int32([len(pb.worker.context.connection._call_responses)]))") == [0]
 
 
 def test_a_request_that_the_model_drops_still_ends(triton):

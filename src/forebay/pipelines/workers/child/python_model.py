@@ -14,15 +14,16 @@ from forebay.pipelines.tensors import ErrorInfo
 from forebay.pipelines.workers import wire
 from forebay.pipelines.workers.child import backend_utils
 from forebay.pipelines.workers.child.backend_utils import ModelConfig
+from forebay.pipelines.workers.child.backend_utils.response import fail_unanswered
+from forebay.pipelines.workers.child.backend_utils.worker import context
 from forebay.pipelines.workers.child.connection import ServerConnection, WorkerError
 from forebay.runtime.errors import Code, ForebayError
 
 
 class PythonModel:
     def __init__(self, file: Path, connection: ServerConnection) -> None:
-        self._context = backend_utils.context
-        self._context.connection = connection
-        self._context.folder = file.parent
+        context.connection = connection
+        context.folder = file.parent
         for name in ("triton_python_backend_utils", "c_python_backend_utils"):
             sys.modules[name] = backend_utils
         sys.path += [str(file.parent), str(file.parent.parent)]
@@ -53,7 +54,7 @@ class PythonModel:
 
     def initialize(self, arguments: dict[str, str]) -> None:
         config = json.loads(arguments["model_config"])
-        self._context.decoupled = backend_utils.using_decoupled_model_transaction_policy(config)
+        context.decoupled = backend_utils.using_decoupled_model_transaction_policy(config)
         self._model = self._model_class()
         if hasattr(self._model, "initialize"):
             self._model.initialize(arguments)
@@ -73,14 +74,14 @@ class PythonModel:
         responses = self._model.execute(requests)
         if inspect.iscoroutine(responses):
             running = asyncio.run_coroutine_threadsafe(responses, self._event_loop())
-            if self._context.decoupled:  # As in Triton, the next execution does not wait for it.
-                running.add_done_callback(lambda done: backend_utils._fail_unanswered(senders, done.exception()))
+            if context.decoupled:  # As in Triton, the next execution does not wait for it.
+                running.add_done_callback(lambda done: fail_unanswered(senders, done.exception()))
                 return results
             responses = running.result()
         next_phase()
         if responses is None:  # The model answers through the senders, now or later.
             return results
-        if self._context.decoupled:
+        if context.decoupled:
             raise WorkerError(
                 "A decoupled model's execute must return None, and use response senders.", code=Code.INTERNAL
             )

@@ -1,0 +1,35 @@
+"""A Python model's lines in the server's log."""
+
+import logging
+
+from forebay.pipelines.workers.child.backend_utils.worker import context
+from forebay.runtime import logs
+
+
+class Logger:
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+    VERBOSE = "verbose"
+
+    @staticmethod
+    def log(message: str, level: str = INFO) -> None:
+        if level != Logger.VERBOSE:
+            number = logging.getLevelNamesMapping().get(level.upper(), logging.INFO)
+            logs.log.getChild("model").log(number, "%s (%s): %s", context.folder.parent.name, level, message)
+
+    @staticmethod
+    def log_info(message: str) -> None:
+        Logger.log(message)
+
+    @staticmethod
+    def log_warn(message: str) -> None:
+        Logger.log(message, Logger.WARNING)
+
+    @staticmethod
+    def log_error(message: str) -> None:
+        Logger.log(message, Logger.ERROR)
+
+    @staticmethod
+    def log_verbose(message: str) -> None:
+        Logger.log(message, Logger.VERBOSE)

@@ -1,0 +1,127 @@
+"""The requests that a Python model is given, and those that it makes to call other models."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+from forebay.pipelines.workers import wire
+from forebay.pipelines.workers.child.backend_utils.errors import (
+    TritonModelException,
+    triton_error,
+)
+from forebay.pipelines.workers.child.backend_utils.response import (
+    InferenceResponse,
+    InferenceResponseSender,
+    read_parameters,
+)
+from forebay.pipelines.workers.child.backend_utils.tensor import PreferredMemory, Tensor, packed, unpacked
+from forebay.pipelines.workers.child.backend_utils.worker import context
+
+
+class ResponseIterator:
+    """The responses to a call."""
+
+    def __init__(self, call: wire.ModelCall) -> None:
+        self._key = call.work.key
+        self._next_message = context.connection.call(call)
+        self._finished = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if self._finished:
+            raise StopIteration
+        message = self._next_message()
+        self._finished = message.final
+        error = triton_error(message.error) if message.error else None
+        return InferenceResponse(unpacked(message.outputs), error, message.parameters)
+
+    def cancel(self) -> None:
+        context.connection.send(wire.CancelWork(self._key))
+
+
+class InferenceRequest:
+    """A request that a model is given, or one that it makes to call another model."""
+
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] = (),
+        requested_output_names: Iterable[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: None = None,
+        parameters: dict[str, Any] | str | None = None,
+    ) -> None:
+        if correlation_id or flags:
+            raise TritonModelException("Forebay has no sequence batching. Leave correlation_id and flags out.")
+        self._model = str(model_name)
+        self._version = int(model_version)
+        self._id = str(request_id)
+        self._requested_outputs = list(map(str, requested_output_names))
+        self._inputs = list(inputs)
+        self._parameters = read_parameters(parameters) | ({"timeout": int(timeout)} if timeout else {})
+        self._sender: InferenceResponseSender | None = None
+
+    @classmethod
+    def _received(cls, work: wire.Work) -> Self:
+        request = cls(work.id, inputs=unpacked(work.inputs), requested_output_names=work.requested_outputs)
+        request._parameters = work.parameters
+        request._sender = InferenceResponseSender(work)
+        return request
+
+    def inputs(self) -> list[Tensor]:
+        return self._inputs
+
+    def request_id(self) -> str:
+        return self._id
+
+    def requested_output_names(self) -> set[str]:
+        return set(self._requested_outputs)
+
+    def parameters(self) -> str:
+        return json.dumps({key: value for key, value in self._parameters.items() if key not in ("priority", "timeout")})
+
+    def timeout(self) -> int:
+        return int(self._parameters.get("timeout", 0))
+
+    def correlation_id(self) -> int:
+        return 0
+
+    def flags(self) -> int:
+        return 0
+
+    def trace(self) -> None:
+        """Requests are not traced."""
+
+    def get_response_sender(self) -> InferenceResponseSender:
+        if not self._sender:
+            raise TritonModelException("Only a request that the model was given has a response sender.")
+        return self._sender
+
+    def is_cancelled(self) -> bool:
+        return self.get_response_sender().is_cancelled()
+
+    def exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
+        return self._start(decoupled)()
+
+    def async_exec(self, decoupled: bool = False) -> "asyncio.Future[InferenceResponse | Iterator[InferenceResponse]]":
+        return asyncio.get_running_loop().run_in_executor(None, self._start(decoupled))
+
+    def _start(self, decoupled: bool) -> Callable[[], InferenceResponse | Iterator[InferenceResponse]]:
+        key = next(context.connection.call_keys)
+        work = wire.Work(key, self._id, packed(self._inputs), self._requested_outputs, self._parameters)
+        blocking = not context.decoupled or threading.current_thread() is threading.main_thread()
+        responses = ResponseIterator(wire.ModelCall(self._model, self._version, work, bool(decoupled), blocking))
+        return lambda: responses if decoupled else next(responses)
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+    return next((tensor for tensor in inference_request._inputs if tensor._name == name), None)

@@ -1,0 +1,104 @@
+"""A Python model's responses, and the sender that takes them to the server."""
+
+import json
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from forebay.pipelines import tensors
+from forebay.pipelines.workers import wire
+from forebay.pipelines.workers.child.backend_utils.errors import TritonError, TritonModelException, error_info
+from forebay.pipelines.workers.child.backend_utils.tensor import Tensor, packed
+from forebay.pipelines.workers.child.backend_utils.worker import context
+from forebay.pipelines.workers.child.connection import WorkState
+from forebay.runtime import logs
+from forebay.runtime.errors import Code
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+
+
+def read_parameters(given: dict[str, Any] | str | None) -> tensors.Parameters:
+    if not given:
+        return {}
+    parameters: tensors.Parameters = json.loads(given) if isinstance(given, str) else given
+    if not all(isinstance(key, str) and type(value) in (bool, int, float, str) for key, value in parameters.items()):
+        raise TritonModelException("Parameters must map strings to strings, numbers and booleans.")
+    msgspec.msgpack.encode(parameters)  # A value that could not be sent fails here, where the model can see it.
+    return parameters
+
+
+class InferenceResponse:
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] = (),
+        error: TritonError | None = None,
+        parameters: dict[str, Any] | str | None = None,
+    ) -> None:
+        self._tensors = list(output_tensors)
+        self._parameters = read_parameters(parameters)
+        self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
+
+    def output_tensors(self) -> list[Tensor]:
+        return self._tensors
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters)
+
+
+class InferenceResponseSender:
+    def __init__(self, work: wire.Work) -> None:
+        self._key = work.key
+        self._requested_outputs = work.requested_outputs
+        self._closed = False
+        self._state = context.connection.unfinished.get(work.key, WorkState(1))
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        """Send a response. This waits while the request's reader is behind."""
+        final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if self._closed:
+            raise TritonModelException("This request has had its final response already.")
+        if not context.decoupled and not final:
+            raise TritonModelException("A model that is not decoupled sends one response, with the final flag.")
+        message = self._message(InferenceResponse() if response is None and final else response, final)
+        self._closed = final
+        context.connection.send_response(message, self._state)
+
+    def is_cancelled(self) -> bool:
+        context.connection.poll()
+        return self._state.cancelled
+
+    def _message(self, response: object, final: bool) -> wire.WorkResponse:
+        if not isinstance(response, InferenceResponse):
+            raise TritonModelException(f"A response must be an InferenceResponse, not a {type(response).__name__}.")
+        if response._error:
+            error = error_info(response._error)
+            return wire.WorkResponse(self._key, {}, {}, error, final)
+        outputs = packed(tensor for tensor in response._tensors if tensor._name in self._requested_outputs)
+        return wire.WorkResponse(self._key, outputs, response._parameters, None, final)
+
+    def __del__(self) -> None:
+        """Fail a request that the model has dropped. A thread does it, since a collection may run under any lock."""
+        if self._key in context.connection.unfinished and not self._closed:
+            error = tensors.ErrorInfo(Code.INTERNAL, "The model dropped the request without a final response.")
+            threading.Thread(target=context.connection.abandon, args=(wire.error_response(self._key, error),)).start()
+
+
+def fail_unanswered(senders: list[InferenceResponseSender], error: BaseException | None) -> None:
+    if error:
+        logs.log.error("A model failed.", exc_info=error)
+        failure = InferenceResponse(error=TritonError(f"{type(error).__name__}: {error}"))
+        for sender in senders:
+            if not sender._closed:
+                sender.send(failure, TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    return next((tensor for tensor in inference_response._tensors if tensor._name == name), None)
