@@ -240,7 +240,11 @@ def test_streams_move_when_their_replica_dies(gateway, nodes):
     assert sum(len(choice.get("token_ids", ())) for choice in choices(openai[4])) == LONG["max_tokens"]
 
 
-def test_stopping_deletes_the_replicas(gateway, nodes):
+def test_stopping_deletes_the_replicas_even_while_one_is_loading(gateway, nodes):
+    loads(gateway, 0)
+    earlier = set(nodes.replicas())
+    next(iter(earlier)).kill()
+    until(lambda: set(nodes.replicas()) - earlier)
     gateway.process.terminate()
     assert gateway.process.wait(PATIENCE) == 0
     until(lambda: not nodes.replicas())

@@ -30,13 +30,20 @@ class Replica:
         process.apply()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._held = AsyncExitStack()
-        self._app = await Application.open(config, self._held, replica=True)
+        self._opening = asyncio.create_task(Application.open(config, self._held, replica=True))
+        await asyncio.wait([self._opening])
+        if self._opening.cancelled():
+            return
+        self._app = self._opening.result()
         self._asgi = with_spans(self._app.asgi, self._app.routes, self._app.tracer)
         for model in self._app.registry.listed:
             if model.service:  # It stays loaded, so only a new replica could bring it back.
                 model.service.engine.on_shutdown.append(_exit_replica)
 
     async def __del__(self) -> None:
+        """Ray also calls this on a replica that is still loading, and then takes the loop's threads away."""
+        self._opening.cancel()
+        await asyncio.wait([self._opening])
         await self._held.aclose()
 
     async def healthy(self) -> bool:
