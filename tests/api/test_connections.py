@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from forebay.api.transport import client_timer
+from forebay.api.transport.http import connections
 from forebay.api.transport.http.connections import OVERFLOW_SLOTS, Acceptor
 from forebay.cli import descriptors
 from forebay.cli.descriptors import RESERVED, Connections, fit_connections
@@ -34,13 +35,13 @@ def test_connections_never_take_the_reserved_descriptors(monkeypatch, planned, h
         fit_connections(planned, has_workers)
 
 
-def test_a_connection_that_fails_to_open_gives_back_its_place_and_its_charge():
+def test_a_connection_that_fails_to_open_gives_back_its_place_and_its_charge(monkeypatch):
     charge = MagicMock()
-    config = Mock(loaded=False, load=Mock(side_effect=OSError("Too many open files")))
+    monkeypatch.setattr(connections, "Connection", Mock(side_effect=OSError("Too many open files")))
 
     async def main(listener):
         account = Mock(reserve=AsyncMock(return_value=charge))
-        acceptor = Acceptor(listener, account, OVERFLOW_SLOTS + 1, Mock(uvicorn_config=config, tls=None))
+        acceptor = Acceptor(listener, account, OVERFLOW_SLOTS + 1, Mock(tls=None))
         for _ in range(OVERFLOW_SLOTS + 2):
             reader, writer = await asyncio.open_connection(*listener.getsockname())
             assert await asyncio.wait_for(reader.read(), PATIENCE) == b""

@@ -13,7 +13,10 @@ import trustme
 from tests.support.repository import Folder, failure, ints, tensors
 from tests.support.server import Server, until
 
-IMPATIENT = "from forebay.cli import listener, main; listener.IDLE_CONNECTION_SECONDS = 1.5; main()"
+IMPATIENT = (
+    "from forebay.api.transport.http import connections; from forebay.cli import main; "
+    "connections.KEEP_ALIVE_SECONDS = 1.5; main()"
+)
 
 
 @pytest.fixture(scope="module")

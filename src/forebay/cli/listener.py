@@ -15,7 +15,8 @@ from starlette.types import ASGIApp
 
 from forebay.api.app import ServerConfig
 from forebay.api.transport.access import AccessPolicy
-from forebay.api.transport.http.connections import SOCKET_BUFFER_BYTES, Acceptor, ConnectionConfig
+from forebay.api.transport.http.connections import Acceptor, ConnectionConfig
+from forebay.api.transport.http.exchange import SOCKET_BUFFER_BYTES
 from forebay.api.transport.http.guard import guard
 from forebay.api.transport.http.router import RouteTable
 from forebay.api.transport.http.tls import read_tls_context
@@ -32,8 +33,6 @@ from forebay.runtime.spans import Tracer
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 1
 """After the deadline for stopping, errors get this long to reach their clients, and gRPC to close its connections."""
-IDLE_CONNECTION_SECONDS = 75
-"""Clients and load balancers drop theirs sooner, so we never close a connection that they are about to use."""
 BACKLOG = 4096
 StopGrpc = Callable[[float], Awaitable[None]]
 
@@ -103,17 +102,8 @@ class HttpServer(uvicorn.Server):
         if max_connections is None:
             planned = Connections(account.limit // listener.connection_bytes)
             max_connections = fit_connections(planned, has_workers=True).http
-        super().__init__(
-            uvicorn.Config(
-                guard(app.asgi, app.routes, listener.policy, listener.tracker, app.tracer),
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                access_log=False,
-                proxy_headers=False,
-                timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-            )
-        )
+        guarded = guard(app.asgi, app.routes, listener.policy, listener.tracker, app.tracer)
+        super().__init__(uvicorn.Config(guarded, lifespan="off", ws="none", log_config=None, access_log=False))
         self._app = app
         self._stop_grpc = stop_grpc
         self._tracker = listener.tracker
@@ -124,7 +114,7 @@ class HttpServer(uvicorn.Server):
         except OSError as error:
             raise StartupError(f"The port was taken while the model loaded: {error.strerror}. Change --port.") from None
         connection_config = ConnectionConfig(
-            uvicorn_config=self.config,
+            app=guarded,
             uvicorn_state=self.server_state,
             routes=app.routes,
             client_timeout=config.options.client_timeout,

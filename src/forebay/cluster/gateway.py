@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from forebay.api.app import ServerConfig, route_table
 from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.http.bodies import pieces
-from forebay.api.transport.http.connections import SOCKET_BUFFER_BYTES
+from forebay.api.transport.http.exchange import SOCKET_BUFFER_BYTES
 from forebay.api.transport.http.router import error_response, route_path
 from forebay.api.transport.routes import Probe
 from forebay.cluster.messages import ForwardedRequest, RoutingHint

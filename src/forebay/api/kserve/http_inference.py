@@ -1,21 +1,60 @@
 """The HTTP routes that run a model: infer, generate and generate_stream."""
 
-from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from typing import NamedTuple
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from forebay.api.kserve.control import Control
-from forebay.api.kserve.http_answers import generate_answer, send_infer_answer
+from forebay.api.kserve.http_answers import choose_encoding, generate_answer, send_infer_answer
 from forebay.api.kserve.http_requests import JSON_LENGTH_HEADER, read_generate, read_infer, receive_body
 from forebay.api.kserve.inference import Inference
 from forebay.api.transport.http.connections import OVERFLOW_SLOTS
+from forebay.api.transport.http.heads import once_per_head
 from forebay.api.transport.http.responses import json_parts, send_events, send_json
 from forebay.pipelines.request import InferRequest, InferResponse
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest
 from forebay.runtime.spans import record_error
+
+
+class _InferHeaders(NamedTuple):
+    json_length: str | None
+    answer_encoding: str | None
+
+
+def _read_infer_headers(scope: Scope) -> _InferHeaders:
+    headers = Headers(scope=scope)
+    return _InferHeaders(headers.get(JSON_LENGTH_HEADER), choose_encoding(headers.get("accept-encoding", "")))
+
+
+class _OpenRequests:
+    """Counts one model's HTTP requests, for as long as each is inside a `with` block.
+
+    Each request holds a connection, and one model gets at most seven eighths of those that the others leave.
+    """
+
+    def __init__(self, handlers: "InferenceHandlers") -> None:
+        self._handlers = handlers
+        self._count = 0
+
+    def __enter__(self) -> None:
+        handlers = self._handlers
+        others = handlers.open_requests - self._count
+        connections = handlers.registry.limits.connections  # The listener lowers this after routes are bound.
+        if self._count >= (connections - OVERFLOW_SLOTS - others) * 7 // 8:
+            raise ForebayError(
+                f"Exceeds maximum queue size, with {self._count} HTTP requests open. Retry shortly.",
+                code=Code.UNAVAILABLE,
+            )
+        self._count += 1
+        handlers.open_requests += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._count -= 1
+        self._handlers.open_requests -= 1
 
 
 class InferenceHandlers:
@@ -24,19 +63,20 @@ class InferenceHandlers:
     def __init__(self, control: Control, timeout: float) -> None:
         self._control = control
         self._timeout = timeout
-        self._open_requests: Counter[str] = Counter()
+        self.registry = control.registry
+        self.open_requests = 0
+        self._open_by_model: defaultdict[str, _OpenRequests] = defaultdict(lambda: _OpenRequests(self))
 
     async def infer(self, request: Request, send: Send) -> None:
-        with self._begin(request) as inference:
-            json_length = request.headers.get(JSON_LENGTH_HEADER)
+        with self._begin(request) as inference, self._open_by_model[inference.model.name]:
+            json_length, answer_encoding = once_per_head(request.scope, _read_infer_headers)
             binary_outputs = await read_infer(inference, await self._body(request, inference), json_length)
             with inference.submit(can_stream=False) as submitted:
                 response = await submitted.next_response()
-            accepted_encodings = request.headers.get("accept-encoding", "")
-            await send_infer_answer(send, inference, response, binary_outputs, accepted_encodings)
+            await send_infer_answer(send, inference, response, binary_outputs, answer_encoding)
 
     async def generate(self, request: Request, send: Send) -> None:
-        with self._begin(request) as inference:
+        with self._begin(request) as inference, self._open_by_model[inference.model.name]:
             await read_generate(inference, await self._body(request, inference))
             with inference.submit(can_stream=True) as submitted:
                 responses = _responses(submitted)
@@ -60,33 +100,19 @@ class InferenceHandlers:
                 record_error(error.code, str(error))
                 yield json_parts({"error": str(error)})
 
-        with self._begin(request) as inference:
+        with self._begin(request) as inference, self._open_by_model[inference.model.name]:
             await read_generate(inference, await self._body(request, inference))
             with inference.submit(can_stream=True) as submitted:
                 responses = _responses(submitted)
                 first = await anext(responses, None)
                 await send_events(send, events())
 
-    @contextmanager
-    def _begin(self, request: Request) -> Iterator[Inference]:
-        """Each request holds a connection, and one model gets at most seven eighths of those that the others leave."""
-        name = request.path_params["name"]
-        with Inference(self._control, name, request.path_params.get("version", "")) as inference:
-            own = self._open_requests[name]
-            others = self._open_requests.total() - own
-            connections = self._control.registry.limits.connections  # The listener lowers this after routes are bound.
-            if own >= (connections - OVERFLOW_SLOTS - others) * 7 // 8:
-                raise ForebayError(
-                    f"Exceeds maximum queue size, with {own} HTTP requests open. Retry shortly.", code=Code.UNAVAILABLE
-                )
-            self._open_requests[name] += 1
-            try:
-                yield inference
-            finally:
-                self._open_requests[name] -= 1
+    def _begin(self, request: Request) -> Inference:
+        parameters = request.scope["path_params"]
+        return Inference(self._control, parameters["name"], parameters.get("version", ""))
 
-    async def _body(self, request: Request, inference: Inference) -> bytearray:
-        return await receive_body(request, inference.charge, self._control.registry.limits.tensor_body, self._timeout)
+    def _body(self, request: Request, inference: Inference) -> Awaitable[bytearray]:
+        return receive_body(request, inference.charge, self.registry.limits.tensor_body, self._timeout)
 
 
 async def _responses(request: InferRequest) -> AsyncIterator[InferResponse]:

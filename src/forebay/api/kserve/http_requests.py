@@ -3,15 +3,18 @@
 import asyncio
 import zlib
 from math import prod
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
+from starlette.datastructures import Headers
 from starlette.requests import Request
+from starlette.types import Scope
 
 from forebay.api.kserve.inference import MAX_METADATA_BYTES, METADATA_EXPANSION, Inference
 from forebay.api.kserve.json_data import read_data
 from forebay.api.transport.http import bodies
+from forebay.api.transport.http.heads import once_per_head
 from forebay.memory.accounts import Charge
 from forebay.pipelines.signature import MAX_STRINGS, Dims, TensorSpec
 from forebay.pipelines.tensors import DTYPES, Blob, InferTensor, from_strings
@@ -51,6 +54,9 @@ class Infer(msgspec.Struct):
     outputs: list[RequestedOutput] | None = None
 
 
+_INFER_DECODER = msgspec.json.Decoder(Infer)
+
+
 class _InputData(msgspec.Struct, gc=False):
     data: Raw = Raw()
 
@@ -61,15 +67,30 @@ class _InferData(msgspec.Struct):
     inputs: list[_InputData]
 
 
-async def receive_body(request: Request, charge: Charge, max_bytes: int, timeout: float) -> bytearray:
-    """Receive and inflate a body. The limit holds both for what is sent and for what that inflates to."""
-    encoding = request.headers.get("content-encoding", "identity").lower()
+class _BodyHeaders(NamedTuple):
+    encoding: str
+    length: int
+
+
+def _read_body_headers(scope: Scope) -> _BodyHeaders:
+    headers = Headers(scope=scope)
+    encoding = headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "deflate"):
         raise ForebayError(
             f"The Content-Encoding {quoted(encoding)} is not implemented. Use gzip or deflate.",
             code=Code.UNSUPPORTED_ENCODING,
         )
-    declared = int(request.headers.get("content-length", 0))
+    return _BodyHeaders(encoding, int(headers.get("content-length", 0)))
+
+
+async def receive_body(request: Request, charge: Charge, max_bytes: int, timeout: float) -> bytearray:
+    """Receive and inflate a body. The limit holds both for what is sent and for what that inflates to."""
+    encoding, declared = once_per_head(request.scope, _read_body_headers)
+    arrived = bodies.take_arrived(request) if encoding == "identity" else None
+    if arrived is not None:
+        bodies.check_length(len(arrived), max_bytes)
+        charge.grow(len(arrived))
+        return bytearray(arrived)
     bodies.check_length(declared, max_bytes)
     charge.check(declared)
     body = bytearray()
@@ -126,7 +147,10 @@ async def read_infer(inference: Inference, body: bytearray, json_length_header: 
         data_length = sum(len(entry.data) for entry in measured.inputs)
         del measured  # It has no lasting charge.
     inference.charge_metadata(json_length - data_length)
-    given = await _decode(inference, json, Infer, explain=not data_length)
+    try:
+        given = _INFER_DECODER.decode(json)
+    except (msgspec.DecodeError, UnicodeDecodeError):  # This is slower, but mends what it can and explains the rest.
+        given = await _decode(inference, json, Infer, explain=not data_length)
     binary_data = memoryview(body)[json_length:]
     for entry in given.inputs:
         binary_data = await _read_input(inference, entry, binary_data)

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 from enum import Enum, auto
+from functools import lru_cache
 
 from forebay.config.server_options import AccessOptions
 from forebay.runtime.errors import Code, ForebayError, StartupError
@@ -108,6 +109,7 @@ def _host_name(host: str) -> str:
     return name.removesuffix(".")
 
 
+@lru_cache(16)
 def _is_address(name: str) -> bool:
     try:
         ipaddress.ip_address(name)

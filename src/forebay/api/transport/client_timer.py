@@ -19,7 +19,9 @@ class ClientTimer:
 
     def __init__(self, seconds: float, expire: Callable[[], object]) -> None:
         self._loop = asyncio.get_running_loop()
+        self._seconds = seconds
         self._seconds_left = seconds
+        self._restarted = False
         self._max_step = seconds / STEPS
         self._expire = expire
         self._begin_step()
@@ -32,6 +34,10 @@ class ClientTimer:
             return max(self._seconds_left, MAX_LATENESS_SECONDS)
         return self._seconds_left - elapsed
 
+    def restart(self) -> None:
+        """Give the whole time again, from the end of the current step. This is far cheaper than a new timer."""
+        self._restarted = True
+
     def cancel(self) -> None:
         self._handle.cancel()
 
@@ -41,7 +47,8 @@ class ClientTimer:
         self._handle = self._loop.call_later(self._step, self._end_step)
 
     def _end_step(self) -> None:
-        self._seconds_left = self.seconds_left
+        self._seconds_left = self._seconds if self._restarted else self.seconds_left
+        self._restarted = False
         if self._seconds_left > 0.001:  # The event loop's timers are no finer than this.
             self._begin_step()
         else:

@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
+import random
 import re
-import secrets
 import time
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from forebay.runtime.errors import Code, ForebayError
 from forebay.runtime.spans import annotate
@@ -17,14 +16,17 @@ ID_HEADER = "x-request-id"
 STOPPING = "The server is stopping. Send the request again once it is back."
 MAX_LOGGED_PATH_LENGTH = 200
 _VALID_ID = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
+_TASK_NAME_PREFIX = "request "
+_RANDOM = random.Random()
+"""An id must be unique, but is no secret. A library that seeds the global generator does not affect this one."""
 
 
 def new_request_id() -> str:
-    return secrets.token_hex(16)
+    return _RANDOM.getrandbits(128).to_bytes(16).hex()
 
 
 class RequestTracker:
-    """A request is known by the task that serves it.
+    """A request is known by the task that serves it, whose name holds the request's id.
 
     A context variable would not do, since tasks that a request starts and that outlive it would inherit its id.
     """
@@ -33,12 +35,11 @@ class RequestTracker:
         self.logs_requests = logs_requests
         self.stopping = False
         self.in_flight: set[asyncio.Task[Any]] = set()
-        self._ids: WeakKeyDictionary[asyncio.Task[Any], str] = WeakKeyDictionary()
 
     def assign_id(self, given: str) -> str:
         """Give the current request the id that its client sent, or a new one if that is not valid."""
-        request_id = given if _VALID_ID.fullmatch(given) else new_request_id()
-        self._ids[_current_task()] = request_id
+        request_id = given if given and _VALID_ID.fullmatch(given) else new_request_id()
+        _current_task().set_name(_TASK_NAME_PREFIX + request_id)
         annotate({"request_id": request_id})
         return request_id
 
@@ -46,7 +47,8 @@ class RequestTracker:
         """This is a filter for the log's handler, and lets every record through."""
         with suppress(RuntimeError):  # The record comes from a thread that has no event loop.
             task = asyncio.current_task()
-            record.request_id = task and self._ids.get(task)
+            name = task.get_name() if task else ""
+            record.request_id = name.removeprefix(_TASK_NAME_PREFIX) if name.startswith(_TASK_NAME_PREFIX) else None
         return True
 
     def check_running(self) -> None:

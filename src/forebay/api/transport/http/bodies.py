@@ -16,7 +16,7 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from forebay.api.transport.client_timer import client_timeout
-from forebay.api.transport.http.connections import SOCKET_BUFFER_BYTES
+from forebay.api.transport.http.exchange import SOCKET_BUFFER_BYTES, TAKE_BODY
 from forebay.config.sizes import format_size
 from forebay.memory.accounts import Account, Charge
 from forebay.memory.limits import JSON_EXPANSION, MIN_BYTES_PER_SECOND
@@ -78,9 +78,20 @@ class BodyReader:
         return body
 
 
+def take_arrived(request: Request) -> bytes | None:
+    """Return a body that has all arrived, as a small one usually has by the time that its handler starts."""
+    take = request.scope.get(TAKE_BODY)
+    return take() if take else None
+
+
 async def pieces(request: Request, max_bytes: int, timeout: float) -> AsyncIterator[bytes]:
     """Yield a body as it arrives. Only the time spent waiting for the client counts against its timeout."""
     check_length(int(request.headers.get("content-length", 0)), max_bytes)
+    arrived = take_arrived(request)
+    if arrived is not None:
+        check_length(len(arrived), max_bytes)
+        yield arrived
+        return
     size = 0
     seconds_left = timeout
     more = True

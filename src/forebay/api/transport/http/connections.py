@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import select
 import socket
 import ssl
@@ -9,25 +10,27 @@ import struct
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from http import HTTPStatus
 from typing import Any, cast
 
-import httptools
-from uvicorn import Config
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import ASGIApp, Scope
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.utils import get_local_addr, get_remote_addr
 from uvicorn.server import ServerState
 
 from forebay.api.transport.client_timer import ClientTimer
+from forebay.api.transport.http.exchange import TAKE_BODY, Exchange, write_head
+from forebay.api.transport.http.heads import Head, HeadReader
 from forebay.api.transport.http.router import RouteTable, error_response
 from forebay.api.transport.http.tls import TlsTransport
 from forebay.api.transport.request_tracker import ID_HEADER, new_request_id
 from forebay.memory.accounts import Account
-from forebay.runtime.errors import Code, EngineFailure, ForebayError
+from forebay.runtime.errors import UNEXPECTED, Code, EngineFailure, ForebayError
 
-SOCKET_BUFFER_BYTES = 16 << 10
-"""The size of a socket's buffer each way. Linux doubles it, and left alone would let it grow to megabytes."""
-MAX_HEAD_BYTES = 16 << 10
-MAX_HEADERS = 100
+log = logging.getLogger(__name__)
+MAX_KEPT_HEAD_BYTES = 2 << 10
+"""A connection keeps its last request's parsed head, if that is no larger than this."""
+KEEP_ALIVE_SECONDS = 75
+"""Clients and load balancers drop idle connections sooner, so we never close one that they are about to use."""
 OVERFLOW_SLOTS = 32
 """These slots are kept for when the rest are taken. A connection in one gets a single GET, so that health checks
 still work, or else a 429."""
@@ -41,8 +44,9 @@ FULL = "The server has no room for another connection. Retry shortly."
 
 @dataclass(frozen=True, kw_only=True)
 class ConnectionConfig:
-    uvicorn_config: Config
+    app: ASGIApp
     uvicorn_state: ServerState
+    """uvicorn keeps the Date header current here, and when it stops it waits for the connections and tasks here."""
     routes: RouteTable
     """The routes decide the shape of an error that a connection sends by itself."""
     client_timeout: float
@@ -163,50 +167,76 @@ class Acceptor:
             undo.pop_all()
 
 
-class Connection(HttpToolsProtocol):
-    """uvicorn's protocol, with bounds on headers, buffers and a client's silences. Losing it cancels its request."""
+class Connection(asyncio.Protocol):
+    """HTTP/1.1, with bounds on headers, buffers and a client's silences. Losing the connection cancels its request.
+
+    A request that arrives in one read starts no timer, and one that repeats the last request's head is not parsed.
+    """
+
+    transport: asyncio.Transport
 
     def __init__(self, acceptor: Acceptor, slot: ExitStack, overflow: bool) -> None:
         """Closing `slot` gives back the connection's slot and its charge."""
-        super().__init__(acceptor.config.uvicorn_config, acceptor.config.uvicorn_state, {})
         self._acceptor = acceptor
-        self._timeout = acceptor.config.client_timeout
+        self._config = acceptor.config
+        self._loop = asyncio.get_running_loop()
         self._slot = slot
         self._overflow = overflow
         self._has_slot = True
+        self._has_input = False
         self._discarding_input = False
-        self._bytes_outside_body = 0
         self._timers: dict[str, ClientTimer] = {}
-        self._request: asyncio.Task[Any] | None = None
-        self.url = b""
+        self._head_reader: HeadReader | None = None
+        """This is set while a head is arriving."""
+        self._last_head: Head | None = None
+        self._exchange: Exchange | None = None
+        """The latest request. It stays after it has been answered, since the rest of its body may still come."""
+        self._task: asyncio.Task[None] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.app = self._serve
+        self.transport = transport
         transport.set_write_buffer_limits(0)
+        self._flow = FlowControl(transport)
+        self._scope: Scope = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "scheme": "https" if self._config.tls else "http",
+            "server": get_local_addr(transport),
+            "client": get_remote_addr(transport),
+        }
+        self._config.uvicorn_state.connections.add(cast(Any, self))
         if self._overflow:
             self._timers["overflow"] = ClientTimer(OVERFLOW_SECONDS, self.evict)
         else:
             self._timers["silence"] = ClientTimer(IDLE_SECONDS, partial(self._acceptor.silent.setdefault, self))
-            self._acceptor.idle[self] = self.loop.time()
-            self._start_keep_alive_timer()
+            self._acceptor.idle[self] = self._loop.time()
+        self._timers["keep-alive"] = ClientTimer(KEEP_ALIVE_SECONDS, self._close_unless_busy)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._unset_keepalive_if_required()
-        self.app = self.config.loaded_app  # This breaks a cycle, which only a collection could free.
-        if self._request:
-            self._request.cancel()
+        self._config.uvicorn_state.connections.discard(cast(Any, self))
+        self._flow.resume_writing()
+        if self._exchange:
+            self._exchange.disconnect()
+        if self._task:
+            self._task.cancel()
+        self._exchange = self._task = None  # Each refers to the connection, and only a collection frees a cycle.
         self.release()
 
     def release(self) -> None:
-        for timer in self._timers.values():
-            timer.cancel()
+        while self._timers:
+            self._timers.popitem()[1].cancel()
         if self._has_slot:
             self._has_slot = False
             self._acceptor.idle.pop(self, None)
             self._acceptor.silent.pop(self, None)
             self._slot.close()
+
+    def shutdown(self) -> None:
+        """uvicorn calls this when the server stops."""
+        if self._exchange and not self._exchange.response_complete:
+            self._exchange.keep_alive = False
+        else:
+            self.transport.close()
 
     def has_unread_input(self) -> bool:
         if self._discarding_input or self.transport.is_closing():
@@ -216,122 +246,118 @@ class Connection(HttpToolsProtocol):
         return bool(poll.poll(0))
 
     def evict(self) -> None:
-        if self.cycle is None:
-            self._refuse(Code.OVERLOADED, FULL)
+        if not self._exchange:
+            self._refuse(ForebayError(FULL, code=Code.OVERLOADED))
         self.transport.abort()
         self.release()
 
     def data_received(self, data: bytes) -> None:
-        self._note_input()
-        if self._discarding_input:
-            return
-        self._bytes_outside_body += len(data)
+        if not self._has_input:
+            self._note_first_input()
+        rest: bytes | None = data
         try:
-            try:
-                self.parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                self._decline_upgrade(data[upgrade.args[0] :])
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            invalid = "The request is not valid HTTP/1.1. Check the client, and that its URL is http://."
-            self._refuse(Code.INVALID_ARGUMENT, invalid)
-        if self._bytes_outside_body > MAX_HEAD_BYTES:
-            self._refuse_head()
-
-    def on_message_begin(self) -> None:
-        # Only a new request stops this timer. If any byte did, the body of a refused request could trickle for ever.
-        self._unset_keepalive_if_required()
-        if self.cycle and not self.cycle.response_complete:
-            # uvicorn would queue pipelined requests without limit. Closing tells their client to send them again.
+            while rest and not self._discarding_input:
+                exchange = self._exchange
+                if exchange and not exchange.body_complete:
+                    rest = exchange.feed(rest)
+                elif exchange and not (exchange.response_complete and exchange.keep_alive):
+                    rest = None if rest.strip(b"\r\n") else b""
+                else:
+                    rest = self._read_head(rest)
+        except ForebayError as error:
+            self._refuse(error)
+        if rest is None:  # Pipelined requests could queue without limit. Closing tells the client to send them again.
             self._discarding_input = True
-            self.cycle.keep_alive = False
-        elif "head" not in self._timers:
-            late = f"The request's headers did not arrive within {self._timeout:g} s. Send it again."
-            self._timers["head"] = ClientTimer(self._timeout, partial(self._refuse, Code.CLIENT_TIMEOUT, late))
-        super().on_message_begin()
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if len(self.headers) >= MAX_HEADERS:
-            self._refuse_head()
-        if not self._discarding_input:
-            super().on_header(name, value)
-
-    def on_headers_complete(self) -> None:
-        self._bytes_outside_body = 0
-        if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > MAX_HEAD_BYTES:
-            self._refuse_head()
-        if self._overflow and self.parser.get_method() != b"GET":
-            self._refuse(Code.OVERLOADED, FULL)
-        if not (self._discarding_input or self.parser.should_upgrade()):
-            self._timers.pop("head").cancel()
-            self._acceptor.idle.pop(self, None)
-            super().on_headers_complete()
-            if self._overflow:
-                self.cycle.keep_alive = False
-
-    def on_body(self, body: bytes) -> None:
-        self._bytes_outside_body = 0
-        if not self._discarding_input:
-            super().on_body(body)
-            if len(self.cycle.body) >= SOCKET_BUFFER_BYTES and not self.cycle.response_complete:
-                self.flow.pause_reading()
-
-    def on_message_complete(self) -> None:
-        self._bytes_outside_body = 0
-        if not (self._discarding_input or self.parser.should_upgrade()):
-            super().on_message_complete()
-            self.flow.resume_reading()  # Reading is how we learn that the client has left.
-
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        if self.timeout_keep_alive_task:
-            self._start_keep_alive_timer()
-        self._note_if_idle()
+            self.shutdown()
 
     def pause_writing(self) -> None:
-        super().pause_writing()
-        self._timers["write"] = ClientTimer(self._timeout, self._reset)
+        self._flow.pause_writing()
+        self._timers["write"] = ClientTimer(self._config.client_timeout, self._reset)
 
     def resume_writing(self) -> None:
-        super().resume_writing()
-        self._timers.pop("write").cancel()
-        self._note_if_idle()
+        self._flow.resume_writing()
+        self._cancel_timer("write")
+        if self._exchange and self._exchange.response_complete:
+            self._note_idle()
 
-    async def _serve(self, *arguments: Any) -> None:
-        task = asyncio.current_task()
-        self._request = task
+    def _read_head(self, data: bytes) -> bytes:
+        """Start the request if its head is complete, and return the data that follows the head."""
+        if not self._head_reader:
+            head = self._last_head
+            if head and data.startswith(head.raw):
+                self._start_request(head)
+                return data[len(head.raw) :]
+            data = data.lstrip(b"\r\n")  # Some clients send an empty line after a body.
+            if not data:
+                return b""
+            self._head_reader = HeadReader(self._scope)
+        parsed = self._head_reader.feed(data)
+        if not parsed:
+            if "head" not in self._timers:
+                self._timers["head"] = ClientTimer(self._config.client_timeout, self._refuse_late_head)
+            return b""
+        head, rest = parsed
+        if self._overflow and head.scope["method"] != "GET":
+            raise ForebayError(FULL, code=Code.OVERLOADED)
+        self._head_reader = None
+        self._cancel_timer("head")
+        self._last_head = head if len(head.raw) <= MAX_KEPT_HEAD_BYTES else None
+        self._start_request(head)
+        return rest
+
+    def _start_request(self, head: Head) -> None:
+        self._acceptor.idle.pop(self, None)
+        exchange = Exchange(head, self.transport, self._flow, self._config.uvicorn_state, self._on_response_complete)
+        if self._overflow:
+            exchange.keep_alive = False
+        self._exchange = exchange
+        self._task = self._loop.create_task(self._serve({**head.scope, TAKE_BODY: exchange.take_whole_body}, exchange))
+
+    async def _serve(self, scope: Scope, exchange: Exchange) -> None:
+        task: Any = self._task
+        running = self._config.uvicorn_state.tasks
+        running.add(task)
         try:
-            with suppress(asyncio.CancelledError):
-                if self._has_slot:
-                    await self.config.loaded_app(*arguments)
+            await self._config.app(scope, exchange.receive, exchange.send)
+        except asyncio.CancelledError:
+            pass
+        except Exception:
+            log.exception("A request failed.")
         finally:
-            if self._request is task:
-                self._request = None
+            running.discard(task)
+            if not (exchange.response_complete or exchange.disconnected):
+                if not exchange.response_started:
+                    self._write_error(ForebayError(UNEXPECTED), scope["method"], scope["path"])
+                self.transport.close()
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 this way. The parser then skips the body, so it is given the request anew."""
-        head = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
-        head += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.feed_data(b"\r\n".join([*head, b"", rest]))
+    def _on_response_complete(self) -> None:
+        assert self._exchange
+        if not self._exchange.keep_alive:
+            self.transport.close()
+        elif self._has_slot:
+            self._flow.resume_reading()
+            # Only an answer restarts this timer. If any byte did, the body of a refused request could trickle for ever.
+            self._timers["keep-alive"].restart()
+            self._note_idle()
 
-    def _start_keep_alive_timer(self) -> None:
-        """Replace uvicorn's timer, which would count a pause of the server against the client."""
-        self._unset_keepalive_if_required()
-        timer = ClientTimer(self.timeout_keep_alive, self.transport.close)
-        self.timeout_keep_alive_task = cast(asyncio.TimerHandle, timer)  # uvicorn only ever cancels it.
+    def _close_unless_busy(self) -> None:
+        if self._head_reader or (self._exchange and not self._exchange.response_complete):
+            self._timers["keep-alive"] = ClientTimer(KEEP_ALIVE_SECONDS, self._close_unless_busy)
+        else:
+            self.transport.close()
 
     def _cancel_timer(self, name: str) -> None:
         if name in self._timers:
             self._timers.pop(name).cancel()
 
-    def _note_input(self) -> None:
+    def _note_first_input(self) -> None:
+        self._has_input = True
         self._cancel_timer("silence")
         self._acceptor.silent.pop(self, None)
 
-    def _note_if_idle(self) -> None:
-        answered = self.cycle and self.cycle.response_complete and not self.flow.write_paused
-        if answered and self._has_slot and not self._overflow:
-            self._acceptor.idle[self] = self.loop.time()
+    def _note_idle(self) -> None:
+        if self._has_slot and not (self._overflow or self._flow.write_paused):
+            self._acceptor.idle[self] = self._loop.time()
 
     def _reset(self) -> None:
         """Close with a TCP reset, so that the system lets go of the unread output too."""
@@ -339,39 +365,39 @@ class Connection(HttpToolsProtocol):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.transport.abort()
 
-    def _refuse_head(self) -> None:
-        message = f"The request has over {MAX_HEADERS} headers, or {MAX_HEAD_BYTES} bytes of them. Send fewer."
-        self._refuse(Code.HEADERS_TOO_LARGE, message)
+    def _refuse_late_head(self) -> None:
+        late = f"The request's headers did not arrive within {self._config.client_timeout:g} s. Send it again."
+        self._refuse(ForebayError(late, code=Code.CLIENT_TIMEOUT))
 
-    def _refuse(self, code: Code, message: str) -> None:
+    def _refuse(self, error: ForebayError) -> None:
         """Send an error, then discard input for a while: closing with some unread could make the client lose it."""
         if self._discarding_input or self.transport.is_closing():
             return
         self._discarding_input = True
-        if self.cycle and not self.cycle.response_complete:  # The body is at fault, and its handler owns the response.
-            self.transport.abort()
+        if self._exchange and not self._exchange.response_complete:
+            self.transport.abort()  # The body is at fault, and its handler owns the response.
             return
-        protocol = self._acceptor.config.routes.protocol(self.parser.get_method().decode(), self.url.decode("latin-1"))
-        response = error_response(protocol, ForebayError(message, code=code))
-        response.headers.update({"connection": "close", ID_HEADER: new_request_id()})
-        status = HTTPStatus(response.status_code)
-        head = [b"HTTP/1.1 %d %b" % (status, status.phrase.encode())]
-        head += [b"%b: %b" % header for header in response.raw_headers]
-        self.transport.write(b"\r\n".join([*head, b"", response.body]))
+        self._write_error(error, *(self._head_reader.method_and_url if self._head_reader else ("GET", "/")))
         self._timers["linger"] = ClientTimer(LINGER_SECONDS, self.transport.abort)
+
+    def _write_error(self, error: ForebayError, method: str, path: str) -> None:
+        response = error_response(self._config.routes.protocol(method, path), error)
+        response.headers.update({"connection": "close", ID_HEADER: new_request_id()})
+        if not self.transport.is_closing():
+            self.transport.write(write_head(response.status_code, response.raw_headers) + response.body)
 
 
 class TlsConnection(Connection):
     """A TLS connection holds its slot, and can be evicted from it, from before its handshake."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        assert self._acceptor.config.tls
-        self._tls = TlsTransport(transport, self._acceptor.config.tls)
+        assert self._config.tls
+        self._tls = TlsTransport(transport, self._config.tls)
         super().connection_made(cast(asyncio.Transport, self._tls))
-        self._timers["handshake"] = ClientTimer(self._timeout, transport.abort)
+        self._timers["handshake"] = ClientTimer(self._config.client_timeout, transport.abort)
 
     def data_received(self, data: bytes) -> None:
-        self._note_input()
+        self._note_first_input()
         clear = self._tls.decrypt(data)
         if self._tls.established:
             self._cancel_timer("handshake")

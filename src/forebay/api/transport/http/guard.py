@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -12,18 +13,20 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forebay.api.transport.access import AccessLevel, AccessPolicy
+from forebay.api.transport.http.heads import once_per_head
 from forebay.api.transport.http.router import RouteTable, error_response, route_path
 from forebay.api.transport.http.spans import with_spans
 from forebay.api.transport.request_tracker import ID_HEADER, RequestTracker
 from forebay.api.transport.routes import Probe
 from forebay.runtime.errors import ForebayError
 from forebay.runtime.spans import Tracer
-from forebay.serving.client import CLIENT
+from forebay.serving.client import CLIENT, Client
 
 LINGER_SECONDS = 2
 CLIENT_CLOSED_REQUEST = 499
 """The log shows this status for a request whose client left before it had one."""
 EXPOSED_HEADERS = ID_HEADER, "retry-after", "inference-header-content-length"
+_ID_HEADER_BYTES = ID_HEADER.encode()
 
 
 def guard(
@@ -53,7 +56,7 @@ class _RequestLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
-        request_id = self.tracker.assign_id(Headers(scope=scope).get(ID_HEADER, ""))
+        request_id = self.tracker.assign_id(once_per_head(scope, _given_id))
         status = CLIENT_CLOSED_REQUEST
         started_at = time.monotonic()
 
@@ -61,13 +64,25 @@ class _RequestLog:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (ID_HEADER.encode(), request_id.encode())]
+                message["headers"] = [*message.get("headers", ()), (_ID_HEADER_BYTES, request_id.encode())]
             return send(message)
 
         try:
             return await self.app(scope, receive, send_with_id)
         finally:
             self.tracker.log_request(scope.get("method", ""), scope["path"], status, started_at)
+
+
+def _given_id(scope: Scope) -> str:
+    return Headers(scope=scope).get(ID_HEADER, "")
+
+
+class _Admission(NamedTuple):
+    """The terms on which a request has passed the checks of its origin and its key."""
+
+    client: Client
+    is_work: bool
+    needs_running_server: bool
 
 
 @dataclass
@@ -80,31 +95,31 @@ class _AccessCheck:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
-        method = scope.get("method", "")
-        path = route_path(scope)
-        protocol = self.routes.protocol(method, path)
-        headers = Headers(scope=scope)
-        authorization = _authorization(headers)
         try:
-            self._check(method, path, headers, authorization)
+            admission = once_per_head(scope, self._admit)
+            if admission.needs_running_server:
+                self.tracker.check_running()
         except ForebayError as refusal:
+            protocol = self.routes.protocol(scope.get("method", ""), route_path(scope))
             return await _refuse(error_response(protocol, refusal), receive, send)
-        address = scope["client"][0] if scope.get("client") else ""
-        CLIENT.set(self.policy.identify(authorization, address))
+        if admission.is_work:
+            self.tracker.track()
+        CLIENT.set(admission.client)
         return await self.app(scope, receive, send)
 
-    def _check(self, method: str, path: str, headers: Headers, authorization: str) -> None:
-        level = self.routes.access_level(method, path)
+    def _admit(self, scope: Scope) -> _Admission:
+        path = route_path(scope)
+        headers = Headers(scope=scope)
+        authorization = _authorization(headers)
+        level = self.routes.access_level(scope.get("method", ""), path)
         if level is not AccessLevel.OPEN:
             self.policy.check_origin(headers.get("host", ""), headers.get("origin"), headers.get("sec-fetch-site"))
         self.policy.check_key(level, authorization)
+        client = self.policy.identify(authorization, scope["client"][0] if scope.get("client") else "")
         if level in (AccessLevel.WORK, AccessLevel.CHANGE):
-            self.tracker.check_running()
-            self.tracker.track()
-            return
+            return _Admission(client, is_work=True, needs_running_server=True)
         route = self.routes.find("GET", path)
-        if route and route.probe is Probe.READINESS:
-            self.tracker.check_running()
+        return _Admission(client, is_work=False, needs_running_server=bool(route and route.probe is Probe.READINESS))
 
 
 def _authorization(headers: Headers) -> str:

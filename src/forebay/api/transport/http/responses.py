@@ -118,6 +118,12 @@ async def send_json(send: Send, value: object) -> None:
     await send_parts(send, json_parts(value), {b"content-type": b"application/json"})
 
 
+async def send_whole(send: Send, body: bytes, headers: dict[bytes, bytes]) -> None:
+    length = (b"content-length", b"%d" % len(body))
+    await send({"type": "http.response.start", "status": 200, "headers": [*headers.items(), length]})
+    await send({"type": "http.response.body", "body": body})
+
+
 async def send_parts(send: Send, parts: Iterable[bytes | memoryview], headers: dict[bytes, bytes]) -> None:
     """A response that fits in one piece gets a Content-Length, and a longer one is chunked."""
     for index, (piece, more) in enumerate(_pieces(parts)):

@@ -14,6 +14,7 @@ from starlette.routing import compile_path
 from starlette.types import Message, Receive, Scope, Send
 
 from forebay.api.transport.access import AccessLevel
+from forebay.api.transport.http.heads import once_per_head
 from forebay.api.transport.http.responses import json_response
 from forebay.api.transport.refusals import count_if_refusal
 from forebay.api.transport.routes import HttpProtocol, Route
@@ -141,7 +142,7 @@ class Router(RouteTable):
         super().__init__(routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        found = self.match(scope["method"], route_path(scope))
+        found = once_per_head(scope, self._match_request)
         scope["app"] = self
         response: Response | None
         if found:
@@ -161,6 +162,9 @@ class Router(RouteTable):
         if allowed_methods:
             response.headers["allow"] = ", ".join(allowed_methods)
         return response
+
+    def _match_request(self, scope: Scope) -> tuple[AnyRoute, dict[str, str]] | None:
+        return self.match(scope["method"], route_path(scope))
 
     def _redirect(self, scope: Scope) -> Response | None:
         path = route_path(scope)
