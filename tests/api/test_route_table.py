@@ -31,6 +31,8 @@ HTTP_LEVELS = {
         GET /api/tags  GET /api/ps  GET /api/version
         GET /v2  GET /v2/models/stats  GET MODEL  GET MODEL/ready  GET MODEL/config  GET MODEL/stats
         GET /v2/models/{name}/limits  GET /v2/resources  GET /v2/resources/{pool}
+        GET /v2/systemsharedmemory/status  GET /v2/systemsharedmemory/region/{region}/status
+        GET /v2/cudasharedmemory/status  GET /v2/logging  GET /v2/trace/setting  GET /v2/models/{name}/trace/setting
     """,
     AccessLevel.WORK: """
         POST /v1/chat/completions  POST /v1/completions  POST /v1/responses  POST /v1/embeddings
@@ -40,6 +42,9 @@ HTTP_LEVELS = {
         POST /tokenize  POST /detokenize  POST /v1/messages  POST /v1/messages/count_tokens
         POST /api/chat  POST /api/generate  POST /api/embed  POST /api/embeddings  POST /api/show
         POST MODEL/infer  POST MODEL/generate  POST MODEL/generate_stream  POST /v2/repository/index
+        POST /v2/systemsharedmemory/region/{region}/register  POST /v2/systemsharedmemory/region/{region}/unregister
+        POST /v2/systemsharedmemory/unregister  POST /v2/cudasharedmemory/unregister
+        POST /v2/logging  POST /v2/trace/setting  POST /v2/models/{name}/trace/setting
     """,
     AccessLevel.CHANGE: """
         POST /v1/load_lora_adapter  POST /v1/unload_lora_adapter
@@ -141,7 +146,7 @@ def test_a_request_with_no_route_is_answered_by_the_protocol_of_its_path(router)
     assert json.loads(body) == {"error": "This route does not take that method. Use DELETE, GET, HEAD, PUT."}
     status, headers, _ = respond(router, "GET", "/health/")
     assert (status, headers[b"location"]) == (307, b"/health")
-    statuses = {"/v2/health/live/": 404, "/v2/logging": 501, "/page/absent.js": 404, "/page/index.html": 404}
+    statuses = {"/v2/health/live/": 404, "/v2/cudasharedmemory/a": 501, "/page/absent.js": 404, "/page/index.html": 404}
     assert {path: respond(router, "GET", path)[0] for path in statuses} == statuses
 
 

@@ -74,7 +74,7 @@ def test_a_wrong_input(triton, change, cause):
         ({"inputs": [X, X]}, 400, "twice"),
         ({"outputs": [{"name": "Z"}]}, 400, "no output 'Z'"),
         ({"outputs": [{"name": "Y", "parameters": {"classification": -1}}]}, 400, "classification"),
-        ({"outputs": [{"name": "Y", "parameters": {"shared_memory_region": "a"}}]}, 501, "shared_memory_region"),
+        ({"outputs": [{"name": "Y", "parameters": {"shared_memory_region": "a"}}]}, 400, "shared_memory_byte_size"),
         ({"outputs": [{"name": "Y", "parameters": {"colour": "a"}}]}, 400, "no parameter 'colour'"),
         ({"parameters": {"priority": -1}}, 400, "priority"),
         ({"parameters": {"a": 2**64}}, 400, "parameters"),
@@ -137,8 +137,21 @@ def test_statuses(triton, protocol, statuses):
     asked = [("nothing", ""), ("pairs", "2"), ("pairs", "latest"), ("many", "")]
     assert [failure(client.infer, model, inputs, version)[0] for model, version in asked] == statuses.split()
     assert failure(client.load_model, "pairs")[0] in ("503", "UNAVAILABLE")
-    for call in (client.get_system_shared_memory_status, client.get_trace_settings, client.get_log_settings):
-        assert "does not implement" in failure(call)[1]
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_extensions_that_are_off_can_be_read_and_cleared(triton, protocol):
+    client = getattr(triton, protocol)
+    client.unregister_system_shared_memory()
+    client.unregister_cuda_shared_memory()
+    assert "name" not in f"{client.get_system_shared_memory_status()}{client.get_cuda_shared_memory_status()}"
+    assert "--allow-client-shm" in failure(client.register_system_shared_memory, "r", "/absent", 1)[1]
+    assert "CUDA shared memory" in failure(client.register_cuda_shared_memory, "r", b"YQ==", 0, 1)[1]
+    assert "OFF" in str(client.get_trace_settings("pairs"))
+    assert client.update_trace_settings(settings={"trace_level": ["OFF"]}) == client.get_trace_settings()
+    assert "'trace_level'" in failure(client.update_trace_settings, settings={"trace_level": ["TIMESTAMPS"]})[1]
+    assert client.update_log_settings({"log_info": True}) == client.get_log_settings()
+    assert "'log_verbose_level'" in failure(client.update_log_settings, {"log_verbose_level": 1})[1]
 
 
 def test_other_routes(triton):

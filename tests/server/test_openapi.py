@@ -39,7 +39,7 @@ def whole(tiny, tmp_path_factory):
     folder.write("encoder/1/model.json", '{"model": "weights"}')
     flags = "--served-model-name", "tiny", "--max-model-len", 256, "--threads", 1, "--memory", "4GiB"
     flags += "--model-repository", folder.root, "--model-control-mode", "explicit", "--load-model", "*"
-    with serving(tiny, *flags) as server:
+    with serving(tiny, *flags, "--allow-client-shm") as server:
         yield server
 
 
@@ -70,11 +70,15 @@ def test_the_routes_are_those_that_later_releases_must_keep(document):
         "get": "/live /health /metrics /status /openapi.json /tokenizer_info /v1/models /v1/models/{name} "
         "/api/tags /api/ps /api/version "
         "/v2 /v2/health/live /v2/health/ready /v2/models/stats /v2/models/{name}/limits /v2/resources "
-        "/v2/resources/{pool}",
+        "/v2/resources/{pool} /v2/logging /v2/trace/setting /v2/models/{name}/trace/setting "
+        "/v2/systemsharedmemory/status /v2/systemsharedmemory/region/{region}/status /v2/cudasharedmemory/status",
         "post": "/v1/chat/completions /v1/completions /v1/responses /v1/embeddings /tokenize /detokenize "
         "/v1/rerank /v2/rerank /rerank /score /v1/score /classify /embed /predict "
         "/v1/messages /v1/messages/count_tokens /api/chat /api/generate /api/embed /api/embeddings /api/show "
         "/v1/load_lora_adapter /v1/unload_lora_adapter "
+        "/v2/logging /v2/trace/setting /v2/models/{name}/trace/setting /v2/cudasharedmemory/unregister "
+        "/v2/systemsharedmemory/region/{region}/register /v2/systemsharedmemory/region/{region}/unregister "
+        "/v2/systemsharedmemory/unregister "
         "/v2/repository/index /v2/repository/models/{name}/load /v2/repository/models/{name}/unload",
         **dict.fromkeys(["put", "delete"], "/v2/models/{name}/limits /v2/resources/{pool}"),
     }

@@ -18,6 +18,8 @@ def before_call(context, case, kwargs):
         path["name"] = "spare"
     if "version" in path and len(str(path["version"])) % 8:
         path["version"] = "1"
+    if case.path.endswith("/register") and isinstance(body.get("key"), str):  # No other program's memory is opened.
+        body["key"] = f"forebay-absent-{body['key']}"
     if "/generate" in case.path and len(body) % 4:
         body["X"] = [7]
     if case.path.endswith("/infer") and body.get("inputs") == []:

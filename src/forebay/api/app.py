@@ -90,6 +90,8 @@ class ServerConfig:
         if loads_adapters or self.repository.model_control_mode == "explicit":
             given = "--allow-lora-loading" if loads_adapters else "--model-control-mode explicit"
             raise StartupError(f"With replicas, a load would reach only one of them. Leave {given} out.")
+        if self.repository.allow_client_shm:
+            raise StartupError("With replicas, a region would reach only one of them. Leave --allow-client-shm out.")
         if any(":" in spec.options.device for spec in self.models):
             raise StartupError("Ray chooses each replica's GPU. Give --device cuda.")
 

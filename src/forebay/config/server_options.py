@@ -186,6 +186,10 @@ class RepositoryOptions(OptionGroup):
     """Start even if some models fail to load."""
     allow_model_upload: bool = False
     """In explicit mode, let a load call bring the model's files. Whoever may load can then run code here."""
+    allow_client_shm: bool = False
+    """Let clients pass tensors in system shared memory. They can then read and write the files in /dev/shm."""
+    response_cache_size: Size | None = None
+    """The most that the response cache may hold, or 0 for no cache. The default is a quarter of what models leave."""
     rate_limit_resource: tuple[str, ...] = ()
     """The size of a resource pool, as NAME:COUNT. It may be given more than once."""
     repository_memory: Size | None = None

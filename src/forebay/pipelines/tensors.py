@@ -31,6 +31,8 @@ _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
 TENSOR_OVERHEAD = 1024
 """The bytes that a tensor takes beside its data, with its share of the response that carries it."""
+MAX_INLINE_BYTES = 256 << 10
+"""More data than this is copied or hashed in a thread, so that the event loop is not held up."""
 Parameters = dict[str, bool | int | float | str]
 
 

@@ -9,7 +9,7 @@ from forebay.api.transport.routes import Json
 from forebay.pipelines.model import RepositoryModel
 from forebay.pipelines.repository.manager import Repository
 from forebay.pipelines.signature import TensorSpec
-from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
+from forebay.runtime.errors import ForebayError, InvalidRequest, quoted
 from forebay.serving.registry import ModelRegistry
 
 EXTENSIONS = (
@@ -18,10 +18,6 @@ EXTENSIONS = (
 )
 FILE_PREFIX = "file:"
 """A load's parameters that start with this are uploaded files."""
-
-
-def unimplemented(extension: str) -> ForebayError:
-    return ForebayError(f"Forebay does not implement Triton's {extension} extension.", code=Code.UNSUPPORTED)
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,8 @@ class Control:
             return False
 
     def server_metadata(self) -> Json:
-        return {"name": "forebay", "version": VERSION, "extensions": EXTENSIONS.split()}
+        extensions = EXTENSIONS.split() + (["system_shared_memory"] if self.repository.regions.enabled else [])
+        return {"name": "forebay", "version": VERSION, "extensions": extensions}
 
     def model_metadata(self, name: str, version: str) -> Json:
         def described(specs: dict[str, TensorSpec]) -> list[Json]:

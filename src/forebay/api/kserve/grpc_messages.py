@@ -10,13 +10,14 @@ from tritonclient.grpc import service_pb2 as pb
 
 from forebay.api.kserve.control import Control
 from forebay.api.kserve.inference import Inference
+from forebay.api.kserve.shared_tensors import REGION_PARAMETER
 from forebay.api.transport.grpc.wire import varints
 from forebay.memory.accounts import Charge
 from forebay.memory.limits import PROTOBUF_EXPANSION
 from forebay.pipelines.request import InferResponse
 from forebay.pipelines.signature import Dims
 from forebay.pipelines.tensors import DTYPES, Blob, InferTensor, from_array, from_strings
-from forebay.runtime.errors import Code, ForebayError, InvalidRequest
+from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 
 MAX_FIELDS = 4096
 MAX_REPLY_BYTES = 2**31 - 1024
@@ -99,13 +100,22 @@ class InferMessage:
         inference.charge_metadata(self._parsed_size if raw else self._parsed_size - contents_size)
         inference.id = self.id
         inference.parameters = read_parameters(message.parameters)
+        in_message = []
+        for entry in message.inputs:
+            if REGION_PARAMETER not in entry.parameters:
+                in_message.append(entry)
+            elif entry.contents.ByteSize():
+                raise InvalidRequest(f"The input {quoted(entry.name)} has both data and shared memory. Give one.")
+            else:
+                parameters = read_parameters(entry.parameters)
+                inference.add_shared_input(entry.name, entry.datatype, tuple(entry.shape), parameters)
         if raw:
             inference.charge.grow(self._size)
-            if len(raw) != len(message.inputs) or contents_size:
+            if len(raw) != len(in_message) or contents_size:
                 raise InvalidRequest(
                     "With raw_input_contents, there must be one for each input, and no input may have contents."
                 )
-        for index, entry in enumerate(message.inputs):
+        for index, entry in enumerate(in_message):
             name = entry.name
             shape = tuple(entry.shape)
             inference.check_input(name, entry.datatype, shape, len(raw[index]) if raw else None, entry.parameters)

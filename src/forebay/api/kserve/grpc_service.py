@@ -7,7 +7,8 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2 as pb
 
-from forebay.api.kserve.control import Control, unimplemented
+from forebay.api.kserve.control import Control
+from forebay.api.kserve.grpc_extensions import EXTENSION_CALLS
 from forebay.api.kserve.grpc_messages import InferMessage, parse, read_parameters, split_fields, write_response
 from forebay.api.kserve.grpc_stream import InferStream
 from forebay.api.transport.access import AccessLevel
@@ -43,7 +44,7 @@ class InferenceService:
         def control(name: str, answer: Callable[[Any], Awaitable[Json]], access: AccessLevel) -> GrpcRoute:
             return route(name, GrpcMethod(partial(_answer, name, answer)), access)
 
-        routes = [
+        return [
             control("ServerLive", self._live, AccessLevel.OPEN),
             control("ServerReady", self._ready, AccessLevel.OPEN),
             control("ServerMetadata", self._server, AccessLevel.WORK),
@@ -53,13 +54,11 @@ class InferenceService:
             control("ModelStatistics", self._statistics, AccessLevel.WORK),
             control("RepositoryIndex", self._index, AccessLevel.WORK),
             control("RepositoryModelUnload", self._unload, AccessLevel.CHANGE),
+            *(control(name, partial(call, self._control), AccessLevel.WORK) for name, call in EXTENSION_CALLS.items()),
             route("RepositoryModelLoad", GrpcMethod(self._load), AccessLevel.CHANGE),
             route("ModelInfer", GrpcMethod(self._infer, unary=True), AccessLevel.WORK),
             route("ModelStreamInfer", GrpcMethod(self._stream, long_lived=True), AccessLevel.WORK),
         ]
-        implemented = {route.path.rpartition("/")[2] for route in routes}
-        refused = [name for name in SERVICE.methods_by_name if name not in implemented]
-        return routes + [route(name, GrpcMethod(partial(_refuse, name)), AccessLevel.WORK) for name in refused]
 
     async def _infer(self, call: GrpcCall) -> None:
         call.slot.release()
@@ -69,8 +68,13 @@ class InferenceService:
             inference.charge.grow(QUEUED_CALL_BYTES)
             message.fill(inference)
             del message  # It must not keep the inputs alive once the model is done with them.
+            if inference.shared:
+                await inference.read_shared_inputs()
             with inference.submit(can_stream=False) as request:
-                reply = write_response(inference, await request.next_response(), streamed=False)
+                response = await request.next_response()
+            if inference.shared:
+                await inference.write_shared_outputs(response)
+            reply = write_response(inference, response, streamed=False)
         call.finish(reply, inference.charge_reply(reply).release)
 
     async def _stream(self, call: GrpcCall) -> None:
@@ -129,10 +133,6 @@ class InferenceService:
 async def _answer(name: str, answer: Callable[[Any], Awaitable[Json]], call: GrpcCall) -> None:
     content = await answer(await call.request(getattr(pb, f"{name}Request")))
     await call.reply(getattr(pb, f"{name}Response")(**content))
-
-
-async def _refuse(name: str, _: GrpcCall) -> None:
-    raise unimplemented("shared memory" if "SharedMemory" in name else "trace" if "Trace" in name else "logging")
 
 
 def _in_default_repository(message: Any) -> Any:

@@ -94,6 +94,8 @@ class InferStream:
             with message.new_inference(self._control) as inference:
                 message.fill(inference)
                 send_empty_final = bool(inference.parameters.pop(EMPTY_FINAL_PARAMETER, False))
+                if inference.shared:
+                    await inference.read_shared_inputs()
                 request = inference.submit(can_stream=True)
         except ForebayError as error:
             await self._send_error(error, id, final=True)
@@ -134,6 +136,8 @@ class InferStream:
 
     async def _send_response(self, inference: Inference, response: InferResponse) -> None:
         try:
+            if inference.shared:
+                await inference.write_shared_outputs(response)
             reply = write_response(inference, response, streamed=True)
         except ForebayError as error:
             await self._send_error(error, inference.id, response.final)

@@ -39,7 +39,7 @@ async def send_infer_answer(
         size += tensor.blob.size
         if name in binary_outputs:
             blobs.append(tensor.blob)
-        else:
+        elif not (inference.shared and name in inference.shared.outputs):
             check_utf8(name, tensor)
     if size < MIN_PIECEWISE_BYTES:
         json = encode(_infer_content(inference, response, outputs, binary_outputs, _whole_data))
@@ -93,7 +93,7 @@ def _infer_content(
         entry: Json = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
         if name in binary_outputs:
             entry["parameters"] = {"binary_data_size": tensor.blob.size}
-        else:
+        elif not (inference.shared and name in inference.shared.outputs):
             entry["data"] = write(tensor)
         content["outputs"].append(entry)
     return content

@@ -71,8 +71,12 @@ class InferenceHandlers:
         with self._begin(request) as inference, self._open_by_model[inference.model.name]:
             json_length, answer_encoding = once_per_head(request.scope, _read_infer_headers)
             binary_outputs = await read_infer(inference, await self._body(request, inference), json_length)
+            if inference.shared:
+                await inference.read_shared_inputs()
             with inference.submit(can_stream=False) as submitted:
                 response = await submitted.next_response()
+            if inference.shared:
+                await inference.write_shared_outputs(response)
             await send_infer_answer(send, inference, response, binary_outputs, answer_encoding)
 
     async def generate(self, request: Request, send: Send) -> None:

@@ -13,6 +13,7 @@ from starlette.types import Scope
 
 from forebay.api.kserve.inference import MAX_METADATA_BYTES, METADATA_EXPANSION, Inference
 from forebay.api.kserve.json_data import read_data
+from forebay.api.kserve.shared_tensors import REGION_PARAMETER
 from forebay.api.transport.http import bodies
 from forebay.api.transport.http.heads import once_per_head
 from forebay.memory.accounts import Charge
@@ -216,6 +217,11 @@ async def _read_input(inference: Inference, entry: Input, binary_data: memoryvie
     """Add one input to an inference, and return what is left of the binary data."""
     name = entry.name
     parameters = entry.parameters or {}
+    if REGION_PARAMETER in parameters:
+        if entry.data or "binary_data_size" in parameters:
+            raise InvalidRequest(f"The input {quoted(name)} has both data and shared memory. Give one.")
+        inference.add_shared_input(name, entry.datatype, entry.shape, parameters)
+        return binary_data
     size = parameters.pop("binary_data_size", None)
     if size is not None and type(size) is not int:
         raise InvalidRequest(f"The binary_data_size of the input {quoted(name)} must be a whole number.")
@@ -273,7 +279,7 @@ def _read_requested_outputs(inference: Inference, outputs: list[RequestedOutput]
     binary = set(inference.model.signature.outputs) if binary_by_default and not outputs else set()
     for output in outputs:
         parameters = output.parameters or {}
-        if _pop_switch(parameters, "binary_data", binary_by_default):
+        if _pop_switch(parameters, "binary_data", binary_by_default) and REGION_PARAMETER not in parameters:
             binary.add(output.name)
         inference.request_output(output.name, parameters)
     return binary

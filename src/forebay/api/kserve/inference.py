@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from forebay.api.kserve.control import Control
+from forebay.api.kserve.shared_tensors import REGION_PARAMETER, SHARED_PARAMETERS, SharedTensors, find_slice
 from forebay.config.sizes import format_size
 from forebay.memory.accounts import Charge
 from forebay.memory.limits import KIB
@@ -34,6 +35,8 @@ class Inference:
         self.id = ""
         self.parameters: Parameters = {}
         self.inputs: Tensors = {}
+        self.shared: SharedTensors | None = None
+        """If this is set, the transport calls `read_shared_inputs` before `submit`, and `write_shared_outputs`."""
         self.records_errors = True
         """Whether an error that leaves the `with` block is added to the model's statistics."""
         self._control = control
@@ -64,14 +67,35 @@ class Inference:
         self, name: str, datatype: str, shape: Sequence[int], size: int | None, unknown_parameters: Iterable[str]
     ) -> None:
         _refuse_parameters(unknown_parameters, "input")
-        if name in self.inputs:
+        if name in self.inputs or (self.shared and name in self.shared.inputs):
             raise InvalidRequest(f"The request has the input {quoted(name)} twice. Send it once.")
         self.model.signature.check_input(name, datatype, shape, size)
+
+    def add_shared_input(self, name: str, datatype: str, shape: tuple[int, ...], parameters: Parameters) -> None:
+        """Add an input whose parameters name a region of shared memory."""
+        place = find_slice(self._control.repository.regions, name, parameters)
+        self.check_input(name, datatype, shape, place.size, parameters.keys() - SHARED_PARAMETERS)
+        self.shared = self.shared or SharedTensors()
+        self.shared.inputs[name] = (datatype, shape, place)
+
+    async def read_shared_inputs(self) -> None:
+        assert self.shared
+        self.inputs |= await self.shared.read_inputs(self.charge)
+
+    async def write_shared_outputs(self, response: InferResponse) -> None:
+        assert self.shared
+        await self.shared.write_outputs(response)
 
     def request_output(self, name: str, parameters: Parameters) -> None:
         classes = parameters.pop("classification", 0)
         if type(classes) is not int or classes < 0:
             raise InvalidRequest("An output's classification must be a number of classes.")
+        if REGION_PARAMETER in parameters:
+            if classes:
+                raise InvalidRequest(f"The output {quoted(name)} cannot have both a classification and shared memory.")
+            self.shared = self.shared or SharedTensors()
+            self.shared.outputs[name] = find_slice(self._control.repository.regions, name, parameters)
+            parameters = {key: parameters[key] for key in parameters.keys() - SHARED_PARAMETERS}
         _refuse_parameters(parameters, "output")
         self.model.signature.check_outputs([name])
         if classes and self.model.signature.outputs[name].datatype in ("BYTES", "BOOL"):
@@ -136,8 +160,6 @@ class Inference:
 
 def _refuse_parameters(names: Iterable[str], side: str) -> None:
     for name in names:
-        if name.startswith("shared_memory_"):
-            raise ForebayError(
-                f"The {side} parameter {quoted(name)} is not implemented. Leave it out.", code=Code.UNSUPPORTED
-            )
+        if name in SHARED_PARAMETERS:
+            raise InvalidRequest(f"An {side} with the parameter {name} needs {REGION_PARAMETER} too.")
         raise InvalidRequest(f"An {side} has no parameter {quoted(name)}. Leave it out.")

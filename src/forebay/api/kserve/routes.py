@@ -8,10 +8,11 @@ import msgspec
 from starlette.requests import Request
 from starlette.types import Send
 
-from forebay.api.kserve import schemas
-from forebay.api.kserve.control import FILE_PREFIX, Control, unimplemented
+from forebay.api.kserve import schemas, settings
+from forebay.api.kserve.control import FILE_PREFIX, Control
 from forebay.api.kserve.http_inference import InferenceHandlers
 from forebay.api.kserve.http_requests import Infer, read_control, receive_body
+from forebay.api.kserve.shared_tensors import no_cuda_memory
 from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.http.responses import EVENT_STREAM, send_json, send_parts
 from forebay.api.transport.http.router import AnyRoute, BoundRoute, HttpRoute, bind
@@ -24,13 +25,6 @@ from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 from forebay.serving.registry import ModelRegistry
 
 T = TypeVar("T")
-UNIMPLEMENTED_EXTENSIONS = {
-    "systemsharedmemory": "shared memory",
-    "cudasharedmemory": "shared memory",
-    "trace": "trace",
-    "logging": "logging",
-}
-"""Triton's extensions that we lack, by the segment of a path that shows each."""
 
 
 class Index(msgspec.Struct):
@@ -43,6 +37,12 @@ class Parameters(msgspec.Struct):
 
 class PoolSize(msgspec.Struct, forbid_unknown_fields=True):
     size: Count
+
+
+class RegisterRegion(msgspec.Struct):
+    key: str
+    byte_size: int
+    offset: int = 0
 
 
 class ControlHandlers:
@@ -127,6 +127,29 @@ class ControlHandlers:
         await self.pool(request)  # This raises if there is no such pool.
         self._repository.resources.resize(_pool_name(request), None)
 
+    async def regions(self, request: Request) -> object:
+        return self._repository.regions.status(request.path_params.get("region", ""))
+
+    async def register_region(self, request: Request) -> None:
+        given = await self._read(request, RegisterRegion)
+        await self._repository.regions.register(request.path_params["region"], given.key, given.offset, given.byte_size)
+
+    async def unregister_regions(self, request: Request) -> None:
+        self._repository.regions.unregister(request.path_params.get("region", ""))
+
+    async def cuda_regions(self, _: Request) -> object:
+        return []
+
+    async def unregister_cuda_regions(self, _: Request) -> None:
+        """Clients clear their CUDA regions when they start, and there are never any."""
+
+    async def trace_settings(self, request: Request) -> Json:
+        changes = await self._read(request, dict[str, Any])
+        return settings.trace_settings(self._control, request.path_params.get("name", ""), changes)
+
+    async def log_settings(self, request: Request) -> Json:
+        return settings.log_settings(await self._read(request, dict[str, Any]))
+
     async def _read(self, request: Request, body_type: type[T]) -> T:
         with Charge(self._bodies) as charge:
             return await self._read_charged(request, body_type, charge)
@@ -143,8 +166,8 @@ def _no_route(method: str, path: str, allowed_methods: list[str], routes: list[A
     if allowed_methods:
         message = f"This route does not take that method. Use {', '.join(allowed_methods)}."
         return ForebayError(message, code=Code.METHOD_NOT_ALLOWED)
-    for part in UNIMPLEMENTED_EXTENSIONS.keys() & path.split("/"):
-        return unimplemented(UNIMPLEMENTED_EXTENSIONS[part])
+    if path.startswith("/v2/cudasharedmemory/"):
+        return no_cuda_memory()
     return ForebayError(f"There is no route {quoted(path)}. A model's begin with /v2/models/NAME.", code=Code.NOT_FOUND)
 
 
@@ -158,6 +181,7 @@ KSERVE = HttpProtocol(
     parameter_types={"pool": PoolName},
 )
 MODEL_PATHS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
+TRACE_PATHS = ["/v2/trace/setting", "/v2/models/{name}/trace/setting"]
 
 
 def _control(
@@ -306,6 +330,56 @@ CONTROL_ROUTES = [
         AccessLevel.CHANGE,
         Operation("Unload a model", None, Parameters, optional_body=True),
     ),
+]
+CONTROL_ROUTES += [
+    _control(method, path, call, AccessLevel.READ if method == "GET" else AccessLevel.WORK, operation)
+    for method, paths, call, operation in [
+        (
+            "GET",
+            ["/v2/systemsharedmemory/status", "/v2/systemsharedmemory/region/{region}/status"],
+            ControlHandlers.regions,
+            Operation("Describe the client's shared memory regions", list[schemas.RegionStatus]),
+        ),
+        (
+            "POST",
+            ["/v2/systemsharedmemory/region/{region}/register"],
+            ControlHandlers.register_region,
+            Operation("Register a region of system shared memory", None, RegisterRegion),
+        ),
+        (
+            "POST",
+            ["/v2/systemsharedmemory/unregister", "/v2/systemsharedmemory/region/{region}/unregister"],
+            ControlHandlers.unregister_regions,
+            Operation("Unregister the client's shared memory regions"),
+        ),
+        (
+            "GET",
+            ["/v2/cudasharedmemory/status"],
+            ControlHandlers.cuda_regions,
+            Operation("List CUDA regions, of which there are none", list[Json]),
+        ),
+        (
+            "POST",
+            ["/v2/cudasharedmemory/unregister"],
+            ControlHandlers.unregister_cuda_regions,
+            Operation("Unregister all CUDA regions"),
+        ),
+        ("GET", TRACE_PATHS, ControlHandlers.trace_settings, Operation("The trace settings", schemas.Settings)),
+        (
+            "POST",
+            TRACE_PATHS,
+            ControlHandlers.trace_settings,
+            Operation("Confirm the trace settings", schemas.Settings, schemas.Settings, optional_body=True),
+        ),
+        ("GET", ["/v2/logging"], ControlHandlers.log_settings, Operation("The log settings", schemas.Settings)),
+        (
+            "POST",
+            ["/v2/logging"],
+            ControlHandlers.log_settings,
+            Operation("Confirm the log settings", schemas.Settings, schemas.Settings, optional_body=True),
+        ),
+    ]
+    for path in paths
 ]
 ROUTES: list[AnyRoute] = [*INFERENCE_ROUTES, *CONTROL_ROUTES]
 

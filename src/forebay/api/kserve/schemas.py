@@ -41,7 +41,7 @@ class ModelMetadata(Struct):
 
 
 class OutputTensor(TensorMetadata):
-    data: list[Any]
+    data: Annotated[list[Any], Meta(description="An output in shared memory has none.")] = []
 
 
 class Inferred(Struct):
@@ -88,6 +88,16 @@ class LimitsAndLoad(Struct):
 class PoolUse(Struct):
     size: int
     used: int
+
+
+class RegionStatus(Struct):
+    name: str
+    key: str
+    offset: int
+    byte_size: int
+
+
+Settings = Annotated[Json, Meta(description="Triton's settings by name. A change to one is refused.")]
 
 
 def refine_schemas(schemas: dict[str, Json]) -> None:

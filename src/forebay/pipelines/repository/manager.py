@@ -14,6 +14,7 @@ from forebay.pipelines.ensemble.graph import Graph
 from forebay.pipelines.ensemble.model import Ensemble
 from forebay.pipelines.language_model import LanguageModel
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, VersionState
+from forebay.pipelines.regions import RegionRegistry
 from forebay.pipelines.repository.folders import ModelFolder, RepositoryFolders
 from forebay.pipelines.scheduling.limits import read_limits, read_resource_counts
 from forebay.pipelines.scheduling.resources import ResourcePools
@@ -50,6 +51,7 @@ class Repository:
         self.entries: dict[str, ModelEntry] = {}
         self.memory = registry.ledger.open_repository(registry.plan.fixed["repository"])
         self.resources = ResourcePools(read_resource_counts(list(options.rate_limit_resource)))
+        self.regions = RegionRegistry(options.allow_client_shm)
         self._registry = registry
         self._context = RepositoryContext(self.memory, self.resources, self.find, cores)
         self._folders = RepositoryFolders([root.absolute() for root in options.model_repository])
