@@ -8,11 +8,13 @@ among its inputs.
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
+from graphlib import TopologicalSorter
 
 from forebay.pipelines.config import Config
+from forebay.pipelines.ensemble.checks import graph_problems
 from forebay.pipelines.model import RepositoryModel
-from forebay.pipelines.signature import Dims, Signature, TensorSpec
+from forebay.pipelines.problems import refuse
+from forebay.pipelines.signature import Signature
 from forebay.runtime.errors import InvalidRequest
 from forebay.runtime.pins import Pins
 
@@ -67,10 +69,10 @@ class Graph:
         for entry in config.ensemble_scheduling.step:
             member = find(entry.model_name, entry.model_version if entry.model_version > 0 else None)
             self.members[EnsembleStep(member, dict(entry.input_map), dict(entry.output_map))] = member
-        if not self.members or not signature.outputs:
-            raise InvalidRequest("An ensemble needs an output, and a step in ensemble_scheduling.")
-        self._producers = self._find_producers()
-        self._check_tensors()
+        refuse(graph_problems(config, signature, [member.signature for member in self.members.values()]))
+        self._producers: dict[str, EnsembleStep | None] = dict.fromkeys(signature.inputs)
+        """The step that produces each tensor. The ensemble's inputs have None."""
+        self._producers |= {name: step for step in self.members for name in step.outputs.values()}
         self.steps = self._sorted_steps()
         """Each step comes after those that feed it."""
         for step in self.steps:
@@ -137,74 +139,8 @@ class Graph:
             step: [producer for name in step.inputs.values() if (producer := self._producers[name])]
             for step in self.members
         }
-        try:
-            return list(TopologicalSorter(feeders).static_order())
-        except CycleError as cycle:
-            names = " → ".join(self.members[step].name for step in cycle.args[1])
-            raise InvalidRequest(f"The steps form a cycle, {names}. Break it.") from None
-
-    def _find_producers(self) -> dict[str, EnsembleStep | None]:
-        """Return the step that produces each tensor. The ensemble's inputs have None."""
-        outputs = self._signature.outputs
-        producers: dict[str, EnsembleStep | None] = dict.fromkeys(self._signature.inputs)
-        for step, member in self.members.items():
-            if not step.outputs:
-                raise InvalidRequest(f"The step for {member.name!r} has no output_map, so it would never run.")
-            for name in step.outputs.values():
-                if name in producers:
-                    raise InvalidRequest(f"The tensor {name!r} is produced twice. Give each output a name of its own.")
-                producers[name] = step
-        used = {name for step in self.members for name in step.inputs.values()}
-        missing = (used - producers.keys()) | {name for name in outputs if not producers.get(name)}
-        if missing:
-            raise InvalidRequest(f"No step produces the tensor {min(missing)!r}. Check the names in the maps.")
-        unused = producers.keys() - used - outputs.keys()
-        if unused:
-            raise InvalidRequest(
-                f"The tensor {min(unused)!r} is never used. Remove it, or map it to a step or an output."
-            )
-        return producers
-
-    def _check_tensors(self) -> None:
-        """Check that the ensemble and all of its members agree on each tensor's type and shape."""
-        own = self._signature
-        uses = [(name, spec, own) for name, spec in (*own.inputs.items(), *own.outputs.items())]
-        for step, member in self.members.items():
-            theirs = member.signature
-            self._check_step(step, theirs)
-            uses += [(name, theirs.inputs[member_name], theirs) for member_name, name in step.inputs.items()]
-            uses += [(name, theirs.outputs[member_name], theirs) for member_name, name in step.outputs.items()]
-        first_uses: dict[str, tuple[TensorSpec, Signature]] = {}
-        for name, spec, owner in uses:
-            first, first_owner = first_uses.setdefault(name, (spec, owner))
-            shapes_agree = _compatible(first.shape, spec.shape) or _compatible(
-                first.shape[first_owner.batch_axes :], spec.shape[owner.batch_axes :]
-            )
-            if spec.datatype != first.datatype or not shapes_agree:
-                raise InvalidRequest(
-                    f"The tensor {name!r} is {first.datatype} {list(first.shape)} for {first_owner.name!r}, but "
-                    f"{spec.datatype} {list(spec.shape)} for {owner.name!r}. Make them agree."
-                )
-
-    def _check_step(self, step: EnsembleStep, member: Signature) -> None:
-        if 0 < member.max_batch_size < self._signature.max_batch_size:
-            raise InvalidRequest(
-                f"The model {member.name!r} has max_batch_size {member.max_batch_size}, less than the ensemble's."
-            )
-        for name, spec in member.inputs.items():
-            if name not in step.inputs and not spec.optional:
-                raise InvalidRequest(f"The step for {member.name!r} maps nothing to its input {name!r}. Add it.")
-        for side, mapped, specs in (("input", step.inputs, member.inputs), ("output", step.outputs, member.outputs)):
-            unknown = mapped.keys() - specs.keys()
-            if unknown:
-                raise InvalidRequest(
-                    f"The model {member.name!r} has no {side} {min(unknown)!r}. It has {', '.join(specs)}."
-                )
+        return list(TopologicalSorter(feeders).static_order())
 
 
 def stream_depth(scope: Scope) -> int:
     return sum(step.member.stream_depth for step in scope if step.member)
-
-
-def _compatible(first: Dims, second: Dims) -> bool:
-    return len(first) == len(second) and all(a == b or -1 in (a, b) for a, b in zip(first, second, strict=True))
