@@ -257,7 +257,7 @@ def _serve(given: argparse.Namespace) -> None:
     config = ServerConfig(
         list_models([given.model_name], None, {}, options), options, RepositoryOptions(), otlp_options(given)
     )
-    listen = ListenConfig(host, given.port, grpc, access, process_options, monitoring_only=True)
+    listen = ListenConfig(host, given.port, grpc, access, process_options, monitoring_only=True, plain_http=True)
     shards = options.tensor_parallel_size
     try:
         run(config, listen)

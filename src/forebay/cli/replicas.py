@@ -28,8 +28,7 @@ def run(config: ServerConfig, listen: ListenConfig, cluster: ClusterOptions) -> 
     config.check_replicable()
     raise_on_signals()  # A signal then unwinds the stack, which deletes even replicas that are still starting.
     with ExitStack() as stack:
-        listener = Listener(listen)
-        stack.enter_context(listener.socket)
+        listener = Listener(listen, stack)
         stack.enter_context(connected(cluster.ray_address))
         from forebay.cluster.deployment import deployed
         from forebay.cluster.gateway import Gateway

@@ -1,7 +1,6 @@
 """`forebay serve`: take the ports, start the models, then listen."""
 
 import logging
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -11,9 +10,8 @@ import uvloop
 from forebay.api.app import Application, ServerConfig, refuse_without_model
 from forebay.api.transport.request_tracker import STOPPING
 from forebay.cli.descriptors import Connections, fit_connections
-from forebay.cli.listener import HttpServer, ListenConfig, Listener, StopGrpc, bind
+from forebay.cli.listener import HttpServer, ListenConfig, Listener, Port, StopGrpc
 from forebay.config.options import changed
-from forebay.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
 StartGrpc = Callable[[Application, int], Awaitable[StopGrpc]]
@@ -34,14 +32,8 @@ async def open_server(config: ServerConfig, listen: ListenConfig) -> AsyncIterat
     if not config.models:
         refuse_without_model([option for option in changed(listen.grpc) if option.startswith("tgis")])
     async with AsyncExitStack() as held:
-        listener = Listener(listen)
-        held.enter_context(listener.socket)
-        start_grpc = None
-        if listen.grpc.grpc_port is not None:
-            if listen.grpc.grpc_port == listener.port:
-                raise StartupError(f"--port and --grpc-port are both {listen.port}. Change one.")
-            placeholder = held.enter_context(bind(listen.host, listen.grpc.grpc_port, "--grpc-port"))
-            start_grpc = _prepare_grpc(listener, placeholder, config)
+        listener = Listener(listen, held)
+        start_grpc = _prepare_grpc(listener, listener.grpc, config) if listener.grpc else None
         app = await Application.open(config, held, start_grpc is not None, listen.monitoring_only)
         connections = _limit_connections(app, listener)
         stop_grpc = await start_grpc(app, connections.grpc) if start_grpc else None
@@ -67,10 +59,10 @@ def _limit_connections(app: Application, listener: Listener) -> Connections:
     return connections
 
 
-def _prepare_grpc(listener: Listener, placeholder: socket.socket, config: ServerConfig) -> StartGrpc:
+def _prepare_grpc(listener: Listener, port: Port, config: ServerConfig) -> StartGrpc:
     """Import gRPC, which only a server that wants it pays for, before the runtime's memory is measured.
 
-    `placeholder` holds the port until gRPC binds it.
+    Our socket holds the port until gRPC binds it.
     """
     from forebay.api.tgis import SERVICE
     from forebay.api.tgis.service import GenerationService
@@ -79,10 +71,10 @@ def _prepare_grpc(listener: Listener, placeholder: socket.socket, config: Server
 
     listen = listener.config
     credentials = read_credentials(listen.access)
-    address = listen.address(placeholder.getsockname()[1])
+    address = port.address
 
     async def start_grpc(app: Application, max_connections: int) -> StopGrpc:
-        placeholder.close()
+        port.socket.close()
         services = {}
         if config.models:
             services[SERVICE] = GenerationService(app.registry, listen.grpc).routes()
@@ -91,7 +83,7 @@ def _prepare_grpc(listener: Listener, placeholder: socket.socket, config: Server
         server = await start_grpc_server(
             app.registry,
             services,
-            GrpcGuard(listener.policy, listener.tracker, app.tracer),
+            GrpcGuard(port.policy, listener.tracker, app.tracer),
             address=address,
             credentials=credentials,
             client_timeout=config.options.client_timeout,
