@@ -123,8 +123,7 @@ def test_versions_and_a_config_in_the_call(triton, protocol):
     ("config", "cause"),
     [
         ("sequence_batching {}", "sequence_batching"),
-        ("response_cache { enable: true }", "response_cache.enable"),
-        ("instance_group { kind: KIND_GPU }", "KIND_GPU"),
+        ("instance_group { kind: KIND_GPU gpus: 99 }", "--device cpu"),
         ('input { name: "S" data_type: TYPE_INT32 dims: [1] is_shape_tensor: true }', "input.is_shape_tensor"),
         (parameters(EXECUTION_ENV_PATH="env.tar.gz"), "EXECUTION_ENV_PATH"),
         (parameters(max_queue_size="many"), "max_queue_size"),

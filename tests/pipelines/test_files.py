@@ -71,7 +71,7 @@ def test_a_config_with_notepads_suffix_is_not_passed_over(triton):
 def test_a_file_with_no_suffix_does_not_tell_the_backend(tmp_path):
     (tmp_path / "weights").touch()
     with pytest.raises(ForebayError, match="names no backend"):
-        prepare(from_json(json.dumps({"default_model_filename": "weights"})), "bare", tmp_path)
+        prepare(from_json(json.dumps({"default_model_filename": "weights"})), "bare", tmp_path, "auto")
 
 
 def test_with_a_full_disk_an_upload_is_refused_and_a_model_that_prints_still_answers(triton):

@@ -67,7 +67,7 @@ def test_the_cores_are_divided_unless_a_config_says_otherwise(triton):
         ('max_batch_size: 2 input { name: "X" data_type: TYPE_FP32 dims: [4] }', "is TYPE_FP32 [-1, 3]"),
         ('output { name: "Z" data_type: TYPE_FP32 dims: [2] }', "no output 'Z'"),
         ('input { name: "X" data_type: TYPE_FP32 dims: [-1, 3] allow_ragged_batch: true }', "allow_ragged_batch"),
-        (parameters(execution_mode=1), "execution_mode"),
+        (parameters(execution_mode=2), "execution_mode"),
         ('optimization { execution_accelerators { cpu_execution_accelerator { name: "openvino" } } }', "accelerators"),
     ],
 )

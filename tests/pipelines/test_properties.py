@@ -129,7 +129,7 @@ def world(tmp_path_factory):
             plan=SimpleNamespace(fixed={"repository": 2 << 30}), ledger=Ledger({}, 0, None), listed=[]
         )
         options = RepositoryOptions(model_repository=(folder.root,), model_control_mode="explicit", load_model=("*",))
-        await (repository := Repository(options, registry, 2)).start()
+        await (repository := Repository(options, registry, 2, "auto")).start()
         return repository
 
     folder = Folder(tmp_path_factory.mktemp("repository"))

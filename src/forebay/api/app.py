@@ -34,7 +34,7 @@ from forebay.serving.supervision.engine_process import EngineProcess
 if TYPE_CHECKING:  # At run time, only a server that has a repository pays for importing KServe and the pipelines.
     from forebay.api.kserve.repository_api import RepositoryApi
 
-OPTIONS_WITHOUT_MODEL = "memory", "threads", "client_timeout"
+OPTIONS_WITHOUT_MODEL = "memory", "threads", "device", "client_timeout"
 MODEL_ROUTES = [*openai.ROUTES, *retrieval.ROUTES, *anthropic.ROUTES, *ollama.ROUTES]
 # A probe has no key, so it gets its 404 without one from a server that has no page or no repository.
 ABSENT_PAGE: list[AnyRoute] = [Route("GET", route.path, not_found, AccessLevel.OPEN, OPENAI) for route in page.ROUTES]

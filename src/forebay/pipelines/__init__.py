@@ -1,13 +1,14 @@
-"""A repository of models in Triton's layout: Python, ONNX and language models, and ensembles of them.
+"""A repository of models in Triton's layout: Python, ONNX, PyTorch and language models, and ensembles of them.
 
 Every kind of model is a `RepositoryModel` (model.py), which queues each `InferRequest` (request.py) until it can start.
 
+    config/            reads and checks a config.pbtxt
     repository/        finds models on disk, and loads and unloads them
-    workers/           batches requests onto the processes of a Python or ONNX model
+    workers/           batches requests onto the processes of a Python, ONNX or PyTorch model
     ensemble/          passes a request through a graph of other models
     language_model.py  turns tensors into a request to a `ModelService`
     task_model.py      admits requests to those last two kinds, and runs each as an asyncio task
-    scheduling/        has the queue, the dynamic batcher, the limits and the resource pools
+    scheduling/        has the queue, the dynamic batcher and the resource pools
 
 All of it but workers/child/ runs on the server's event loop.
 """

@@ -12,7 +12,7 @@ from forebay.config.options import Options, flag
 from forebay.memory.accounts import Charge
 from forebay.memory.machine import read_budget
 from forebay.models.files import read_json
-from forebay.pipelines.config import Config
+from forebay.pipelines.config.language_model import EXTRA_OUTPUTS, SWITCHES
 from forebay.pipelines.model import ModelSource, RepositoryContext, Throughput
 from forebay.pipelines.request import InferRequest, InferResponse
 from forebay.pipelines.task_model import TaskModel
@@ -28,16 +28,6 @@ from forebay.serving.startup import Startup
 DEFAULT_CONTEXTS = 4
 """Unless model.json says otherwise, a model takes memory for this many full-length requests."""
 QUIRKS = Quirks(input_field="text_input", default_max_tokens=16)
-
-EXTRA_OUTPUTS = {
-    "finish_reason": "STRING",
-    "cumulative_logprob": "FP32",
-    "num_input_tokens": "UINT32",
-    "num_output_tokens": "UINT32",
-}
-SWITCHES = ["stream", "exclude_input_in_output", *(f"return_{name}" for name in EXTRA_OUTPUTS)]
-INPUTS = {"text_input": "STRING", "sampling_parameters": "STRING"} | dict.fromkeys(SWITCHES, "BOOL")
-OUTPUTS = {"text_output": "STRING"} | EXTRA_OUTPUTS
 
 _NOT_OFFERED = {
     *("typical_p", "stop_words_ids", "bad_words_ids", "logprobs", "prompt_logprobs", "priority", "cache_salt", "lora"),
@@ -92,7 +82,6 @@ class LanguageModel(TaskModel):
     _max_num_seqs: int
 
     def __init__(self, source: ModelSource, context: RepositoryContext, registry: ModelRegistry) -> None:
-        _complete_config(source.config)
         super().__init__(source, context)
         self._registry = registry
         self._budget = Charge(context.memory.models)
@@ -151,9 +140,9 @@ class LanguageModel(TaskModel):
 
     def _options(self, settings: Any, budget: int) -> Options:
         [group] = self.config.instance_group
-        device = "cpu" if group.kind == group.KIND_CPU else "auto"
+        device = "cpu" if group.kind == group.KIND_CPU else self.context.device
         if group.kind == group.KIND_GPU:
-            device = f"cuda:{group.gpus[0] if group.gpus else 0}"
+            device = f"cuda:{group.gpus[0]}"
         given = {key: getattr(settings, key) for key in OPTION_KEYS}
         dtype = {"half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype)
         given |= {"memory": str(budget), "threads": self.context.cores, "device": device, "dtype": dtype}
@@ -196,23 +185,6 @@ class LanguageModel(TaskModel):
                 if event.text or event.finish or extras:
                     request.respond(InferResponse(_answer_piece(names, generation.outputs, event), final=False))
         return InferResponse()
-
-
-def _complete_config(config: Config) -> None:
-    """Give a config the inputs and outputs that every language model has."""
-    if config.max_batch_size:
-        raise InvalidRequest("max_batch_size must be 0 for a language model, whose engine batches by itself.")
-    if not config.HasField("model_transaction_policy"):
-        config.model_transaction_policy.decoupled = True
-    for side, known in (("input", INPUTS), ("output", OUTPUTS)):
-        for entry in getattr(config, side):
-            if entry.name not in known:
-                raise InvalidRequest(f"A language model has no {side} {entry.name!r}. It has {', '.join(known)}.")
-        config.ClearField(side)
-    for name, data_type in INPUTS.items():
-        config.input.add(name=name, data_type=f"TYPE_{data_type}", dims=[1], optional=name != "text_input")
-    for name, data_type in OUTPUTS.items():
-        config.output.add(name=name, data_type=f"TYPE_{data_type}", dims=[-1])
 
 
 def _read_text(request: InferRequest, name: str) -> str:

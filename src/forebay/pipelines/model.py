@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from forebay.memory.accounts import Account, RepositoryAccount
 from forebay.pipelines.config import Config, path_inside
 from forebay.pipelines.request import Dependency, InferRequest, Origin
-from forebay.pipelines.scheduling.limits import COMMON_LIMITS, QueueLimits, configured_limits
+from forebay.pipelines.config.limits import COMMON_LIMITS, QueueLimits, configured_limits
 from forebay.pipelines.scheduling.queue import QueuePolicy, RequestQueue
 from forebay.pipelines.scheduling.resources import Demand, ResourceClient, ResourcePools
 from forebay.pipelines.signature import Signature
@@ -31,6 +31,8 @@ class RepositoryContext:
     resources: ResourcePools
     find: Callable[[str, int | None], "RepositoryModel"]
     cores: int
+    device: str
+    """The value of --device."""
 
 
 @dataclass(frozen=True)

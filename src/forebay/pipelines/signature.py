@@ -114,8 +114,6 @@ class Signature:
         return {name: _reshape(each, specs[name].model_shape, specs[name].shape) for name, each in outputs.items()}
 
     def _spec(self, entry: Any, **details: Any) -> TensorSpec:
-        if entry.data_type not in DataType.values():
-            raise InvalidRequest(f"The data_type of {entry.name!r} is unknown.")
         batch = (-1,) * self.batch_axes
         model_dims = entry.reshape.shape if entry.HasField("reshape") else entry.dims
         return TensorSpec(

@@ -33,6 +33,7 @@ class ChildProcess:
         self,
         module: str,
         *arguments: str,
+        python: str = sys.executable,
         python_flags: Sequence[str] = (),
         variables: Mapping[str, str] | None = None,
     ) -> None:
@@ -44,7 +45,7 @@ class ChildProcess:
             resources.callback(self._close_socket)
             with child_socket:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", *python_flags, "-m", module, *arguments, str(child_socket.fileno())],
+                    [python, "-P", *python_flags, "-m", module, *arguments, str(child_socket.fileno())],
                     stdin=subprocess.DEVNULL,
                     pass_fds=[child_socket.fileno()],
                     start_new_session=True,

@@ -20,7 +20,7 @@ from forebay.api.transport.routes import HttpProtocol, Json, Operation, Probe, R
 from forebay.memory.accounts import Charge
 from forebay.pipelines.config import as_dict
 from forebay.pipelines.repository.manager import Repository
-from forebay.pipelines.scheduling.limits import Count, PoolName, QueueLimits
+from forebay.pipelines.config.limits import Count, PoolName, QueueLimits
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 from forebay.serving.registry import ModelRegistry
 

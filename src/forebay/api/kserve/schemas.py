@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from forebay.api.transport.routes import Json
-from forebay.pipelines.scheduling.limits import QueueLimits
+from forebay.pipelines.config.limits import QueueLimits
 from forebay.pipelines.stats import Duration
 from forebay.pipelines.tensors import DTYPES
 

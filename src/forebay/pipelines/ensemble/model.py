@@ -9,7 +9,7 @@ from forebay.pipelines.ensemble.run import EnsembleRun
 from forebay.pipelines.ensemble.steps import StepScheduler
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, Throughput
 from forebay.pipelines.request import InferRequest, InferResponse
-from forebay.pipelines.scheduling.limits import QueueLimits
+from forebay.pipelines.config.limits import QueueLimits
 from forebay.pipelines.task_model import TaskModel
 from forebay.runtime.errors import ForebayError
 

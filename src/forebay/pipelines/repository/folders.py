@@ -35,8 +35,9 @@ class ModelFolder:
 
 
 class RepositoryFolders:
-    def __init__(self, roots: Sequence[Path]) -> None:
+    def __init__(self, roots: Sequence[Path], device: str) -> None:
         self._roots = roots
+        self._device = device
 
     def scan(self) -> dict[str, list[Path]]:
         """Return the folders that have each model's name. A name that has more than one cannot be loaded."""
@@ -58,7 +59,7 @@ class RepositoryFolders:
         config = configs.read_config(path) if config_json is None else configs.from_json(config_json)
         by_version = {version: deepcopy(config) for version in _served_versions(path, config)}
         for version, copy in by_version.items():
-            configs.prepare(copy, name, path / str(version))
+            configs.prepare(copy, name, path / str(version), self._device)
         return ModelFolder(
             path=path,
             configs=by_version,

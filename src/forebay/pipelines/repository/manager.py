@@ -16,7 +16,7 @@ from forebay.pipelines.language_model import LanguageModel
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, VersionState
 from forebay.pipelines.regions import RegionRegistry
 from forebay.pipelines.repository.folders import ModelFolder, RepositoryFolders
-from forebay.pipelines.scheduling.limits import read_limits, read_resource_counts
+from forebay.pipelines.config.limits import read_limits, read_resource_counts
 from forebay.pipelines.scheduling.resources import ResourcePools
 from forebay.pipelines.tensors import ErrorInfo
 from forebay.pipelines.workers.launcher import Launcher
@@ -46,20 +46,20 @@ class ModelEntry:
 
 
 class Repository:
-    def __init__(self, options: RepositoryOptions, registry: ModelRegistry, cores: int) -> None:
+    def __init__(self, options: RepositoryOptions, registry: ModelRegistry, cores: int, device: str) -> None:
         self.options = options
         self.entries: dict[str, ModelEntry] = {}
         self.memory = registry.ledger.open_repository(registry.plan.fixed["repository"])
         self.resources = ResourcePools(read_resource_counts(list(options.rate_limit_resource)))
         self.regions = RegionRegistry(options.allow_client_shm)
         self._registry = registry
-        self._context = RepositoryContext(self.memory, self.resources, self.find, cores)
-        self._folders = RepositoryFolders([root.absolute() for root in options.model_repository])
+        self._context = RepositoryContext(self.memory, self.resources, self.find, cores, device)
+        self._folders = RepositoryFolders([root.absolute() for root in options.model_repository], device)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._tasks: set[asyncio.Task[None]] = set()
         self._retiring: set[RepositoryModel] = set()
-        self._onnx_instances: dict[str, int] = {}
-        """The number of instances of each ONNX model that is loaded or about to be."""
+        self._threaded_instances: dict[str, int] = {}
+        """The number of instances of each ONNX or PyTorch model that is loaded or about to be."""
 
     def __iter__(self) -> Iterator[RepositoryModel]:
         return (model for _, entry in sorted(self.entries.items()) for _, model in sorted(entry.versions.items()))
@@ -87,7 +87,7 @@ class Repository:
             names = list(options.load_model)
         for name in names:  # Counting them all first lets the first to load leave cores for the rest.
             with suppress(ForebayError, OSError):
-                self._count_onnx_instances(name, await asyncio.to_thread(self._folders.read, name))
+                self._count_threaded_instances(name, await asyncio.to_thread(self._folders.read, name))
         polls = options.model_control_mode == "poll"
         fingerprints = await asyncio.to_thread(self._folders.fingerprints) if polls else {}
         for name in names:
@@ -218,14 +218,14 @@ class Repository:
         unchanged = entry.versions and entry.folder and entry.folder.fingerprint == folder.fingerprint
         if unchanged and all(await asyncio.gather(*(model.ready() for model in entry.versions.values()))):
             return
-        self._count_onnx_instances(name, folder)
+        self._count_threaded_instances(name, folder)
         versions: dict[int, RepositoryModel] = {}
         try:
             for version in folder.configs:
                 versions[version] = await self._build(self._source(entry, folder, version))
         except BaseException:
             await asyncio.gather(*(model.close() for model in versions.values()))
-            self._count_onnx_instances(name, entry.folder)
+            self._count_threaded_instances(name, entry.folder)
             raise
         self._swap(entry, folder, versions)
         self._relink_ensembles()
@@ -254,11 +254,10 @@ class Repository:
                 await model.load()
                 return model
             case _:
-                launcher = Launcher(source, self._context, sum(self._onnx_instances.values()))
+                launcher = Launcher(source, self._context, sum(self._threaded_instances.values()))
                 return await launcher.load(complete_config=not self.options.disable_auto_complete_config)
 
     def _build_ensemble(self, source: ModelSource) -> Ensemble:
-        configs.check(source.config)
         return Ensemble(source, self._context, self._build_graph)
 
     def _build_graph(self, ensemble: Ensemble) -> Graph:
@@ -334,16 +333,17 @@ class Repository:
         async with self._locks[name]:
             members = entry.folder.members if entry.folder and with_members else []
             self._swap(entry, None, {})
-            self._count_onnx_instances(name, None)
+            self._count_threaded_instances(name, None)
             self._relink_ensembles()
         for member in members:
             needed = any(other.folder and member in other.folder.members for other in self.entries.values())
             if member in self.entries and self.entries[member].only_as_member and not needed:
                 await self._unload(member, with_members)
 
-    def _count_onnx_instances(self, name: str, folder: ModelFolder | None) -> None:
-        onnx = [config for config in folder.configs.values() if config.backend == "onnxruntime"] if folder else []
-        self._onnx_instances[name] = sum(group.count for config in onnx for group in config.instance_group)
+    def _count_threaded_instances(self, name: str, folder: ModelFolder | None) -> None:
+        versions = folder.configs.values() if folder else ()
+        threaded = [config for config in versions if config.backend in ("onnxruntime", "pytorch")]
+        self._threaded_instances[name] = sum(map(configs.instance_count, threaded))
 
     async def _poll(self, before: dict[str, object]) -> None:
         """Follow the folders on disk. `before` has their fingerprints from before the first loads."""

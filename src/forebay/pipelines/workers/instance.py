@@ -18,6 +18,7 @@ from forebay.pipelines.scheduling.resources import ResourceLease
 from forebay.pipelines.signature import Signature
 from forebay.pipelines.tensors import ErrorInfo, charge_all
 from forebay.pipelines.workers import wire
+from forebay.pipelines.workers.environment import Environment
 from forebay.pipelines.workers.process import WorkerProcess
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest
 from forebay.serving.client import on_behalf_of
@@ -44,7 +45,7 @@ class _Execution:
 class Instance:
     _signature: Signature
 
-    def __init__(self, context: RepositoryContext, on_crash: Callable[["Instance", str], None]) -> None:
+    def __init__(self, context: RepositoryContext, environment: Environment, on_crash: Callable[["Instance", str], None]) -> None:
         self.serving = False
         self.requests: dict[int, InferRequest] = {}
         """The unfinished requests, by the keys that the worker knows them by."""
@@ -59,7 +60,7 @@ class Instance:
         self._window_used: dict[int, int] = {}
         """For each stream, the part of its window that unread responses take."""
         self._calls: dict[int, asyncio.Task[None]] = {}
-        self.process = WorkerProcess(context.memory.models, self._on_message, self._on_exit)
+        self.process = WorkerProcess(environment, context.memory.models, self._on_message, self._on_exit)
 
     @property
     def idle(self) -> bool:

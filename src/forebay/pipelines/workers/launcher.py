@@ -1,4 +1,4 @@
-"""The loading of a Python or ONNX model. Its first worker completes the config, and then each is initialized."""
+"""The loading of a model that has workers. The first worker completes the config, and then each is initialized."""
 
 import asyncio
 import json
@@ -18,12 +18,12 @@ from forebay.pipelines.model import ModelSource, RepositoryContext
 from forebay.pipelines.request import InferRequest
 from forebay.pipelines.scheduling.resources import ResourceLease
 from forebay.pipelines.workers import wire
+from forebay.pipelines.workers.environment import Environment, locate
 from forebay.pipelines.workers.instance import Instance, Responses
 from forebay.pipelines.workers.model import InstanceSlot, WorkerModel
 from forebay.runtime.errors import InvalidRequest
 
 MIN_WORKER_BYTES = 32 * MIB
-MAX_ONNX_THREADS = 1024
 
 
 class Launcher:
@@ -31,36 +31,35 @@ class Launcher:
 
     _model: WorkerModel
 
-    def __init__(self, source: ModelSource, context: RepositoryContext, onnx_instances: int) -> None:
-        """The cores are divided among `onnx_instances`, which counts those of the whole repository."""
+    def __init__(self, source: ModelSource, context: RepositoryContext, threaded_instances: int) -> None:
+        """The cores are divided among `threaded_instances`, the whole repository's ONNX and PyTorch instances."""
         config = source.config
         self._source = source
         self._context = context
         if not source.model_file.exists():
             raise InvalidRequest(f"Version {source.version} has no {config.default_model_filename}. Add it.")
-        self._threads = max(1, context.cores // max(1, onnx_instances))
-        parameters = {name: value.string_value.strip() for name, value in config.parameters.items()}
-        if config.backend == "onnxruntime":
-            self._threads = _read_onnx_threads(parameters) or self._threads
-        elif "EXECUTION_ENV_PATH" in parameters:
-            raise InvalidRequest(
-                "The parameter EXECUTION_ENV_PATH is not implemented. Install those packages beside Forebay."
-            )
+        self._threads = max(1, context.cores // max(1, threaded_instances))
+        self._environment = Environment()
 
     async def load(self, complete_config: bool) -> WorkerModel:
         source = self._source
+        device = self._context.device
         self._check_memory()
-        async with self._open_instance(complete_config) as (first, config_json):
+        if location := locate(source.config, source.folder):
+            await self._environment.use(location)
+        if device == "cpu":  # A model that looks for a GPU by itself must not find one.
+            self._environment.variables["CUDA_VISIBLE_DEVICES"] = ""
+        first_group = source.config.instance_group[0]
+        async with self._open_instance(first_group, _gpus(first_group)[0], complete_config) as (first, config_json):
             config = configs.from_json(config_json)
-            configs.prepare(config, source.config.name, source.version_folder)
-            configs.check(config)
+            configs.prepare(config, source.config.name, source.version_folder, device, completed=True)
             model = WorkerModel(replace(source, config=config), self._context)
             self._model = model
             try:
                 for group, resource_client in zip(config.instance_group, model.group_clients, strict=True):
-                    for index in range(group.count):
-                        start = partial(self._start_instance, group, index)
-                        instance = await start() if model.slots else await self._initialize(first, group, index)
+                    for index, gpu in enumerate(_gpus(group)):
+                        start = partial(self._start_instance, group, index, gpu)
+                        instance = await start() if model.slots else await self._initialize(first, group, index, gpu)
                         model.slots.append(InstanceSlot(resource_client, start, instance))
             except BaseException:
                 await model.close()
@@ -70,34 +69,38 @@ class Launcher:
     def _check_memory(self) -> None:
         """Refuse a model that is sure not to fit, before any worker starts."""
         config = self._source.config
-        weights = self._source.model_file.stat().st_size if config.backend == "onnxruntime" else 0
-        needed = (MIN_WORKER_BYTES + weights) * sum(group.count for group in config.instance_group)
+        weights = self._source.model_file.stat().st_size if config.backend != "python" else 0
+        on_cpu = sum(group.count for group in config.instance_group if group.kind == group.KIND_CPU)
+        needed = MIN_WORKER_BYTES * configs.instance_count(config) + weights * on_cpu
         if needed > self._context.memory.for_models:
             raise self._context.memory.model_refusal(needed)
 
     @asynccontextmanager
-    async def _open_instance(self, complete_config: bool) -> AsyncIterator[tuple[Instance, str]]:
+    async def _open_instance(self, group: Any, gpu: int, complete_config: bool) -> AsyncIterator[tuple[Instance, str]]:
         """Start a worker, and give it with the config as JSON. The worker is killed if the block raises."""
         config = self._source.config
+        device = f"cuda:{gpu}" if group.kind == group.KIND_GPU else "cpu"
+        model_chooses = group.kind == group.KIND_MODEL and self._context.device != "cpu"
         message = wire.Open(
             runtime=config.backend,
             file=str(self._source.model_file),
             config=json.dumps(configs.as_dict(config)),
             complete_config=complete_config,
             threads=self._threads,
+            device=None if model_chooses else device,
         )
-        instance = Instance(self._context, lambda crashed, cause: self._model.restart(crashed, cause))
+        instance = Instance(self._context, self._environment, lambda crashed, cause: self._model.restart(crashed, cause))
         try:
             yield instance, await instance.open(message)
         except BaseException:
             await instance.kill()
             raise
 
-    async def _start_instance(self, group: Any, index: int) -> Instance:
-        async with self._open_instance(complete_config=False) as (instance, _):
-            return await self._initialize(instance, group, index)
+    async def _start_instance(self, group: Any, index: int, gpu: int) -> Instance:
+        async with self._open_instance(group, gpu, complete_config=False) as (instance, _):
+            return await self._initialize(instance, group, index, gpu)
 
-    async def _initialize(self, instance: Instance, group: Any, index: int) -> Instance:
+    async def _initialize(self, instance: Instance, group: Any, index: int, gpu: int) -> Instance:
         model = self._model
         arguments = {
             "model_config": json.dumps(configs.as_dict(model.config)),
@@ -105,8 +108,8 @@ class Launcher:
             "model_version": str(model.version),
             "model_repository": str(self._source.folder),
             "model_instance_name": f"{group.name}_{index}",
-            "model_instance_kind": "MODEL" if group.kind == group.KIND_MODEL else "CPU",
-            "model_instance_device_id": "0",
+            "model_instance_kind": group.Kind.Name(group.kind).removeprefix("KIND_"),
+            "model_instance_device_id": str(gpu),
         }
         await instance.initialize(arguments, model.signature)
         for sample in model.config.model_warmup:
@@ -168,14 +171,6 @@ class Launcher:
             raise InvalidRequest(f"Cannot read the warm-up file {path.name}: {error.strerror}.") from None
 
 
-def _read_onnx_threads(parameters: dict[str, str]) -> int:
-    """Check an ONNX model's parameters, and return its intra_op_thread_count, or 0 for the default."""
-    supported = ("intra_op_thread_count", "inter_op_thread_count", *WorkerModel.LIMITS)
-    for name, value in parameters.items():
-        # Only the sequential mode is implemented, and in that mode nothing uses the inter-op threads.
-        if name not in supported and (name, value) != ("execution_mode", "0"):
-            raise InvalidRequest(f"The parameter {name} = {value!r} is not implemented for ONNX models. Remove it.")
-    threads = parameters.get("intra_op_thread_count", "0")
-    if not threads.isdecimal() or int(threads) > MAX_ONNX_THREADS:
-        raise InvalidRequest(f"intra_op_thread_count is {threads!r}, but must be from 0 to {MAX_ONNX_THREADS}.")
-    return int(threads)
+def _gpus(group: Any) -> list[int]:
+    """Return the GPU of each of a group's instances. As in Triton, an instance that has none is told 0."""
+    return list(group.gpus or [0]) * int(group.count)

@@ -33,6 +33,8 @@ class Open(WorkerMessage):
     config: str
     complete_config: bool
     threads: int
+    device: str | None
+    """This is cpu or cuda:N, or None if the model chooses for itself."""
 
 
 class Opened(WorkerMessage):

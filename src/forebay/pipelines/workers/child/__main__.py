@@ -16,7 +16,7 @@ from forebay.runtime.errors import Code
 
 
 class ModelRuntime(Protocol):
-    """A Python or an ONNX model."""
+    """A Python, ONNX or PyTorch model."""
 
     checks_health: bool
 
@@ -39,9 +39,13 @@ def open_runtime(message: wire.Open, connection: ServerConnection) -> ModelRunti
         from forebay.pipelines.workers.child.python_model import PythonModel
 
         return PythonModel(Path(message.file), connection)
+    if message.runtime == "pytorch":
+        from forebay.pipelines.workers.child.torch_model import TorchModel
+
+        return TorchModel(Path(message.file), message.config, message.threads, message.device)
     from forebay.pipelines.workers.child.onnx_model import OnnxModel
 
-    return OnnxModel(Path(message.file), message.config, message.threads)
+    return OnnxModel(Path(message.file), message.config, message.threads, message.device)
 
 
 def execute(runtime: ModelRuntime, connection: ServerConnection, batch: list[wire.Work]) -> None:

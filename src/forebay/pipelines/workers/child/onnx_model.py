@@ -1,44 +1,47 @@
-"""An ONNX model under ONNX Runtime. A batch's requests are joined into one run."""
+"""An ONNX model under ONNX Runtime, on the CPU or with its CUDA provider."""
 
 import json
-from collections.abc import Callable
-from itertools import accumulate, pairwise
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnxruntime
-from numpy.typing import NDArray
 
-from forebay.pipelines.tensors import ErrorInfo, InferTensor, from_array
-from forebay.pipelines.workers import wire
+from forebay.pipelines.tuning import OnnxTuning, read_cuda_options, read_tuning
+from forebay.pipelines.workers.child.array_model import ArrayModel, Arrays, sequence_tensors
 from forebay.pipelines.workers.child.connection import WorkerError
-from forebay.runtime.errors import Code, ForebayError
 
+CUDA_PROVIDER = "CUDAExecutionProvider"
 DEFAULT_MAX_BATCH_SIZE = 4
 _TYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16"}
 _OPTIMIZATION_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
-Arrays = dict[str, NDArray[Any]]
 
 
-class OnnxModel:
-    checks_health = False
-
-    def __init__(self, file: Path, config: str, threads: int) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.inter_op_num_threads = 1
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Other models need those cycles.
-        level = json.loads(config).get("optimization", {}).get("graph", {}).get("level")
-        options.graph_optimization_level = getattr(
-            onnxruntime.GraphOptimizationLevel, _OPTIMIZATION_LEVELS.get(level, "ORT_ENABLE_ALL")
-        )
+class OnnxModel(ArrayModel):
+    def __init__(self, file: Path, config: str, threads: int, device: str | None) -> None:
+        """As in Triton, a model with no `device` runs on the CPU."""
+        settings = json.loads(config)
+        tuning = read_tuning(OnnxTuning, settings)
+        gpu = (device or "").partition(":")[2]
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if gpu:
+            onnxruntime.preload_dlls()  # This finds the CUDA libraries that pip has installed.
+            providers.insert(0, (CUDA_PROVIDER, read_cuda_options(settings) | {"device_id": gpu}))
         onnxruntime.disable_telemetry_events()
+        options = _session_options(settings, tuning, threads)
         try:
             path = file / "model.onnx" if file.is_dir() else file
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(path, options, providers=providers)
         except Exception as error:  # ONNX Runtime's exceptions share no other base.
             raise WorkerError(f"ONNX Runtime cannot read {file.name}: {error}") from None
+        # Unless it is stopped, ONNX Runtime moves to the CPU whenever a provider fails, at the start or during a run.
+        self._session.disable_fallback()
+        if gpu and CUDA_PROVIDER not in self._session.get_providers():
+            raise WorkerError(
+                f"ONNX Runtime could not start its CUDA provider on GPU {gpu}, and the server's log has its reason. "
+                "Install the CUDA and cuDNN that it needs or, to run the model on the CPU, add --device cpu."
+            )
+        self._run_options = _run_options(tuning, gpu)
         self._nodes = {"input": self._session.get_inputs(), "output": self._session.get_outputs()}
 
     def complete_config(self, config: str) -> str:
@@ -47,13 +50,15 @@ class OnnxModel:
         says_nothing = not (settings["max_batch_size"] or settings["input"] or settings["output"])
         if says_nothing and all(_dims(node)[:1] == [-1] for nodes in self._nodes.values() for node in nodes):
             settings["max_batch_size"] = DEFAULT_MAX_BATCH_SIZE
-        if settings["max_batch_size"] > 1:
+        if settings["max_batch_size"] > 1 and "sequence_batching" not in settings:
             settings.setdefault("dynamic_batching", {})
         for side, nodes in self._nodes.items():
             given = {entry["name"]: entry for entry in settings[side]}
             for node in nodes:
                 if node.name in given:
                     entry = given[node.name]
+                elif node.name in sequence_tensors(settings, side):
+                    continue
                 elif side == "input" or not given:  # A config that lists outputs leaves the others out on purpose.
                     entry = {"name": node.name, "dims": [], "data_type": "TYPE_INVALID"}
                     settings[side].append(entry)
@@ -67,79 +72,70 @@ class OnnxModel:
         return json.dumps(settings)
 
     def initialize(self, arguments: dict[str, str]) -> None:
-        """Check the config against the model."""
-        settings = json.loads(arguments["model_config"])
+        """Check the config against the model. The error has one line for each mismatch."""
+        mismatches = "\n".join(self._mismatches(json.loads(arguments["model_config"])))
+        if mismatches:
+            raise WorkerError(mismatches)
+
+    def _mismatches(self, settings: dict[str, Any]) -> Iterator[str]:
         batch_axis = [-1] if settings["max_batch_size"] > 0 else []
-        missing = {node.name for node in self._nodes["input"]} - {entry["name"] for entry in settings["input"]}
-        if missing:
-            raise WorkerError(f"The config lacks the model's input {min(missing)!r}. Add it.")
+        fed = [entry["name"] for entry in settings["input"]] + sequence_tensors(settings, "input")
+        for node in self._nodes["input"]:
+            if node.name not in fed:
+                yield f"The config lacks the model's input {node.name!r}. Add it."
         for side, nodes in self._nodes.items():
             known = {node.name: node for node in (*nodes, *self._session.get_overridable_initializers())}
-            for entry in settings[side]:
-                node = known.get(entry["name"])
-                if not node:
-                    raise WorkerError(f"The model has no {side} {entry['name']!r}. It has {', '.join(known)}.")
+            for name in [entry["name"] for entry in settings[side]] + sequence_tensors(settings, side):
+                if name not in known:
+                    yield f"The model has no {side} {name!r}. It has {', '.join(known)}."
+            for entry in (entry for entry in settings[side] if entry["name"] in known):
+                node = known[entry["name"]]
                 dims = batch_axis + (entry["reshape"]["shape"] if "reshape" in entry else entry["dims"])
                 own = _dims(node) or dims  # An empty shape may also mean an unknown one.
                 fits = len(own) == len(dims) and all(a in (-1, b) for a, b in zip(own, dims, strict=True))
                 if entry["data_type"] != _data_type(node) or not fits:
-                    raise WorkerError(
+                    yield (
                         f"The model's {side} {node.name!r} is {_data_type(node)} {own}, but the config makes it "
                         f"{entry['data_type']} {dims}. Correct data_type, dims or max_batch_size."
                     )
 
-    def execute(self, batch: list[wire.Work], next_phase: Callable[[], None]) -> list[wire.WorkResponse]:
-        responses = []
-        valid = []
-        feeds = []
-        for work in batch:
-            try:
-                feeds.append({name: _array(tensor) for name, tensor in work.inputs.items()})
-                valid.append(work)
-            except ForebayError as error:
-                responses.append(wire.error_response(work.key, ErrorInfo.of(error)))
-        if not valid:
-            return responses
-        feed = _join(feeds)
-        names = list(dict.fromkeys(name for work in valid for name in work.requested_outputs))
-        next_phase()
-        results = dict(zip(names, self._session.run(names, feed), strict=True))
-        next_phase()
-        for work, arrays in zip(valid, _split(results, feeds), strict=True):
-            outputs = {name: from_array(arrays[name]) for name in work.requested_outputs}
-            responses.append(wire.WorkResponse(work.key, outputs, {}))
-        return responses
-
-    def healthy(self) -> bool:
-        return True
+    def _run(self, feed: Arrays, names: list[str]) -> Arrays:
+        return dict(zip(names, self._session.run(names, feed, self._run_options), strict=False))
 
     def finalize(self) -> None:
         del self._session
 
 
-def _join(feeds: list[Arrays]) -> Arrays:
-    if len(feeds) == 1:
-        return feeds[0]
-    return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+def _session_options(settings: dict[str, Any], tuning: OnnxTuning, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = tuning.intra_op_thread_count or threads
+    options.inter_op_num_threads = tuning.inter_op_thread_count or threads
+    if tuning.execution_mode:  # Only this mode starts the inter-op threads.
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    for pool in ("intra_op", "inter_op"):
+        options.add_session_config_entry(f"session.{pool}.allow_spinning", "0")  # Other models need those cycles.
+    options.enable_cpu_mem_arena = tuning.enable_mem_arena
+    options.enable_mem_pattern = tuning.enable_mem_pattern
+    if tuning.initializers_bypass_arena:
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    level = settings.get("optimization", {}).get("graph", {}).get("level")
+    options.graph_optimization_level = getattr(
+        onnxruntime.GraphOptimizationLevel, _OPTIMIZATION_LEVELS.get(level, "ORT_ENABLE_ALL")
+    )
+    return options
 
 
-def _split(results: Arrays, feeds: list[Arrays]) -> list[Arrays]:
-    """Give each request the rows of the results that came from its own feed."""
-    if len(feeds) == 1:
-        return [results]
-    offsets = [0, *accumulate(len(next(iter(feed.values()))) for feed in feeds)]
-    if any(result.shape[:1] != (offsets[-1],) for result in results.values()):
-        raise WorkerError("An output's first axis is not the batch. Set max_batch_size to 0.", code=Code.INTERNAL)
-    return [{name: result[start:stop] for name, result in results.items()} for start, stop in pairwise(offsets)]
-
-
-def _array(tensor: InferTensor) -> NDArray[Any]:
-    if tensor.datatype != "BYTES":
-        return tensor.array()
-    try:
-        return np.array([string.decode() for string in tensor.strings()], object).reshape(tensor.shape)
-    except UnicodeDecodeError:
-        raise WorkerError("An ONNX model's strings must be UTF-8.") from None
+def _run_options(tuning: OnnxTuning, gpu: str) -> Any:
+    """ONNX Runtime fails a run that names an arena which this instance does not have."""
+    arenas = []
+    if "cpu" in tuning.arenas_to_shrink and tuning.enable_mem_arena:
+        arenas.append("cpu:0")
+    if "gpu" in tuning.arenas_to_shrink and gpu:
+        arenas.append(f"gpu:{gpu}")
+    options = onnxruntime.RunOptions()
+    if arenas:
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", ";".join(arenas))
+    return options
 
 
 def _dims(node: Any) -> list[int]:

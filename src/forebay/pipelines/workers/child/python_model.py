@@ -1,7 +1,6 @@
 """The running of a `TritonPythonModel` from the user's model.py."""
 
 import asyncio
-import importlib.util
 import inspect
 import json
 import sys
@@ -17,6 +16,7 @@ from forebay.pipelines.workers.child.backend_utils import ModelConfig
 from forebay.pipelines.workers.child.backend_utils.response import fail_unanswered
 from forebay.pipelines.workers.child.backend_utils.worker import context
 from forebay.pipelines.workers.child.connection import ServerConnection, WorkerError
+from forebay.pipelines.workers.child.model_file import import_model_file
 from forebay.runtime.errors import Code, ForebayError
 
 
@@ -26,17 +26,7 @@ class PythonModel:
         context.folder = file.parent
         for name in ("triton_python_backend_utils", "c_python_backend_utils"):
             sys.modules[name] = backend_utils
-        sys.path += [str(file.parent), str(file.parent.parent)]
-        sys.dont_write_bytecode = True  # The repository is not ours to write to.
-        # As in Triton, the version's folder is its package, so relative imports work and the name `model` is free.
-        spec = importlib.util.spec_from_file_location(f"{file.parent.name}.{file.stem}", file)
-        if not (spec and spec.loader):
-            raise WorkerError(f"{file.name} is not a Python file.")
-        if b"\0" in file.read_bytes() and file.suffix == ".py":
-            raise WorkerError(f"{file.name} is UTF-16 or binary, which Python cannot run. Save it as UTF-8.")
-        module = importlib.util.module_from_spec(spec)
-        sys.modules[spec.name] = module
-        spec.loader.exec_module(module)
+        module = import_model_file(file)
         self._model_class: Any = getattr(module, "TritonPythonModel", None)
         if not hasattr(self._model_class, "execute"):
             raise WorkerError(f"{file.name} must define a class TritonPythonModel with a method execute.")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from forebay.pipelines.config import Config
+from forebay.pipelines.config.files import Config
 from forebay.runtime.errors import InvalidRequest
 
 Count = Annotated[int, Meta(ge=1, le=2**53)]
