@@ -101,7 +101,7 @@ def test_models_on_a_gpu_have_its_account(tiny, tmp_path):
     flags += ["--threads", 1]
     with serving_repository(folder, tiny, "--served-model-name", "main", *flags, PYTHONPATH=STAND_IN) as triton:
         server = triton.server
-        assert "may name one GPU" in failure(triton.http.load_model, "both")[1]
+        assert "list fewer gpus" in failure(triton.http.load_model, "both")[1]
         assert re.search(
             "model.json's kv_cache_dtype int8 .* use KIND_CPU", failure(triton.http.load_model, "packed")[1]
         )

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from forebay.memory.accounts import Account, RepositoryAccount
 from forebay.pipelines.config import Config, path_inside
-from forebay.pipelines.request import Dependency, InferRequest, Origin
 from forebay.pipelines.config.limits import COMMON_LIMITS, QueueLimits, configured_limits
+from forebay.pipelines.request import Dependency, InferRequest, Origin
 from forebay.pipelines.scheduling.queue import QueuePolicy, RequestQueue
 from forebay.pipelines.scheduling.resources import Demand, ResourceClient, ResourcePools
 from forebay.pipelines.signature import Signature

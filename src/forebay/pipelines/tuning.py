@@ -56,7 +56,9 @@ def read_tuning(kind: type[Tuning], config: dict[str, Any]) -> Tuning:
             try:
                 values[setting.name] = msgspec.convert(_BOOLEANS.get(text.lower(), text), setting.type, strict=False)
             except msgspec.ValidationError as error:
-                problems.append(f"The parameter {setting.encode_name} is {text[:200]!r}: {error}. Correct or remove it.")
+                problems.append(
+                    f"The parameter {setting.encode_name} is {text[:200]!r}: {error}. Correct or remove it."
+                )
     refuse(problems)
     return kind(**values)
 

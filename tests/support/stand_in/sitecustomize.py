@@ -20,3 +20,8 @@ if {"forebay.engine", "forebay.engine.ranks"} & set(sys.orig_argv):
     devices.Cuda = StandIn
     choice.has_driver = lambda: True
     sizes.GPU_STEP_TOKENS = 256
+
+if "--model-repository" in sys.orig_argv:
+    from forebay.pipelines.config import instances
+
+    instances.gpu_count = lambda: 4

@@ -19,8 +19,8 @@ from forebay.api.transport.http.router import AnyRoute, BoundRoute, HttpRoute, b
 from forebay.api.transport.routes import HttpProtocol, Json, Operation, Probe, Route
 from forebay.memory.accounts import Charge
 from forebay.pipelines.config import as_dict
-from forebay.pipelines.repository.manager import Repository
 from forebay.pipelines.config.limits import Count, PoolName, QueueLimits
+from forebay.pipelines.repository.manager import Repository
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 from forebay.serving.registry import ModelRegistry
 

@@ -4,12 +4,12 @@ import asyncio
 import math
 from collections.abc import Callable, Collection, Sequence
 
+from forebay.pipelines.config.limits import QueueLimits
 from forebay.pipelines.ensemble.graph import Graph
 from forebay.pipelines.ensemble.run import EnsembleRun
 from forebay.pipelines.ensemble.steps import StepScheduler
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, Throughput
 from forebay.pipelines.request import InferRequest, InferResponse
-from forebay.pipelines.config.limits import QueueLimits
 from forebay.pipelines.task_model import TaskModel
 from forebay.runtime.errors import ForebayError
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from forebay.config.server_options import RepositoryOptions
 from forebay.pipelines import config as configs
+from forebay.pipelines.config.limits import read_limits, read_resource_counts
 from forebay.pipelines.ensemble.graph import Graph
 from forebay.pipelines.ensemble.model import Ensemble
 from forebay.pipelines.language_model import LanguageModel
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, VersionState
 from forebay.pipelines.regions import RegionRegistry
 from forebay.pipelines.repository.folders import ModelFolder, RepositoryFolders
-from forebay.pipelines.config.limits import read_limits, read_resource_counts
 from forebay.pipelines.scheduling.resources import ResourcePools
 from forebay.pipelines.tensors import ErrorInfo
 from forebay.pipelines.workers.launcher import Launcher

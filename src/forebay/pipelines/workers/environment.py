@@ -1,7 +1,7 @@
 """A model's own Python environment, which its parameter EXECUTION_ENV_PATH names as an archive or a folder.
 
 The worker runs on that environment's interpreter and packages. It borrows Forebay from the server, and also those of
-Forebay's few dependencies that the environment lacks. An archive is unpacked into the cache, under its content's digest.
+Forebay's few dependencies that the environment lacks. An archive is unpacked into the cache, under its digest.
 """
 
 import asyncio
@@ -185,7 +185,7 @@ def _prune(folder: Path) -> None:
 async def _run(
     command: list[str], variables: dict[str, str], failure: str, remedy: str, timeout: float | None = MAX_START_SECONDS
 ) -> str:
-    """Return what a command prints. If it fails, raise with the end of its own account between `failure` and `remedy`."""
+    """Return what a command prints. If it fails, the error has its last lines between `failure` and `remedy`."""
     with subprocess.Popen(
         command,
         env=os.environ | variables,

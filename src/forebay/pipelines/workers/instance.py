@@ -45,7 +45,9 @@ class _Execution:
 class Instance:
     _signature: Signature
 
-    def __init__(self, context: RepositoryContext, environment: Environment, on_crash: Callable[["Instance", str], None]) -> None:
+    def __init__(
+        self, context: RepositoryContext, environment: Environment, on_crash: Callable[["Instance", str], None]
+    ) -> None:
         self.serving = False
         self.requests: dict[int, InferRequest] = {}
         """The unfinished requests, by the keys that the worker knows them by."""

@@ -89,7 +89,9 @@ class Launcher:
             threads=self._threads,
             device=None if model_chooses else device,
         )
-        instance = Instance(self._context, self._environment, lambda crashed, cause: self._model.restart(crashed, cause))
+        instance = Instance(
+            self._context, self._environment, lambda crashed, cause: self._model.restart(crashed, cause)
+        )
         try:
             yield instance, await instance.open(message)
         except BaseException:

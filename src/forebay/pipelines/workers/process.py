@@ -21,7 +21,13 @@ EXIT_GRACE_SECONDS = 1
 class WorkerProcess:
     """`on_exit` is called once, with the cause, after `on_message` has had the last message."""
 
-    def __init__(self, environment: Environment, account: Account, on_message: Callable[[Any], None], on_exit: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        environment: Environment,
+        account: Account,
+        on_message: Callable[[Any], None],
+        on_exit: Callable[[str], None],
+    ) -> None:
         self.exited = asyncio.Event()
         self._on_message = on_message
         self._on_exit = on_exit
@@ -29,7 +35,12 @@ class WorkerProcess:
         self._unpacker = wire.Unpacker(wire.ToServer)
         self._unsent: deque[tuple[memoryview, list[Blob]]] = deque()
         self._loop = asyncio.get_running_loop()
-        self._child = ChildProcess("forebay.pipelines.workers.child", python=environment.python, python_flags=["-u"], variables=environment.variables)
+        self._child = ChildProcess(
+            "forebay.pipelines.workers.child",
+            python=environment.python,
+            python_flags=["-u"],
+            variables=environment.variables,
+        )
         self._socket = self._child.socket
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket, self._read)

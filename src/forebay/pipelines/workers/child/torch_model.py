@@ -88,7 +88,7 @@ class TorchModel(ArrayModel):
         with (
             torch.inference_mode(tuning.inference_mode),
             torch.no_grad(),
-            torch.jit.optimized_execution(not tuning.disable_optimized_execution),
+            torch.jit.optimized_execution(not tuning.disable_optimized_execution),  # type: ignore[attr-defined]
         ):
             result = self._forward({name: _to_torch(array, self._device) for name, array in feed.items()})
             outputs = {name: self._output(result, name) for name in names}
@@ -145,7 +145,7 @@ def _load_script(file: Path, device: str | None) -> Any:
 
 
 def _load_class(file: Path, device: str | None) -> Any:
-    """As in Triton, the model is the first subclass of Module by name, and its weights are in the .pt file beside it."""
+    """As in Triton, the model is the first subclass of Module by name, and the .pt file has its weights."""
     classes = [
         value
         for _, value in sorted(vars(import_model_file(file)).items())
