@@ -117,6 +117,11 @@ class InferRequest:
             self._span = self.parent_span.child(self.span_name, self.arrived_ns / 1e9)
         return self._span
 
+    @property
+    def exhausted(self) -> bool:
+        """Whether the request has finished, and the reader has taken all of its outputs and errors."""
+        return self.finished and not any(response.outputs or response.error for response in self._unread)
+
     def __enter__(self) -> Self:
         return self
 

@@ -119,7 +119,8 @@ class InferStream:
                 with self._backlog.holding(response, inference.model):
                     if not decoupled:
                         await self._wait_for_earlier(inference.model.name, request)
-                    only_closes_stream = decoupled and final and not (response.outputs or response.error)
+                    has_content = response.outputs or response.error or response.parameters
+                    only_closes_stream = decoupled and final and not has_content
                     if send_empty_final or not only_closes_stream:
                         await self._send_response(inference, response)
 

@@ -91,6 +91,11 @@ class Graph:
             self._plans[key] = self._plan_scope(self._needed_steps(requested_outputs), ())
         return self._plans[key]
 
+    def has_batch_axis(self, tensor: str) -> bool:
+        """Whether a tensor comes from a model that batches. The ensemble's inputs come from the ensemble."""
+        producer = self._producers[tensor]
+        return bool((self.members[producer].signature if producer else self._signature).batch_axes)
+
     def _needed_steps(self, requested_outputs: Collection[str]) -> dict[EnsembleStep, list[str]]:
         """Work back from the response, and return each step that it needs with the outputs to ask that step for."""
         scope = self._joint_scope(requested_outputs, "The ensemble's response")

@@ -7,12 +7,13 @@ freed at its last use. A local variable that outlived that use would keep its me
 import asyncio
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from forebay.pipelines.ensemble.graph import Graph, PlannedStep, stream_depth
 from forebay.pipelines.ensemble.steps import StepRequest, StepScheduler
 from forebay.pipelines.model import RepositoryModel
 from forebay.pipelines.request import InferRequest, InferResponse, Origin
-from forebay.pipelines.signature import Dims
+from forebay.pipelines.signature import Dims, Signature
 from forebay.pipelines.tensors import ErrorInfo, InferTensor, Parameters, charged_size
 from forebay.runtime.errors import ForebayError
 
@@ -23,13 +24,30 @@ Values = dict[str, InferTensor | None]
 class _Pass:
     """One pass of the steps of a scope: for the request itself, or for one response of a stream."""
 
-    def __init__(self, plan: list[PlannedStep], previous_done: asyncio.Event | None = None) -> None:
+    def __init__(self, plan: list[PlannedStep], stream: "_Stream | None" = None) -> None:
         self.inboxes: dict[PlannedStep, Values] = {planned: {} for planned in plan}
         """The tensors that have arrived for each step that has not started."""
         self.steps_left = len(plan)
         self.done = asyncio.Event()
-        self.previous_done = previous_done
+        self.previous_done = stream.newest if stream else None
         """This pass responds only after the previous one, so that a stream keeps its order."""
+        self._stream = stream
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it is certain that no pass will follow, in this stream or in any that encloses it."""
+        stream = self._stream
+        return not stream or (stream.newest is self.done and stream.request.exhausted and stream.outer.is_last)
+
+
+@dataclass
+class _Stream:
+    """A request to a decoupled member, and the pass that made it."""
+
+    request: InferRequest
+    outer: _Pass
+    newest: asyncio.Event | None = None
+    """The `done` event of the newest pass."""
 
 
 class EnsembleRun:
@@ -87,7 +105,7 @@ class EnsembleRun:
             if planned.step.member:
                 await self._call_member(current, planned, values)
             else:
-                await self._respond(current, planned, values)
+                await self._respond(current, values)
         except ForebayError as error:
             self._error = self._error or ErrorInfo(error.code, f"in ensemble '{self._ensemble.name}', {error}")
             self._finished.set()
@@ -112,7 +130,7 @@ class EnsembleRun:
             if planned.step.decoupled:
                 for name in values.keys() - {name for inner in planned.inner for name in inner.needs}:
                     del values[name]
-                await self._consume_stream(planned, request, values)
+                await self._consume_stream(planned, _Stream(request, current), values)
             else:
                 values.clear()
                 self._publish(current, self._take_outputs(planned, await request.next_response()))
@@ -121,9 +139,9 @@ class EnsembleRun:
         step = planned.step
         parent = self._request
         assert step.member
-        specs = step.member.signature.inputs
+        signature = step.member.signature
         inputs = {
-            member_name: _match_batch_axis(tensor, specs[member_name].shape)
+            member_name: self._match_batch_axis(name, tensor, signature, signature.inputs[member_name].shape)
             for member_name, name in step.inputs.items()
             if (tensor := values[name])
         }
@@ -149,7 +167,7 @@ class EnsembleRun:
         self._parameters |= response.parameters
         return {planned.step.outputs[name]: outputs.get(name) for name in planned.requested_outputs}
 
-    async def _consume_stream(self, planned: PlannedStep, request: InferRequest, outer_values: Values) -> None:
+    async def _consume_stream(self, planned: PlannedStep, stream: _Stream, outer_values: Values) -> None:
         """Start a pass for each response. They are read only as fast as the passes go, which slows their producer."""
         passes: deque[asyncio.Event] = deque()
         final = False
@@ -161,10 +179,11 @@ class EnsembleRun:
                 or not self._scheduler.fits(planned.step.expected_bytes or 0)
             ):
                 await passes.popleft().wait()
-            response = (await request.next_response()).check()
+            response = (await stream.request.next_response()).check()
             final = response.final
             if response.outputs and planned.inner:
-                current = _Pass(planned.inner, passes[-1] if passes else None)
+                current = _Pass(planned.inner, stream)
+                stream.newest = current.done
                 passes.append(current.done)
                 self._publish(current, outer_values | self._take_outputs(planned, response))
         for done in passes:
@@ -175,22 +194,22 @@ class EnsembleRun:
             return 1
         return max((self._scheduler.max_outstanding(inner.step) for inner in planned.inner), default=1)
 
-    async def _respond(self, current: _Pass, planned: PlannedStep, values: Values) -> None:
+    async def _respond(self, current: _Pass, values: Values) -> None:
         signature = self._ensemble.signature
         response = InferResponse(parameters=dict(self._parameters))
         response.outputs = signature.reshape_outputs(
             {
-                name: _match_batch_axis(each, signature.outputs[name].model_shape)
+                name: self._match_batch_axis(name, each, signature, signature.outputs[name].model_shape)
                 for name, each in values.items()
                 if each
             }
         )
         values.clear()
-        if not planned.step.scope:
-            self._final_response = response
-            return
         if current.previous_done:
             await current.previous_done.wait()
+        if current.is_last:
+            self._final_response = response
+            return
         read = asyncio.Event()
         response.final = False
         response.on_read = read.set
@@ -198,11 +217,12 @@ class EnsembleRun:
         del response
         await read.wait()
 
-
-def _match_batch_axis(tensor: InferTensor, shape: Dims) -> InferTensor:
-    """A batch of one gains or loses its axis between a model that batches and one that does not."""
-    if len(tensor.shape) == len(shape) - 1:
-        return tensor.reshaped((1, *tensor.shape))
-    if len(tensor.shape) == len(shape) + 1 and tensor.shape[0] == 1:
-        return tensor.reshaped(tensor.shape[1:])
-    return tensor
+    def _match_batch_axis(self, name: str, tensor: InferTensor, consumer: Signature, shape: Dims) -> InferTensor:
+        """A batch of one gains or loses its axis between a model that batches and one that does not, and only there."""
+        if self._graph.has_batch_axis(name) == bool(consumer.batch_axes):
+            return tensor
+        if consumer.batch_axes and len(tensor.shape) == len(shape) - 1:
+            return tensor.reshaped((1, *tensor.shape))
+        if not consumer.batch_axes and len(tensor.shape) == len(shape) + 1 and tensor.shape[0] == 1:
+            return tensor.reshaped(tensor.shape[1:])
+        return tensor

@@ -59,9 +59,9 @@ class PythonModel:
                 results.append(wire.error_response(work.key, ErrorInfo.of(error)))
         if not requests:
             return results
-        senders = [request.get_response_sender() for request in requests]
+        senders = [request._own_sender() for request in requests]
         next_phase()
-        responses = self._model.execute(requests)
+        responses = self._model.execute(list(requests))  # The model may change its list.
         if inspect.iscoroutine(responses):
             running = asyncio.run_coroutine_threadsafe(responses, self._event_loop())
             if context.decoupled:  # As in Triton, the next execution does not wait for it.
@@ -73,16 +73,18 @@ class PythonModel:
             return results
         if context.decoupled:
             raise WorkerError(
-                "A decoupled model's execute must return None, and use response senders.", code=Code.INTERNAL
+                "The model is using the decoupled mode and the execute function must return None. "
+                "Answer through response senders.",
+                code=Code.INTERNAL,
             )
         if not isinstance(responses, list | tuple) or len(responses) != len(senders):
             raise WorkerError(
                 f"execute must return a list with a response for each of {len(senders)} requests.", code=Code.INTERNAL
             )
-        for sender, response in zip(senders, responses, strict=True):
-            if not sender._closed:
-                results.append(sender._message(response, final=True))
-                sender._closed = True
+        for request, sender, response in zip(requests, senders, responses, strict=True):
+            left_to_sender = response is None and request._sender_taken
+            if not (sender._finished or left_to_sender):
+                results.append(sender._close_with(response))
         return results
 
     def healthy(self) -> bool:

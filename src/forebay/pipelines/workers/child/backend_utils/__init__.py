@@ -9,6 +9,8 @@ from forebay.pipelines.workers.child.backend_utils.model_config import (
     using_decoupled_model_transaction_policy,
 )
 from forebay.pipelines.workers.child.backend_utils.request import (
+    TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
+    TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
     InferenceRequest,
     ResponseIterator,
     get_input_tensor_by_name,
@@ -36,6 +38,8 @@ from forebay.pipelines.workers.child.backend_utils.worker import get_model_dir
 __all__ = [
     "TRITONSERVER_MEMORY_CPU",
     "TRITONSERVER_MEMORY_GPU",
+    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_END",
+    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_START",
     "TRITONSERVER_RESPONSE_COMPLETE_FINAL",
     "TRITON_STRING_TO_NUMPY",
     "InferenceRequest",

@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 from forebay.pipelines import tensors
+from forebay.pipelines.workers.child.backend_utils.text import read_text
 from forebay.runtime.errors import Code
 
 
@@ -32,7 +33,7 @@ class TritonError:
     UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG, UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = _TritonCode
 
     def __init__(self, message: object, code: int = _TritonCode.INTERNAL) -> None:
-        self._message = str(message).encode(errors="replace").decode()
+        self._message = read_text(message)
         self._code = _TritonCode(code)
 
     def message(self) -> str:

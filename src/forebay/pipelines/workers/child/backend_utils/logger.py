@@ -2,6 +2,7 @@
 
 import logging
 
+from forebay.pipelines.workers.child.backend_utils.text import read_text
 from forebay.pipelines.workers.child.backend_utils.worker import context
 from forebay.runtime import logs
 
@@ -14,6 +15,9 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: str = INFO) -> None:
+        message = read_text(message)
+        if not isinstance(level, str):
+            raise TypeError(f"A level must be Logger.INFO, WARNING, ERROR or VERBOSE, not {level!r}.")
         if level != Logger.VERBOSE:
             number = logging.getLevelNamesMapping().get(level.upper(), logging.INFO)
             logs.log.getChild("model").log(number, "%s (%s): %s", context.folder.parent.name, level, message)

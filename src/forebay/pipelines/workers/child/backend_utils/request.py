@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
 from typing import Any, Self
 
 from forebay.pipelines.workers import wire
@@ -16,8 +17,18 @@ from forebay.pipelines.workers.child.backend_utils.response import (
     InferenceResponseSender,
     read_parameters,
 )
-from forebay.pipelines.workers.child.backend_utils.tensor import PreferredMemory, Tensor, packed, unpacked
+from forebay.pipelines.workers.child.backend_utils.tensor import PreferredMemory, Tensor, packed, read_tensors, unpacked
+from forebay.pipelines.workers.child.backend_utils.text import read_name, read_text
 from forebay.pipelines.workers.child.backend_utils.worker import context
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+_FLAGS = {
+    "sequence_start": TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
+    "sequence_end": TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
+}
+_RESERVED_PARAMETERS = {"priority", "timeout", "sequence_id", *_FLAGS}
+"""These travel among a request's parameters, but Triton does not show them there."""
 
 
 class ResponseIterator:
@@ -60,15 +71,21 @@ class InferenceRequest:
         trace: None = None,
         parameters: dict[str, Any] | str | None = None,
     ) -> None:
-        if correlation_id or flags:
-            raise TritonModelException("Forebay has no sequence batching. Leave correlation_id and flags out.")
-        self._model = str(model_name)
+        self._model = read_name(model_name)
         self._version = int(model_version)
-        self._id = str(request_id)
-        self._requested_outputs = list(map(str, requested_output_names))
-        self._inputs = list(inputs)
-        self._parameters = read_parameters(parameters) | ({"timeout": int(timeout)} if timeout else {})
+        self._id = read_text(request_id)
+        self._requested_outputs = list(map(read_name, requested_output_names))
+        self._inputs = read_tensors(inputs)
+        self._parameters = dict(read_parameters(parameters))
         self._sender: InferenceResponseSender | None = None
+        self._sender_taken = False
+        if timeout:
+            self._parameters["timeout"] = int(timeout)
+        if correlation_id != 0:
+            is_number = isinstance(correlation_id, Integral)
+            self._parameters["sequence_id"] = int(correlation_id) if is_number else read_name(correlation_id)
+        if flags != 0:
+            self.set_flags(flags)
 
     @classmethod
     def _received(cls, work: wire.Work) -> Self:
@@ -87,33 +104,41 @@ class InferenceRequest:
         return set(self._requested_outputs)
 
     def parameters(self) -> str:
-        return json.dumps({key: value for key, value in self._parameters.items() if key not in ("priority", "timeout")})
+        return json.dumps({key: value for key, value in self._parameters.items() if key not in _RESERVED_PARAMETERS})
 
     def timeout(self) -> int:
         return int(self._parameters.get("timeout", 0))
 
-    def correlation_id(self) -> int:
-        return 0
+    def correlation_id(self) -> int | str:
+        given = self._parameters.get("sequence_id", 0)
+        return given if isinstance(given, str) else int(given)
 
     def flags(self) -> int:
-        return 0
+        return sum(flag for name, flag in _FLAGS.items() if self._parameters.get(name))
+
+    def set_flags(self, flags: int) -> None:
+        self._parameters |= {name: bool(flags & flag) for name, flag in _FLAGS.items()}
 
     def trace(self) -> None:
         """Requests are not traced."""
 
     def get_response_sender(self) -> InferenceResponseSender:
-        if not self._sender:
-            raise TritonModelException("Only a request that the model was given has a response sender.")
-        return self._sender
+        self._sender_taken = True
+        return self._own_sender()
 
     def is_cancelled(self) -> bool:
-        return self.get_response_sender().is_cancelled()
+        return self._own_sender().is_cancelled()
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
         return self._start(decoupled)()
 
     def async_exec(self, decoupled: bool = False) -> "asyncio.Future[InferenceResponse | Iterator[InferenceResponse]]":
         return asyncio.get_running_loop().run_in_executor(None, self._start(decoupled))
+
+    def _own_sender(self) -> InferenceResponseSender:
+        if not self._sender:
+            raise TritonModelException("Only a request that the model was given has a response sender.")
+        return self._sender
 
     def _start(self, decoupled: bool) -> Callable[[], InferenceResponse | Iterator[InferenceResponse]]:
         key = next(context.connection.call_keys)
