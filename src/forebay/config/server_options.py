@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from forebay.config.options import OptionGroup, Size, changed, flag
+from forebay.config.options import OptionGroup, Size, changed, flag, read_size
 from forebay.runtime import logs
 from forebay.runtime.errors import StartupError
 from forebay.runtime.spans import Tracer
@@ -209,6 +209,11 @@ class RepositoryOptions(OptionGroup):
         for root in self.model_repository:
             if not root.is_dir():
                 raise StartupError(f"--model-repository is {root}, which is not a folder on this machine.")
+        read_size("--response-cache-size", self.response_cache_size or "0")
+
+    @property
+    def response_cache_bytes(self) -> int | None:
+        return read_size("--response-cache-size", self.response_cache_size) if self.response_cache_size else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -273,6 +273,9 @@ class RepositoryAccount(Account):
         self.models = Account(limit, self)
         self.inputs = _RequestAccount(self, fraction=0.85)
         self.tensors = _RequestAccount(self, fraction=0.5)
+        self.cached = 0
+        """The bytes of cached responses. They are not in `used`, because they give way to any charge."""
+        self.shrink_cache: Callable[[], None] = lambda: None
         self._sleepers: dict[Callable[[], None], None] = {}
 
     @property
@@ -301,6 +304,8 @@ class RepositoryAccount(Account):
 
     def add(self, change: int) -> None:
         self.used += change
+        if self.cached and change > 0 and self.used + self.cached > self._limit:
+            self.shrink_cache()
         while change < 0 and self._sleepers:
             wake, _ = self._sleepers.popitem()
             wake()
@@ -409,9 +414,9 @@ class Ledger(Account):
 
     @property
     def growth(self) -> int:
-        """The bytes that this process has grown by, apart from a repository's inputs, which have their own budget."""
-        inputs = self._repository.inputs.used if self._repository else 0
-        return max(0, self._resident() - self._baseline - inputs)
+        """The bytes that this process has grown by, apart from a repository's inputs and cached responses."""
+        in_repository = self._repository.inputs.used + self._repository.cached if self._repository else 0
+        return max(0, self._resident() - self._baseline - in_repository)
 
     def open_repository(self, limit: int) -> RepositoryAccount:
         """Add the subtree of a model repository. None of it is lent."""

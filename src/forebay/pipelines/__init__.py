@@ -8,6 +8,8 @@ Every kind of model is a `RepositoryModel` (model.py), which queues each `InferR
     ensemble/          passes a request through a graph of other models
     language_model.py  turns tensors into a request to a `ModelService`
     task_model.py      admits requests to those last two kinds, and runs each as an asyncio task
+    response_cache/    answers a repeated request before it reaches the queue
+    regions.py         keeps the shared memory that clients register for their tensors
     scheduling/        has the queue, the dynamic batcher and the resource pools
 
 All of it but workers/child/ runs on the server's event loop.

@@ -14,6 +14,8 @@ from forebay.memory.accounts import Account, RepositoryAccount
 from forebay.pipelines.config import Config, path_inside
 from forebay.pipelines.config.limits import COMMON_LIMITS, QueueLimits, configured_limits
 from forebay.pipelines.request import Dependency, InferRequest, Origin
+from forebay.pipelines.response_cache.lookup import CacheLookup
+from forebay.pipelines.response_cache.store import ResponseStore
 from forebay.pipelines.scheduling.queue import QueuePolicy, RequestQueue
 from forebay.pipelines.scheduling.resources import Demand, ResourceClient, ResourcePools
 from forebay.pipelines.signature import Signature
@@ -29,6 +31,7 @@ class RepositoryContext:
 
     memory: RepositoryAccount
     resources: ResourcePools
+    responses: ResponseStore
     find: Callable[[str, int | None], "RepositoryModel"]
     cores: int
     device: str
@@ -111,6 +114,8 @@ class RepositoryModel(ABC):
         self._configured_limits = configured_limits(self.config, self.LIMITS)
         self.limits = QueueLimits(**self._configured_limits | source.limit_overrides)
         self.queue = RequestQueue(self.wake)
+        caches = self.config.response_cache.enable and context.responses.enabled
+        self.cache = CacheLookup(self, context.responses, self._enqueue) if caches else None
         self.pins = Pins()
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
@@ -160,7 +165,10 @@ class RepositoryModel(ABC):
         request.span_name = self.name
         try:
             request.batch_size = self.signature.check_request(request.inputs, request.requested_outputs)
-            self.queue.add(request, self._cached_policy(request.priority, request.timeout))
+            if self.cache:
+                self.cache.submit(request)
+            else:
+                self._enqueue(request)
         except ForebayError as error:
             self.stats.record_failure(error.code)
             self._end_span(request, ErrorInfo.of(error))
@@ -200,6 +208,9 @@ class RepositoryModel(ABC):
     @abstractmethod
     def _queue_policy(self, priority: int, timeout: float) -> QueuePolicy:
         """Return the policy for a request that has this priority and timeout."""
+
+    def _enqueue(self, request: InferRequest) -> None:
+        self.queue.add(request, self._cached_policy(request.priority, request.timeout))
 
     def _end_span(self, request: InferRequest, error: ErrorInfo | None) -> None:
         span = request.span

@@ -106,6 +106,8 @@ class InferRequest:
         self.error: ErrorInfo | None = None
         self.on_cancel: Callable[[], object] | None = None
         """Whoever has the request at the moment sets this: a queue, a worker or a task."""
+        self.on_answer: Callable[[InferResponse], None] | None = None
+        """The response cache sets this, to see the response before the reader takes its tensors."""
         self.on_finish: list[Callable[[InferRequest], object]] = []
         self._unread: deque[InferResponse] = deque()
         self._responded: asyncio.Future[None] | None = None
@@ -135,6 +137,8 @@ class InferRequest:
             response.mark_read()
         else:
             charge_all(response.outputs, self.output_account)
+            if self.on_answer:
+                self.on_answer(response)
             self._unread.append(response)
             if self._responded and not self._responded.done():
                 self._responded.set_result(None)

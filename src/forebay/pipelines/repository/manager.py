@@ -17,6 +17,7 @@ from forebay.pipelines.language_model import LanguageModel
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, VersionState
 from forebay.pipelines.regions import RegionRegistry
 from forebay.pipelines.repository.folders import ModelFolder, RepositoryFolders
+from forebay.pipelines.response_cache.store import ResponseStore
 from forebay.pipelines.scheduling.resources import ResourcePools
 from forebay.pipelines.tensors import ErrorInfo
 from forebay.pipelines.workers.launcher import Launcher
@@ -52,8 +53,9 @@ class Repository:
         self.memory = registry.ledger.open_repository(registry.plan.fixed["repository"])
         self.resources = ResourcePools(read_resource_counts(list(options.rate_limit_resource)))
         self.regions = RegionRegistry(options.allow_client_shm)
+        self._responses = ResponseStore(self.memory, options.response_cache_bytes)
         self._registry = registry
-        self._context = RepositoryContext(self.memory, self.resources, self.find, cores, device)
+        self._context = RepositoryContext(self.memory, self.resources, self._responses, self.find, cores, device)
         self._folders = RepositoryFolders([root.absolute() for root in options.model_repository], device)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -278,6 +280,7 @@ class Repository:
 
     def _swap(self, entry: ModelEntry, folder: ModelFolder | None, versions: dict[int, RepositoryModel]) -> None:
         """Serve these versions under an entry's name, and retire the ones that it had."""
+        self._responses.clear()  # Any model's answers may depend on this one, through a step or a call.
         for model in entry.versions.values():
             self._retiring.add(model)
             entry.retiring += 1

@@ -38,12 +38,26 @@ def collect(repository: Repository) -> Iterator[Metric]:
     yield from (duration(name, name) for name in ("queue", *PHASES))
     yield per_model("nv_inference_pending_request_count", "Requests waiting.", lambda model: len(model.queue), "gauge")
     yield per_model("forebay:requests_in_flight", "Requests being worked on.", lambda model: model.in_flight, "gauge")
+    yield from _cache_metrics([model for model in repository if model.cache])
     memory = GaugeMetricFamily("forebay:repository_bytes", "What the repository's memory holds.", labels=["account"])
     memory.add_metric(["models"], repository.memory.models.used)
     memory.add_metric(["inputs"], repository.memory.inputs.used)
     memory.add_metric(["tensors"], repository.memory.tensors.used)
-    memory.add_metric(["free"], repository.memory.free)
+    memory.add_metric(["response_cache"], repository.memory.cached)
+    memory.add_metric(["free"], repository.memory.free - repository.memory.cached)
     yield memory
+
+
+def _cache_metrics(models: list[RepositoryModel]) -> Iterator[Metric]:
+    for outcome, plural in ("hit", "hits"), ("miss", "misses"):
+        count = Metric(f"nv_cache_num_{plural}_per_model", f"The response cache's {plural}.", "unknown")
+        duration = Metric(f"nv_cache_{outcome}_duration_per_model", "Microseconds, summed over requests.", "unknown")
+        for model in models:
+            statistic = model.stats.durations[f"cache_{outcome}"]
+            count.add_sample(count.name, _labels(model), statistic.count)
+            duration.add_sample(duration.name, _labels(model), statistic.ns // 1000)
+        yield count
+        yield duration
 
 
 def _labels(model: RepositoryModel) -> dict[str, str]:
