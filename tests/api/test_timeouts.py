@@ -41,7 +41,7 @@ def test_a_grpc_reader_that_stops_is_dropped(server, tgis):
         stream = client.stream(new=1000, stopping={"min_new_tokens": 1000}, response=details)
         until(server.charged)
         skip_until(server, lambda: not server.charged())
-        failure(grpc.StatusCode.UNAVAILABLE, list, stream)
+        failure(grpc.StatusCode.RESOURCE_EXHAUSTED, list, stream)
     assert tgis.generate().generated_token_count == 20
 
 

@@ -44,7 +44,7 @@ def test_a_pause_of_the_server_counts_against_no_client(cramped):
         client = stack.enter_context(connect(cramped))
 
         def pause_then_send():
-            until(lambda: "messages" in cramped.charged())
+            until(lambda: "streams" in cramped.charged())
             cramped.main_process.suspend()
             time.sleep(2.5)
             cramped.main_process.resume()

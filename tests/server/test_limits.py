@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.client import parse_headers
@@ -12,7 +13,7 @@ import pytest
 
 from forebay.api.transport.http.connections import OVERFLOW_SLOTS
 from forebay.config.sizes import parse_size
-from forebay.memory.limits import GRPC_ACCOUNTS, HTTP_ACCOUNTS, MODEL_ACCOUNTS
+from forebay.memory.limits import GRPC_ACCOUNTS, HTTP_ACCOUNTS, MODEL_ACCOUNTS, STREAM_BYTES
 from forebay.runtime.errors import StartupError
 from tests.support.checkpoints import SMOL, hub_folder
 from tests.support.server import PATIENCE, exchange, forebay, plan, refusal, serving, until
@@ -173,14 +174,14 @@ def test_a_refusal_that_cannot_be_sent_does_not_keep_its_body(small):
         until(lambda: finished("refused") == 1)
 
 
-def test_silent_grpc_calls_give_way_and_keep_alive_pings_do_no_harm(small):
+def test_silent_grpc_calls_block_nobody_and_keep_alive_pings_do_no_harm(small):
     pings = [("grpc.keepalive_time_ms", 200), ("grpc.http2.max_pings_without_data", 0)]
     with connect(small, options=pings) as client, ExitStack() as stack:
         watch = client.channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
         stack.callback((done := threading.Event()).set)
         mirror = client.channel.stream_stream("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
         silent = [mirror(iter(done.wait, True)) for _ in range(30)]
-        until(lambda: small.metric("forebay:memory_waiting", account="messages"))
+        until(lambda: small.charged().get("streams") == 31 * STREAM_BYTES)
         assert client.stub.ModelInfo(pb.ModelInfoRequest(), timeout=20).max_sequence_length == LENGTH
-        until(lambda: any(call.done() for call in silent))
-        assert not watch.done()
+        time.sleep(1)  # Several pings pass.
+        assert not any(call.done() for call in (watch, *silent))

@@ -151,8 +151,7 @@ class InProcessServer(ServerClients):
     With `simulated_time`, the engine's steps seem to take a time that depends only on their size.
     `folder` may be a list, and `models` has further models, as the tables of a --config file do.
 
-    Leaving the `with` block stops the server, and checks that it logged no traceback. Only one server in a process may
-    have `grpc` at a time, since gRPC's asyncio support serves one event loop.
+    Leaving the `with` block stops the server, and checks that it logged no traceback.
     """
 
     def __init__(

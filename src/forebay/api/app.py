@@ -21,7 +21,7 @@ from forebay.api.transport.routes import Probe, Route
 from forebay.config.catalog import ModelSpec
 from forebay.config.options import Options, changed, flag
 from forebay.config.server_options import OtlpOptions, RepositoryOptions
-from forebay.memory.limits import KIB, MIB, RepositorySizes
+from forebay.memory.limits import KIB, MAX_TENSOR_BODY, MIB, RepositorySizes
 from forebay.memory.machine import read_budget
 from forebay.runtime import logs
 from forebay.runtime.errors import StartupError
@@ -74,7 +74,7 @@ class ServerConfig:
             raise StartupError("--model-repository needs Linux, for its shared memory.")
         return RepositorySizes(
             _read_size(self.repository.repository_memory, "--repository-memory", 2**50),
-            _read_size(self.repository.max_request_size, "--max-request-size", 2047 * MIB),
+            _read_size(self.repository.max_request_size, "--max-request-size", MAX_TENSOR_BODY),
         )
 
     def with_options(self, **values: Any) -> Self:

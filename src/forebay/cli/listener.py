@@ -167,6 +167,8 @@ class HttpServer(uvicorn.Server):
 
     def _accept(self, port: Port, asgi: ASGIApp, routes: RouteTable, max_connections: int) -> None:
         """Begin to serve an application on a port."""
+        for buffer in (socket.SO_RCVBUF, socket.SO_SNDBUF):  # Connections inherit these sizes.
+            port.socket.setsockopt(socket.SOL_SOCKET, buffer, SOCKET_BUFFER_BYTES)
         try:
             port.socket.listen(BACKLOG)
         except OSError as error:
@@ -237,8 +239,6 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        for buffer in (socket.SO_RCVBUF, socket.SO_SNDBUF):  # Connections inherit these sizes.
-            listener.setsockopt(socket.SOL_SOCKET, buffer, SOCKET_BUFFER_BYTES)
         listener.bind((host, port))
     except OSError as error:
         raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}. Change --host or {flag}.") from None

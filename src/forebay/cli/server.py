@@ -8,6 +8,7 @@ from dataclasses import replace
 import uvloop
 
 from forebay.api.app import Application, ServerConfig, refuse_without_model
+from forebay.api.transport.http.tls import read_tls_context
 from forebay.api.transport.request_tracker import STOPPING
 from forebay.cli.descriptors import Connections, fit_connections
 from forebay.cli.listener import HttpServer, ListenConfig, Listener, Port, StopGrpc
@@ -51,7 +52,8 @@ def _limit_connections(app: Application, listener: Listener) -> Connections:
     limits = replace(app.registry.limits, connection=listener.connection_bytes)
     if listener.tls:
         log.info("With TLS there is room for %d HTTP connections.", limits.connections)
-    planned = Connections(limits.connections, limits.grpc_connections)
+    grpc_connections = limits.grpc_connections // 2 if listener.config.access.tls_cert else limits.grpc_connections
+    planned = Connections(limits.connections, grpc_connections)
     connections = fit_connections(planned, has_workers=app.repository_api is not None)
     # A repository shares the HTTP connections among its models by this figure.
     accounts = limits.accounts | {"connections": connections.http * listener.connection_bytes}
@@ -60,37 +62,33 @@ def _limit_connections(app: Application, listener: Listener) -> Connections:
 
 
 def _prepare_grpc(listener: Listener, port: Port, config: ServerConfig) -> StartGrpc:
-    """Import gRPC, which only a server that wants it pays for, before the runtime's memory is measured.
-
-    Our socket holds the port until gRPC binds it.
-    """
+    """Import gRPC, which only a server that wants it pays for, before the runtime's memory is measured."""
     from forebay.api.tgis import SERVICE
     from forebay.api.tgis.service import GenerationService
     from forebay.api.transport.grpc.guard import GrpcGuard
-    from forebay.api.transport.grpc.server import read_credentials, start_grpc_server
+    from forebay.api.transport.grpc.server import GrpcServer
+    from forebay.api.transport.grpc.standard import standard_routes
 
     listen = listener.config
-    credentials = read_credentials(listen.access)
-    address = port.address
+    tls = read_tls_context(listen.access, "h2")
 
     async def start_grpc(app: Application, max_connections: int) -> StopGrpc:
-        port.socket.close()
         services = {}
         if config.models:
             services[SERVICE] = GenerationService(app.registry, listen.grpc).routes()
         if app.repository_api:
             services |= app.repository_api.grpc()
-        server = await start_grpc_server(
+        routes = [route for own_routes in services.values() for route in own_routes]
+        server = GrpcServer(
             app.registry,
-            services,
+            routes + standard_routes(app.registry, list(services)),
             GrpcGuard(port.policy, listener.tracker, app.tracer),
-            address=address,
-            credentials=credentials,
+            tls=tls,
             client_timeout=config.options.client_timeout,
             max_connections=max_connections,
         )
-        log.info("Serving gRPC on %s%s", address, " with TLS" if credentials else "")
-        stop: StopGrpc = server.stop
-        return stop
+        await server.listen(port.socket)
+        log.info("Serving gRPC on %s%s", port.address, " with TLS" if tls else "")
+        return server.stop
 
     return start_grpc

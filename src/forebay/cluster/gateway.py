@@ -26,7 +26,7 @@ from forebay.cluster.messages import ForwardedRequest, RoutingHint
 from forebay.cluster.relay import Relay
 from forebay.cluster.routing import prefix_key
 from forebay.memory.accounts import Ledger
-from forebay.memory.limits import DEFAULT_MAX_BODY, DEFAULT_MAX_TENSOR_BODY, MIB
+from forebay.memory.limits import DEFAULT_MAX_BODY, MIB, MIN_DEFAULT_TENSOR_BODY
 from forebay.runtime.errors import Code, ForebayError, Overloaded
 from forebay.runtime.spans import SPAN
 from forebay.serving.client import CLIENT
@@ -61,7 +61,7 @@ class Gateway:
         self.routes = route_table(config)
         self._answer = replicas.options(method_name="answer", stream=True)
         sizes = config.sizes
-        self._max_kserve_body = (sizes.request or DEFAULT_MAX_TENSOR_BODY) if sizes else DEFAULT_MAX_BODY
+        self._max_kserve_body = (sizes.request or MIN_DEFAULT_TENSOR_BODY) if sizes else DEFAULT_MAX_BODY
         self._in_flight: set[asyncio.Timeout] = set()
         self._stop_reason = ""
 

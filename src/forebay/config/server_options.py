@@ -195,7 +195,7 @@ class RepositoryOptions(OptionGroup):
     repository_memory: Size | None = None
     """Beside MODEL, the part of --memory that the repository gets. The default is half of what its weights leave."""
     max_request_size: Size | None = None
-    """The largest inference request, such as 256MiB. The default is 64MiB, or less over gRPC in a small budget."""
+    """The largest inference request, such as 256MiB. The default is about a quarter of the repository's memory."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,9 +13,8 @@ STREAM_BYTES = 64 * KIB
 """A gRPC call takes this much, with its flow-control window."""
 QUEUED_CALL_BYTES = 32 * KIB
 """A gRPC call takes this much once it has been read, while it waits in a repository's queue."""
-GRPC_CONNECTION_BYTES = 32 * KIB
-GRPC_BACKLOG_CALL_BYTES = 16 * KIB
-"""gRPC's core holds these for each connection, and for each call that it has not yet handed to us."""
+GRPC_CONNECTION_BYTES = 64 * KIB
+"""A gRPC connection takes this much, with its unparsed input, its table of headers and its unsent output."""
 GRAMMAR_CHECKER_BYTES = 20 * MIB
 """Each of the two processes that check grammars takes this much when it is idle."""
 QUICK_CHECK_BYTES = 6 * MIB
@@ -34,7 +33,6 @@ TEXT_PER_TOKEN = 8
 
 DEFAULT_MAX_BODY = 8 * MIB
 """This is the limit on a body, unless the context needs more or the budget allows less."""
-CONCURRENT_MESSAGES = 16
 MIN_BYTES_PER_SECOND = 64 * KIB
 """A large transfer is dropped, and its charge released, once it falls behind this rate by the client timeout."""
 
@@ -75,15 +73,18 @@ MODEL_ACCOUNTS = {
 }
 GRPC_ACCOUNTS = {
     "streams": Share(2, 16, 256),
-    "messages": Share(1.5, 8, 256, 2 * TEXT_PER_TOKEN * 2 * CONCURRENT_MESSAGES),
+    "messages": Share(1.5, 8, 256, 3 * 2 * TEXT_PER_TOKEN),
     "replies": Share(2, 22, 512, 128 * REPLY_COPIES),
 }
 WAITING = HTTP_ACCOUNTS["parsing"]
 """Decoded requests whose model is loading. Whatever fits in `parsing` must fit here."""
-GRPC_CORE = Share(2, 16, 128)
-DEFAULT_MAX_TENSOR_BODY = 64 * MIB
-DEFAULT_MAX_TENSOR_MESSAGE = Share(0.4, 4, 64)
-CONCURRENT_TENSOR_MESSAGES = 8
+GRPC_CONNECTIONS = Share(2, 16, 128)
+MIN_DEFAULT_TENSOR_BODY = 64 * MIB
+MAX_TENSOR_BODY = 2047 * MIB
+"""Protobuf cannot carry more."""
+TENSOR_COPIES = 4
+"""A request's input, its copy in shared memory, the model's output and the reply may all exist at once."""
+RAISE_REQUEST_SIZE = ", or raise --max-request-size"
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,11 @@ class MemoryLimits:
     """Each account's limit, and the limits on requests. They are bytes, except for counts of connections and calls."""
 
     accounts: dict[str, int]
-    grpc_core: int
+    grpc: int
+    """The fixed part of the budget that gRPC's connections have, or 0 without gRPC."""
     length: int
     """The longest context in tokens."""
     tensor_body: int = 0
-    tensor_message: int = 0
     """The largest inference request to a repository, over HTTP and over gRPC."""
     connection: int = CONNECTION_BYTES
 
@@ -126,14 +127,9 @@ class MemoryLimits:
 
     @property
     def message(self) -> int:
-        """A gRPC message's size is unknown until it is read, so each read is charged for two of the largest."""
+        """A compressed gRPC message is charged for itself and for what it may inflate to."""
         wanted = max(4 * MIB, self.length * 2 * TEXT_PER_TOKEN)
-        reading = self._largest("messages")
-        return min(wanted, reading // (2 * CONCURRENT_MESSAGES), self._largest("parsing") // PROTOBUF_EXPANSION)
-
-    @property
-    def any_message(self) -> int:
-        return max(self.message, self.tensor_message)
+        return min(wanted, self._largest("messages") // 3, self._largest("parsing") // PROTOBUF_EXPANSION)
 
     @property
     def reply(self) -> int:
@@ -141,11 +137,7 @@ class MemoryLimits:
 
     @property
     def grpc_connections(self) -> int:
-        return self.grpc_core // 2 // GRPC_CONNECTION_BYTES
-
-    @property
-    def grpc_backlog(self) -> int:
-        return self.grpc_core // 2 // GRPC_BACKLOG_CALL_BYTES
+        return self.grpc // GRPC_CONNECTION_BYTES
 
     def _largest(self, account: str) -> int:
         return largest(self.accounts[account])
@@ -158,10 +150,7 @@ def choose_limits(
     shares = (HTTP_ACCOUNTS if http else {}) | (MODEL_ACCOUNTS if length else {}) | (GRPC_ACCOUNTS if grpc else {})
     accounts = {name: share.of(spare, length) for name, share in shares.items()}
     body = 0
-    message = 0
     if repository:
-        body = repository.request or DEFAULT_MAX_TENSOR_BODY
-        message = repository.request or DEFAULT_MAX_TENSOR_MESSAGE.of(spare, 0)
-        if grpc:
-            accounts["messages"] = max(accounts["messages"], 2 * message * CONCURRENT_TENSOR_MESSAGES)
-    return MemoryLimits(accounts | further, GRPC_CORE.of(spare, length) if grpc else 0, length, body, message)
+        largest_held = (repository.memory or spare // 2) // TENSOR_COPIES
+        body = repository.request or min(max(largest_held, MIN_DEFAULT_TENSOR_BODY), MAX_TENSOR_BODY)
+    return MemoryLimits(accounts | further, GRPC_CONNECTIONS.of(spare, length) if grpc else 0, length, body)

@@ -83,7 +83,7 @@ class BasePlan(ABC):
         return min(max(self.budget // 64, 16 * MIB), 256 * MIB)
 
     def _overhead(self, span_bytes: int) -> dict[str, int]:
-        parts = {"grpc": self.limits.grpc_core, "spans": span_bytes, "margin": self.margin}
+        parts = {"grpc": self.limits.grpc, "spans": span_bytes, "margin": self.margin}
         return {name: size for name, size in parts.items() if size}
 
     def _rows(self, parts: dict[str, int], notes: dict[str, str]) -> list[str]:
@@ -92,12 +92,12 @@ class BasePlan(ABC):
         if "connections" in limits.accounts:
             notes["connections"] = f"{limits.connections:,} over HTTP"
             notes["bodies"] = f"each up to {format_size(limits.body)}"
-        if limits.grpc_core:
+        if limits.grpc:
             notes["grpc"] = f"{limits.grpc_connections:,} connections"
             notes["streams"] = f"{limits.streams:,} gRPC calls"
-            notes["messages"] = f"each up to {format_size(limits.any_message)}"
+            notes["messages"] = f"each up to {format_size(limits.message)}"
             notes["replies"] = f"each up to {format_size(limits.reply)}"
-        notes["repository"] = "its models, their queues and their tensors"
+        notes["repository"] = f"its models and their requests, each up to {format_size(limits.tensor_body)}"
         return [f"  {name:<12}{format_size(parts[name]):>11}  {notes.get(name, '')}".rstrip() for name in parts]
 
 
@@ -112,7 +112,8 @@ class RepositoryPlan(BasePlan):
 
     @property
     def limits(self) -> MemoryLimits:
-        return choose_limits(self.budget - self.runtime, 0, True, self.grpc, {}, self.sizes)
+        spare = self.budget - self.runtime
+        return choose_limits(spare, 0, True, self.grpc, {}, replace(self.sizes, memory=spare))
 
     @property
     def fixed(self) -> dict[str, int]:
@@ -256,8 +257,6 @@ def plan_repository(
     left = plan.fixed["repository"]
     if left < MIN_REPOSITORY:
         remedy = f"Set --memory {bisect_left(range(1 << 30), True, key=fits)}MiB or more"
-        if grpc and sizes.request:
-            remedy += ", or lower --max-request-size"
         raise StartupError(
             f"The server and its APIs take {format_size(budget - left)}, which leaves too little of "
             f"{format_size(budget)} for a model. {remedy}."

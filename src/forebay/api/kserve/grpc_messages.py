@@ -1,6 +1,7 @@
 """gRPC's inference messages. Raw tensors go straight from and to protobuf's wire format, which saves two copies."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -25,6 +26,7 @@ MAX_REPLY_BYTES = 2**31 - 1024
 _VARINT = 0
 _LENGTH_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
+_ID_TAG = pb.ModelInferRequest.ID_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 _RAW_INPUT_TAG = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 _RAW_OUTPUT_TAG = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 _STREAMED_RESPONSE_TAG = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
@@ -36,7 +38,7 @@ _CONTENTS_FIELDS = {
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
-def split_fields(data: bytes) -> Iterator[tuple[int, int, int, int]]:
+def split_fields(data: bytes | bytearray) -> Iterator[tuple[int, int, int, int]]:
     """Yield each top-level field's tag, its start, the start of its value, and the index just past it."""
     start = 0
     for _ in range(MAX_FIELDS):
@@ -60,7 +62,7 @@ def split_fields(data: bytes) -> Iterator[tuple[int, int, int, int]]:
     raise InvalidRequest(f"The request has over {MAX_FIELDS} tensors and parameters. Send fewer.")
 
 
-def parse(message_type: Any, data: bytes) -> Any:
+def parse(message_type: Any, data: bytes | bytearray) -> Any:
     try:
         return message_type.FromString(data)
     except DecodeError:
@@ -71,10 +73,19 @@ def read_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name in given for _, value in given[name].ListFields()}
 
 
+def read_id(head: bytes) -> str:
+    """Return a request's id from its first bytes. Clients write fields in order, and the id is the third."""
+    with suppress(ForebayError):
+        for tag, _, value_start, stop in split_fields(head):
+            if tag == _ID_TAG:
+                return head[value_start:stop].decode(errors="replace")
+    return ""
+
+
 class InferMessage:
     """A ModelInferRequest whose raw inputs stay in the bytes that were received."""
 
-    def __init__(self, data: bytes, call_charge: Charge) -> None:
+    def __init__(self, data: bytearray, call_charge: Charge) -> None:
         """The model is not known until the message is parsed, so the parsing is checked against the call's charge."""
         view = memoryview(data)
         self._size = len(data)
@@ -179,7 +190,7 @@ def _read_contents(entry: Any, shape: Dims, charge: Charge) -> InferTensor:
         raise InvalidRequest(f"The data of the input {name!r} is not all {datatype}: {error}.") from None
 
 
-def _read_varint(data: bytes, start: int) -> tuple[int, int]:
+def _read_varint(data: bytes | bytearray, start: int) -> tuple[int, int]:
     """Return a varint, and the index just past it."""
     number = 0
     for index, byte in enumerate(data[start : start + 10]):

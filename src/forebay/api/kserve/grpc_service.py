@@ -1,6 +1,5 @@
 """The gRPC service, inference.GRPCInferenceService."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -15,16 +14,15 @@ from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.grpc.calls import GrpcCall, GrpcMethod, GrpcRoute, grpc_route
 from forebay.api.transport.routes import Json, Protocol
 from forebay.memory.accounts import Charge
-from forebay.memory.limits import QUEUED_CALL_BYTES, STREAM_BYTES
+from forebay.memory.limits import QUEUED_CALL_BYTES, RAISE_REQUEST_SIZE, STREAM_BYTES
 from forebay.pipelines.repository.manager import Repository
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest
 from forebay.serving.registry import ModelRegistry
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-MAX_DETAILS_LENGTH = 1200
-"""A client drops trailers of over 8 KiB, and a character may take six bytes there."""
-KSERVE_GRPC = Protocol(name="KServe", error_body=lambda error: str(error)[:MAX_DETAILS_LENGTH])
-UPLOAD_COPIES = 4
+KSERVE_GRPC = Protocol(name="KServe", error_body=str)
+UPLOAD_COPIES = 3
+"""A load makes this many copies of its files, beside the message."""
 
 
 class InferenceService:
@@ -34,8 +32,6 @@ class InferenceService:
         self._control = Control(registry, repository)
         self._limits = registry.limits
         self._calls = repository.memory.inputs.share()
-        # A burst of calls waits here, because an account is slow once thousands of reservations wait for it.
-        self._reading = asyncio.Semaphore(registry.ledger["messages"].limit // (2 * registry.limits.any_message) + 1)
 
     def routes(self) -> list[GrpcRoute]:
         def route(name: str, method: GrpcMethod, access: AccessLevel) -> GrpcRoute:
@@ -55,15 +51,14 @@ class InferenceService:
             control("RepositoryIndex", self._index, AccessLevel.WORK),
             control("RepositoryModelUnload", self._unload, AccessLevel.CHANGE),
             *(control(name, partial(call, self._control), AccessLevel.WORK) for name, call in EXTENSION_CALLS.items()),
-            route("RepositoryModelLoad", GrpcMethod(self._load), AccessLevel.CHANGE),
-            route("ModelInfer", GrpcMethod(self._infer, unary=True), AccessLevel.WORK),
-            route("ModelStreamInfer", GrpcMethod(self._stream, long_lived=True), AccessLevel.WORK),
+            route("RepositoryModelLoad", GrpcMethod(self._load, charges_itself=True), AccessLevel.CHANGE),
+            route("ModelInfer", GrpcMethod(self._infer, charges_itself=True), AccessLevel.WORK),
+            route("ModelStreamInfer", GrpcMethod(self._stream, charges_itself=True, long_lived=True), AccessLevel.WORK),
         ]
 
     async def _infer(self, call: GrpcCall) -> None:
-        call.slot.release()
-        with Charge(self._calls).grow(QUEUED_CALL_BYTES) as charge:
-            message = InferMessage(await self._read(call), charge)
+        with Charge(self._calls).grow(STREAM_BYTES) as charge:
+            message = InferMessage(await self._read(call, charge), charge)
         with message.new_inference(self._control) as inference:
             inference.charge.grow(QUEUED_CALL_BYTES)
             message.fill(inference)
@@ -75,31 +70,28 @@ class InferenceService:
             if inference.shared:
                 await inference.write_shared_outputs(response)
             reply = write_response(inference, response, streamed=False)
-        call.finish(reply, inference.charge_reply(reply).release)
+        with inference.charge_reply(reply):
+            await call.send(reply)
 
     async def _stream(self, call: GrpcCall) -> None:
-        """A stream may be silent for hours, so it has room for a message of its own, and none that others need."""
-        call.slot.release()
-        with Charge(self._calls).grow(STREAM_BYTES + self._limits.any_message) as charge:
-            await InferStream(call, self._control, charge).serve()
+        with Charge(self._calls).grow(STREAM_BYTES):
+            await InferStream(call, self._control, self._calls).serve()
 
     async def _load(self, call: GrpcCall) -> None:
-        data = await self._read(call)
-        with Charge(self._calls).grow(
-            UPLOAD_COPIES * len(data) + QUEUED_CALL_BYTES * sum(1 for _ in split_fields(data))
-        ):
+        with Charge(self._calls).grow(STREAM_BYTES) as charge:
+            data = await self._read(call, charge)
+            charge.grow(UPLOAD_COPIES * len(data) + QUEUED_CALL_BYTES * sum(1 for _ in split_fields(data)))
             message = _in_default_repository(parse(pb.RepositoryModelLoadRequest, data))
             await self._control.load(message.model_name, read_parameters(message.parameters))
-        await call.reply(pb.RepositoryModelLoadResponse())
+            await call.send(pb.RepositoryModelLoadResponse().SerializeToString())
 
-    async def _read(self, call: GrpcCall) -> bytes:
-        """Read a call's one message. The caller must charge for it before it next waits."""
-        async with self._reading:
-            with await call.room_to_read():
-                data = await call.read()
-                if data is None:
-                    raise InvalidRequest("The call has no request. Send one.")
-                return data
+    async def _read(self, call: GrpcCall, charge: Charge) -> bytearray:
+        """Read a call's one message."""
+        if not await call.reader.next_message():
+            raise InvalidRequest("The call has no request. Send one.")
+        data = await call.reader.read(self._limits.tensor_body, charge, RAISE_REQUEST_SIZE)
+        call.stream.ignore_further_input()
+        return data
 
     async def _live(self, _: Any) -> Json:
         return {"live": True}

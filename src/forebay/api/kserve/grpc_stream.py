@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import grpc
-
 from forebay.api.kserve.control import Control
-from forebay.api.kserve.grpc_messages import InferMessage, write_response, write_stream_error
+from forebay.api.kserve.grpc_messages import InferMessage, read_id, write_response, write_stream_error
 from forebay.api.kserve.inference import Inference
 from forebay.api.transport.grpc.calls import GrpcCall
 from forebay.api.transport.request_tracker import STOPPING
-from forebay.memory.accounts import Charge
+from forebay.memory.accounts import Account, Charge
+from forebay.memory.limits import RAISE_REQUEST_SIZE
 from forebay.pipelines.model import RepositoryModel
 from forebay.pipelines.request import InferRequest, InferResponse
 from forebay.pipelines.scheduling.queue import RequestQueue
@@ -62,11 +61,12 @@ class Backlog:
 class InferStream:
     """An error is one more response, unless the client has asked by `triton_grpc_error` that it fail the call."""
 
-    def __init__(self, call: GrpcCall, control: Control, charge: Charge) -> None:
+    def __init__(self, call: GrpcCall, control: Control, account: Account) -> None:
         self._call = call
         self._control = control
-        self._charge = charge
-        self._errors_fail_call = ("triton_grpc_error", "true") in map(tuple, call.context.invocation_metadata() or ())
+        self._account = account
+        """A message is charged here while it is read, since its model is not yet known."""
+        self._errors_fail_call = call.metadata.get("triton_grpc_error") == "true"
         self._writing = asyncio.Lock()
         self._backlog = Backlog()
         self._unanswered: defaultdict[str, dict[InferRequest, asyncio.Task[None]]] = defaultdict(dict)
@@ -77,17 +77,17 @@ class InferStream:
             async with asyncio.TaskGroup() as tasks:
                 while await self._read_request(tasks):
                     pass
-        except* (ForebayError, grpc.aio.BaseError) as errors:
+        except* ForebayError as errors:
             raise errors.exceptions[0] from None
 
     async def _read_request(self, tasks: asyncio.TaskGroup) -> bool:
         """Submit the next request and start a task to answer it. Return False if the client has sent its last."""
-        data = await self._call.context.read()
-        if data is grpc.aio.EOF:
+        if not await self._call.reader.next_message(may_be_idle=True):
             return False
         id = ""
+        message: InferMessage | None
         try:
-            message = InferMessage(data, self._charge)
+            message = await self._read_message()
             id = message.id[:MAX_ERROR_ID_LENGTH]
             if self._call.tracker.stopping:
                 raise ForebayError(STOPPING, code=Code.UNAVAILABLE)
@@ -98,6 +98,8 @@ class InferStream:
                     await inference.read_shared_inputs()
                 request = inference.submit(can_stream=True)
         except ForebayError as error:
+            message = None  # Its bytes are not charged while the error waits to be sent.
+            id = id or read_id(self._call.reader.head)[:MAX_ERROR_ID_LENGTH]
             await self._send_error(error, id, final=True)
             return True
         self._backlog.add(request, inference.model.queue)
@@ -108,6 +110,12 @@ class InferStream:
         task.add_done_callback(lambda _: request.cancel())
         task.add_done_callback(lambda _: unanswered.pop(request))
         return True
+
+    async def _read_message(self) -> InferMessage:
+        """The message is charged to its model before anything else runs, so its own charge can end here."""
+        with Charge(self._account) as charge:
+            max_bytes = self._control.registry.limits.tensor_body
+            return InferMessage(await self._call.reader.read(max_bytes, charge, RAISE_REQUEST_SIZE), charge)
 
     async def _answer(self, inference: Inference, request: InferRequest, send_empty_final: bool) -> None:
         decoupled = inference.model.decoupled

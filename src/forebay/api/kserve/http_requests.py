@@ -1,7 +1,6 @@
 """The reading of HTTP request bodies. Each has a charge that grows before the memory that it stands for does."""
 
 import asyncio
-import zlib
 from math import prod
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -16,7 +15,9 @@ from forebay.api.kserve.json_data import read_data
 from forebay.api.kserve.shared_tensors import REGION_PARAMETER
 from forebay.api.transport.http import bodies
 from forebay.api.transport.http.heads import once_per_head
+from forebay.api.transport.inflater import Inflater
 from forebay.memory.accounts import Charge
+from forebay.memory.limits import RAISE_REQUEST_SIZE
 from forebay.pipelines.signature import MAX_STRINGS, Dims, TensorSpec
 from forebay.pipelines.tensors import DTYPES, Blob, InferTensor, from_strings
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
@@ -26,7 +27,6 @@ JSON_LENGTH_HEADER = "inference-header-content-length"
 Scalar = bool | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | float | str
 OBJECT_BYTES = 256
 """An object or a key takes this much once it is decoded, if its values stay as JSON."""
-MAX_INFLATED_PIECE = 256 << 10
 MAX_SMALL_JSON = 4 << 10
 """JSON up to this size is charged as if it were all metadata, which spares a pass to measure its tensors' data."""
 
@@ -84,42 +84,36 @@ def _read_body_headers(scope: Scope) -> _BodyHeaders:
     return _BodyHeaders(encoding, int(headers.get("content-length", 0)))
 
 
-async def receive_body(request: Request, charge: Charge, max_bytes: int, timeout: float) -> bytearray:
+async def receive_body(
+    request: Request, charge: Charge, max_bytes: int, timeout: float, remedy: str = RAISE_REQUEST_SIZE
+) -> bytearray:
     """Receive and inflate a body. The limit holds both for what is sent and for what that inflates to."""
     encoding, declared = once_per_head(request.scope, _read_body_headers)
     arrived = bodies.take_arrived(request) if encoding == "identity" else None
     if arrived is not None:
-        bodies.check_length(len(arrived), max_bytes)
+        bodies.check_length(len(arrived), max_bytes, remedy)
         charge.grow(len(arrived))
         return bytearray(arrived)
-    bodies.check_length(declared, max_bytes)
+    bodies.check_length(declared, max_bytes, remedy)
     charge.check(declared)
     body = bytearray()
 
     def append(piece: bytes) -> None:
-        bodies.check_length(len(body) + len(piece), max_bytes)
+        bodies.check_length(len(body) + len(piece), max_bytes, remedy)
         if piece:
             charge.grow(len(piece))
             body.extend(piece)
 
     if encoding == "identity":
-        async for piece in bodies.pieces(request, max_bytes, timeout):
+        async for piece in bodies.pieces(request, max_bytes, timeout, remedy):
             append(piece)
         return body
-    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # This reads either format.
-    try:
-        async for piece in bodies.pieces(request, max_bytes, timeout):
-            while plain := inflater.decompress(piece, MAX_INFLATED_PIECE):
-                append(plain)
-                piece = inflater.unconsumed_tail
-                if piece:
-                    await asyncio.sleep(0)
-            if inflater.unused_data:
-                raise zlib.error("there is more after its end")
-        if not inflater.eof:
-            raise zlib.error("it stops short")
-    except zlib.error as error:
-        raise InvalidRequest(f"The request body is not valid {encoding}: {error}. Check the client.") from None
+    inflater = Inflater(encoding)
+    async for piece in bodies.pieces(request, max_bytes, timeout, remedy):
+        for plain in inflater.feed(piece):
+            append(plain)
+            await asyncio.sleep(0)
+    inflater.finish()
     return body
 
 

@@ -123,8 +123,8 @@ class Inference:
         return request
 
     def charge_reply(self, reply: bytes) -> Charge:
-        """Charge a gRPC reply, and the copy of it that gRPC takes."""
-        return self.model.tensor_account.force(2 * len(reply))
+        """Charge a gRPC reply, which is a copy of the outputs."""
+        return self.model.tensor_account.force(len(reply))
 
     def take_outputs(self, response: InferResponse) -> Tensors:
         """Take the tensors out of a response, in the order in which they were asked for. Raise if it is an error."""

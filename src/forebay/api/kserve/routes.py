@@ -18,6 +18,7 @@ from forebay.api.transport.http.responses import EVENT_STREAM, send_json, send_p
 from forebay.api.transport.http.router import AnyRoute, BoundRoute, HttpRoute, bind
 from forebay.api.transport.routes import HttpProtocol, Json, Operation, Probe, Route
 from forebay.memory.accounts import Charge
+from forebay.memory.limits import RAISE_REQUEST_SIZE
 from forebay.pipelines.config import as_dict
 from forebay.pipelines.config.limits import Count, PoolName, QueueLimits
 from forebay.pipelines.repository.manager import Repository
@@ -157,9 +158,13 @@ class ControlHandlers:
     async def _read_charged(self, request: Request, body_type: type[T], charge: Charge) -> T:
         limits = self._control.registry.limits
         max_bytes = limits.tensor_body
+        remedy = RAISE_REQUEST_SIZE
         if not self._repository.options.allow_model_upload:
             max_bytes = min(max_bytes, limits.body)
-        return await read_control(await receive_body(request, charge, max_bytes, self._timeout), body_type, charge)
+            remedy = ""
+        return await read_control(
+            await receive_body(request, charge, max_bytes, self._timeout, remedy), body_type, charge
+        )
 
 
 def _no_route(method: str, path: str, allowed_methods: list[str], routes: list[AnyRoute]) -> ForebayError:

@@ -164,7 +164,7 @@ class GenerationService:
         texts = [part.text for part in inputs]
         span = current_span()
         if span:
-            describe_call(span, dict(call.context.invocation_metadata() or ()), texts, message.prefix_id)
+            describe_call(span, call.metadata, texts, message.prefix_id)
         response = read_response_options(message.params, service.limits.has_encoder)
         if service.loras and message.model_id in service.loras.named and not message.adapter_id:
             message.adapter_id = message.model_id

@@ -6,7 +6,7 @@ import { byId, bytes, html, patch, percent } from "./dom.js";
 const PARTS = {
   margin: ["Margin", "mist", "Kept free for what cannot be measured exactly"],
   runtime: ["Runtime", "slate", "Python, its libraries and the tokenizer"],
-  grpc: ["gRPC", "sand", "The gRPC library and its connections"],
+  grpc: ["gRPC", "sand", "gRPC's connections"],
   weights: ["Weights", "blue", "The model's weights"],
   workspace: ["Workspace", "sky", "The activations of one step"],
   disk: ["Disk cache's buffers", "sand", "KV pages on their way to or from the disk"],

@@ -1,87 +1,105 @@
-"""The gRPC server: its TLS, and its bounds on what arrives before a call reaches our code."""
+"""The gRPC server: its port, the task of each call, and stopping."""
 
-import codecs
-from collections import defaultdict
-from functools import partial
+import asyncio
+import socket
+import ssl
+from collections.abc import Collection
 from typing import Any
 
-import grpc
+from grpc import StatusCode
 
-from forebay.api.transport.grpc.calls import GrpcCall, GrpcMethod, GrpcRoute
+from forebay.api.transport.grpc.calls import GrpcCall, GrpcRoute
+from forebay.api.transport.grpc.connection import LINGER_SECONDS, Connection, ConnectionConfig
 from forebay.api.transport.grpc.guard import GrpcGuard
-from forebay.api.transport.grpc.standard import standard_routes
-from forebay.config.server_options import AccessOptions
+from forebay.api.transport.grpc.headers import MAX_METADATA_BYTES, NOT_GRPC_RESPONSE, encode_status
+from forebay.api.transport.grpc.stream import Stream
+from forebay.api.transport.request_tracker import STOPPING
 from forebay.memory.limits import QUEUED_CALL_BYTES
-from forebay.runtime.errors import StartupError
+from forebay.runtime.errors import StartupError, quoted
 from forebay.serving.registry import ModelRegistry
 
-WINDOW_BYTES = 8 << 10
-"""A client may send this much on a call before we ask for its message."""
-MAX_METADATA_BYTES = 8 << 10
-IDLE_CONNECTION_MS = 300_000
+BACKLOG = 4096
+UNSENT_BYTES = 64 << 10
+"""The system takes no more of our output once this much waits in a socket. Left alone, it would take megabytes."""
 
 
-def read_credentials(options: AccessOptions) -> Any:
-    """Return None without TLS. A byte order mark is removed, since gRPC cannot read past one as OpenSSL does."""
-    files = options.tls_key, options.tls_cert, options.tls_client_ca
-    key, cert, authority = (path and path.read_bytes().removeprefix(codecs.BOM_UTF8) for path in files)
-    return grpc.ssl_server_credentials([(key, cert)], authority, bool(authority)) if cert else None
+class GrpcServer:
+    def __init__(
+        self,
+        registry: ModelRegistry,
+        routes: list[GrpcRoute],
+        guard: GrpcGuard,
+        *,
+        tls: ssl.SSLContext | None,
+        client_timeout: float,
+        max_connections: int,
+    ) -> None:
+        self._registry = registry
+        self._routes = {route.path: route for route in routes}
+        self._guard = guard
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        queued_calls = registry.plan.fixed.get("repository", 0) // QUEUED_CALL_BYTES
+        self._config = ConnectionConfig(
+            start_call=self._start_call,
+            client_timeout=client_timeout,
+            max_connections=max_connections,
+            max_streams=min(registry.limits.streams + queued_calls, 2**30),
+            tls=tls,
+        )
 
+    async def listen(self, listener: socket.socket) -> None:
+        """Connections inherit the socket's options. TCP's keep-alive finds the clients that have vanished."""
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+        try:
+            self._server = await self._loop.create_server(
+                lambda: Connection(self._config), sock=listener, backlog=BACKLOG
+            )
+        except OSError as error:
+            raise StartupError(
+                f"The gRPC port was taken while the model loaded: {error.strerror}. Change --grpc-port."
+            ) from None
 
-async def start_grpc_server(
-    registry: ModelRegistry,
-    services: dict[Any, list[GrpcRoute]],
-    guard: GrpcGuard,
-    *,
-    address: str,
-    credentials: Any,
-    client_timeout: float,
-    max_connections: int,
-) -> grpc.aio.Server:
-    """`services` maps each service's descriptor to its routes."""
-    server = grpc.aio.server(options=_server_options(registry, client_timeout, max_connections))
-    try:
-        port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
-    except RuntimeError:
-        raise StartupError(f"Cannot listen on {address}. Change --grpc-port.") from None
+    async def stop(self, grace_seconds: float) -> None:
+        """Take no more calls. Those that are still open after `grace_seconds` fail as UNAVAILABLE."""
+        self._server.close()
+        connections = self._config.connections
+        for connection in list(connections):
+            connection.go_away(STOPPING)
+        await _wait([connection.closed for connection in connections], grace_seconds)
+        for connection in list(connections):
+            connection.fail_calls(STOPPING)
+        await _wait([connection.closed for connection in connections], LINGER_SECONDS)
+        for connection in list(connections):
+            connection.abort()
+        await _wait(self._tasks, grace_seconds)
 
-    async def serve(method: GrpcMethod, context: Any) -> bytes | None:
-        return await GrpcCall(context, registry, guard.tracker, port, client_timeout).serve(method)
-
-    routes = [route for own_routes in services.values() for route in own_routes]
-    handlers: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-    for route in routes + standard_routes(registry, list(services)):
-        _, service, name = route.path.split("/")
-        handle = guard.wrap(route, partial(serve, route.handler))
-        if route.handler.unary:
-            handlers[service][name] = grpc.stream_unary_rpc_method_handler(handle)
+    def _start_call(self, stream: Stream) -> None:
+        headers = stream.headers
+        path = headers.metadata.get(":path", "")
+        route = self._routes.get(path)
+        if not headers.is_grpc:
+            status = encode_status(StatusCode.INTERNAL, "This port serves only gRPC. Send HTTP requests to --port.")
+            stream.finish(status, NOT_GRPC_RESPONSE)
+        elif headers.size > MAX_METADATA_BYTES:
+            stream.fail(StatusCode.RESOURCE_EXHAUSTED, f"The metadata is over {MAX_METADATA_BYTES} bytes. Send less.")
+        elif not route:
+            stream.fail(StatusCode.UNIMPLEMENTED, f"The server has no method {quoted(path)}.")
         else:
-            handlers[service][name] = grpc.stream_stream_rpc_method_handler(handle)
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*entry) for entry in handlers.items()])
-    await server.start()
-    return server
+            stream.task = self._loop.create_task(self._serve(route, stream))
+
+    async def _serve(self, route: GrpcRoute, stream: Stream) -> None:
+        task = stream.task
+        assert task
+        self._tasks.add(task)
+        try:
+            call = GrpcCall(stream, self._registry, self._guard.tracker, self._config.client_timeout)
+            await self._guard.serve(route, call)
+        finally:
+            self._tasks.remove(task)
 
 
-def _server_options(registry: ModelRegistry, client_timeout: float, max_connections: int) -> list[tuple[str, int]]:
-    limits = registry.limits
-    queued_calls = registry.plan.fixed.get("repository", 0) // QUEUED_CALL_BYTES
-    settings = {
-        "so_reuseport": 0,
-        "max_receive_message_length": limits.any_message,
-        "max_metadata_size": MAX_METADATA_BYTES,
-        "absolute_max_metadata_size": MAX_METADATA_BYTES,
-        "compression_enabled_algorithms_bitset": 1,  # Only identity, since a message could inflate without limit.
-        "http2.bdp_probe": 0,  # The probe would widen every window to megabytes.
-        "http2.lookahead_bytes": WINDOW_BYTES,
-        "tcp_receive_buffer_size": 2 * WINDOW_BYTES,
-        "max_concurrent_streams": min(limits.streams + queued_calls, 2**30),
-        "max_allowed_incoming_connections": max_connections,
-        "server.max_pending_requests": limits.grpc_backlog,
-        "server.max_pending_requests_hard_limit": limits.grpc_backlog,
-        "server_handshake_timeout_ms": int(1000 * client_timeout),
-        "max_connection_idle_ms": IDLE_CONNECTION_MS,
-        "http2.max_ping_strikes": 0,  # By default, a client with keep-alive is cut off during a long silent call.
-        "keepalive_permit_without_calls": 1,
-        "enable_channelz": 0,
-    }
-    return [(f"grpc.{name}", value) for name, value in settings.items()]
+async def _wait(futures: Collection[asyncio.Future[Any]], seconds: float) -> None:
+    if futures:
+        await asyncio.wait(futures, timeout=seconds)

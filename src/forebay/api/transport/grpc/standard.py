@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
-import grpc
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from forebay.api.transport.access import AccessLevel
 from forebay.api.transport.grpc.calls import GrpcCall, GrpcMethod, GrpcRoute, grpc_route
+from forebay.runtime.errors import Code, ForebayError
 from forebay.serving.registry import ModelRegistry
 
 Health = health_pb2.HealthCheckResponse
@@ -41,10 +41,9 @@ class _HealthService:
         self._names = {"", *(service.full_name for service in services)}
 
     async def check(self, call: GrpcCall) -> None:
-        if await self._asks_for_known_service(call):
-            await call.reply(Health(status=self._status()))
-        else:
-            call.context.set_code(grpc.StatusCode.NOT_FOUND)
+        if not await self._asks_for_known_service(call):
+            raise ForebayError("The server has no such service.", code=Code.NOT_FOUND)
+        await call.reply(Health(status=self._status()))
 
     async def watch(self, call: GrpcCall) -> None:
         known = await self._asks_for_known_service(call)
@@ -76,7 +75,7 @@ class _ReflectionService:
         self._methods = {method.full_name for service in services for method in service.methods}
 
     async def reflect(self, call: GrpcCall) -> None:
-        async for response in self._servicer.ServerReflectionInfo(self._requests(call), call.context):
+        async for response in self._servicer.ServerReflectionInfo(self._requests(call), None):
             await call.reply(response)
 
     async def _requests(self, call: GrpcCall) -> AsyncIterator[Any]:

@@ -84,12 +84,12 @@ def take_arrived(request: Request) -> bytes | None:
     return take() if take else None
 
 
-async def pieces(request: Request, max_bytes: int, timeout: float) -> AsyncIterator[bytes]:
+async def pieces(request: Request, max_bytes: int, timeout: float, remedy: str = "") -> AsyncIterator[bytes]:
     """Yield a body as it arrives. Only the time spent waiting for the client counts against its timeout."""
-    check_length(int(request.headers.get("content-length", 0)), max_bytes)
+    check_length(int(request.headers.get("content-length", 0)), max_bytes, remedy)
     arrived = take_arrived(request)
     if arrived is not None:
-        check_length(len(arrived), max_bytes)
+        check_length(len(arrived), max_bytes, remedy)
         yield arrived
         return
     size = 0
@@ -109,17 +109,17 @@ async def pieces(request: Request, max_bytes: int, timeout: float) -> AsyncItera
         seconds_left = timer.seconds_left + len(message["body"]) / MIN_BYTES_PER_SECOND
         more = message["more_body"]
         size += len(message["body"])
-        check_length(size, max_bytes)
+        check_length(size, max_bytes, remedy)
         yield message["body"]
 
 
-def check_length(length: int, max_bytes: int) -> None:
+def check_length(length: int, max_bytes: int, remedy: str = "") -> None:
     if length > max_bytes:
-        raise _too_large(f"is over the limit of {format_size(max_bytes)}")
+        raise _too_large(f"is over the limit of {format_size(max_bytes)}", remedy)
 
 
-def _too_large(problem: str) -> ForebayError:
-    return ForebayError(f"The request body {problem}. Send less at once.", code=Code.BODY_TOO_LARGE)
+def _too_large(problem: str, remedy: str = "") -> ForebayError:
+    return ForebayError(f"The request body {problem}. Send less at once{remedy}.", code=Code.BODY_TOO_LARGE)
 
 
 def text_size(source: bytes | bytearray) -> int:

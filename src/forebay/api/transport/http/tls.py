@@ -18,13 +18,13 @@ MAX_HANDSHAKE_BYTES = 32 << 10
 NOT_TLS = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nThis port uses TLS. Use https:// in the URL.\n"
 
 
-def read_tls_context(options: AccessOptions) -> ssl.SSLContext | None:
-    """Return None without TLS. This checks the files for gRPC too, which would say only that it could not listen."""
+def read_tls_context(options: AccessOptions, protocol: str = "http/1.1") -> ssl.SSLContext | None:
+    """Return None without TLS. `protocol` is the name that ALPN gives to what the port speaks."""
     if not (options.tls_cert and options.tls_key):
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.options |= ssl.OP_NO_RENEGOTIATION
-    context.set_alpn_protocols(["http/1.1"])
+    context.set_alpn_protocols([protocol])
     files = f"the certificate {options.tls_cert} with the key {options.tls_key}"
     try:
         context.load_cert_chain(options.tls_cert, options.tls_key, password="")
