@@ -9,7 +9,7 @@ import inspect
 from pathlib import Path
 
 import forebay
-from forebay.cli import app, launcher
+from forebay.cli import app, launcher, triton_flags
 from forebay.config.options import flag
 
 COMMANDS = "serve", "chat", "batch", "plan", "bench"
@@ -47,8 +47,9 @@ def flags(command):
 def surface():
     parts = {name: members(getattr(forebay, name)) for name in forebay.__all__ if name != "__version__"}
     parts |= {f"forebay {command}": sorted(flags(command)) for command in COMMANDS}
-    settings = (launcher.SETTINGS | launcher.OWN_SETTINGS).items()
-    parts["text-generation-launcher"] = sorted(f"{flag(name)} = {default!r}" for name, (_, default, _) in settings)
+    for command, module in (("text-generation-launcher", launcher), ("tritonserver", triton_flags)):
+        settings = (module.SETTINGS | module.OWN_SETTINGS).items()
+        parts[command] = sorted(f"{flag(name)} = {default!r}" for name, (_, default, _) in settings)
     return [line for name, lines in parts.items() for line in (name, *(f"    {each}" for each in lines))]
 
 

@@ -3,32 +3,16 @@
 import argparse
 import logging
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from forebay.cli import process
+from forebay.cli import process, settings
+from forebay.cli.settings import SERVER_SETTINGS, Setting, add_settings, spellings, switch, variable
 from forebay.config.catalog import list_models
-from forebay.config.options import Options, flag
-from forebay.config.server_options import AccessOptions, GrpcOptions, OtlpOptions, ProcessOptions, RepositoryOptions
+from forebay.config.options import Options
+from forebay.config.server_options import GrpcOptions, OtlpOptions, RepositoryOptions
 from forebay.runtime.errors import StartupError, respell_options
 
 log = logging.getLogger(__name__)
-
-
-class Setting(NamedTuple):
-    parse: Callable[[str], Any]
-    default: Any
-    help: str
-
-
-def switch(text: str) -> bool:
-    """Parse a boolean setting. argparse shows this function's name when it refuses a value."""
-    if text.lower() not in ("true", "false", "1", "0"):
-        raise ValueError(text)
-    return text.lower() in ("true", "1")
-
-
 # Each of TGIS's settings is a flag, and a variable in capitals.
 SETTINGS = {
     "model_name": Setting(str, None, "a Hugging Face hub id, or a folder"),
@@ -58,27 +42,11 @@ SETTINGS = {
     "prompt_cache_size_mb": Setting(int, Options.prompt_cache_size_mb, "MiB of soft prompts kept in memory"),
     "max_prompt_prefix_length": Setting(int, None, "by default half the sequence length"),
 }
-# These settings are our own, so their variables start with FOREBAY_.
-OWN_SETTINGS = {
-    "host": Setting(str, None, "address to listen on; by default 127.0.0.1"),
-    "memory": Setting(str, None, "the most that all processes may take, such as 8GiB or 50%%"),
-    "threads": Setting(int, None, "kernel threads"),
-    "device": Setting(str, Options.device, "cpu, cuda or cuda:N; by default a GPU if there is one"),
+OWN_SETTINGS = SERVER_SETTINGS | {
     "gpu_memory": Setting(str, None, "the most GPU memory to take, such as 20GiB or 50%%"),
     "batch_invariant": Setting(switch, False, "whether a GPU gives the same bits under any load"),
     "scheduler_policy": Setting(str, Options.scheduler_policy, "max-utilization or guaranteed-no-evict"),
-    "client_timeout": Setting(float, Options.client_timeout, "seconds that a client may go without reading"),
-    "api_key": Setting(
-        str, None, "the bearer token that every call but a probe must bring, or several, one on each line"
-    ),
-    "share_prefix_cache": Setting(
-        switch, False, "whether clients share cached prefixes, and can so probe others' prompts"
-    ),
-    "allow_host": Setting(str, "", "names to answer to on loopback, with spaces between"),
-    "log_requests": Setting(switch, False, "whether each request gets a line in the log"),
-    "log_exception_messages": Setting(switch, False, "whether tracebacks keep messages, which may quote prompts"),
     "otlp_include_prompts": Setting(switch, False, "whether spans hold the start of each prompt, as TGIS's do"),
-    "exit_timeout_secs": Setting(float, ProcessOptions.exit_timeout_secs, "seconds that requests get after SIGTERM"),
 }
 # These settings of TGIS are accepted and ignored, each for the reason that it is listed under.
 IGNORED_SETTINGS = {
@@ -111,23 +79,13 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         description="Serve a model as TGIS does. Each of its flags is also a variable: --model-name is MODEL_NAME.",
         allow_abbrev=False,
     )
-    for prefix, settings in (("", SETTINGS), ("FOREBAY_", OWN_SETTINGS)):
-        for name, setting in settings.items():
-            default = _variable(prefix + name) or setting.default
-            value_optional: dict[str, Any] = {"nargs": "?", "const": True} if setting.parse is switch else {}
-            parser.add_argument(*_flags(name), type=setting.parse, default=default, help=setting.help, **value_optional)
+    add_settings(parser, SETTINGS, "", SHORT_FLAGS)
+    add_settings(parser, OWN_SETTINGS, "FOREBAY_")
     for names in IGNORED_SETTINGS.values():
         for name in names:
-            parser.add_argument(*_flags(name), nargs="?", const=True, default=_variable(name), help=argparse.SUPPRESS)
+            flags = spellings(name, SHORT_FLAGS)
+            parser.add_argument(*flags, nargs="?", const=True, default=variable(name), help=argparse.SUPPRESS)
     return parser.parse_args(arguments)
-
-
-def _flags(name: str) -> list[str]:
-    return [flag(name), SHORT_FLAGS[name]] if name in SHORT_FLAGS else [flag(name)]
-
-
-def _variable(name: str) -> str | None:
-    return os.environ.get(name.upper(), "").strip() or None
 
 
 def _check(given: argparse.Namespace) -> None:
@@ -212,7 +170,7 @@ def otlp_options(given: argparse.Namespace) -> OtlpOptions:
     return OtlpOptions(
         otlp_traces_endpoint=given.otlp_endpoint,
         otlp_service_name=given.otlp_service_name
-        or _variable("otel_service_name")
+        or variable("otel_service_name")
         or "text-generation-inference.router",
         otlp_include_prompts=given.otlp_include_prompts,
     )
@@ -226,28 +184,15 @@ def launch() -> None:
 
 
 def _serve(given: argparse.Namespace) -> None:
-    process_options = ProcessOptions(
-        log_format="json" if given.json_output else "text",
-        log_requests=given.log_requests,
-        log_exception_messages=given.log_exception_messages,
-        exit_timeout_secs=given.exit_timeout_secs,
-    )
+    process_options = settings.process_options(given, log_format="json" if given.json_output else "text")
     process_options.apply()
     options, grpc = translate(given)
-    access = AccessOptions(
-        api_key=() if given.api_key is None else (given.api_key,),
-        share_prefix_cache=given.share_prefix_cache,
-        allow_host=tuple(given.allow_host.split()),
-        tls_cert=given.tls_cert_path,
-        tls_key=given.tls_key_path,
-        tls_client_ca=given.tls_client_ca_cert_path,
+    access = settings.access_options(
+        given, tls_cert=given.tls_cert_path, tls_key=given.tls_key_path, tls_client_ca=given.tls_client_ca_cert_path
     )
-    host = given.host
-    if host is None:
-        log.warning("Unlike TGIS, this listens on loopback only. In a container, set FOREBAY_HOST=0.0.0.0.")
-        host = "127.0.0.1"
+    host = settings.default_host(given, "TGIS")
     # TGIS's images name their model folder this way. The hub's client reads its variable when first imported.
-    hub_cache = _variable("transformers_cache")
+    hub_cache = variable("transformers_cache")
     if hub_cache:
         os.environ.setdefault("HF_HUB_CACHE", hub_cache)
     from forebay.api.app import ServerConfig

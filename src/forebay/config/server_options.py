@@ -86,6 +86,8 @@ def _read_host(text: str) -> str:
 class ProcessOptions(OptionGroup):
     log_format: Literal["text", "json"] = "text"
     """With json, each line of the log is an object."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least that is logged. With debug, that includes Python models' verbose messages."""
     log_requests: bool = False
     """Log a line for each request, with its id, route, status and time."""
     log_exception_messages: bool = False
@@ -95,7 +97,7 @@ class ProcessOptions(OptionGroup):
 
     def apply(self) -> None:
         """Set up logging. Call this before the server's imports, when libraries read variables and take stderr."""
-        logs.choose(self.log_format, self.log_exception_messages)
+        logs.choose(self.log_format, self.log_exception_messages, self.log_level)
         for name in ("FOREBAY_API_KEY", "FOREBAY_ADMIN_KEY"):  # A model's code must not see the keys.
             os.environ.pop(name, None)
 
@@ -182,8 +184,16 @@ class RepositoryOptions(OptionGroup):
     """In poll mode, the seconds between two looks."""
     disable_auto_complete_config: bool = False
     """Take each config.pbtxt as it is, without asking the model for what it leaves out."""
+    model_config_name: str | None = None
+    """Read a model's configs/NAME.pbtxt, if it has one, in place of its config.pbtxt."""
+    default_max_batch_size: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 4
+    """The max_batch_size of an ONNX model that can batch, if its config lists no tensors."""
     keep_going: bool = False
     """Start even if some models fail to load."""
+    lenient_readiness: bool = False
+    """Report the server as ready even while some of its models are not."""
+    server_name: str = "forebay"
+    """The name in the server's metadata. Some clients insist on triton."""
     allow_model_upload: bool = False
     """In explicit mode, let a load call bring the model's files. Whoever may load can then run code here."""
     allow_client_shm: bool = False
@@ -206,6 +216,8 @@ class RepositoryOptions(OptionGroup):
         for name, mode in needed_modes.items():
             if name in given and self.model_control_mode != mode:
                 raise StartupError(f"{flag(name)} needs --model-control-mode {mode}. Add that, or leave it out.")
+        if self.model_config_name is not None and not re.fullmatch(r"[^\s/\0]+", self.model_config_name):
+            raise StartupError(f"--model-config-name is {self.model_config_name!r}. Give a name, such as h100.")
         for root in self.model_repository:
             if not root.is_dir():
                 raise StartupError(f"--model-repository is {root}, which is not a folder on this machine.")

@@ -16,6 +16,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 FORMAT_VARIABLE = "FOREBAY_LOG_FORMAT"
+LEVEL_VARIABLE = "FOREBAY_LOG_LEVEL"
 MESSAGES_VARIABLE = "FOREBAY_LOG_EXCEPTION_MESSAGES"
 QUIET_VARIABLES = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "GRPC_VERBOSITY": "NONE"}
 """These silence progress bars and gRPC's core, which cannot write JSON."""
@@ -131,9 +132,9 @@ def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:
         log.error("A thread failed.", exc_info=failure.exc_value)
 
 
-def choose(format: str, exception_messages: bool) -> None:
+def choose(format: str, exception_messages: bool, level: str = "info") -> None:
     """Choose how this process logs, and every process that it starts."""
-    os.environ.update({FORMAT_VARIABLE: format, MESSAGES_VARIABLE: str(exception_messages)})
+    os.environ.update({FORMAT_VARIABLE: format, MESSAGES_VARIABLE: str(exception_messages), LEVEL_VARIABLE: level})
     follow_parent()
 
 
@@ -142,6 +143,7 @@ def follow_parent() -> None:
     if sys.__stdout__:
         sys.stdout = _lossy_stream(1)
     set_up(os.environ.get(FORMAT_VARIABLE) == "json")
+    log.setLevel(os.environ.get(LEVEL_VARIABLE, "info").upper())
 
 
 def expect_requests() -> None:

@@ -43,7 +43,7 @@ class Control:
 
     def server_metadata(self) -> Json:
         extensions = EXTENSIONS.split() + (["system_shared_memory"] if self.repository.regions.enabled else [])
-        return {"name": "forebay", "version": VERSION, "extensions": extensions}
+        return {"name": self.repository.options.server_name, "version": VERSION, "extensions": extensions}
 
     def model_metadata(self, name: str, version: str) -> Json:
         def described(specs: dict[str, TensorSpec]) -> list[Json]:

@@ -138,7 +138,9 @@ class Repository:
         return {name: entry.reason for name, entry in entries if entry.reason and not entry.versions}
 
     async def ready(self) -> bool:
-        """Whether every model that should be served can be."""
+        """Whether every model that should be served can be. With --lenient-readiness, that does not matter."""
+        if self.options.lenient_readiness:
+            return True
         if self.options.model_control_mode != "explicit" and self.unavailable():
             return False
         return all(await asyncio.gather(*(model.ready() for model in self)))
