@@ -12,7 +12,7 @@ import forebay
 from forebay.cli import app, launcher, triton_flags
 from forebay.config.options import flag
 
-COMMANDS = "serve", "chat", "batch", "plan", "bench"
+COMMANDS = "serve", "chat", "batch", "plan", "check", "bench"
 
 
 def parameters(function):

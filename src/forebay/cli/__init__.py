@@ -15,6 +15,7 @@ from forebay.config.catalog import list_models
 from forebay.config.options import ModelOptions, Options
 from forebay.config.server_options import (
     AccessOptions,
+    CheckOptions,
     ClusterOptions,
     GrpcOptions,
     OtlpOptions,
@@ -176,6 +177,20 @@ def plan(
     options = options or Options()
     models = list_models(model, None, file.models if file else {}, options)
     run(models, options, grpc is not None and grpc.grpc_port is not None, otlp.span_bytes if otlp else 0)
+
+
+@app.command
+def check(folders: Annotated[list[Path], UNSPLIT], /, *, options: Annotated[CheckOptions | None, FLAT] = None) -> None:
+    """Report everything that would stop a repository's models from loading, with remedies. Nothing is served.
+
+    Parameters
+    ----------
+    folders
+        One or more Triton model repositories, or single models' folders.
+    """
+    from forebay.cli.check import run
+
+    run(folders, options or CheckOptions())
 
 
 @app.command

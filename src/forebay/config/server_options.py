@@ -229,6 +229,20 @@ class RepositoryOptions(OptionGroup):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CheckOptions(OptionGroup):
+    configs_only: bool = False
+    """Read only the configs, and run no model's code. Files and version folders may then be missing."""
+    device: str = "auto"
+    """As for `serve`: auto, cpu, cuda or cuda:N."""
+    memory: Size | None = None
+    """As for `serve`: the budget that all the models must fit in."""
+    model_config_name: str | None = None
+    """As for `serve`: read a model's configs/NAME.pbtxt, if it has one."""
+    disable_auto_complete_config: bool = False
+    """As for `serve`: take each config as it is."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClusterOptions(OptionGroup):
     replicas: str | None = None
     """Run so many replicas on Ray Serve, each with its own --memory. With a range, such as 1-4, Ray scales them."""

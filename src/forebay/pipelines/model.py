@@ -36,6 +36,7 @@ class RepositoryContext:
     cores: int
     device: str
     """The value of --device."""
+    default_max_batch_size: int
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Signature:
             for entry in config.input
         }
         self.outputs = {
-            entry.name: self._spec(entry, labels=_read_labels(folder, entry.label_filename)) for entry in config.output
+            entry.name: self._spec(entry, labels=read_labels(folder, entry.label_filename)) for entry in config.output
         }
 
     def check_request(self, inputs: Tensors, requested_outputs: Collection[str]) -> int:
@@ -137,6 +137,6 @@ def _reshape(tensor: InferTensor, source: Dims, target: Dims) -> InferTensor:
     return tensor.reshaped(shape)
 
 
-def _read_labels(folder: Path, name: str) -> list[str]:
+def read_labels(folder: Path, name: str) -> list[str]:
     text = read_model_file(path_inside(folder, name, "label_filename"), "Check label_filename.") if name else ""
     return [line.rstrip() for line in text.split("\n")] if text else []

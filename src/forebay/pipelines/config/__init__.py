@@ -11,9 +11,10 @@ language_model.py  has the tensors that every language model has
 from forebay.pipelines.config.checks import find_problems, prepare
 from forebay.pipelines.config.files import Config, as_dict, from_json, path_inside, read_config, read_model_file
 from forebay.pipelines.config.instances import instance_count
-from forebay.pipelines.config.runtimes import runtime_of
+from forebay.pipelines.config.runtimes import MODEL_FILES, runtime_of
 
 __all__ = [
+    "MODEL_FILES",
     "Config",
     "as_dict",
     "find_problems",

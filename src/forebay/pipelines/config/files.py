@@ -13,9 +13,11 @@ Config = Any
 """Triton's ModelConfig message, which has no type annotations."""
 
 
-def read_config(folder: Path) -> Config:
-    """Read a model's config. It is empty if the folder has no config.pbtxt."""
-    path = folder / "config.pbtxt"
+def read_config(folder: Path, config_name: str | None = None) -> Config:
+    """Read a model's configs/NAME.pbtxt if it has that, or else its config.pbtxt. With neither, the config is empty."""
+    path = folder / "configs" / f"{config_name}.pbtxt"
+    if not (config_name and path.exists()):
+        path = folder / "config.pbtxt"
     if not path.exists():
         for file in folder.iterdir():  # Notepad adds a suffix that Explorer hides, and Windows ignores case.
             if file.name.lower() in (path.name, f"{path.name}.txt"):
@@ -24,7 +26,7 @@ def read_config(folder: Path) -> Config:
     try:
         return text_format.Parse(read_model_file(path, "Make it a readable file."), ModelConfig())
     except text_format.ParseError as error:
-        raise InvalidRequest(f"Cannot read config.pbtxt: {error}. Correct that line.") from None
+        raise InvalidRequest(f"Cannot read {path.name}: {error}. Correct that line.") from None
 
 
 def read_model_file(path: Path, remedy: str) -> str:

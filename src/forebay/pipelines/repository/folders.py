@@ -3,15 +3,17 @@
 import errno
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from forebay.config.server_options import RepositoryOptions
 from forebay.pipelines import config as configs
 from forebay.pipelines.config import Config
+from forebay.pipelines.problems import refuse
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 
 
@@ -26,6 +28,8 @@ class ModelFolder:
     """Whether the config came with the load call, so that config.pbtxt has no say."""
     upload: TemporaryDirectory[str] | None
     """An uploaded folder is deleted when the last reference to this goes."""
+    version_problems: list[str]
+    config_problems: list[str]
 
     @property
     def members(self) -> list[str]:
@@ -35,8 +39,9 @@ class ModelFolder:
 
 
 class RepositoryFolders:
-    def __init__(self, roots: Sequence[Path], device: str) -> None:
-        self._roots = roots
+    def __init__(self, options: RepositoryOptions, device: str) -> None:
+        self._options = options
+        self._roots = [root.absolute() for root in options.model_repository]
         self._device = device
 
     def scan(self) -> dict[str, list[Path]]:
@@ -54,18 +59,34 @@ class RepositoryFolders:
 
     def read(self, name: str, config_json: str | None = None, files: Mapping[str, bytes] | None = None) -> ModelFolder:
         """Read a model. A config that was sent replaces the model's own, and uploaded `files` replace its folder."""
+        folder = self.inspect(name, config_json, files)
+        refuse([*folder.version_problems, *folder.config_problems])
+        return folder
+
+    def inspect(
+        self, name: str, config_json: str | None = None, files: Mapping[str, bytes] | None = None
+    ) -> ModelFolder:
+        """Read a model whatever its problems. This raises only if there is no config to go on."""
         upload = _store_upload(name, files) if files else None
         path = Path(upload.name, name) if upload else self._locate(name)
-        config = configs.read_config(path) if config_json is None else configs.from_json(config_json)
-        by_version = {version: deepcopy(config) for version in _served_versions(path, config)}
+        if config_json is None:
+            config = configs.read_config(path, self._options.model_config_name)
+        else:
+            config = configs.from_json(config_json)
+        versions, version_problems = _served_versions(path, config)
+        by_version = {version: deepcopy(config) for version in versions}
+        completed = self._options.disable_auto_complete_config
+        config_problems = []
         for version, copy in by_version.items():
-            configs.prepare(copy, name, path / str(version), self._device)
+            config_problems += configs.find_problems(copy, name, path / str(version), self._device, completed)
         return ModelFolder(
             path=path,
             configs=by_version,
             fingerprint=(config_json, _fingerprint(path)),
             config_was_sent=config_json is not None,
             upload=upload,
+            version_problems=version_problems,
+            config_problems=config_problems,
         )
 
     def _locate(self, name: str) -> Path:
@@ -90,24 +111,37 @@ def _fingerprint(folder: Path) -> object:
     return entries
 
 
-def _served_versions(folder: Path, config: Config) -> list[int]:
-    """Return the versions that the config's version_policy chooses."""
-    versions = sorted(
+def is_model_folder(path: Path) -> bool:
+    """Whether a folder has a config or, without one, a version with a model's file in it."""
+    if not path.is_dir():
+        return False
+    files = (path / str(version) / name for version in _versions_in(path) for name in configs.MODEL_FILES.values())
+    return (path / "config.pbtxt").exists() or any(file.exists() for file in files)
+
+
+def _versions_in(folder: Path) -> list[int]:
+    return sorted(
         int(path.name) for path in folder.iterdir() if re.fullmatch(r"0|[1-9][0-9]{0,17}", path.name) and path.is_dir()
     )
-    if not versions and configs.runtime_of(config) == "ensemble":  # Git does not keep an empty folder.
-        versions = [1]
+
+
+def _served_versions(folder: Path, config: Config) -> tuple[list[int], list[str]]:
+    """Return the versions that the config's version_policy chooses, at least one, and the problems with them."""
+    found = _versions_in(folder)
+    if not found and configs.runtime_of(config) == "ensemble":  # Git does not keep an empty folder.
+        found = [1]
     policy = config.version_policy
     if policy.HasField("specific"):
-        missing = set(policy.specific.versions) - set(versions)
-        if missing:
-            raise InvalidRequest(f"version_policy names version {min(missing)}, which has no folder.")
         versions = sorted(set(policy.specific.versions))
-    elif not policy.HasField("all"):
-        versions = versions[-(policy.latest.num_versions or 1) :]
+    else:
+        versions = found if policy.HasField("all") else found[-(policy.latest.num_versions or 1) :]
     if not versions:
-        raise InvalidRequest("It has no version. Put the model's file in a folder named 1.")
-    return versions
+        return [1], ["It has no version. Put the model's file in a folder named 1."]
+    return versions, [
+        f"version_policy names version {version}, which has no folder. Add that, or change the policy."
+        for version in versions
+        if version not in found
+    ]
 
 
 def _store_upload(name: str, files: Mapping[str, bytes]) -> TemporaryDirectory[str]:

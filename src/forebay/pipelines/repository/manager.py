@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay.config.server_options import RepositoryOptions
+from forebay.models.files import read_json
 from forebay.pipelines import config as configs
 from forebay.pipelines.config.limits import read_limits, read_resource_counts
 from forebay.pipelines.ensemble.graph import Graph
 from forebay.pipelines.ensemble.model import Ensemble
-from forebay.pipelines.language_model import LanguageModel
+from forebay.pipelines.language_model import LanguageModel, ModelJson
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, VersionState
 from forebay.pipelines.regions import RegionRegistry
 from forebay.pipelines.repository.folders import ModelFolder, RepositoryFolders
@@ -55,8 +56,10 @@ class Repository:
         self.regions = RegionRegistry(options.allow_client_shm)
         self._responses = ResponseStore(self.memory, options.response_cache_bytes)
         self._registry = registry
-        self._context = RepositoryContext(self.memory, self.resources, self._responses, self.find, cores, device)
-        self._folders = RepositoryFolders([root.absolute() for root in options.model_repository], device)
+        self._context = RepositoryContext(
+            self.memory, self.resources, self._responses, self.find, cores, device, options.default_max_batch_size
+        )
+        self._folders = RepositoryFolders(options, device)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._tasks: set[asyncio.Task[None]] = set()
         self._retiring: set[RepositoryModel] = set()
@@ -111,6 +114,18 @@ class Repository:
         if files and config is None:
             raise InvalidRequest("A load with files needs the parameter config too.")
         await asyncio.shield(self._spawn(self._load(name, config, files)))
+
+    async def load_folder(self, name: str, folder: ModelFolder) -> None:
+        """Load a model that has been read, without its members. An error has only its cause, and is not logged."""
+        await self._replace(name, folder, as_member=False)
+
+    async def try_file(self, folder: ModelFolder, version: int) -> None:
+        """Raise if a version's file cannot be opened. Its config may have problems, since nothing is served."""
+        source = self._source(ModelEntry(), folder, version)
+        if source.config.backend == "vllm":
+            read_json(source.model_file, ModelJson)
+        elif source.config.backend in configs.MODEL_FILES:
+            await Launcher(source, self._context, 1).try_file(not self.options.disable_auto_complete_config)
 
     async def unload(self, name: str, with_members: bool = False) -> None:
         """Unload a model. `with_members` also unloads the models that were loaded only for it."""

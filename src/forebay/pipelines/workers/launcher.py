@@ -10,6 +10,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from forebay.memory.limits import MIB
 from forebay.pipelines import config as configs
@@ -17,6 +18,7 @@ from forebay.pipelines import tensors
 from forebay.pipelines.model import ModelSource, RepositoryContext
 from forebay.pipelines.request import InferRequest
 from forebay.pipelines.scheduling.resources import ResourceLease
+from forebay.pipelines.signature import Signature
 from forebay.pipelines.workers import wire
 from forebay.pipelines.workers.environment import Environment, locate
 from forebay.pipelines.workers.instance import Instance, Responses
@@ -45,10 +47,7 @@ class Launcher:
         source = self._source
         device = self._context.device
         self._check_memory()
-        if location := locate(source.config, source.folder):
-            await self._environment.use(location)
-        if device == "cpu":  # A model that looks for a GPU by itself must not find one.
-            self._environment.variables["CUDA_VISIBLE_DEVICES"] = ""
+        await self._prepare_environment()
         first_group = source.config.instance_group[0]
         async with self._open_instance(first_group, _gpus(first_group)[0], complete_config) as (first, config_json):
             config = configs.from_json(config_json)
@@ -65,6 +64,21 @@ class Launcher:
                 await model.close()
                 raise
         return model
+
+    async def try_file(self, complete_config: bool) -> None:
+        """Have a worker on the CPU open the model's file, and compare an ONNX model's tensors with the config's."""
+        await self._prepare_environment()
+        group = ModelInstanceGroup(kind=ModelInstanceGroup.KIND_CPU)
+        async with self._open_instance(group, 0, complete_config) as (instance, config_json):
+            if self._source.config.backend == "onnxruntime":
+                await instance.initialize({"model_config": config_json}, Signature(ModelConfig(), self._source.folder))
+        await instance.kill()
+
+    async def _prepare_environment(self) -> None:
+        if location := locate(self._source.config, self._source.folder):
+            await self._environment.use(location)
+        if self._context.device == "cpu":  # A model that looks for a GPU by itself must not find one.
+            self._environment.variables["CUDA_VISIBLE_DEVICES"] = ""
 
     def _check_memory(self) -> None:
         """Refuse a model that is sure not to fit, before any worker starts."""
@@ -86,6 +100,7 @@ class Launcher:
             file=str(self._source.model_file),
             config=json.dumps(configs.as_dict(config)),
             complete_config=complete_config,
+            default_max_batch_size=self._context.default_max_batch_size,
             threads=self._threads,
             device=None if model_chooses else device,
         )

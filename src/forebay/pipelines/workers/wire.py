@@ -32,6 +32,7 @@ class Open(WorkerMessage):
     file: str
     config: str
     complete_config: bool
+    default_max_batch_size: int
     threads: int
     device: str | None
     """This is cpu or cuda:N, or None if the model chooses for itself."""

@@ -45,7 +45,9 @@ def open_runtime(message: wire.Open, connection: ServerConnection) -> ModelRunti
         return TorchModel(Path(message.file), message.config, message.threads, message.device)
     from forebay.pipelines.workers.child.onnx_model import OnnxModel
 
-    return OnnxModel(Path(message.file), message.config, message.threads, message.device)
+    return OnnxModel(
+        Path(message.file), message.config, message.threads, message.device, message.default_max_batch_size
+    )
 
 
 def execute(runtime: ModelRuntime, connection: ServerConnection, batch: list[wire.Work]) -> None:
@@ -105,7 +107,8 @@ def main() -> None:
         while handle_command(runtime, connection):
             pass
     except Exception as error:
-        connection.send(wire.LoadFailed(describe(error).message))
+        remedy = "" if isinstance(error, WorkerError) else " (Correct the model. The log has the traceback.)"
+        connection.send(wire.LoadFailed(describe(error).message + remedy))
     finally:
         os._exit(0)  # The model's threads would keep the process alive.
 

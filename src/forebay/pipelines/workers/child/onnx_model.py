@@ -12,14 +12,14 @@ from forebay.pipelines.workers.child.array_model import ArrayModel, Arrays, sequ
 from forebay.pipelines.workers.child.connection import WorkerError
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
-DEFAULT_MAX_BATCH_SIZE = 4
 _TYPES = {"float": "FP32", "double": "FP64", "float16": "FP16", "bfloat16": "BF16"}
 _OPTIMIZATION_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 
 
 class OnnxModel(ArrayModel):
-    def __init__(self, file: Path, config: str, threads: int, device: str | None) -> None:
+    def __init__(self, file: Path, config: str, threads: int, device: str | None, default_max_batch_size: int) -> None:
         """As in Triton, a model with no `device` runs on the CPU."""
+        self._default_max_batch_size = default_max_batch_size
         settings = json.loads(config)
         tuning = read_tuning(OnnxTuning, settings)
         gpu = (device or "").partition(":")[2]
@@ -49,7 +49,7 @@ class OnnxModel(ArrayModel):
         settings = json.loads(config)
         says_nothing = not (settings["max_batch_size"] or settings["input"] or settings["output"])
         if says_nothing and all(_dims(node)[:1] == [-1] for nodes in self._nodes.values() for node in nodes):
-            settings["max_batch_size"] = DEFAULT_MAX_BATCH_SIZE
+            settings["max_batch_size"] = self._default_max_batch_size
         if settings["max_batch_size"] > 1 and "sequence_batching" not in settings:
             settings.setdefault("dynamic_batching", {})
         for side, nodes in self._nodes.items():

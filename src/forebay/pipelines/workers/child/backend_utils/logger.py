@@ -6,6 +6,8 @@ from forebay.pipelines.workers.child.backend_utils.text import read_text
 from forebay.pipelines.workers.child.backend_utils.worker import context
 from forebay.runtime import logs
 
+_LEVELS = {"warning": logging.WARNING, "error": logging.ERROR, "verbose": logging.DEBUG}
+
 
 class Logger:
     INFO = "info"
@@ -18,9 +20,8 @@ class Logger:
         message = read_text(message)
         if not isinstance(level, str):
             raise TypeError(f"A level must be Logger.INFO, WARNING, ERROR or VERBOSE, not {level!r}.")
-        if level != Logger.VERBOSE:
-            number = logging.getLevelNamesMapping().get(level.upper(), logging.INFO)
-            logs.log.getChild("model").log(number, "%s (%s): %s", context.folder.parent.name, level, message)
+        number = _LEVELS.get(level, logging.INFO)
+        logs.log.getChild("model").log(number, "%s (%s): %s", context.folder.parent.name, level, message)
 
     @staticmethod
     def log_info(message: str) -> None:
