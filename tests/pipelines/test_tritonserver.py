@@ -44,7 +44,7 @@ def test_it_answers_as_triton_does(triton):
 
 def test_what_it_logs(triton):
     triton.http.get_server_metadata()
-    until(lambda: "GET /v2 " in triton.server.log)
+    until(lambda: "GET '/v2' 200" in triton.server.log)
     for line in ("FOREBAY_HOST=0.0.0.0", "--allow-gpu-metrics is ignored", "version=2 is ignored", "a verbose line"):
         assert line in triton.server.log
 
