@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from forebay.models.files import read_json
 from forebay.pipelines.config import from_json, prepare
-from forebay.pipelines.language_model import ModelJson
-from forebay.runtime.errors import ForebayError, StartupError
+from forebay.pipelines.model_json import ModelJson, read_model_json
+from forebay.runtime.errors import InvalidRequest
+from forebay.runtime.errors import ForebayError
 from tests.support.repository import PRELUDE, failure, ints, parameters
 
 FLAGS = ["--model-control-mode", "explicit", "--load-model", "echo", "--allow-model-upload"]
@@ -43,10 +43,10 @@ def test_a_model_from_windows_is_the_same_model(triton, encoding, ending):
 def test_model_json_from_windows_has_the_same_settings(tmp_path, encoding, ending):
     (path := tmp_path / "model.json").write_text(text := '{\n"model": "modèle"\n}', "utf-8")
     save_again(path, encoding, ending)
-    assert read_json(path, ModelJson) == ModelJson("modèle")
+    assert read_model_json(path) == ModelJson("modèle")
     path.write_text(text, "cp1252")
-    with pytest.raises(StartupError, match=r"model\.json, line 2, is not UTF-8. Save"):
-        read_json(path, ModelJson)
+    with pytest.raises(InvalidRequest, match=r"model\.json, line 2, is not UTF-8. Save"):
+        read_model_json(path)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,15 @@ def test_the_cores_are_divided_unless_a_config_says_otherwise(triton):
     assert {worker.num_threads() for worker in before} == {greedy.num_threads() - 4}
 
 
+def test_tuning_leaves_the_answer_as_it_was(triton):
+    shrinks = {"memory.enable_memory_arena_shrinkage": "cpu:0;gpu:0"}
+    tuning = parameters(execution_mode=1, enable_mem_pattern=0, cudnn_conv_algo_search=1, owner="us", **shrinks)
+    linear(triton.folder, "tuned", tuning + "optimization { cuda { graphs: true } priority: PRIORITY_MAX }")
+    triton.http.load_model("tuned")
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    assert np.array_equal(triton.infer("tuned", x), triton.infer("bare", x))
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [

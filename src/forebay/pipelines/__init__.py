@@ -7,7 +7,9 @@ Every kind of model is a `RepositoryModel` (model.py), which queues each `InferR
     workers/           batches requests onto the processes of a Python, ONNX or PyTorch model
     ensemble/          passes a request through a graph of other models
     language_model.py  turns tensors into a request to a `ModelService`
-    task_model.py      admits requests to those last two kinds, and runs each as an asyncio task
+    model_json.py      reads a language model's settings
+    tuning.py          reads the parameters of ONNX and PyTorch models
+    task_model.py      admits requests to an ensemble or a language model, and runs each as an asyncio task
     response_cache/    answers a repeated request before it reaches the queue
     regions.py         keeps the shared memory that clients register for their tensors
     scheduling/        has the queue, the dynamic batcher and the resource pools

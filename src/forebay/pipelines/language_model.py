@@ -3,7 +3,7 @@
 The `ModelRegistry` loads the model and its `ModelService` generates. This module only translates to and from tensors.
 """
 
-from typing import Annotated, Any, Literal, TypedDict, get_type_hints
+from typing import Any, TypedDict, get_type_hints
 
 import msgspec
 import numpy as np
@@ -11,9 +11,9 @@ import numpy as np
 from forebay.config.options import Options, flag
 from forebay.memory.accounts import Charge
 from forebay.memory.machine import read_budget
-from forebay.models.files import read_json
 from forebay.pipelines.config.language_model import EXTRA_OUTPUTS, SWITCHES
 from forebay.pipelines.model import ModelSource, RepositoryContext, Throughput
+from forebay.pipelines.model_json import OPTION_KEYS, ModelJson, read_model_json
 from forebay.pipelines.request import InferRequest, InferResponse
 from forebay.pipelines.task_model import TaskModel
 from forebay.pipelines.tensors import Tensors, from_array, from_strings
@@ -40,34 +40,6 @@ NEUTRAL_PARAMETERS = {"best_of": 1, "use_beam_search": False}
 """These parameters of vLLM are accepted only with the values that ask for nothing."""
 MAX_SAMPLING_PARAMETERS_LENGTH = 1 << 18
 
-
-class _VllmSettings(msgspec.Struct, forbid_unknown_fields=True):
-    """The keys of model.json that are not simply `Options`."""
-
-    model: str
-    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
-    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
-    # The rest are accepted only with values that describe what Forebay does anyway.
-    pipeline_parallel_size: Literal[1] = 1
-    enforce_eager: bool | str = True
-    disable_log_requests: bool | str = True
-    enable_prefix_caching: Literal[True] = True
-    enable_chunked_prefill: Literal[True] = True
-    enable_auto_tool_choice: Literal[True] = True
-    trust_remote_code: Literal[False] = False
-
-
-OPTION_KEYS = (
-    *("revision", "memory", "gpu_memory", "max_model_len", "max_num_seqs", "batch_invariant"),
-    "tensor_parallel_size",
-    *("quantize", "kv_cache_dtype", "activations", "speculate", "draft_model"),
-    *("tool_call_parser", "reasoning_parser"),
-)
-"""These keys of model.json are fields of `Options`, and have the same types and defaults."""
-_OPTION_TYPES = get_type_hints(Options)
-ModelJson: type[Any] = msgspec.defstruct(
-    "ModelJson", [(key, _OPTION_TYPES[key], getattr(Options, key)) for key in OPTION_KEYS], bases=(_VllmSettings,)
-)
 SPELLINGS = {
     **{flag(key): f"model.json's {key}" for key in ModelJson.__struct_fields__},
     **dict.fromkeys(("--device cpu", "--backend cpu"), "KIND_CPU in instance_group"),
@@ -112,7 +84,7 @@ class LanguageModel(TaskModel):
 
     async def _start_service(self) -> None:
         memory = self.context.memory
-        settings = read_json(self.source.model_file, ModelJson)
+        settings = read_model_json(self.source.model_file)
         share = settings.gpu_memory_utilization
         max_budget = read_budget(settings.memory, "memory in model.json") if settings.memory else memory.for_models
         if not 0 < max_budget <= memory.for_models:
@@ -146,6 +118,8 @@ class LanguageModel(TaskModel):
         given = {key: getattr(settings, key) for key in OPTION_KEYS}
         dtype = {"half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype)
         given |= {"memory": str(budget), "threads": self.context.cores, "device": device, "dtype": dtype}
+        if self.context.device == "cpu":  # The flag runs a repository that was written for GPUs as it is.
+            given["gpu_memory"] = None
         return Options(**given)
 
     def _has_room(self) -> bool:

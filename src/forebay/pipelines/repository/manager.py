@@ -21,6 +21,7 @@ from forebay.pipelines.repository.folders import ModelFolder, RepositoryFolders
 from forebay.pipelines.response_cache.store import ResponseStore
 from forebay.pipelines.scheduling.resources import ResourcePools
 from forebay.pipelines.tensors import ErrorInfo
+from forebay.pipelines.workers.environment import check_sent_config
 from forebay.pipelines.workers.launcher import Launcher
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, StartupError, quoted
 from forebay.serving.registry import ModelRegistry
@@ -211,6 +212,8 @@ class Repository:
             if name in parents:
                 raise InvalidRequest(f"It contains itself, through {' → '.join(path)}.")
             folder = await asyncio.to_thread(self._folders.read, name, config, files)
+            if folder.config_was_sent and not self.options.allow_model_upload:
+                await asyncio.to_thread(check_sent_config, folder.configs[max(folder.configs)], folder.path)
             for member in folder.members:
                 if member in path or not self._serves_sent_config(member):
                     await self._load(member, parents=path)

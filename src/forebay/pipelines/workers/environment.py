@@ -19,7 +19,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from forebay.models import cache
-from forebay.pipelines.config import Config
+from forebay.pipelines.config import Config, read_config
 from forebay.pipelines.config.instances import has_own_environment
 from forebay.runtime.errors import InvalidRequest
 
@@ -143,6 +143,20 @@ def locate(config: Config, folder: Path) -> Path | None:
             "or remove the parameter to use Forebay's packages."
         )
     return path
+
+
+def check_sent_config(config: Config, folder: Path) -> None:
+    """A client that may not upload code may not choose some elsewhere on this machine for the server to run either."""
+    path = named_path(config, folder)
+    if not path or (path.is_relative_to(folder) and ".." not in path.relative_to(folder).parts):
+        return
+    stored = read_config(folder)
+    stored.backend = config.backend
+    if path != named_path(stored, folder):
+        raise InvalidRequest(
+            "In a config from a load call, EXECUTION_ENV_PATH must be inside the model's folder or the same as in "
+            "config.pbtxt. To allow any path, start the server with --allow-model-upload."
+        )
 
 
 def _prepend(variables: Mapping[str, str], name: str, path: Path) -> dict[str, str]:
