@@ -3,8 +3,10 @@
 import asyncio
 import os
 import secrets
+import threading
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +15,10 @@ import tritonclient.http
 from tritonclient.utils import serialize_byte_tensor
 
 from forebay.api.app import ServerConfig
+from forebay.api.kserve.shared_tensors import SharedTensors
 from forebay.config.options import Options
 from forebay.config.server_options import RepositoryOptions
+from forebay.memory.accounts import Account, Charge
 from forebay.pipelines import regions
 from forebay.runtime.errors import ForebayError, StartupError
 from forebay.serving.client import CLIENT, Client
@@ -166,6 +170,21 @@ def test_an_input_is_charged_before_it_is_copied(triton, new_path):
     os.truncate(path := new_path(b""), 2**32)
     triton.http.register_system_shared_memory("r", path.name, 2**32)
     assert "raise --memory" in failure(triton.http.infer, "echo", **request("http", 2**30, ("r", 2**32)))[1]
+
+
+def test_a_copy_stays_charged_until_it_ends_though_its_client_leaves():
+    account, shared, may_end = Account(1 << 30), SharedTensors(), threading.Event()
+    shared.inputs["X"] = ("INT8", (1 << 20,), SimpleNamespace(size=1 << 20, read=lambda: may_end.wait(PATIENCE)))
+
+    async def main():
+        with Charge(account) as charge, pytest.raises(TimeoutError):
+            async with asyncio.timeout(0):
+                await shared.read_inputs(charge)
+        assert account.used == 1 << 20
+        may_end.set()
+        await asyncio.to_thread(until, lambda: not account.used)
+
+    asyncio.run(main())
 
 
 def test_a_client_may_change_its_memory_while_requests_wait(triton, new_path):

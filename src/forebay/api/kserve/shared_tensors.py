@@ -50,7 +50,15 @@ class SharedTensors:
 
         size = sum(place.size for _, _, place in self.inputs.values())
         charge.grow(size)
-        return read() if size <= MAX_INLINE_BYTES else await asyncio.to_thread(read)
+        if size <= MAX_INLINE_BYTES:
+            return read()
+        copying = asyncio.get_running_loop().run_in_executor(None, read)
+        try:
+            return await asyncio.shield(copying)
+        except asyncio.CancelledError:  # The thread goes on, so its memory must stay charged after the client has left.
+            held = charge.account.force(size)
+            copying.add_done_callback(lambda _: held.release())
+            raise
 
     async def write_outputs(self, response: InferResponse) -> None:
         """Copy outputs into their regions, and leave them in the response with no data. Raise if it is an error."""

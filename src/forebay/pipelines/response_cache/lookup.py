@@ -75,10 +75,12 @@ class CacheLookup:
 
     async def _hash_oldest(self) -> None:
         request, generation = next(iter(self._unhashed.items()))
+        del self._unhashed[request]
+        request.on_cancel = None  # Its inputs stay charged for as long as the thread has them.
         key = await asyncio.to_thread(_digest, self._describe(request, generation), request.inputs)
-        if self._unhashed.pop(request, None) is None:
+        if request.cancelled:
+            request.respond(InferResponse(error=CANCELLED))
             return
-        request.on_cancel = None
         try:
             self._look_up(request, key, generation)
         except ForebayError as error:
