@@ -42,6 +42,9 @@ POST /v1/completions  POST /v1/chat/completions  POST /v1/responses  POST /v1/em
 GET /v1/models  GET /metrics  GET /status  GET /openapi.json  GET /tokenizer_info  GET /v2  GET /v2/resources
 GET /v2/models/talker/ready  GET /v2/models/talker/limits  POST /v2/models/talker/infer  POST /v2/repository/index
 POST /detokenize  POST /v2/models/talker/generate  POST /v2/models/talker/generate_stream
+POST /v2/systemsharedmemory/region/r/register  POST /v2/systemsharedmemory/region/r/unregister
+POST /v2/systemsharedmemory/unregister  GET /v2/systemsharedmemory/status  POST /v2/cudasharedmemory/unregister
+POST /v2/logging  POST /v2/trace/setting  POST /v2/models/talker/trace/setting
 GET /absent  POST /health  GET /health/  GET /healthy  GET /page  GET /v2/health/other  OPTIONS /v1/models
 """
 OTHER_USES = """
@@ -115,7 +118,9 @@ def test_every_route_but_the_probes_needs_a_key(keyed):
 def test_each_route_that_could_change_the_server_is_in_one_of_the_lists_above(keyed):
     described = keyed.http.get("/openapi.json").json()["paths"]
     posts = {
-        path.replace("/versions/{version}", "").format(name="talker") for path in described if "post" in described[path]
+        path.replace("/versions/{version}", "").format(name="talker", region="r")
+        for path in described
+        if "post" in described[path]
     }
     assert posts and posts <= {path for method, path in routes(USES + OTHER_USES + CHANGES) if method == "POST"}
 
