@@ -78,7 +78,7 @@ def test_a_wrong_input(triton, change, cause):
         ({"outputs": [{"name": "Y", "parameters": {"colour": "a"}}]}, 400, "no parameter 'colour'"),
         ({"parameters": {"priority": -1}}, 400, "priority"),
         ({"parameters": {"a": 2**64}}, 400, "parameters"),
-        ({"parameters": {"sequence_id": 4}}, 501, "sequence"),
+        ({"parameters": {"sequence_id": -4}}, 400, "sequence_id"),
         ({"id": "x" * 300_000}, 400, "Apart from tensor data"),
         ({"inputs": [{}] * 900_000}, 400, "Send less"),
     ],

@@ -122,7 +122,7 @@ def test_versions_and_a_config_in_the_call(triton, protocol):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ("sequence_batching {}", "sequence_batching"),
+        ("batch_output { target_name: 'Y' }", "batch_output"),
         ("instance_group { kind: KIND_GPU gpus: 99 }", "--device cpu"),
         ('input { name: "S" data_type: TYPE_INT32 dims: [1] is_shape_tensor: true }', "input.is_shape_tensor"),
         (parameters(EXECUTION_ENV_PATH="env.tar.gz"), "EXECUTION_ENV_PATH"),
@@ -191,9 +191,9 @@ def test_polling_follows_the_folders(folder):
 
 
 def test_a_model_that_fails_to_load_stops_the_start(folder):
-    folder.python("faulty", config="sequence_batching {}")
+    folder.python("faulty", config="batch_output { target_name: 'Y' }")
     status, _, errors = forebay("serve", "--port", 0, "--model-repository", folder.root)
-    assert status == 1 and "sequence_batching" in errors and "Traceback" not in errors
+    assert status == 1 and "batch_output" in errors and "Traceback" not in errors
 
 
 @pytest.mark.parametrize(

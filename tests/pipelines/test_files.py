@@ -9,8 +9,7 @@ import tritonclient.grpc
 
 from forebay.pipelines.config import from_json, prepare
 from forebay.pipelines.model_json import ModelJson, read_model_json
-from forebay.runtime.errors import InvalidRequest
-from forebay.runtime.errors import ForebayError
+from forebay.runtime.errors import ForebayError, InvalidRequest
 from tests.support.repository import PRELUDE, failure, ints, parameters
 
 FLAGS = ["--model-control-mode", "explicit", "--load-model", "echo", "--allow-model-upload"]

@@ -182,7 +182,9 @@ class Application:
         held.push_async_callback(registry.stop)
         repository_api = None
         if sizes:
-            repository_api = await held.enter_async_context(RepositoryApi(registry, config.repository, config.options))
+            repository_api = await held.enter_async_context(
+                RepositoryApi(registry, config.repository, config.options, replica)
+            )
         router = create_router(
             registry, config.options.client_timeout, repository_api, monitoring_only, stores_responses=not replica
         )

@@ -5,6 +5,7 @@ Every kind of model is a `RepositoryModel` (model.py), which queues each `InferR
     config/            reads and checks a config.pbtxt
     repository/        finds models on disk, and loads and unloads them
     workers/           batches requests onto the processes of a Python, ONNX or PyTorch model
+      sequences/       keeps each sequence of a stateful model on one instance, with its state
     ensemble/          passes a request through a graph of other models
     language_model.py  turns tensors into a request to a `ModelService`
     model_json.py      reads a language model's settings

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from forebay.memory.accounts import Account, RepositoryAccount
 from forebay.pipelines.config import Config, path_inside
@@ -18,6 +18,7 @@ from forebay.pipelines.response_cache.lookup import CacheLookup
 from forebay.pipelines.response_cache.store import ResponseStore
 from forebay.pipelines.scheduling.queue import QueuePolicy, RequestQueue
 from forebay.pipelines.scheduling.resources import Demand, ResourceClient, ResourcePools
+from forebay.pipelines.scheduling.sequence_line import SequenceFlags, SequenceId
 from forebay.pipelines.signature import Signature
 from forebay.pipelines.stats import ModelStats
 from forebay.pipelines.tensors import ErrorInfo
@@ -37,6 +38,8 @@ class RepositoryContext:
     device: str
     """The value of --device."""
     default_max_batch_size: int
+    replicated: bool
+    """Whether this server is one of several replicas."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class ModelSource:
     state: VersionState
     limit_overrides: dict[str, Any]
     """The limits that were set while serving. All versions of the model share this dictionary."""
+    retiring: list["RepositoryModel"]
+    """The model's replaced or unloaded copies that still have work. All versions of the model share this list."""
     upload: object
     """An uploaded folder is deleted when the last reference to this goes."""
 
@@ -161,6 +166,17 @@ class RepositoryModel(ABC):
     async def ready(self) -> bool:
         return True
 
+    def has_sequence(self, id: SequenceId) -> bool:
+        """Whether this copy of the model has to get the sequence's next request."""
+        return False
+
+    def copy_for(self, flags: SequenceFlags) -> "RepositoryModel":
+        """Return the copy of the model that serves a request. After a reload, a sequence may stay with an old one."""
+        return self
+
+    def end_sequences(self) -> None:  # noqa: B027 (most models have none)
+        """Expect no more requests for the sequences that are open."""
+
     def submit(self, request: InferRequest) -> None:
         """Queue a request, or raise. An accepted request always finishes, and the model stays loaded until it has."""
         request.span_name = self.name
@@ -171,8 +187,7 @@ class RepositoryModel(ABC):
             else:
                 self._enqueue(request)
         except ForebayError as error:
-            self.stats.record_failure(error.code)
-            self._end_span(request, ErrorInfo.of(error))
+            self._record_refusal(request, error)
             raise
         request.requested_outputs = request.requested_outputs or list(self.signature.outputs)
         if request.origin is not Origin.STEP:
@@ -212,6 +227,16 @@ class RepositoryModel(ABC):
 
     def _enqueue(self, request: InferRequest) -> None:
         self.queue.add(request, self._cached_policy(request.priority, request.timeout))
+
+    def _older_copies_with(self, id: SequenceId) -> list[Self]:
+        """Return the retiring copies that have a sequence, those of this version first."""
+        copies = [copy for copy in reversed(self.source.retiring) if isinstance(copy, type(self)) and copy is not self]
+        return sorted((copy for copy in copies if copy.has_sequence(id)), key=lambda copy: copy.version != self.version)
+
+    def _record_refusal(self, request: InferRequest, error: ForebayError) -> None:
+        request.span_name = self.name
+        self.stats.record_failure(error.code)
+        self._end_span(request, ErrorInfo.of(error))
 
     def _end_span(self, request: InferRequest, error: ErrorInfo | None) -> None:
         span = request.span

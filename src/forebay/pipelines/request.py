@@ -124,6 +124,10 @@ class InferRequest:
         """Whether the request has finished, and the reader has taken all of its outputs and errors."""
         return self.finished and not any(response.outputs or response.error for response in self._unread)
 
+    @property
+    def unread_count(self) -> int:
+        return len(self._unread)
+
     def __enter__(self) -> Self:
         return self
 

@@ -14,7 +14,7 @@ from forebay.serving.registry import ModelRegistry
 
 EXTENSIONS = (
     "binary_tensor_data classification model_configuration model_repository model_repository(unload_dependents) "
-    "parameters schedule_policy statistics"
+    "parameters schedule_policy sequence statistics"
 )
 FILE_PREFIX = "file:"
 """A load's parameters that start with this are uploaded files."""

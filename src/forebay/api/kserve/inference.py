@@ -12,6 +12,7 @@ from forebay.config.sizes import format_size
 from forebay.memory.accounts import Charge
 from forebay.memory.limits import KIB
 from forebay.pipelines.request import InferRequest, InferResponse
+from forebay.pipelines.scheduling.sequence_line import SequenceFlags
 from forebay.pipelines.tensors import InferTensor, Parameters, Tensors, from_strings
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 
@@ -105,14 +106,14 @@ class Inference:
     def submit(self, can_stream: bool) -> InferRequest:
         """Hand the inputs and their charge to the model. It is looked up again, since it may have been reloaded."""
         self.model = self._control.find(self.model.name, self._version)
+        if "sequence_id" in self.parameters:
+            self.model = self.model.copy_for(SequenceFlags.of(self.parameters))
         if self.model.decoupled and not can_stream:
             raise ForebayError(
                 f"The model {self.model.name!r} has a decoupled transaction policy, so it may answer many times. "
                 "Use generate_stream, or gRPC's ModelStreamInfer.",
                 code=Code.UNSUPPORTED,
             )
-        if self.parameters.get("sequence_id"):
-            raise ForebayError("Forebay has no sequence batching. Leave sequence_id out.", code=Code.UNSUPPORTED)
         request = InferRequest(self.inputs, self._requested, self.id, self.parameters)
         self.inputs = {}
         self.records_errors = False  # From here on the model records them.

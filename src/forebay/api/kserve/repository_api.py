@@ -23,9 +23,9 @@ MIN_FINALIZE_SECONDS = 2
 
 
 class RepositoryApi:
-    def __init__(self, registry: ModelRegistry, given: RepositoryOptions, options: Options) -> None:
+    def __init__(self, registry: ModelRegistry, given: RepositoryOptions, options: Options, replica: bool) -> None:
         self._registry = registry
-        self.repository = Repository(given, registry, options.threads or usable_cores(), options.device)
+        self.repository = Repository(given, registry, options.threads or usable_cores(), options.device, replica)
         self.routes = bind_routes(registry, self.repository, options.client_timeout)
         self.deadline = 0.0
         """When the server stops, models may finalize until this time, and for a moment in any case."""

@@ -5,6 +5,7 @@ checks.py          fills in its defaults, and finds everything in it that would 
 runtimes.py        tells what runs the model, and which fields that implements
 instances.py       gives each instance group its devices
 limits.py          reads the limits among its parameters
+sequences.py       checks its sequence_batching
 language_model.py  has the tensors that every language model has
 """
 

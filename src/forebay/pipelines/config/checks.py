@@ -10,6 +10,7 @@ from forebay.pipelines.config import language_model, runtimes
 from forebay.pipelines.config.files import Config, as_dict, path_inside
 from forebay.pipelines.config.instances import has_own_environment, place_instances
 from forebay.pipelines.config.limits import COMMON_LIMITS, QueueLimits, configured_limits
+from forebay.pipelines.config.sequences import sequence_problems
 from forebay.pipelines.problems import problems_in, refuse
 from forebay.pipelines.tuning import OnnxTuning, TorchTuning, read_cuda_options, read_tuning
 from forebay.runtime.errors import InvalidRequest
@@ -47,6 +48,7 @@ def find_problems(config: Config, name: str, version_folder: Path, device: str, 
     completed = completed or runtime not in ("python", "onnxruntime")
     problems += _tensor_problems(config, completed)
     problems += _batching_problems(config, completed)
+    problems += sequence_problems(config, completed)
     problems += _cache_problems(config)
     problems += _parameter_problems(config, runtime)
     if runtime == "pytorch":

@@ -50,7 +50,7 @@ _INSTANCE_FIELDS = [
     *("default_model_filename", "runtime"),
     *(f"instance_group.{name}" for name in ("name", "kind", "count", "gpus", "rate_limiter", "host_policy")),
 ]
-_WORKER_FIELDS = [*_INSTANCE_FIELDS, "dynamic_batching", "model_warmup"]
+_WORKER_FIELDS = [*_INSTANCE_FIELDS, "dynamic_batching", "sequence_batching", "model_warmup"]
 SUPPORTED_FIELDS = {
     "python": [*_WORKER_FIELDS, "input.allow_ragged_batch"],
     "onnxruntime": [*_WORKER_FIELDS, "optimization.execution_accelerators.gpu_execution_accelerator"],

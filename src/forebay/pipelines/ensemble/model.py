@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection, Sequence
 from forebay.pipelines.config.limits import QueueLimits
 from forebay.pipelines.ensemble.graph import Graph
 from forebay.pipelines.ensemble.run import EnsembleRun
+from forebay.pipelines.ensemble.sequences import EnsembleLine, stateful
 from forebay.pipelines.ensemble.steps import StepScheduler
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, Throughput
 from forebay.pipelines.request import InferRequest, InferResponse
+from forebay.pipelines.scheduling.sequence_line import SequenceFlags, SequenceId
 from forebay.pipelines.task_model import TaskModel
 from forebay.runtime.errors import ForebayError
 
@@ -28,6 +30,7 @@ class Ensemble(TaskModel):
         super().__init__(source, context)
         self.steps = StepScheduler(self)
         self._graphs: dict[InferRequest, Graph] = {}
+        self._lines: dict[SequenceId, EnsembleLine] = {}
         try:
             self._use_graph(build_graph(self))
         except ForebayError:
@@ -78,7 +81,36 @@ class Ensemble(TaskModel):
     async def ready(self) -> bool:
         return all(await asyncio.gather(*(member.ready() for member in self.graph.members.values())))
 
+    def has_sequence(self, id: SequenceId) -> bool:
+        return id in self._lines
+
+    def copy_for(self, flags: SequenceFlags) -> "Ensemble":
+        """A request must not overtake those of its sequence that are waiting in an older copy."""
+        return self if flags.id in self._lines else next(iter(self._older_copies_with(flags.id)), self)
+
     def submit(self, request: InferRequest) -> None:
+        if "sequence_id" in request.parameters and stateful(self.leaves):
+            self._submit_in_sequence(request)
+        else:
+            self._accept(request)
+
+    def _submit_in_sequence(self, request: InferRequest) -> None:
+        try:
+            flags = SequenceFlags.of(request.parameters)
+            copy = self.copy_for(flags)
+            line = copy._lines.get(flags.id)
+            if line:
+                line.check_owner(request)
+            for member in stateful(copy.leaves):
+                member.check_owner(request, flags.id)
+        except ForebayError as error:
+            self._record_refusal(request, error)
+            raise
+        copy._accept(request)
+        if flags.id:
+            (line or EnsembleLine(flags.id, copy.queue, copy._graphs, copy._lines)).add(request, flags.start)
+
+    def _accept(self, request: InferRequest) -> None:
         super().submit(request)
         graph = self.graph
         graph.pins.pin()
@@ -118,4 +150,5 @@ class Ensemble(TaskModel):
         super()._dispatch()
 
     async def _serve(self, request: InferRequest) -> InferResponse:
-        return await EnsembleRun(self, self.steps, self._graphs[request], request).run()
+        line = self._lines.get(SequenceFlags.of(request.parameters).id) if self._lines else None
+        return await EnsembleRun(self, self.steps, self._graphs[request], request, line).run()

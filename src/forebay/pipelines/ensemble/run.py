@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from forebay.pipelines.ensemble.graph import Graph, PlannedStep, stream_depth
+from forebay.pipelines.ensemble.sequences import EnsembleLine, stateful_steps
 from forebay.pipelines.ensemble.steps import StepRequest, StepScheduler
 from forebay.pipelines.model import RepositoryModel
 from forebay.pipelines.request import InferRequest, InferResponse, Origin
+from forebay.pipelines.scheduling.sequence_line import SequenceFlags
 from forebay.pipelines.signature import Dims, Signature
 from forebay.pipelines.tensors import ErrorInfo, InferTensor, Parameters, charged_size
 from forebay.runtime.errors import ForebayError
@@ -52,12 +54,19 @@ class _Stream:
 
 class EnsembleRun:
     def __init__(
-        self, ensemble: RepositoryModel, scheduler: StepScheduler, graph: Graph, request: InferRequest
+        self,
+        ensemble: RepositoryModel,
+        scheduler: StepScheduler,
+        graph: Graph,
+        request: InferRequest,
+        line: EnsembleLine | None,
     ) -> None:
         self._ensemble = ensemble
         self._scheduler = scheduler
         self._graph = graph
         self._request = request
+        self._line = line
+        """If the request is part of a sequence, the next one waits in this."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._finished = asyncio.Event()
         self._error: ErrorInfo | None = None
@@ -65,6 +74,8 @@ class EnsembleRun:
         self._final_response = InferResponse()
         self._parameters: Parameters = {}
         """The parameters of the members' responses so far, which the ensemble's response passes on."""
+        if request.parameters.get("sequence_id"):  # As in Triton, a response shows its request's place in a sequence.
+            self._parameters = SequenceFlags.of(request.parameters).as_parameters()
 
     async def run(self) -> InferResponse:
         """Run the steps, and return the final response."""
@@ -157,6 +168,8 @@ class EnsembleRun:
             scheduler.release(asked)
             raise
         request.on_finish.append(lambda _: scheduler.release(asked))
+        if self._line:
+            self._line.on_step_submitted(parent, planned)
         return request
 
     def _take_outputs(self, planned: PlannedStep, response: InferResponse) -> Values:
@@ -191,6 +204,8 @@ class EnsembleRun:
 
     def _max_passes(self, planned: PlannedStep) -> int:
         if any(inner.step.decoupled for inner in planned.inner):  # Nested streams go one at a time, to keep order.
+            return 1
+        if self._line and stateful_steps(planned.inner):  # So do the passes of a stateful step.
             return 1
         return max((self._scheduler.max_outstanding(inner.step) for inner in planned.inner), default=1)
 

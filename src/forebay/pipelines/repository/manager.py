@@ -43,13 +43,15 @@ class ModelEntry:
     """Why the last load failed, or why an ensemble is unavailable."""
     only_as_member: bool = False
     """Whether the model was loaded only because an ensemble needs it."""
-    retiring: int = 0
-    """The number of replaced or unloaded copies that still have work."""
+    retiring: list[RepositoryModel] = field(default_factory=list)
+    """The replaced or unloaded copies that still have work."""
     limit_overrides: dict[str, Any] = field(default_factory=dict)
 
 
 class Repository:
-    def __init__(self, options: RepositoryOptions, registry: ModelRegistry, cores: int, device: str) -> None:
+    def __init__(
+        self, options: RepositoryOptions, registry: ModelRegistry, cores: int, device: str, replicated: bool = False
+    ) -> None:
         self.options = options
         self.entries: dict[str, ModelEntry] = {}
         self.memory = registry.ledger.open_repository(registry.plan.fixed["repository"])
@@ -58,7 +60,14 @@ class Repository:
         self._responses = ResponseStore(self.memory, options.response_cache_bytes)
         self._registry = registry
         self._context = RepositoryContext(
-            self.memory, self.resources, self._responses, self.find, cores, device, options.default_max_batch_size
+            self.memory,
+            self.resources,
+            self._responses,
+            self.find,
+            cores,
+            device,
+            options.default_max_batch_size,
+            replicated,
         )
         self._folders = RepositoryFolders(options, device)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -262,6 +271,7 @@ class Repository:
             config=folder.configs[version],
             state=entry.states[version],
             limit_overrides=entry.limit_overrides,
+            retiring=entry.retiring,
             upload=folder.upload,
         )
 
@@ -303,7 +313,7 @@ class Repository:
         self._responses.clear()  # Any model's answers may depend on this one, through a step or a call.
         for model in entry.versions.values():
             self._retiring.add(model)
-            entry.retiring += 1
+            entry.retiring.append(model)
             self._spawn(self._retire(entry, model))
             if isinstance(model, LanguageModel):
                 self._registry.withdraw(model.service)
@@ -319,7 +329,7 @@ class Repository:
         await model.pins.released.wait()
         await model.close()
         self._retiring.remove(model)
-        entry.retiring -= 1
+        entry.retiring.remove(model)
 
     def _relink_ensembles(self) -> None:
         """Give ensembles their members' newest copies. An ensemble that cannot run is unavailable until it can."""
@@ -356,6 +366,8 @@ class Repository:
         async with self._locks[name]:
             members = entry.folder.members if entry.folder and with_members else []
             self._swap(entry, None, {})
+            for model in entry.retiring:
+                model.end_sequences()
             self._count_threaded_instances(name, None)
             self._relink_ensembles()
         for member in members:

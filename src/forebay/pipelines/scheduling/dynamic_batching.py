@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
-from forebay.pipelines.config import Config
 from forebay.pipelines.request import InferRequest
 from forebay.pipelines.signature import Signature
 
 
 class DynamicBatcher:
-    def __init__(self, config: Config, signature: Signature) -> None:
-        settings = config.dynamic_batching
-        self.max_batch_size: int = config.max_batch_size if config.HasField("dynamic_batching") else 0
+    def __init__(self, settings: Any, max_batch_size: int, signature: Signature) -> None:
+        """`settings` is a config's `dynamic_batching`, or its `sequence_batching.oldest`, which has the same fields."""
+        self.max_batch_size = max_batch_size
         """This is 0 if each request runs alone."""
         self.preserves_order: bool = settings.preserve_ordering
         self._signature = signature

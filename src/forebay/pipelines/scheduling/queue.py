@@ -22,7 +22,7 @@ class QueueState(IntEnum):
     DELAYED = 1
     """The request has timed out, and has been put behind the others at its level."""
     PAUSED = 2
-    """The request is passed over, because its reader is behind."""
+    """The request is passed over, because its reader is behind or because the model holds it back."""
 
 
 class _LineKey(NamedTuple):
@@ -54,6 +54,8 @@ class RequestQueue:
         self._order: list[_LineKey] = []
         self._entries: dict[InferRequest, tuple[_LineKey, asyncio.TimerHandle | None]] = {}
         self._admitted: OrderedDict[InferRequest, None] = OrderedDict()
+        self._held: dict[InferRequest, bool] = {}
+        """For each request that the model holds back, whether its reader has paused it too."""
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -95,6 +97,9 @@ class RequestQueue:
 
     def set_paused(self, request: InferRequest, paused: bool) -> None:
         """Pause or resume a request if it is still queued. Its timeout runs on, and it resumes at the back."""
+        if request in self._held:
+            self._held[request] = paused
+            return
         if request not in self._entries:
             return
         key, _ = self._entries[request]
@@ -102,9 +107,31 @@ class RequestQueue:
         if key.state not in (state, QueueState.DELAYED):
             self._insert(request, _LineKey(key.level, state), self._detach(request))
 
+    def hold(self, request: InferRequest) -> None:
+        """Pass over a request that has just been added, until `release`. That must be called even if it fails."""
+        self.set_paused(request, True)
+        self._held[request] = False
+        self._admitted.pop(request, None)
+
+    def release(self, request: InferRequest) -> None:
+        if request in self._held:
+            self.set_paused(request, self._held.pop(request))
+            if request in self._entries and request.origin is not Origin.CLIENT:
+                self._admitted[request] = None
+
+    def add_again(self, request: InferRequest) -> None:
+        """Queue a request that has run and is to run again. No limit applies to it."""
+        self._insert(request, _LineKey(0, QueueState.WAITING), None)
+
+    def fail(self, request: InferRequest, error: ErrorInfo) -> None:
+        self.remove(request)
+        request.respond(InferResponse(error=error))
+        self._on_change()
+
     def fail_all(self, error: ErrorInfo) -> None:
         for request in list(self._entries):
-            self._fail(request, error)
+            if request in self._entries:  # One failure may have ended the rest of a sequence.
+                self.fail(request, error)
 
     def _check_size(self, policy: QueuePolicy) -> None:
         if not policy.max_size:
@@ -125,7 +152,7 @@ class RequestQueue:
         self._entries[request] = (key, timer)
         if request.origin is not Origin.CLIENT:
             self._admitted[request] = None
-        request.on_cancel = partial(self._fail, request, CANCELLED)
+        request.on_cancel = partial(self.fail, request, CANCELLED)
         self._on_change()
 
     def _detach(self, request: InferRequest) -> asyncio.TimerHandle | None:
@@ -143,9 +170,4 @@ class RequestQueue:
             self.remove(request)
             self._insert(request, _LineKey(key.level, QueueState.DELAYED), None)
         else:
-            self._fail(request, ErrorInfo(Code.UNAVAILABLE, "Request timeout expired"))
-
-    def _fail(self, request: InferRequest, error: ErrorInfo) -> None:
-        self.remove(request)
-        request.respond(InferResponse(error=error))
-        self._on_change()
+            self.fail(request, ErrorInfo(Code.UNAVAILABLE, "Request timeout expired"))

@@ -23,6 +23,7 @@ from forebay.pipelines.workers import wire
 from forebay.pipelines.workers.environment import Environment, locate
 from forebay.pipelines.workers.instance import Instance, Responses
 from forebay.pipelines.workers.model import InstanceSlot, WorkerModel
+from forebay.pipelines.workers.sequences.model import SequenceModel
 from forebay.runtime.errors import InvalidRequest
 
 MIN_WORKER_BYTES = 32 * MIB
@@ -52,7 +53,8 @@ class Launcher:
         async with self._open_instance(first_group, _gpus(first_group)[0], complete_config) as (first, config_json):
             config = configs.from_json(config_json)
             configs.prepare(config, source.config.name, source.version_folder, device, completed=True)
-            model = WorkerModel(replace(source, config=config), self._context)
+            kind = SequenceModel if config.HasField("sequence_batching") else WorkerModel
+            model = kind(replace(source, config=config), self._context)
             self._model = model
             try:
                 for group, resource_client in zip(config.instance_group, model.group_clients, strict=True):
@@ -128,7 +130,7 @@ class Launcher:
             "model_instance_kind": group.Kind.Name(group.kind).removeprefix("KIND_"),
             "model_instance_device_id": str(gpu),
         }
-        await instance.initialize(arguments, model.signature)
+        await instance.initialize(arguments, model.worker_signature)
         for sample in model.config.model_warmup:
             for _ in range(sample.count or 1):
                 await self._warm_up(instance, sample)
@@ -144,7 +146,7 @@ class Launcher:
                 request.respond(response)
             executed.set()
 
-        signature = self._model.signature
+        signature = self._model.worker_signature
         batch = [InferRequest(self._sample_inputs(sample), signature.outputs) for _ in range(max(1, sample.batch_size))]
         for request in batch:
             signature.check_request(request.inputs, ())
@@ -161,7 +163,7 @@ class Launcher:
 
     def _sample_inputs(self, sample: Any) -> tensors.Tensors:
         """Make the inputs of one request in a warm-up sample."""
-        signature = self._model.signature
+        signature = self._model.worker_signature
         inputs = {}
         for name, given in sample.inputs.items():
             shape = (1,) * signature.batch_axes + tuple(given.dims)

@@ -4,17 +4,19 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from forebay.pipelines.model import ModelSource, MovingAverage, RepositoryContext, RepositoryModel, Throughput
 from forebay.pipelines.request import Dependency, InferRequest
+from forebay.pipelines.scheduling.batcher import Batcher
 from forebay.pipelines.scheduling.dynamic_batching import DynamicBatcher
 from forebay.pipelines.scheduling.queue import QueuePolicy
 from forebay.pipelines.scheduling.resources import ResourceClient, ResourceLease
+from forebay.pipelines.signature import Signature
 from forebay.pipelines.tensors import ErrorInfo, charge_all, data_size
-from forebay.pipelines.workers.instance import Instance, PhaseTimes, Responses
+from forebay.pipelines.workers.instance import Instance, OnExecuted, PhaseTimes, Responses
 from forebay.runtime.errors import Code, ForebayError
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ class WorkerModel(RepositoryModel):
         self.slots: list[InstanceSlot] = []
         """The launcher fills this."""
         self.group_clients = [self._add_resource_client(group.rate_limiter) for group in self.config.instance_group]
-        self._batcher = DynamicBatcher(self.config, self.signature)
+        self._batcher = self._make_batcher()
         self._seconds = MovingAverage()
         self._requests_per_batch = MovingAverage()
         self._rows_per_request = MovingAverage()
@@ -57,6 +59,11 @@ class WorkerModel(RepositoryModel):
         self._batch_timer: asyncio.TimerHandle | None = None
         self._measure_timer: asyncio.TimerHandle | None = None
         self._restarts: set[asyncio.Task[None]] = set()
+
+    @property
+    def worker_signature(self) -> Signature:
+        """The inputs and outputs that a worker sees."""
+        return self.signature
 
     @property
     def in_flight(self) -> int:
@@ -91,6 +98,17 @@ class WorkerModel(RepositoryModel):
             if pending:
                 pending.cancel()
         await asyncio.gather(*self._restarts, *(slot.instance.close() for slot in self.slots), return_exceptions=True)
+
+    def _make_batcher(self) -> Batcher:
+        max_batch_size = self.config.max_batch_size if self.config.HasField("dynamic_batching") else 0
+        return DynamicBatcher(self.config.dynamic_batching, max_batch_size, self.signature)
+
+    def _next_batch(self, slot: InstanceSlot, waiting: Iterator[InferRequest]) -> tuple[list[InferRequest], float]:
+        """Return an instance's next batch, and the seconds for which it is worth waiting for a better one."""
+        return self._batcher.next_batch(waiting)
+
+    def _send(self, instance: Instance, batch: list[InferRequest], lease: ResourceLease, done: OnExecuted) -> None:
+        instance.execute(batch, lease, done)
 
     def _queue_policy(self, priority: int, timeout: float) -> QueuePolicy:
         settings = self.config.dynamic_batching
@@ -131,7 +149,7 @@ class WorkerModel(RepositoryModel):
         if unread_bytes and self._last_output_bytes > self.tensor_account.free:
             self.context.memory.when_freed(self.wake)
         else:
-            batch, wait_seconds = self._batcher.next_batch(iter(self.queue))
+            batch, wait_seconds = self._next_batch(slot, iter(self.queue))
             if wait_seconds:
                 if self._batch_timer:
                     self._batch_timer.cancel()
@@ -139,8 +157,10 @@ class WorkerModel(RepositoryModel):
                 return True
         lease = resources.take(slot.resource_client, borrowing=False) if batch else None
         if not lease and next(self.queue.admitted, None):  # Admitted work may start where a client's request cannot.
-            batch, _ = self._batcher.next_batch(self.queue.admitted)
-            lease = resources.take(slot.resource_client, borrowing=True)
+            admitted, _ = self._next_batch(slot, self.queue.admitted)
+            if admitted:
+                batch = admitted
+                lease = resources.take(slot.resource_client, borrowing=True)
         if lease:
             self._execute(slot.instance, batch, lease)
         return lease is not None or not batch
@@ -154,7 +174,7 @@ class WorkerModel(RepositoryModel):
         sent = _SentBatch(batch, now_ns / 1e9)
         if self._batcher.preserves_order:
             self._undelivered.append(sent)
-        instance.execute(batch, lease, partial(self._on_executed, sent))
+        self._send(instance, batch, lease, partial(self._on_executed, sent))
 
     def _on_executed(self, sent: _SentBatch, responses: Responses, phase_ns: PhaseTimes | None) -> None:
         if phase_ns:

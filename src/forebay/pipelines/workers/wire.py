@@ -17,6 +17,8 @@ MIN_SHARED_BYTES = 64 << 10
 """From this size on, shared memory is quicker than the socket."""
 MAX_FDS = 250
 """Linux passes up to 253 descriptors in one call."""
+RESCHEDULE = "triton_reschedule"
+"""A final response with this parameter ends only one execution of its request, which is to be run again."""
 _HEADER = struct.Struct("II")
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * MAX_FDS)
 

@@ -45,6 +45,7 @@ class PythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         config = json.loads(arguments["model_config"])
         context.decoupled = backend_utils.using_decoupled_model_transaction_policy(config)
+        context.iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
         self._model = self._model_class()
         if hasattr(self._model, "initialize"):
             self._model.initialize(arguments)
@@ -69,6 +70,8 @@ class PythonModel:
                 return results
             responses = running.result()
         next_phase()
+        if context.iterative:
+            results += _reschedule(requests, responses)
         if responses is None:  # The model answers through the senders, now or later.
             return results
         if context.decoupled:
@@ -103,3 +106,16 @@ class PythonModel:
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_forever, daemon=True).start()
         return self._loop
+
+
+def _reschedule(requests: list[backend_utils.InferenceRequest], responses: Any) -> list[wire.WorkResponse]:
+    """Close the requests that the model wants to see again, and return the messages that ask the server for that."""
+    if isinstance(responses, list | tuple):
+        for request, response in zip(requests, responses, strict=False):
+            if request._rescheduled and response is not None:
+                raise WorkerError(
+                    "Expected a None object in the execute function return list for reschduled request.",
+                    code=Code.INTERNAL,
+                )
+    senders = [request._own_sender() for request in requests if request._rescheduled]
+    return [sender._close_to_reschedule() for sender in senders if not sender._finished]

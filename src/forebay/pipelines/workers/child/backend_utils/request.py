@@ -23,6 +23,8 @@ from forebay.pipelines.workers.child.backend_utils.worker import context
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
 _FLAGS = {
     "sequence_start": TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
     "sequence_end": TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
@@ -56,6 +58,8 @@ class ResponseIterator:
 
 class InferenceRequest:
     """A request that a model is given, or one that it makes to call another model."""
+
+    _rescheduled = False
 
     def __init__(
         self,
@@ -118,6 +122,15 @@ class InferenceRequest:
 
     def set_flags(self, flags: int) -> None:
         self._parameters |= {name: bool(flags & flag) for name, flag in _FLAGS.items()}
+
+    def set_release_flags(self, flags: int) -> None:
+        """With TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, the request comes again in a later execution."""
+        self._rescheduled = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
+        if self._rescheduled and not context.iterative:
+            raise TritonModelException(
+                "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the model is not configured "
+                "to handle such a release flag. Set sequence_batching { iterative_sequence: true }."
+            )
 
     def trace(self) -> None:
         """Requests are not traced."""

@@ -99,6 +99,11 @@ class InferenceResponseSender:
             return "Non-decoupled model cannot send complete final before sending a response."
         return "Response sender has been closed." if self._closed else None
 
+    def _close_to_reschedule(self) -> wire.WorkResponse:
+        self._closed = True
+        self._finished = True
+        return wire.WorkResponse(self._key, {}, {wire.RESCHEDULE: True})
+
     def _close_with(self, response: object) -> wire.WorkResponse:
         """Return the message for a response that `execute` has returned."""
         message = self._message(response, final=True)

@@ -11,6 +11,7 @@ class WorkerContext:
     connection: ServerConnection
     folder: Path
     decoupled: bool = False
+    iterative: bool = False
 
 
 context = WorkerContext()
