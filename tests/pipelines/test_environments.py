@@ -22,6 +22,7 @@ def initialize(self, args):
 TELLS_PACKAGES = """
 def initialize(self, args):
     import importlib.util, own
+    del os.memfd_create  # conda's Python lacks it.
     note([own.VALUE, os.environ.get("ACTIVATED"), bool(importlib.util.find_spec("pytest"))])
 """
 ON_CPU = "instance_group { kind: KIND_CPU }"
@@ -72,7 +73,7 @@ def test_an_archive_gives_its_own_packages_and_is_never_stale(triton, tmp_path):
         triton.folder.write("packed/changed", value * ord(value))
         triton.http.load_model("packed")
     assert triton.folder.notes("packed") == [["a", "yes", False], ["b", "yes", False]]
-    assert triton.infer("packed", ints(7)).tolist() == [7]
+    assert triton.infer("packed", ints(*range(20_000))).tolist() == list(range(20_000))
 
 
 def test_a_folder_whose_interpreter_was_on_another_machine(triton):

@@ -3,6 +3,7 @@
 A tensor is kept as the wire has it: little-endian, row-major, and with each BYTES element after its 32-bit length.
 """
 
+import ctypes
 import mmap
 import os
 import struct
@@ -29,6 +30,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 TENSOR_OVERHEAD = 1024
 """The bytes that a tensor takes beside its data, with its share of the response that carries it."""
 MAX_INLINE_BYTES = 256 << 10
@@ -45,6 +48,14 @@ class ErrorInfo(NamedTuple):
     @staticmethod
     def of(error: ForebayError) -> "ErrorInfo":
         return ErrorInfo(error.code, str(error))
+
+
+def _create_memory_file() -> int:
+    """This is `os.memfd_create`, which conda's Python lacks. A model's own environment may have that Python."""
+    descriptor: int = _LIBC.memfd_create(b"tensor", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Blob:
@@ -69,7 +80,7 @@ class Blob:
         """Return a blob with the same bytes in shared memory."""
         if self.fd is not None:
             return self
-        with os.fdopen(os.memfd_create("tensor"), "wb") as file:
+        with os.fdopen(_create_memory_file(), "wb") as file:
             file.write(self._data)
             file.flush()
             return Blob(fd=os.dup(file.fileno()))

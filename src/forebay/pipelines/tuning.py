@@ -15,6 +15,13 @@ Threads = Annotated[int, Meta(ge=0, le=1024)]
 _Arenas = Annotated[str, Meta(pattern=r"^((cpu|gpu):\d+;?)*$")]
 _CONVOLUTION_SEARCHES = ("EXHAUSTIVE", "HEURISTIC", "DEFAULT")
 _ARENA_STRATEGIES = ("kNextPowerOfTwo", "kSameAsRequested")
+_CUDA_OPTIONS = {
+    *("gpu_mem_limit", "arena_extend_strategy", "do_copy_in_default_stream", "use_ep_level_unified_stream"),
+    *("cudnn_conv_algo_search", "cudnn_conv_use_max_workspace", "cudnn_conv1d_pad_to_nc1d", "prefer_nhwc"),
+    *("use_tf32", "enable_skip_layer_norm_strict_mode", "sdpa_kernel", "fuse_conv_bias"),
+    *("tunable_op_enable", "tunable_op_tuning_enable", "tunable_op_max_tuning_duration_ms"),
+}
+"""A config may set these options of the CUDA provider. Its others take addresses in the worker's memory."""
 _BOOLEANS = {"on": "true", "off": "false"}
 
 
@@ -74,7 +81,11 @@ def read_cuda_options(config: dict[str, Any]) -> dict[str, str]:
     for accelerator in accelerators.get("gpu_execution_accelerator", []):
         precision = accelerator["parameters"].get("precision_mode", "FP32")
         if accelerator["name"] == "cuda":
-            options.update(accelerator["parameters"])
+            for name, value in accelerator["parameters"].items():
+                if name in _CUDA_OPTIONS:
+                    options[name] = value
+                elif name != "enable_cuda_graph":  # It asks only for speed, and would replay a run on stale inputs.
+                    problems.append(f"The cuda accelerator's parameter {name!r} is not implemented. Remove it.")
         elif accelerator["name"] != "tensorrt":
             problems.append(f"The gpu_execution_accelerator {accelerator['name']!r} is not implemented. Remove it.")
         elif precision.upper() != "FP32":

@@ -1,14 +1,13 @@
 """Everything in a config that would stop its model from loading. Loading and `forebay check` both ask here."""
 
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import DataType
 
 from forebay.pipelines.config import language_model, runtimes
 from forebay.pipelines.config.files import Config, as_dict, path_inside
-from forebay.pipelines.config.instances import has_own_environment, place_instances
+from forebay.pipelines.config.instances import place_instances
 from forebay.pipelines.config.limits import COMMON_LIMITS, QueueLimits, configured_limits
 from forebay.pipelines.config.sequences import sequence_problems
 from forebay.pipelines.problems import problems_in, refuse
@@ -126,8 +125,6 @@ def _parameter_problems(config: Config, runtime: str) -> Iterator[str]:
 
 
 def _pytorch_problems(config: Config) -> Iterator[str]:
-    if not (has_own_environment(config) or find_spec("torch")):
-        yield "The pytorch backend needs torch. Install Forebay with its cuda extra: pip install '.[cuda]'."
     if not config.output:
         yield "A PyTorch model's file does not describe its tensors. List each input and output in the config."
     for entry in (*config.input, *config.output):

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -79,6 +80,10 @@ class Launcher:
     async def _prepare_environment(self) -> None:
         if location := locate(self._source.config, self._source.folder):
             await self._environment.use(location)
+        elif self._source.config.backend == "pytorch" and not find_spec("torch"):
+            raise InvalidRequest(
+                "The pytorch backend needs torch. Install Forebay with its cuda extra: pip install '.[cuda]'."
+            )
         if self._context.device == "cpu":  # A model that looks for a GPU by itself must not find one.
             self._environment.variables["CUDA_VISIBLE_DEVICES"] = ""
 
