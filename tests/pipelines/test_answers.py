@@ -20,11 +20,19 @@ def execute(self, requests):
         if not attached:
             request.get_response_sender().send(flags=FINAL)
 """
+RELAY = """
+async def execute(self, requests):
+    [request] = requests
+    note("called")
+    for response in await pb.InferenceRequest("", 0, request.inputs(), [], "echo").async_exec(decoupled=True):
+        request.get_response_sender().send(response, FINAL)
+"""
 
 
 def fill(folder):
     folder.python("actor", ACTOR)
     folder.python("echo")
+    folder.python("relay", RELAY, DECOUPLED)
     folder.python("rows", config="max_batch_size: 4")
     folder.python("count", COUNT, DECOUPLED)
     folder.ensemble("bare", "count X=X > Y=Y")
@@ -112,3 +120,12 @@ def test_a_wrong_answer_is_named(triton, expression, cause):
 def test_bytes_are_text_in_an_error_and_in_an_id(triton):
     expression = "pb.InferenceResponse(error=pb.TritonError(pb.InferenceRequest(b'id').request_id().encode()))"
     assert failure(triton.infer, "actor", ints(7), parameters={"do": expression})[1] == "id"
+
+
+def test_an_async_model_takes_more_requests_while_it_awaits_a_stream(triton):
+    with triton.stream() as take:
+        with triton.folder.shut("echo"):
+            for number in range(3):
+                triton.send("relay", ints(number))
+            until(lambda: len(triton.folder.notes("relay")) == 3)
+        assert sorted(take().as_numpy("Y")[0] for _ in range(3)) == [0, 1, 2]

@@ -4,15 +4,16 @@ import asyncio
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from forebay.memory.accounts import Account, RepositoryAccount
 from forebay.pipelines.config import Config, path_inside
 from forebay.pipelines.config.limits import COMMON_LIMITS, QueueLimits, configured_limits
+from forebay.pipelines.custom_metrics import CustomMetrics
 from forebay.pipelines.request import Dependency, InferRequest, Origin
 from forebay.pipelines.response_cache.lookup import CacheLookup
 from forebay.pipelines.response_cache.store import ResponseStore
@@ -26,6 +27,14 @@ from forebay.runtime.errors import ForebayError
 from forebay.runtime.pins import Pins
 
 
+class ModelControl(Protocol):
+    """The loading and unloading that a Python model may ask for."""
+
+    async def load(self, name: str, config: str | None, files: Mapping[str, bytes], *, may_wait: bool) -> None: ...
+
+    async def unload(self, name: str, with_members: bool, *, may_wait: bool) -> None: ...
+
+
 @dataclass(frozen=True)
 class RepositoryContext:
     """The things that all of a repository's models share."""
@@ -35,6 +44,8 @@ class RepositoryContext:
     responses: ResponseStore
     find: Callable[[str, int | None], "RepositoryModel"]
     cores: int
+    control: ModelControl
+    metrics: CustomMetrics
     device: str
     """The value of --device."""
     default_max_batch_size: int

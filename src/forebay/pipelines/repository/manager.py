@@ -12,6 +12,7 @@ from forebay.config.server_options import RepositoryOptions
 from forebay.models.files import read_json
 from forebay.pipelines import config as configs
 from forebay.pipelines.config.limits import read_limits, read_resource_counts
+from forebay.pipelines.custom_metrics import CustomMetrics
 from forebay.pipelines.ensemble.graph import Graph
 from forebay.pipelines.ensemble.model import Ensemble
 from forebay.pipelines.language_model import LanguageModel, ModelJson
@@ -58,6 +59,7 @@ class Repository:
         self.resources = ResourcePools(read_resource_counts(list(options.rate_limit_resource)))
         self.regions = RegionRegistry(options.allow_client_shm)
         self._responses = ResponseStore(self.memory, options.response_cache_bytes)
+        self.custom_metrics = CustomMetrics(self.memory)
         self._registry = registry
         self._context = RepositoryContext(
             self.memory,
@@ -65,6 +67,8 @@ class Repository:
             self._responses,
             self.find,
             cores,
+            self,
+            self.custom_metrics,
             device,
             options.default_max_batch_size,
             replicated,
@@ -72,6 +76,7 @@ class Repository:
         self._folders = RepositoryFolders(options, device)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._closing = False
         self._retiring: set[RepositoryModel] = set()
         self._threaded_instances: dict[str, int] = {}
         """The number of instances of each ONNX or PyTorch model that is loaded or about to be."""
@@ -114,8 +119,13 @@ class Repository:
         if polls:
             self._spawn(self._poll(fingerprints))
 
-    async def load(self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None) -> None:
-        """Load or reload a model. The load goes on if its caller is cancelled."""
+    async def load(
+        self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None, *, may_wait: bool = True
+    ) -> None:
+        """Load or reload a model. The load goes on if its caller is cancelled.
+
+        Without `may_wait`, it fails instead of waiting for another load of that model, which may be its caller.
+        """
         self._require_explicit_mode()
         if files and not self.options.allow_model_upload:
             raise ForebayError(
@@ -123,7 +133,7 @@ class Repository:
             )
         if files and config is None:
             raise InvalidRequest("A load with files needs the parameter config too.")
-        await asyncio.shield(self._spawn(self._load(name, config, files)))
+        await asyncio.shield(self._spawn(self._load(name, config, files, may_wait=may_wait)))
 
     async def load_folder(self, name: str, folder: ModelFolder) -> None:
         """Load a model that has been read, without its members. An error has only its cause, and is not logged."""
@@ -137,11 +147,11 @@ class Repository:
         elif source.config.backend in configs.MODEL_FILES:
             await Launcher(source, self._context, 1).try_file(not self.options.disable_auto_complete_config)
 
-    async def unload(self, name: str, with_members: bool = False) -> None:
+    async def unload(self, name: str, with_members: bool = False, *, may_wait: bool = True) -> None:
         """Unload a model. `with_members` also unloads the models that were loaded only for it."""
         self._require_explicit_mode()
         if name in self.entries:
-            await self._unload(name, with_members)
+            await self._unload(name, with_members, may_wait)
 
     async def index(self) -> list[dict[str, str]]:
         rows = []
@@ -188,6 +198,7 @@ class Repository:
 
     async def close(self) -> None:
         """Finalize every model, whatever it still has to do."""
+        self._closing = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -202,6 +213,16 @@ class Repository:
                 code=Code.UNAVAILABLE,
             )
 
+    def _lock(self, name: str, may_wait: bool) -> asyncio.Lock:
+        if self._closing:
+            raise ForebayError("The server is stopping.", code=Code.UNAVAILABLE)
+        if self._locks[name].locked() and not may_wait:
+            raise ForebayError(
+                f"The model {quoted(name)} is being loaded already, perhaps by the model that asks. Ask from execute.",
+                code=Code.UNAVAILABLE,
+            )
+        return self._locks[name]
+
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -214,6 +235,7 @@ class Repository:
         config: str | None = None,
         files: Mapping[str, bytes] | None = None,
         parents: tuple[str, ...] = (),
+        may_wait: bool = True,
     ) -> None:
         """Load a model and its members, for the ensembles in `parents`. If it fails, what was being served still is."""
         try:
@@ -225,8 +247,8 @@ class Repository:
                 await asyncio.to_thread(check_sent_config, folder.configs[max(folder.configs)], folder.path)
             for member in folder.members:
                 if member in path or not self._serves_sent_config(member):
-                    await self._load(member, parents=path)
-            async with self._locks[name]:
+                    await self._load(member, parents=path, may_wait=may_wait)
+            async with self._lock(name, may_wait):
                 await self._replace(name, folder, as_member=bool(parents))
         except (ForebayError, OSError) as error:
             code = error.code if isinstance(error, ForebayError) else Code.INTERNAL
@@ -361,9 +383,9 @@ class Repository:
             entry.reason = str(error)
         return changed or was_served != bool(entry.versions)
 
-    async def _unload(self, name: str, with_members: bool) -> None:
+    async def _unload(self, name: str, with_members: bool, may_wait: bool = True) -> None:
         entry = self.entries[name]
-        async with self._locks[name]:
+        async with self._lock(name, may_wait):
             members = entry.folder.members if entry.folder and with_members else []
             self._swap(entry, None, {})
             for model in entry.retiring:
@@ -373,7 +395,7 @@ class Repository:
         for member in members:
             needed = any(other.folder and member in other.folder.members for other in self.entries.values())
             if member in self.entries and self.entries[member].only_as_member and not needed:
-                await self._unload(member, with_members)
+                await self._unload(member, with_members, may_wait)
 
     def _count_threaded_instances(self, name: str, folder: ModelFolder | None) -> None:
         versions = folder.configs.values() if folder else ()

@@ -1,4 +1,4 @@
-"""The repository's Prometheus metrics: each model's statistics under Triton's names, and the use of memory."""
+"""The repository's Prometheus metrics: each model's statistics under Triton's names, its own, and memory."""
 
 from collections.abc import Callable, Iterator
 
@@ -46,6 +46,7 @@ def collect(repository: Repository) -> Iterator[Metric]:
     memory.add_metric(["response_cache"], repository.memory.cached)
     memory.add_metric(["free"], repository.memory.free - repository.memory.cached)
     yield memory
+    yield from repository.custom_metrics.collect()
 
 
 def _cache_metrics(models: list[RepositoryModel]) -> Iterator[Metric]:

@@ -5,6 +5,7 @@ because they consume its stream. The instance records each such wait, so that a 
 """
 
 import asyncio
+import json
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,7 +21,9 @@ from forebay.pipelines.tensors import ErrorInfo, charge_all
 from forebay.pipelines.workers import wire
 from forebay.pipelines.workers.environment import Environment
 from forebay.pipelines.workers.process import WorkerProcess
+from forebay.pipelines.workers.queries import QueryHandler
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest
+from forebay.runtime.spans import Span
 from forebay.serving.client import on_behalf_of
 
 T = TypeVar("T")
@@ -63,6 +66,7 @@ class Instance:
         """For each stream, the part of its window that unread responses take."""
         self._calls: dict[int, asyncio.Task[None]] = {}
         self.process = WorkerProcess(environment, context.memory.models, self._on_message, self._on_exit)
+        self.queries = QueryHandler(context, self.process.send)
 
     @property
     def idle(self) -> bool:
@@ -102,6 +106,7 @@ class Instance:
         finally:
             self.process.kill()
         await self.process.exited.wait()
+        self.queries.metrics.close_all()  # A worker that crashed has kept them.
 
     async def kill(self) -> None:
         self.serving = False
@@ -119,6 +124,8 @@ class Instance:
                 parameters=request.parameters,
                 window=request.window,
             )
+            if request.parent_span and request.span:
+                work.trace_context = json.dumps(request.span.headers())
             self.requests[work.key] = request
             request.on_cancel = partial(self._cancel, work.key)
             works.append(work)
@@ -172,6 +179,8 @@ class Instance:
                 if isinstance(message, wire.HealthReport):
                     self._healthy = message.ready
                 self._answer.set_result(message)
+            case wire.Query() | wire.UpdateMetric() | wire.CloseMetric():
+                self.queries.handle(message, self.serving)
 
     def _on_exit(self, cause: str) -> None:
         crashed = self.serving
@@ -189,7 +198,10 @@ class Instance:
             for request, response in map(self._accept, failures):
                 request.respond(response)
         if crashed:
+            self.queries.metrics.undo_gauges()
             self._on_crash(self, cause)
+        else:
+            self.queries.metrics.close_all()
 
     def _cancel(self, key: int) -> None:
         self.process.send(wire.CancelWork(key))
@@ -280,12 +292,18 @@ class Instance:
         work = call.work
         request = InferRequest(work.inputs, work.requested_outputs, work.id, work.parameters, Origin.CALL)
         request.client = on_behalf_of(parent.client for parent in self.requests.values())
-        # A call does not say which request of a batch it is for, and must not appear in another request's trace.
-        request.parent_span = next(iter(self.requests.values())).span if len(self.requests) == 1 else None
+        request.parent_span = self._parent_span(call)
         request.depth = max((parent.depth for parent in self.requests.values()), default=0)
         model.submit(request)
         charge_all(work.inputs, model.input_account)
         return request
+
+    def _parent_span(self, call: wire.ModelCall) -> Span | None:
+        """A call from a batch has no parent unless it names one, since it must not appear in another's trace."""
+        if call.parent_key in self.requests:
+            return self.requests[call.parent_key].span
+        only_request = call.parent_key is None and len(self.requests) == 1
+        return next(iter(self.requests.values())).span if only_request else None
 
     def _forward(self, key: int, response: InferResponse) -> bool:
         """Send the worker a response to its call, and return whether that was the final one."""

@@ -214,7 +214,9 @@ class WorkerModel(RepositoryModel):
         delay = MIN_RETRY_SECONDS
         while True:
             try:
-                slot.instance = await slot.start_instance()
+                instance = await slot.start_instance()
+                instance.queries.metrics.inherit(slot.instance.queries.metrics)
+                slot.instance = instance
                 slot.restart_error = None
                 return
             except (ForebayError, OSError) as error:

@@ -7,7 +7,7 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -72,6 +72,8 @@ class Work(WorkerMessage):
     requested_outputs: list[str]
     parameters: Parameters
     window: int = 0
+    trace_context: str = ""
+    """The W3C headers of the request's span, as JSON, if it is traced."""
 
 
 class Execute(WorkerMessage):
@@ -117,6 +119,63 @@ class ModelCall(WorkerMessage):
     work: Work
     decoupled: bool
     blocking: bool
+    parent_key: int | None = None
+    """The request that the call is made for, if the model has said so by passing that request's trace."""
+
+    @property
+    def key(self) -> int:
+        return self.work.key
+
+
+class Query(WorkerMessage):
+    """A Python model's question to the server. The answer is a `WorkResponse`, with the parameter `value` or an error.
+
+    Queries and calls take their keys from one count.
+    """
+
+    key: int
+
+
+class LoadModel(Query):
+    model: str
+    config: str | None
+    files: dict[str, bytes]
+
+
+class UnloadModel(Query):
+    model: str
+    with_members: bool
+
+
+class IsModelReady(Query):
+    model: str
+    version: int | None
+
+
+class OpenMetric(Query):
+    """Open a family of metrics, or with `labels` one of its series. The key is then the worker's handle for it."""
+
+    name: str
+    description: str
+    kind: Literal["counter", "gauge", "histogram"]
+    labels: dict[str, str] | None = None
+    buckets: tuple[float, ...] = ()
+
+
+class ReadMetric(Query):
+    handle: int
+
+
+class UpdateMetric(WorkerMessage):
+    """Add to a metric or observe a value, or else set a gauge. This has no answer, so that a model need not wait."""
+
+    handle: int
+    value: float
+    sets: bool = False
+
+
+class CloseMetric(WorkerMessage):
+    handle: int
 
 
 class Finalize(WorkerMessage):
@@ -124,7 +183,11 @@ class Finalize(WorkerMessage):
 
 
 ToWorker = Open | Initialize | HealthCheck | Execute | Credit | CancelWork | WorkResponse | Finalize
-ToServer = Opened | LoadFailed | HealthReport | Executed | WorkResponse | ModelCall | CancelWork
+ControlQuery = LoadModel | UnloadModel | IsModelReady
+MetricMessage = OpenMetric | ReadMetric | UpdateMetric | CloseMetric
+ToServer = (
+    Opened | LoadFailed | HealthReport | Executed | WorkResponse | ModelCall | CancelWork | ControlQuery | MetricMessage
+)
 
 
 def error_response(key: int, error: ErrorInfo) -> WorkResponse:

@@ -78,15 +78,15 @@ class ServerConnection:
             if self.unfinished.pop(response.key, None):
                 self.send(response)
 
-    def call(self, call: wire.ModelCall) -> Callable[[], wire.WorkResponse]:
-        """Call another model, and return a function that waits for its next response."""
+    def call(self, call: wire.ModelCall | wire.Query) -> Callable[[], wire.WorkResponse]:
+        """Call another model or ask the server, and return a function that waits for its next response."""
         responses: deque[wire.WorkResponse] = deque()
 
         def next_response() -> wire.WorkResponse:
             self._wait_until(lambda: bool(responses))
             return responses.popleft()
 
-        self._call_responses[call.work.key] = responses
+        self._call_responses[call.key] = responses
         self.send(call)
         return next_response
 

@@ -1,7 +1,9 @@
 """The module that a Python model imports as `triton_python_backend_utils`. Triton fixes its names and arguments."""
 
+from forebay.pipelines.workers.child.backend_utils.control import is_model_ready, load_model, unload_model
 from forebay.pipelines.workers.child.backend_utils.errors import TritonError, TritonModelException
 from forebay.pipelines.workers.child.backend_utils.logger import Logger
+from forebay.pipelines.workers.child.backend_utils.metrics import Metric, MetricFamily, MetricKind
 from forebay.pipelines.workers.child.backend_utils.model_config import (
     ModelConfig,
     get_input_config_by_name,
@@ -14,6 +16,7 @@ from forebay.pipelines.workers.child.backend_utils.request import (
     TRITONSERVER_REQUEST_RELEASE_ALL,
     TRITONSERVER_REQUEST_RELEASE_RESCHEDULE,
     InferenceRequest,
+    InferenceTrace,
     ResponseIterator,
     get_input_tensor_by_name,
 )
@@ -49,7 +52,11 @@ __all__ = [
     "InferenceRequest",
     "InferenceResponse",
     "InferenceResponseSender",
+    "InferenceTrace",
     "Logger",
+    "Metric",
+    "MetricFamily",
+    "MetricKind",
     "ModelConfig",
     "PreferredMemory",
     "ResponseIterator",
@@ -62,9 +69,12 @@ __all__ = [
     "get_model_dir",
     "get_output_config_by_name",
     "get_output_tensor_by_name",
+    "is_model_ready",
+    "load_model",
     "numpy_to_triton_type",
     "serialize_byte_tensor",
     "triton_string_to_numpy",
     "triton_to_numpy_type",
+    "unload_model",
     "using_decoupled_model_transaction_policy",
 ]

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from forebay.pipelines.workers.child.backend_utils.response import (
 )
 from forebay.pipelines.workers.child.backend_utils.tensor import PreferredMemory, Tensor, packed, read_tensors, unpacked
 from forebay.pipelines.workers.child.backend_utils.text import read_name, read_text
-from forebay.pipelines.workers.child.backend_utils.worker import context
+from forebay.pipelines.workers.child.backend_utils.worker import context, new_key
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -39,6 +40,7 @@ class ResponseIterator:
     def __init__(self, call: wire.ModelCall) -> None:
         self._key = call.work.key
         self._next_message = context.connection.call(call)
+        self._first: wire.WorkResponse | None = None
         self._finished = False
 
     def __iter__(self) -> Self:
@@ -47,13 +49,30 @@ class ResponseIterator:
     def __next__(self) -> InferenceResponse:
         if self._finished:
             raise StopIteration
-        message = self._next_message()
+        message = self._first or self._next_message()
+        self._first = None
         self._finished = message.final
         error = triton_error(message.error) if message.error else None
         return InferenceResponse(unpacked(message.outputs), error, message.parameters)
 
     def cancel(self) -> None:
         context.connection.send(wire.CancelWork(self._key))
+
+    def _wait_for_first(self) -> Self:
+        self._first = self._next_message()
+        return self
+
+
+@dataclass(frozen=True)
+class InferenceTrace:
+    """A request's place in a trace. A call that is given it becomes a child of that request's span."""
+
+    _key: int | None = None
+    _context: str = ""
+
+    def get_context(self) -> str | None:
+        """Return the W3C headers of the request's span as JSON, or None if it is not traced."""
+        return self._context or None
 
 
 class InferenceRequest:
@@ -72,7 +91,7 @@ class InferenceRequest:
         flags: int = 0,
         timeout: int = 0,
         preferred_memory: PreferredMemory | None = None,
-        trace: None = None,
+        trace: InferenceTrace | None = None,
         parameters: dict[str, Any] | str | None = None,
     ) -> None:
         self._model = read_name(model_name)
@@ -83,6 +102,7 @@ class InferenceRequest:
         self._parameters = dict(read_parameters(parameters))
         self._sender: InferenceResponseSender | None = None
         self._sender_taken = False
+        self._trace = (trace._key, trace._context) if trace else (None, "")
         if timeout:
             self._parameters["timeout"] = int(timeout)
         if correlation_id != 0:
@@ -95,6 +115,7 @@ class InferenceRequest:
     def _received(cls, work: wire.Work) -> Self:
         request = cls(work.id, inputs=unpacked(work.inputs), requested_output_names=work.requested_outputs)
         request._parameters = work.parameters
+        request._trace = (work.key, work.trace_context)
         request._sender = InferenceResponseSender(work)
         return request
 
@@ -132,8 +153,8 @@ class InferenceRequest:
                 "to handle such a release flag. Set sequence_batching { iterative_sequence: true }."
             )
 
-    def trace(self) -> None:
-        """Requests are not traced."""
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace(*self._trace)
 
     def get_response_sender(self) -> InferenceResponseSender:
         self._sender_taken = True
@@ -143,22 +164,26 @@ class InferenceRequest:
         return self._own_sender().is_cancelled()
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
-        return self._start(decoupled)()
+        responses = self._start(decoupled)
+        return responses if decoupled else next(responses)
 
     def async_exec(self, decoupled: bool = False) -> "asyncio.Future[InferenceResponse | Iterator[InferenceResponse]]":
-        return asyncio.get_running_loop().run_in_executor(None, self._start(decoupled))
+        """The future waits for the first response, so that a model that then iterates does not block its loop."""
+        responses = self._start(decoupled)
+        wait = responses._wait_for_first if decoupled else responses.__next__
+        return asyncio.get_running_loop().run_in_executor(None, wait)
 
     def _own_sender(self) -> InferenceResponseSender:
         if not self._sender:
             raise TritonModelException("Only a request that the model was given has a response sender.")
         return self._sender
 
-    def _start(self, decoupled: bool) -> Callable[[], InferenceResponse | Iterator[InferenceResponse]]:
-        key = next(context.connection.call_keys)
+    def _start(self, decoupled: bool) -> ResponseIterator:
+        key = new_key()
         work = wire.Work(key, self._id, packed(self._inputs), self._requested_outputs, self._parameters)
         blocking = not context.decoupled or threading.current_thread() is threading.main_thread()
-        responses = ResponseIterator(wire.ModelCall(self._model, self._version, work, bool(decoupled), blocking))
-        return lambda: responses if decoupled else next(responses)
+        call = wire.ModelCall(self._model, self._version, work, bool(decoupled), blocking, self.trace()._key)
+        return ResponseIterator(call)
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from forebay.pipelines.workers import wire
+from forebay.pipelines.workers.child.backend_utils.errors import TritonModelException
 from forebay.pipelines.workers.child.connection import ServerConnection
 
 
@@ -15,6 +17,18 @@ class WorkerContext:
 
 
 context = WorkerContext()
+
+
+def new_key() -> int:
+    return next(context.connection.call_keys)
+
+
+def ask(query: wire.Query) -> float:
+    """Ask the server, and return its answer or raise its refusal."""
+    answer = context.connection.call(query)()
+    if answer.error:
+        raise TritonModelException(answer.error.message)
+    return float(answer.parameters["value"])
 
 
 def get_model_dir() -> str:
