@@ -129,14 +129,14 @@ def test_onnx_asks_for_its_gpu_and_never_falls_back(read, monkeypatch, tmp_path)
         + parameters(cudnn_conv_algo_search=1)
         + accelerator("cuda", use_tf32=0, enable_cuda_graph=1)
     )
-    OnnxModel(tmp_path, json.dumps(as_dict(config)), 1, "cuda:2")
+    OnnxModel(tmp_path, json.dumps(as_dict(config)), 1, "cuda:2", 4)
     [(provider, options), fallback] = asked
     assert (provider, fallback) == ("CUDAExecutionProvider", "no fallback")
     assert options.items() >= {"device_id": "2", "cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}.items()
     assert "enable_cuda_graph" not in options
     started.remove("CUDAExecutionProvider")
     with pytest.raises(WorkerError, match="--device cpu"):
-        OnnxModel(tmp_path, json.dumps(as_dict(config)), 1, "cuda:2")
+        OnnxModel(tmp_path, json.dumps(as_dict(config)), 1, "cuda:2", 4)
 
 
 def test_model_json_takes_what_cannot_change_an_answer(tmp_path):

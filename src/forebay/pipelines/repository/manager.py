@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay.config.server_options import RepositoryOptions
-from forebay.models.files import read_json
 from forebay.pipelines import config as configs
 from forebay.pipelines.config.limits import read_limits, read_resource_counts
 from forebay.pipelines.custom_metrics import CustomMetrics
 from forebay.pipelines.ensemble.graph import Graph
 from forebay.pipelines.ensemble.model import Ensemble
-from forebay.pipelines.language_model import LanguageModel, ModelJson
+from forebay.pipelines.language_model import LanguageModel
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, VersionState
+from forebay.pipelines.model_json import read_model_json
 from forebay.pipelines.regions import RegionRegistry
 from forebay.pipelines.repository.folders import ModelFolder, RepositoryFolders
 from forebay.pipelines.response_cache.store import ResponseStore
@@ -143,7 +143,7 @@ class Repository:
         """Raise if a version's file cannot be opened. Its config may have problems, since nothing is served."""
         source = self._source(ModelEntry(), folder, version)
         if source.config.backend == "vllm":
-            read_json(source.model_file, ModelJson)
+            read_model_json(source.model_file)
         elif source.config.backend in configs.MODEL_FILES:
             await Launcher(source, self._context, 1).try_file(not self.options.disable_auto_complete_config)
 
