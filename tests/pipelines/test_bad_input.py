@@ -232,3 +232,16 @@ def test_a_stream_that_does_not_read_holds_back_only_itself(triton, model):
         until(lambda: triton.load(model)["queued"] > 150 and triton.memory("tensors") > 5e6)
         assert triton.infer(model, ints(1)).tolist() == [0] and triton.load(model)["queued"] > 150
         assert sum(len(response.infer_response.raw_output_contents) for response in responses) == 300
+
+
+@pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip])
+def test_a_stream_refuses_a_large_request_by_its_id_and_goes_on(triton, compression):
+    def request(id, size):
+        inputs = [{"name": "X", "datatype": "INT32", "shape": [1, 2]}]
+        return service_pb2.ModelInferRequest(model_name="pairs", id=id, inputs=inputs, raw_input_contents=[bytes(size)])
+
+    with grpc.insecure_channel(triton.server.grpc_address, compression=compression) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        refused, answered = stub.ModelStreamInfer(iter([request("large", 5 << 20), request("small", 8)]))
+    assert refused.infer_response.id == "large" and "4 MiB" in refused.error_message
+    assert answered.infer_response.id == "small" and not answered.error_message

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -21,6 +22,8 @@ from forebay.pipelines.tensors import DTYPES, Blob, InferTensor, from_array, fro
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 
 MAX_FIELDS = 4096
+MAX_SMALL_MESSAGE = 4 << 10
+"""A message of up to this size is parsed whole, since copying its tensors costs less than finding them."""
 MAX_REPLY_BYTES = 2**31 - 1024
 # A field's tag is its number, followed by three bits for its wire type.
 _VARINT = 0
@@ -70,7 +73,7 @@ def parse(message_type: Any, data: bytes | bytearray) -> Any:
 
 
 def read_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name in given for _, value in given[name].ListFields()}
+    return {name: value for name in given for _, value in given[name].ListFields()} if given else {}
 
 
 def read_id(head: bytes) -> str:
@@ -87,19 +90,29 @@ class InferMessage:
 
     def __init__(self, data: bytearray, call_charge: Charge) -> None:
         """The model is not known until the message is parsed, so the parsing is checked against the call's charge."""
-        view = memoryview(data)
         self._size = len(data)
-        self._raw_inputs: list[memoryview] = []
+        self._raw_inputs: list[bytes | memoryview] = []
+        if len(data) <= MAX_SMALL_MESSAGE:
+            self._message = parse(pb.ModelInferRequest, data)
+            self._raw_inputs = self._message.raw_input_contents[:]
+            self._parsed_size = len(data) - sum(map(len, self._raw_inputs))
+        else:
+            others = self._take_raw_inputs(data)
+            self._parsed_size = sum(map(len, others))
+            call_charge.check(PROTOBUF_EXPANSION * self._parsed_size)
+            self._message = parse(pb.ModelInferRequest, b"".join(others))
+        self.id: str = self._message.id
+
+    def _take_raw_inputs(self, data: bytearray) -> list[memoryview]:
+        """Keep views of the raw inputs, and return the other fields."""
+        view = memoryview(data)
         others = []
         for tag, start, value_start, stop in split_fields(data):
             if tag == _RAW_INPUT_TAG:
                 self._raw_inputs.append(view[value_start:stop])
             else:
                 others.append(view[start:stop])
-        self._parsed_size = sum(map(len, others))
-        call_charge.check(PROTOBUF_EXPANSION * self._parsed_size)
-        self._message = parse(pb.ModelInferRequest, b"".join(others))
-        self.id: str = self._message.id
+        return others
 
     def new_inference(self, control: Control) -> Inference:
         return Inference(control, self._message.model_name, self._message.model_version)
@@ -107,19 +120,20 @@ class InferMessage:
     def fill(self, inference: Inference) -> None:
         message = self._message
         raw = self._raw_inputs
-        contents_size = sum(entry.contents.ByteSize() for entry in message.inputs)
+        entries = message.inputs[:]  # Slicing a repeated field is quicker than iterating over it.
+        contents_size = sum([entry.contents.ByteSize() for entry in entries if entry.HasField("contents")])
         inference.charge_metadata(self._parsed_size if raw else self._parsed_size - contents_size)
         inference.id = self.id
         inference.parameters = read_parameters(message.parameters)
         in_message = []
-        for entry in message.inputs:
+        for entry in entries:
             if REGION_PARAMETER not in entry.parameters:
                 in_message.append(entry)
             elif entry.contents.ByteSize():
                 raise InvalidRequest(f"The input {quoted(entry.name)} has both data and shared memory. Give one.")
             else:
                 parameters = read_parameters(entry.parameters)
-                inference.add_shared_input(entry.name, entry.datatype, tuple(entry.shape), parameters)
+                inference.add_shared_input(entry.name, entry.datatype, tuple(entry.shape[:]), parameters)
         if raw:
             inference.charge.grow(self._size)
             if len(raw) != len(in_message) or contents_size:
@@ -128,13 +142,13 @@ class InferMessage:
                 )
         for index, entry in enumerate(in_message):
             name = entry.name
-            shape = tuple(entry.shape)
+            shape = tuple(entry.shape[:])
             inference.check_input(name, entry.datatype, shape, len(raw[index]) if raw else None, entry.parameters)
             if raw:
                 inference.inputs[name] = InferTensor(entry.datatype, shape, Blob(raw[index]))
             else:
                 inference.inputs[name] = _read_contents(entry, shape, inference.charge)
-        for entry in message.outputs:
+        for entry in message.outputs[:]:
             inference.request_output(entry.name, read_parameters(entry.parameters))
 
 
@@ -142,23 +156,40 @@ def write_response(inference: Inference, response: InferResponse, streamed: bool
     """Serialize a ModelInferResponse, inside a ModelStreamInferResponse if it is `streamed`."""
     outputs = inference.take_outputs(response)
     model = inference.model
-    message = pb.ModelInferResponse(model_name=model.name, model_version=str(model.version), id=inference.id)
-    for name, value in response.parameters.items():
-        field = "uint64_param" if type(value) is int and value >= 2**63 else _PARAMETER_FIELDS[type(value)]
-        setattr(message.parameters[name], field, value)
-    if streamed:
-        message.parameters["triton_final_response"].bool_param = response.final
-    raw_outputs: list[bytes | memoryview] = []
+    # Serialized messages that are joined read as one, so the parts that repeat from answer to answer are made once.
+    parts: list[bytes | memoryview] = [_describe_model(model.name, model.version, response.final if streamed else None)]
+    if inference.id or response.parameters:
+        message = pb.ModelInferResponse(id=inference.id)
+        for name, value in response.parameters.items():
+            field = "uint64_param" if type(value) is int and value >= 2**63 else _PARAMETER_FIELDS[type(value)]
+            setattr(message.parameters[name], field, value)
+        parts.insert(0, message.SerializeToString())  # It goes first, so that a model cannot override our parameter.
     for name, tensor in outputs.items():
-        message.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
-        raw_outputs += [varints(_RAW_OUTPUT_TAG, tensor.blob.size), tensor.blob.view()]
-    parts = [message.SerializeToString(), *raw_outputs]
+        parts += _describe_output(name, tensor.datatype, tensor.shape, tensor.blob.size), tensor.blob.view()
     size = sum(map(len, parts))
     if size > MAX_REPLY_BYTES:
         raise ForebayError(
             "The response is over the 2 GiB that gRPC can carry. Ask for it over HTTP.", code=Code.INTERNAL
         )
     return b"".join([varints(_STREAMED_RESPONSE_TAG, size), *parts] if streamed else parts)
+
+
+@lru_cache(256)
+def _describe_model(name: str, version: int, final: bool | None) -> bytes:
+    """`final` is None outside a stream."""
+    message = pb.ModelInferResponse(model_name=name, model_version=str(version))
+    if final is not None:
+        message.parameters["triton_final_response"].bool_param = final
+    data: bytes = message.SerializeToString()
+    return data
+
+
+@lru_cache(256)
+def _describe_output(name: str, datatype: str, shape: Dims, size: int) -> bytes:
+    """Serialize an output's entry, and then its raw contents up to where the data begins."""
+    message = pb.ModelInferResponse(outputs=[{"name": name, "datatype": datatype, "shape": shape}])
+    data: bytes = message.SerializeToString()
+    return data + varints(_RAW_OUTPUT_TAG, size)
 
 
 def write_stream_error(error: ForebayError, id: str, final: bool) -> bytes:

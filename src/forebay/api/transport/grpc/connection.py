@@ -329,6 +329,7 @@ class Connection(asyncio.BufferedProtocol):
         """Closing waits for the output to leave, which it never does if the client has stopped reading."""
         self._timer.cancel()
         self._timer = self._loop.call_later(LINGER_SECONDS, self.abort)
+        self._output.flush()
         self._transport.close()
 
 

@@ -6,7 +6,7 @@ from forebay.api.transport.client_timer import ClientTimer
 from forebay.api.transport.grpc.frames import DEFAULT_WINDOW, MAX_WINDOW, ErrorCode, ProtocolError
 
 HIGH_WATER_BYTES = 8 << 10
-"""Messages wait once the transport holds this much. Below it, uvloop sends a whole turn's writes in one system call."""
+"""Messages wait once the transport holds this much."""
 MAX_BACKLOG_BYTES = 8 << 10
 """Acknowledgements and statuses do not wait. Once this much of them is stuck, the connection is not read."""
 
@@ -22,16 +22,28 @@ class Output:
         self.turn = asyncio.Lock()
         """Streams that have to wait take turns by this, a few frames at a time."""
         self._transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._pending = b""
         self._backlog = 0
         self._changed = asyncio.Event()
         self._timer: ClientTimer | None = None
         transport.set_write_buffer_limits(HIGH_WATER_BYTES)
 
     def write(self, data: bytes) -> None:
+        """Small writes are gathered until the event loop's next turn, so that they share one system call."""
+        if not self._pending:
+            self._loop.call_soon(self.flush)
+        self._pending += data
+        if len(self._pending) > HIGH_WATER_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        data = self._pending
+        self._pending = b""
         if self.paused:
             self._backlog += len(data)
             self.backlogged = self._backlog > MAX_BACKLOG_BYTES
-        if not self._transport.is_closing():
+        if data and not self._transport.is_closing():
             self._transport.write(data)
 
     async def wait_until_drained(self) -> None:
