@@ -9,12 +9,13 @@ from statistics import fmean, median
 
 from benchmarks import report
 from benchmarks.peers import DEFAULT_FOLDER, Peers, install_for_pipelines
-from benchmarks.pipelines import loads, servers
+from benchmarks.pipelines import loads, sequences, servers
 from benchmarks.pipelines.loads import Burst, burst, photos
 from benchmarks.report import Comparison, Target
 
 ROUNDS = 3
 REQUESTS = 400
+ABANDONED = 10_000
 SMALL_BUDGET = 640
 RATES = {
     f"No-op, {protocol}, {clients} at once: requests/s": ("nothing", protocol, clients)
@@ -65,6 +66,7 @@ def variants(bursts: dict[str, list[Burst]]) -> list[tuple[str, float, Target | 
         (f"Peak through a 50-fold jump in size, in a budget of {SMALL_BUDGET} MiB", jump, Target("≤", SMALL_BUDGET)),
         (f"Requests held in the {equal:,} MiB that Triton took for {REQUESTS}", held, Target("≥", 10 * REQUESTS)),
         ("Peak meanwhile, MiB", peak, Target("≤", equal)),
+        *sequences.figures(REQUESTS, ABANDONED),
     ]
 
 

@@ -6,19 +6,16 @@ import random
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
-from forebay.config.server_options import RepositoryOptions
-from forebay.memory.accounts import Charge, Ledger
-from forebay.pipelines.repository.manager import Repository
+from forebay.memory.accounts import Charge
 from forebay.pipelines.request import InferRequest
 from forebay.pipelines.tensors import from_array
 from forebay.runtime.errors import Code, ForebayError
-from tests.support.repository import DECOUPLED, Folder
+from tests.support.repository import DECOUPLED, Folder, repository_in_process
 
 PORTS = {"inputs": "X:INT32:-1 B?:INT32:-1"}
 COMMON = """
@@ -124,20 +121,11 @@ class Oracle:
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    async def start():
-        registry = SimpleNamespace(
-            plan=SimpleNamespace(fixed={"repository": 2 << 30}), ledger=Ledger({}, 0, None), listed=[]
-        )
-        options = RepositoryOptions(model_repository=(folder.root,), model_control_mode="explicit", load_model=("*",))
-        await (repository := Repository(options, registry, 2, "auto")).start()
-        return repository
-
     folder = Folder(tmp_path_factory.mktemp("repository"))
     for name, (body, config) in LEAVES.items():
         folder.python(name, COMMON + body, config, **PORTS)
-    with asyncio.Runner() as runner:
-        yield runner, (repository := runner.run(start())), folder
-        runner.run(repository.close())
+    with repository_in_process(folder) as (runner, repository):
+        yield runner, repository, folder
 
 
 def change_something(repository, chance):

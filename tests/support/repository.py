@@ -1,16 +1,21 @@
 """Model repositories written for a test, and Triton's own clients for a server that has one."""
 
+import asyncio
 import json
 import queue
 import textwrap
 from concurrent.futures import Future
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from forebay.config.server_options import RepositoryOptions
+from forebay.memory.accounts import Ledger
+from forebay.pipelines.repository.manager import Repository
 from tests.support.server import PATIENCE, serving, until
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
@@ -195,3 +200,19 @@ def serving_repository(folder, *flags, **variables):
         triton = Triton(server, folder)
         with triton.grpc, triton.http:
             yield triton
+
+
+@contextmanager
+def repository_in_process(folder):
+    """Gives an event loop's runner, and a repository on that loop with real workers and no server."""
+
+    async def start():
+        plan = SimpleNamespace(fixed={"repository": 2 << 30})
+        registry = SimpleNamespace(plan=plan, ledger=Ledger({}, 0, None), listed=[])
+        options = RepositoryOptions(model_repository=(folder.root,), model_control_mode="explicit", load_model=("*",))
+        await (repository := Repository(options, registry, 2, "auto")).start()
+        return repository
+
+    with asyncio.Runner() as runner:
+        yield runner, (repository := runner.run(start()))
+        runner.run(repository.close())

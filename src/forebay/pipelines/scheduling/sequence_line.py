@@ -121,9 +121,9 @@ class SequenceLine(ABC):
         place = self._places.pop(request, None)
         if place:
             error = request.error
-            starts = request.parameters.get("sequence_start")
-            # An ensemble's step may also refuse a request. That is like any refusal, unless it loses the START.
-            if error and (error.code is Code.CANCELLED or not request.started_ns or starts):
+            flags = SequenceFlags.of(request.parameters)
+            # If an ensemble's step fails, the sequence goes on as after any refusal, unless its START or END is lost.
+            if error and (error.code is Code.CANCELLED or not request.started_ns or flags.start or flags.end):
                 self.break_at_failure(place, error)
             self.advance()
 

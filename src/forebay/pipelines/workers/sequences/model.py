@@ -156,19 +156,21 @@ class SequenceModel(WorkerModel):
         self.table.controls.check_id(flags.id)
         self.check_owner(request, flags.id)
         if not flags.start:
-            self._check_open(flags.id)
+            self._check_open(flags)
         if self._direct and self.config.max_batch_size > 1:
             _check_strings(request.inputs, must_be_text=self.config.backend != "python")
 
-    def _check_open(self, id: SequenceId) -> None:
-        line = self.table.lines.get(id)
+    def _check_open(self, flags: SequenceFlags) -> None:
+        line = self.table.lines.get(flags.id)
         if not (line and line.expects_more):
             raise InvalidRequest(
-                f"inference request for sequence {str(id)[:200]} to model '{self.name}' must specify the "
+                f"inference request for sequence {flags.id} to model '{self.name}' must specify the "
                 "START flag on the first request of the sequence. If the sequence was started, it has ended, lost "
                 f"a request, or been idle for over {self.table.idle_seconds:g} s."
             )
         if line.latest.error:
+            if flags.end:
+                line.close()
             raise ForebayError(line.latest.error.message, code=line.latest.error.code)
 
     def _queue_policy(self, priority: int, timeout: float) -> QueuePolicy:
