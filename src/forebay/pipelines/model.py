@@ -193,6 +193,7 @@ class RepositoryModel(ABC):
         request.span_name = self.name
         try:
             request.batch_size = self.signature.check_request(request.inputs, request.requested_outputs)
+            request.requested_outputs = request.requested_outputs or list(self.signature.outputs)
             if self.cache:
                 self.cache.submit(request)
             else:
@@ -200,7 +201,6 @@ class RepositoryModel(ABC):
         except ForebayError as error:
             self._record_refusal(request, error)
             raise
-        request.requested_outputs = request.requested_outputs or list(self.signature.outputs)
         if request.origin is not Origin.STEP:
             request.output_account = self.tensor_account
         self.pins.pin()
@@ -237,6 +237,7 @@ class RepositoryModel(ABC):
         """Return the policy for a request that has this priority and timeout."""
 
     def _enqueue(self, request: InferRequest) -> None:
+        """Take a request that has passed its checks. It must not finish before this returns."""
         self.queue.add(request, self._cached_policy(request.priority, request.timeout))
 
     def _older_copies_with(self, id: SequenceId) -> list[Self]:

@@ -80,8 +80,8 @@ class InferRequest:
         self.id = id
         self.parameters = parameters or {}
         self.origin = origin
-        self.priority = self._whole_number("priority")
-        self.timeout = self._whole_number("timeout") / 1e6
+        self.priority = self._whole_number("priority") if parameters else 0
+        self.timeout = self._whole_number("timeout") / 1e6 if parameters else 0
         """The most seconds to wait in the queue, or 0 if the request sets no limit."""
         self.batch_size = 1
         self.client = CLIENT.get()

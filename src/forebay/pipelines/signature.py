@@ -1,7 +1,7 @@
 """A model's inputs and outputs, and the checks of a request against them. The checks need none of a tensor's data."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 Dims = tuple[int, ...]
 MAX_STRINGS = 1 << 20
 """The most elements in one BYTES input. A model gets an object for each, many times the size of a short string."""
+MAX_REMEMBERED = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,8 @@ class TensorSpec:
     optional: bool = False
     ragged: bool = False
     labels: Sequence[str] = ()
+    accepted: set[object] = field(default_factory=set, init=False, compare=False, repr=False)
+    """Some of the datatypes, shapes and sizes that have passed an input's checks, and need not take them again."""
 
     def fits(self, shape: Sequence[int]) -> bool:
         return len(shape) == len(self.shape) and all(
@@ -47,6 +50,7 @@ class Signature:
         self.outputs = {
             entry.name: self._spec(entry, labels=read_labels(folder, entry.label_filename)) for entry in config.output
         }
+        self._reshapes = any(spec.shape != spec.model_shape for spec in (*self.inputs.values(), *self.outputs.values()))
 
     def check_request(self, inputs: Tensors, requested_outputs: Collection[str]) -> int:
         """Check a whole request, and return its batch size."""
@@ -56,7 +60,9 @@ class Signature:
             if name not in inputs and not spec.optional:
                 raise InvalidRequest(f"The request lacks the input {name!r}, which the model {self.name!r} needs.")
         self.check_outputs(requested_outputs)
-        sizes = {tensor.shape[0] for tensor in inputs.values()} if self.max_batch_size else set()
+        if not self.max_batch_size:
+            return 1
+        sizes = {tensor.shape[0] for tensor in inputs.values()}
         if len(sizes) > 1:
             raise InvalidRequest(
                 f"The inputs have different batch sizes, {sorted(sizes)}. Make their first axes equal."
@@ -70,6 +76,9 @@ class Signature:
             raise InvalidRequest(
                 f"The model {self.name!r} has no input {quoted(name)}. It has {', '.join(self.inputs)}."
             )
+        description = (datatype, tuple(shape), size)
+        if description in spec.accepted:
+            return
         if datatype != spec.datatype:
             raise InvalidRequest(
                 f"The input {name!r} is {quoted(datatype)}, but the model {self.name!r} takes {spec.datatype}."
@@ -91,6 +100,9 @@ class Signature:
         if size is not None and (size < needed if strings else size != needed):
             takes = f"at least {needed}" if strings else needed
             raise InvalidRequest(f"The input {name!r} has {size} bytes, but its shape {list(shape)} takes {takes}.")
+        if len(spec.accepted) >= MAX_REMEMBERED:
+            spec.accepted.clear()
+        spec.accepted.add(description)
 
     def check_outputs(self, names: Iterable[str]) -> None:
         for name in names:
@@ -105,11 +117,15 @@ class Signature:
 
     def reshape_inputs(self, inputs: Tensors) -> Tensors:
         """Give a client's tensors the shapes that the model sees."""
+        if not self._reshapes:
+            return inputs
         specs = self.inputs
         return {name: _reshape(each, specs[name].shape, specs[name].model_shape) for name, each in inputs.items()}
 
     def reshape_outputs(self, outputs: Tensors) -> Tensors:
         """Give the model's tensors the shapes that a client sees."""
+        if not self._reshapes:
+            return outputs
         specs = self.outputs
         return {name: _reshape(each, specs[name].model_shape, specs[name].shape) for name, each in outputs.items()}
 

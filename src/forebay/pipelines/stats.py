@@ -51,7 +51,10 @@ class ModelStats:
 
     def record_execution(self, batch: Sequence[InferRequest], phase_ns: Sequence[int]) -> None:
         self.executions += 1
-        of_this_size = self._by_batch_size[sum(request.batch_size for request in batch)]
+        rows = 0
+        for request in batch:
+            rows += request.batch_size
+        of_this_size = self._by_batch_size[rows]
         for phase, ns in zip(PHASES, phase_ns, strict=True):
             self.durations[phase].add(ns, len(batch))
             of_this_size[phase].add(ns)

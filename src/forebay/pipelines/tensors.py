@@ -32,6 +32,8 @@ _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
+_MAX_COPIED_BYTES = 16 << 10
+"""Copying an array up to this size is quicker than making a view of its bytes."""
 TENSOR_OVERHEAD = 1024
 """The bytes that a tensor takes beside its data, with its share of the response that carries it."""
 MAX_INLINE_BYTES = 256 << 10
@@ -132,7 +134,10 @@ Tensors = dict[str, InferTensor]
 
 
 def data_size(tensors: Tensors) -> int:
-    return sum(tensor.blob.size for tensor in tensors.values())
+    size = 0
+    for tensor in tensors.values():  # This runs several times for each request, and a generator takes twice as long.
+        size += tensor.blob.size
+    return size
 
 
 def charged_size(tensors: Tensors) -> int:
@@ -154,6 +159,9 @@ def from_strings(strings: Iterable[bytes | bytearray], shape: tuple[int, ...]) -
 
 def from_array(array: NDArray[Any]) -> InferTensor:
     """Make a tensor, which may share the array's memory."""
+    datatype = _DATATYPES.get(array.dtype, "BYTES")
+    if datatype != "BYTES" and array.nbytes <= _MAX_COPIED_BYTES:
+        return InferTensor(datatype, array.shape, Blob(array.tobytes()))
     if array.dtype.kind in "OSU":
         return from_strings((x if isinstance(x, bytes) else str(x).encode() for x in array.flat), array.shape)
     dtype = array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype

@@ -10,7 +10,7 @@ from starlette.types import Scope, Send
 
 from forebay.api.kserve.control import Control
 from forebay.api.kserve.http_answers import choose_encoding, generate_answer, send_infer_answer
-from forebay.api.kserve.http_requests import JSON_LENGTH_HEADER, read_generate, read_infer, receive_body
+from forebay.api.kserve.http_requests import JSON_LENGTH_HEADER, InferReader, read_generate, receive_body
 from forebay.api.kserve.inference import Inference
 from forebay.api.transport.http.connections import OVERFLOW_SLOTS
 from forebay.api.transport.http.heads import once_per_head
@@ -21,13 +21,14 @@ from forebay.runtime.spans import record_error
 
 
 class _InferHeaders(NamedTuple):
-    json_length: str | None
+    reader: InferReader
     answer_encoding: str | None
 
 
 def _read_infer_headers(scope: Scope) -> _InferHeaders:
     headers = Headers(scope=scope)
-    return _InferHeaders(headers.get(JSON_LENGTH_HEADER), choose_encoding(headers.get("accept-encoding", "")))
+    reader = InferReader(headers.get(JSON_LENGTH_HEADER))
+    return _InferHeaders(reader, choose_encoding(headers.get("accept-encoding", "")))
 
 
 class _OpenRequests:
@@ -69,8 +70,8 @@ class InferenceHandlers:
 
     async def infer(self, request: Request, send: Send) -> None:
         with self._begin(request) as inference, self._open_by_model[inference.model.name]:
-            json_length, answer_encoding = once_per_head(request.scope, _read_infer_headers)
-            binary_outputs = await read_infer(inference, await self._body(request, inference), json_length)
+            reader, answer_encoding = once_per_head(request.scope, _read_infer_headers)
+            binary_outputs = await reader.read(inference, await self._body(request, inference))
             if inference.shared:
                 await inference.read_shared_inputs()
             with inference.submit(can_stream=False) as submitted:

@@ -1,6 +1,7 @@
 """The reading of HTTP request bodies. Each has a charge that grows before the memory that it stands for does."""
 
 import asyncio
+from dataclasses import dataclass
 from math import prod
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -18,8 +19,8 @@ from forebay.api.transport.http.heads import once_per_head
 from forebay.api.transport.inflater import Inflater
 from forebay.memory.accounts import Charge
 from forebay.memory.limits import RAISE_REQUEST_SIZE
-from forebay.pipelines.signature import MAX_STRINGS, Dims, TensorSpec
-from forebay.pipelines.tensors import DTYPES, Blob, InferTensor, from_strings
+from forebay.pipelines.signature import MAX_STRINGS, Dims, Signature, TensorSpec
+from forebay.pipelines.tensors import DTYPES, Blob, InferTensor, Parameters, data_size, from_strings
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ JSON_LENGTH_HEADER = "inference-header-content-length"
 Scalar = bool | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | float | str
 OBJECT_BYTES = 256
 """An object or a key takes this much once it is decoded, if its values stay as JSON."""
+MAX_KEPT_JSON = 1 << 10
+"""The layout of this much JSON fits in the charge of the connection that keeps it."""
 MAX_SMALL_JSON = 4 << 10
 """JSON up to this size is charged as if it were all metadata, which spares a pass to measure its tensors' data."""
 
@@ -127,8 +130,66 @@ async def read_control(body: bytearray, body_type: type[T], charge: Charge) -> T
     return await bodies.decode(body.strip() or b"{}", body_type, explain=True)
 
 
-async def read_infer(inference: Inference, body: bytearray, json_length_header: str | None) -> set[str]:
-    """Fill in an inference, and return the outputs that are to be binary. Binary inputs stay in the body."""
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    """The result of reading a body whose inputs are all binary. It holds for any such body with the same JSON."""
+
+    signature: Signature
+    json: bytes
+    body_length: int
+    inputs: list[tuple[str, str, Dims, slice]]
+    """Each input's name, datatype, shape and place in the body."""
+    parameters: Parameters
+    requested_outputs: dict[str, int]
+    binary_outputs: set[str]
+
+
+class InferReader:
+    """Reads the bodies of the requests that have one head. JSON that repeats the last body's is not read again."""
+
+    def __init__(self, json_length_header: str | None) -> None:
+        self._json_length_header = json_length_header
+        self._layout: _Layout | None = None
+
+    async def read(self, inference: Inference, body: bytearray) -> set[str]:
+        """Fill in an inference, and return the outputs that are to be binary. Binary inputs stay in the body."""
+        layout = self._layout
+        same_model = layout and layout.signature is inference.model.signature
+        if not (layout and same_model and layout.body_length == len(body) and body.startswith(layout.json)):
+            return await self._read_anew(inference, body)
+        inference.charge_metadata(len(layout.json))
+        view = memoryview(body)
+        for name, datatype, shape, place in layout.inputs:
+            inference.inputs[name] = InferTensor(datatype, shape, Blob(view[place]))
+        inference.parameters = layout.parameters.copy()
+        inference.requested_outputs = layout.requested_outputs
+        return layout.binary_outputs
+
+    async def _read_anew(self, inference: Inference, body: bytearray) -> set[str]:
+        binary_outputs = await _read_infer(inference, body, self._json_length_header)
+        json_length = int(self._json_length_header or 0)
+        all_binary = json_length + data_size(inference.inputs) == len(body) > json_length
+        self._layout = None
+        # A request with an id is seldom repeated, and a region of shared memory has to be looked up every time.
+        if all_binary and 0 < json_length <= MAX_KEPT_JSON and not (inference.id or inference.shared):
+            inputs = []
+            start = json_length
+            for name, tensor in inference.inputs.items():
+                inputs.append((name, tensor.datatype, tensor.shape, slice(start, start + tensor.blob.size)))
+                start += tensor.blob.size
+            self._layout = _Layout(
+                signature=inference.model.signature,
+                json=bytes(body[:json_length]),
+                body_length=len(body),
+                inputs=inputs,
+                parameters=inference.parameters.copy(),
+                requested_outputs=inference.requested_outputs,
+                binary_outputs=binary_outputs,
+            )
+        return binary_outputs
+
+
+async def _read_infer(inference: Inference, body: bytearray, json_length_header: str | None) -> set[str]:
     json_length = len(body)
     if json_length_header is not None:
         json_length = _read_json_length(json_length_header, len(body))

@@ -42,7 +42,7 @@ class Inference:
         """Whether an error that leaves the `with` block is added to the model's statistics."""
         self._control = control
         self._version = version
-        self._requested: dict[str, int] = {}
+        self.requested_outputs: dict[str, int] = {}
         """For each output that was asked for, the number of classes to give, or 0 for the tensor itself."""
         self._accepted = False
 
@@ -101,7 +101,7 @@ class Inference:
         self.model.signature.check_outputs([name])
         if classes and self.model.signature.outputs[name].datatype in ("BYTES", "BOOL"):
             raise InvalidRequest(f"The output {name!r} is not numeric, so it cannot have a classification.")
-        self._requested[name] = classes
+        self.requested_outputs[name] = classes
 
     def submit(self, can_stream: bool) -> InferRequest:
         """Hand the inputs and their charge to the model. It is looked up again, since it may have been reloaded."""
@@ -114,7 +114,7 @@ class Inference:
                 "Use generate_stream, or gRPC's ModelStreamInfer.",
                 code=Code.UNSUPPORTED,
             )
-        request = InferRequest(self.inputs, self._requested, self.id, self.parameters)
+        request = InferRequest(self.inputs, self.requested_outputs, self.id, self.parameters)
         self.inputs = {}
         self.records_errors = False  # From here on the model records them.
         self.model.submit(request)
@@ -132,8 +132,8 @@ class Inference:
         given = response.check().outputs
         response.outputs = {}
         return {
-            name: self._classify(name, given[name]) if self._requested.get(name) else given[name]
-            for name in self._requested or self.model.signature.outputs
+            name: self._classify(name, given[name]) if self.requested_outputs.get(name) else given[name]
+            for name in self.requested_outputs or self.model.signature.outputs
             if name in given
         }
 
@@ -141,7 +141,7 @@ class Inference:
         """Give each row's top classes as score:index, with :label if there is one. Ties go to the lower index."""
         batch_shape = tensor.shape[: self.model.signature.batch_axes]
         width = prod(tensor.shape[len(batch_shape) :])
-        count = min(self._requested[name], width)
+        count = min(self.requested_outputs[name], width)
         if prod(batch_shape) * count > MAX_CLASSES:
             raise InvalidRequest(
                 f"The classification of {name!r} would have over {MAX_CLASSES:,} entries. Ask for fewer."

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
 
 from forebay.pipelines.request import CANCELLED, InferRequest, InferResponse, Origin
 from forebay.pipelines.tensors import ErrorInfo
@@ -25,11 +25,8 @@ class QueueState(IntEnum):
     """The request is passed over, because its reader is behind or because the model holds it back."""
 
 
-class _LineKey(NamedTuple):
-    """The queue has one first-in, first-out line for each of these, and serves the lowest first."""
-
-    level: int
-    state: QueueState
+_LineKey = tuple[int, QueueState]
+"""The queue has one first-in, first-out line for each level and state, and serves the lowest first."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,7 +48,8 @@ class RequestQueue:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self._lines: dict[_LineKey, OrderedDict[InferRequest, None]] = {}
-        self._order: list[_LineKey] = []
+        self._served_keys: list[_LineKey] = []
+        """The keys of the lines that are not paused, in order."""
         self._entries: dict[InferRequest, tuple[_LineKey, asyncio.TimerHandle | None]] = {}
         self._admitted: OrderedDict[InferRequest, None] = OrderedDict()
         self._held: dict[InferRequest, bool] = {}
@@ -61,10 +59,10 @@ class RequestQueue:
         return len(self._entries)
 
     def __bool__(self) -> bool:
-        return any(key.state is not QueueState.PAUSED for key in self._order)
+        return bool(self._served_keys)
 
     def __iter__(self) -> Iterator[InferRequest]:
-        return (request for key in self._order if key.state is not QueueState.PAUSED for request in self._lines[key])
+        return chain.from_iterable(map(self._lines.__getitem__, self._served_keys))
 
     @property
     def admitted(self) -> Iterator[InferRequest]:
@@ -86,9 +84,12 @@ class RequestQueue:
         timer = None
         if timeout:
             timer = asyncio.get_running_loop().call_later(timeout, self._expire, request, policy.delay_on_timeout)
-        self._insert(request, _LineKey(level, QueueState.WAITING), timer)
+        self._insert(request, (level, QueueState.WAITING), timer)
 
     def remove(self, request: InferRequest) -> None:
+        """Take a request out of the queue, if it is there."""
+        if request not in self._entries:
+            return
         timer = self._detach(request)
         if timer:
             timer.cancel()
@@ -102,10 +103,10 @@ class RequestQueue:
             return
         if request not in self._entries:
             return
-        key, _ = self._entries[request]
+        (level, old_state), _ = self._entries[request]
         state = QueueState.PAUSED if paused else QueueState.WAITING
-        if key.state not in (state, QueueState.DELAYED):
-            self._insert(request, _LineKey(key.level, state), self._detach(request))
+        if old_state not in (state, QueueState.DELAYED):
+            self._insert(request, (level, state), self._detach(request))
 
     def hold(self, request: InferRequest) -> None:
         """Pass over a request that has just been added, until `release`. That must be called even if it fails."""
@@ -121,7 +122,7 @@ class RequestQueue:
 
     def add_again(self, request: InferRequest) -> None:
         """Queue a request that has run and is to run again. No limit applies to it."""
-        self._insert(request, _LineKey(0, QueueState.WAITING), None)
+        self._insert(request, (0, QueueState.WAITING), None)
 
     def fail(self, request: InferRequest, error: ErrorInfo) -> None:
         self.remove(request)
@@ -138,7 +139,7 @@ class RequestQueue:
             return
         size = len(self)
         if policy.size_per_level:
-            size = sum(len(self._lines.get(_LineKey(policy.level, state), ())) for state in QueueState)
+            size = sum(len(self._lines.get((policy.level, state), ())) for state in QueueState)
         if size >= policy.max_size:
             raise ForebayError(
                 f"Exceeds maximum queue size, which is {policy.max_size}. Retry shortly.", code=Code.UNAVAILABLE
@@ -147,7 +148,8 @@ class RequestQueue:
     def _insert(self, request: InferRequest, key: _LineKey, timer: asyncio.TimerHandle | None) -> None:
         if key not in self._lines:
             self._lines[key] = OrderedDict()
-            insort(self._order, key)
+            if key[1] is not QueueState.PAUSED:
+                insort(self._served_keys, key)
         self._lines[key][request] = None
         self._entries[request] = (key, timer)
         if request.origin is not Origin.CLIENT:
@@ -161,13 +163,14 @@ class RequestQueue:
         del self._lines[key][request]
         if not self._lines[key]:
             del self._lines[key]
-            self._order.remove(key)
+            if key[1] is not QueueState.PAUSED:
+                self._served_keys.remove(key)
         return timer
 
     def _expire(self, request: InferRequest, delay: bool) -> None:
         if delay:
-            key, _ = self._entries[request]
+            (level, _), _ = self._entries[request]
             self.remove(request)
-            self._insert(request, _LineKey(key.level, QueueState.DELAYED), None)
+            self._insert(request, (level, QueueState.DELAYED), None)
         else:
             self.fail(request, ErrorInfo(Code.UNAVAILABLE, "Request timeout expired"))

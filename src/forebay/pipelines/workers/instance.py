@@ -38,9 +38,10 @@ OnExecuted = Callable[[Responses, PhaseTimes | None], None]
 
 @dataclass(slots=True)
 class _Execution:
-    keys: set[int]
+    keys: list[int]
     lease: ResourceLease
     on_executed: OnExecuted
+    was_sent: bool = True
     waits: dict[object, Collection[Dependency]] = field(default_factory=dict)
     """For each call or stream that the execution is waiting for, the models that this needs."""
 
@@ -54,6 +55,8 @@ class Instance:
         self.serving = False
         self.requests: dict[int, InferRequest] = {}
         """The unfinished requests, by the keys that the worker knows them by."""
+        self.ahead: dict[InferRequest, int] = {}
+        """The queued requests that the worker will go on to by itself, in order, with their keys."""
         self._context = context
         self._on_crash = on_crash
         self._keys = count()
@@ -70,7 +73,11 @@ class Instance:
 
     @property
     def idle(self) -> bool:
-        return self.serving and not self._execution
+        return self.serving and not (self._execution or self.ahead)
+
+    @property
+    def executing(self) -> bool:
+        return self.serving and self._execution is not None and self._execution.was_sent
 
     def can_progress(self, waiting: frozenset[Dependency]) -> bool:
         if not self._execution:
@@ -114,28 +121,53 @@ class Instance:
         await self.process.exited.wait()
 
     def execute(self, batch: list[InferRequest], lease: ResourceLease, on_executed: OnExecuted) -> None:
+        """Start an execution. `on_executed` is never called before this returns."""
+        execution = self._execution = _Execution([], lease, on_executed)
         works = []
         for request in batch:
-            work = wire.Work(
-                key=next(self._keys),
-                id=request.id,
-                inputs=self._signature.reshape_inputs(request.inputs),
-                requested_outputs=request.requested_outputs,
-                parameters=request.parameters,
-                window=request.window,
-            )
-            if request.parent_span and request.span:
-                work.trace_context = json.dumps(request.span.headers())
-            self.requests[work.key] = request
-            request.on_cancel = partial(self._cancel, work.key)
+            work = self._make_work(request)
             works.append(work)
-        self._execution = _Execution({work.key for work in works}, lease, on_executed)
+            self._add_to_execution(execution, work.key, request)
         try:
             self.process.send(wire.Execute(works))
         except OSError as error:
+            execution.was_sent = False
             message = f"Cannot put the inputs in shared memory: {error.strerror}. Retry shortly."
-            failure = ErrorInfo(Code.UNAVAILABLE, message)
-            self._finish_execution([wire.error_response(work.key, failure) for work in works], None)
+            asyncio.get_running_loop().call_soon(self._fail_unsent, execution, ErrorInfo(Code.UNAVAILABLE, message))
+
+    def send_ahead(self, requests: list[InferRequest]) -> None:
+        """Give the busy worker copies of queued requests. Their inputs must be too small for shared memory."""
+        works = []
+        for request in requests:
+            works.append(self._make_work(request))
+            self.ahead[request] = works[-1].key
+        self.process.send(wire.ExecuteAhead(works))
+
+    def follow_ahead(self, request: InferRequest, lease: ResourceLease, on_executed: OnExecuted) -> None:
+        """Record that the worker has gone on to the first request that was sent ahead."""
+        key = self.ahead.pop(request)
+        self._execution = _Execution([], lease, on_executed)
+        self._add_to_execution(self._execution, key, request)
+        if request.finished:  # It was cancelled a moment ago, while it was queued.
+            self._cancel(key)
+
+    def _make_work(self, request: InferRequest) -> wire.Work:
+        inputs = self._signature.reshape_inputs(request.inputs)
+        work = wire.Work(
+            next(self._keys), request.id, inputs, request.requested_outputs, request.parameters, request.window
+        )
+        if request.parent_span and request.span:
+            work.trace_context = json.dumps(request.span.headers())
+        return work
+
+    def _add_to_execution(self, execution: _Execution, key: int, request: InferRequest) -> None:
+        execution.keys.append(key)
+        self.requests[key] = request
+        request.on_cancel = partial(self._cancel, key)
+
+    def _fail_unsent(self, execution: _Execution, failure: ErrorInfo) -> None:
+        if self._execution is execution:
+            self._finish_execution([wire.error_response(key, failure) for key in execution.keys], None)
 
     async def _ask_while_loading(self, message: wire.WorkerMessage, answer_type: type[T]) -> T:
         """Send a message and wait for its answer. Raise if the worker outgrows the room for models meanwhile."""
@@ -159,11 +191,13 @@ class Instance:
 
     def _on_message(self, message: wire.WorkerMessage) -> None:
         match message:
-            case wire.Executed(responses, phase_ns):
-                for failed in responses:
+            case wire.Executed():
+                if message.drops_ahead:
+                    self.ahead.clear()
+                for failed in message.responses:
                     if failed.error:  # The model's threads may still be producing for it.
                         self._cancel(failed.key)
-                self._finish_execution(responses, phase_ns)
+                self._finish_execution(message.responses, message.phase_ns)
             case wire.WorkResponse(key) if key in self.requests:
                 request, response = self._accept(message)
                 request.respond(response)
@@ -186,6 +220,7 @@ class Instance:
         crashed = self.serving
         self.serving = False
         self._exit_cause = cause
+        self.ahead.clear()  # The worker never began these, and they are still queued for the next one.
         if self._answer and not self._answer.done():
             self._answer.set_result(None)
         for task in self._calls.values():

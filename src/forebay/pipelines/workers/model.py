@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse, islice
 
 from forebay.pipelines.model import ModelSource, MovingAverage, RepositoryContext, RepositoryModel, Throughput
-from forebay.pipelines.request import Dependency, InferRequest
+from forebay.pipelines.request import Dependency, InferRequest, Origin
 from forebay.pipelines.scheduling.batcher import Batcher
 from forebay.pipelines.scheduling.dynamic_batching import DynamicBatcher
 from forebay.pipelines.scheduling.queue import QueuePolicy
@@ -17,12 +18,16 @@ from forebay.pipelines.scheduling.resources import ResourceClient, ResourceLease
 from forebay.pipelines.signature import Signature
 from forebay.pipelines.tensors import ErrorInfo, charge_all, data_size
 from forebay.pipelines.workers.instance import Instance, OnExecuted, PhaseTimes, Responses
+from forebay.pipelines.workers.wire import MIN_SHARED_BYTES
 from forebay.runtime.errors import Code, ForebayError
 
 log = logging.getLogger(__name__)
 MEASURE_SECONDS = 1
 MIN_RETRY_SECONDS = 0.5
 MAX_RETRY_SECONDS = 30
+MAX_AHEAD = 8
+MAX_AHEAD_SECONDS = 0.004
+"""A busy worker is sent no more queued requests than it usually finishes in this time."""
 
 
 @dataclass(eq=False)
@@ -35,8 +40,9 @@ class InstanceSlot:
     restart_error: str | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _SentBatch:
+    instance: Instance
     requests: list[InferRequest]
     started: float
     responses: Responses | None = None
@@ -50,6 +56,8 @@ class WorkerModel(RepositoryModel):
         """The launcher fills this."""
         self.group_clients = [self._add_resource_client(group.rate_limiter) for group in self.config.instance_group]
         self._batcher = self._make_batcher()
+        self._first_come_first_served = not any(map(self.config.HasField, ("dynamic_batching", "sequence_batching")))
+        """Whether each request runs alone, on any instance, and in order of arrival."""
         self._seconds = MovingAverage()
         self._requests_per_batch = MovingAverage()
         self._rows_per_request = MovingAverage()
@@ -125,7 +133,7 @@ class WorkerModel(RepositoryModel):
         )
 
     def _dispatch(self) -> None:
-        if self.slots and all(slot.restart_error for slot in self.slots):
+        if self.queue and self.slots and all(slot.restart_error for slot in self.slots):
             message = f"The model's worker cannot be restarted. {self.slots[0].restart_error}"
             self.queue.fail_all(ErrorInfo(Code.UNAVAILABLE, message))
         blocked: set[ResourceClient] = set()
@@ -140,13 +148,62 @@ class WorkerModel(RepositoryModel):
         for client in self.group_clients:
             if client not in blocked:
                 self.context.resources.stop_waiting(client)
+        if self.queue and self._can_send_ahead():
+            self._send_ahead(self.slots[0].instance)
+
+    def _enqueue(self, request: InferRequest) -> None:
+        if not self._start_at_once(request):
+            super()._enqueue(request)
+
+    def _start_at_once(self, request: InferRequest) -> bool:
+        """Start a request that has no reason to queue, and return whether it did."""
+        if not self._first_come_first_served or request.origin is not Origin.CLIENT or self.queue:
+            return False
+        for slot in self.slots:
+            if slot.instance.idle and self._has_room_for_outputs():
+                lease = self.context.resources.take(slot.resource_client, borrowing=False)
+                if lease:
+                    self._execute(slot.instance, [request], lease)
+                return lease is not None
+        return False
+
+    def _can_send_ahead(self) -> bool:
+        """Whether the order in which the queue's requests will run is settled, and nothing can hold one back."""
+        if not self._first_come_first_served or self.decoupled or len(self.slots) != 1:
+            return False
+        [slot] = self.slots
+        return (
+            slot.instance.executing
+            and self._seconds.value > 0
+            and not (self.limits.queue_timeout_microseconds or slot.resource_client.demand())
+            and not next(self.queue.admitted, None)
+        )
+
+    def _send_ahead(self, instance: Instance) -> None:
+        """Let a quick model's worker go from one request to the next without waiting for the server.
+
+        The requests stay in the queue until their turns come, so they count as queued, and outlive a crash.
+        """
+        room = min(MAX_AHEAD, int(MAX_AHEAD_SECONDS / self._seconds.value)) - len(instance.ahead)
+        if room <= 0 or self.tensor_account.free < MAX_AHEAD * MIN_SHARED_BYTES:
+            return
+        requests = []
+        for request in islice(filterfalse(instance.ahead.__contains__, self.queue), room):
+            if data_size(request.inputs) >= MIN_SHARED_BYTES:
+                break
+            requests.append(request)
+        if requests:
+            instance.send_ahead(requests)
+
+    def _has_room_for_outputs(self) -> bool:
+        unread_bytes = self.tensor_account.used
+        return not unread_bytes or self._last_output_bytes <= self.tensor_account.free
 
     def _offer_batch(self, slot: InstanceSlot) -> bool:
         """Give an idle instance a batch if one is due. Return False if that has to wait for resources."""
         resources = self.context.resources
-        unread_bytes = self.tensor_account.used
         batch: list[InferRequest] = []
-        if unread_bytes and self._last_output_bytes > self.tensor_account.free:
+        if not self._has_room_for_outputs():
             self.context.memory.when_freed(self.wake)
         else:
             batch, wait_seconds = self._next_batch(slot, iter(self.queue))
@@ -166,31 +223,42 @@ class WorkerModel(RepositoryModel):
         return lease is not None or not batch
 
     def _execute(self, instance: Instance, batch: list[InferRequest], lease: ResourceLease) -> None:
+        self._send(instance, batch, lease, self._note_start(instance, batch))
+
+    def _note_start(self, instance: Instance, batch: list[InferRequest]) -> OnExecuted:
         now_ns = time.monotonic_ns()
         for request in batch:
             self.queue.remove(request)
             request.started_ns = now_ns
             self._rows_per_request.add(request.batch_size)
-        sent = _SentBatch(batch, now_ns / 1e9)
+        sent = _SentBatch(instance, batch, now_ns / 1e9)
         if self._batcher.preserves_order:
             self._undelivered.append(sent)
-        self._send(instance, batch, lease, partial(self._on_executed, sent))
+        return partial(self._on_executed, sent)
 
     def _on_executed(self, sent: _SentBatch, responses: Responses, phase_ns: PhaseTimes | None) -> None:
+        instance = sent.instance
+        went_on = bool(instance.ahead)
+        if went_on:
+            following = next(iter(instance.ahead))
+            lease = ResourceLease(self.context.resources)
+            instance.follow_ahead(following, lease, self._note_start(instance, [following]))
         if phase_ns:
             self.stats.record_execution(sent.requests, phase_ns)
             self._seconds.add(time.monotonic() - sent.started)
             self._requests_per_batch.add(len(sent.requests))
-        self._last_output_bytes = sum(data_size(response.outputs) for _, response in responses)
+        self._last_output_bytes = 0
+        for _, response in responses:
+            self._last_output_bytes += data_size(response.outputs)
         if self._batcher.preserves_order:
             self._deliver_in_order(sent, responses)
         else:
             _deliver(responses)
         self._measure_later()
-        if phase_ns:
-            self._dispatch()
-        else:  # This may have been called from inside `_dispatch`.
+        if went_on:  # The worker is busy, so one dispatch can serve all the answers of this read.
             self.wake()
+        else:
+            self._dispatch()
 
     def _deliver_in_order(self, sent: _SentBatch, responses: Responses) -> None:
         for request, response in responses:  # They may have a while to wait.

@@ -15,6 +15,8 @@ from forebay.pipelines.tensors import Blob, ErrorInfo, Parameters, Tensors, data
 
 MIN_SHARED_BYTES = 64 << 10
 """From this size on, shared memory is quicker than the socket."""
+MAX_QUICK_NS = 10_000_000
+"""After an execution that took longer, the requests that were sent ahead may have been cancelled or overtaken."""
 MAX_FDS = 250
 """Linux passes up to 253 descriptors in one call."""
 RESCHEDULE = "triton_reschedule"
@@ -82,6 +84,15 @@ class Execute(WorkerMessage):
     batch: list[Work]
 
 
+class ExecuteAhead(WorkerMessage):
+    """Requests to execute one by one after the current execution, so that the worker need not wait between them.
+
+    The worker skips every such request from an `Executed` that has `drops_ahead` until the next `Execute`.
+    """
+
+    works: list[Work]
+
+
 class WorkResponse(WorkerMessage):
     """A response to a request, or in the other direction to a call."""
 
@@ -96,6 +107,7 @@ class Executed(WorkerMessage):
     responses: list[WorkResponse]
     phase_ns: tuple[int, int, int]
     """The time taken by the inputs, by the model and by the outputs."""
+    drops_ahead: bool = False
 
 
 class Credit(WorkerMessage):
@@ -182,7 +194,7 @@ class Finalize(WorkerMessage):
     pass
 
 
-ToWorker = Open | Initialize | HealthCheck | Execute | Credit | CancelWork | WorkResponse | Finalize
+ToWorker = Open | Initialize | HealthCheck | Execute | ExecuteAhead | Credit | CancelWork | WorkResponse | Finalize
 ControlQuery = LoadModel | UnloadModel | IsModelReady
 MetricMessage = OpenMetric | ReadMetric | UpdateMetric | CloseMetric
 ToServer = (
@@ -197,6 +209,14 @@ def error_response(key: int, error: ErrorInfo) -> WorkResponse:
 def credit_cost(response: WorkResponse, window: int) -> int:
     """Return how much of its request's window a response takes. A large response takes all of it."""
     return window if data_size(response.outputs) >= MIN_SHARED_BYTES else 1
+
+
+def is_quick(responses: list[WorkResponse], total_ns: int) -> bool:
+    """Whether an execution took so little time and memory that another may follow it without the server's word."""
+    size = 0
+    for response in responses:
+        size += data_size(response.outputs)
+    return size < MIN_SHARED_BYTES and total_ns < MAX_QUICK_NS
 
 
 def pack(message: WorkerMessage) -> list[tuple[memoryview, list[Blob]]]:
@@ -262,4 +282,5 @@ class Unpacker:
         self._shared.clear()
 
     def _decode_blob(self, _: type, data: bytes | None) -> Blob:
-        return self._shared.popleft() if data is None else Blob(data)
+        """The copy is writable, which spares a model's `as_numpy` a slower one."""
+        return self._shared.popleft() if data is None else Blob(bytearray(data))

@@ -34,7 +34,7 @@ class Head:
 
 
 def once_per_head(scope: Scope, derive: Callable[[Scope], T]) -> T:
-    """Return `derive(scope)`, which must depend only on the head and the connection. Do not change the result."""
+    """Return `derive(scope)`, which must depend only on the head and the connection. Later requests share it."""
     derived: dict[object, T] | None = scope.get(DERIVED)
     if derived is None:  # The request did not come through one of our connections.
         return derive(scope)

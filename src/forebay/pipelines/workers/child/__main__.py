@@ -58,11 +58,9 @@ def execute(runtime: ModelRuntime, connection: ServerConnection, batch: list[wir
     except Exception as error:
         failure = describe(error)
         responses = [wire.error_response(work.key, failure) for work in batch if work.key in connection.unfinished]
-    for response in responses:
-        connection.unfinished.pop(response.key, None)
     marks += [time.monotonic_ns()] * (4 - len(marks))  # A phase that was never reached took no time.
     started, prepared, ran, finished = marks
-    connection.send(wire.Executed(responses, (prepared - started, ran - prepared, finished - ran)))
+    connection.finish_execution(responses, (prepared - started, ran - prepared, finished - ran))
 
 
 def describe(error: Exception) -> ErrorInfo:

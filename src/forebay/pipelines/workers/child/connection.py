@@ -25,7 +25,7 @@ class WorkerError(ForebayError):
     code = Code.INVALID_ARGUMENT
 
 
-@dataclass
+@dataclass(slots=True, weakref_slot=True)
 class WorkState:
     """The flow control and the cancellation of one request."""
 
@@ -42,13 +42,16 @@ class ServerConnection:
         self._socket = sock
         self._unpacker = wire.Unpacker(wire.ToWorker)
         self._sending = threading.Lock()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._reading = False
+        self._waiting_threads = 0
+        self._drops_ahead = False
         self._commands: deque[wire.WorkerMessage] = deque()
         self._call_responses: WeakValueDictionary[int, deque[wire.WorkResponse]] = WeakValueDictionary()
         """A call's responses are kept only while the model can still read them."""
-        self._cancellable: WeakValueDictionary[int, WorkState] = WeakValueDictionary()
-        """The unfinished requests, and also the failed ones for as long as the model can still send for them."""
+        self._failed: WeakValueDictionary[int, WorkState] = WeakValueDictionary()
+        """A request that has failed can be cancelled for as long as the model can still send for it."""
 
     def send(self, message: wire.WorkerMessage) -> None:
         pieces = wire.pack(message)
@@ -59,14 +62,32 @@ class ServerConnection:
                     self._socket.sendall(rest)
 
     def next_command(self) -> wire.WorkerMessage:
-        self._wait_until(lambda: bool(self._commands))
-        return self._commands.popleft()
+        """A request that was sent ahead comes as an `Execute` of its own, unless it has been dropped."""
+        while True:
+            if not self._commands:
+                self._wait_until(self._commands.__len__)
+            command = self._commands.popleft()
+            if not isinstance(command, wire.Work):
+                if isinstance(command, wire.Execute):
+                    self._drops_ahead = False
+                return command
+            if not self._drops_ahead:
+                return wire.Execute([command])
+            self.unfinished.pop(command.key, None)
+
+    def finish_execution(self, responses: list[wire.WorkResponse], phase_ns: tuple[int, int, int]) -> None:
+        for response in responses:
+            state = self.unfinished.pop(response.key, None)
+            if state and response.error:
+                self._failed[response.key] = state
+        self._drops_ahead = not wire.is_quick(responses, sum(phase_ns))
+        self.send(wire.Executed(responses, phase_ns, self._drops_ahead))
 
     def send_response(self, response: wire.WorkResponse, state: WorkState) -> None:
         """Send a response by itself. This waits while the request's reader is a whole window behind."""
         if response.outputs:
             self._wait_until(lambda: state.window_used < state.window or state.cancelled)
-            with self._changed:
+            with self._lock:
                 state.window_used += wire.credit_cost(response, state.window)
         self.send(response)
         if response.final:
@@ -96,20 +117,23 @@ class ServerConnection:
         poller.register(self._socket, select.POLLIN)
         self._wait_until(lambda: self._reading or not poller.poll(0))
 
-    def _wait_until(self, satisfied: Callable[[], bool]) -> None:
-        with self._changed:
+    def _wait_until(self, satisfied: Callable[[], object]) -> None:
+        with self._lock:
             while not satisfied():
                 if self._reading:
+                    self._waiting_threads += 1
                     self._changed.wait()
+                    self._waiting_threads -= 1
                     continue
                 self._reading = True
-                self._changed.release()
+                self._lock.release()
                 try:
                     is_open = self._unpacker.receive(self._socket)
                 finally:
-                    self._changed.acquire()
+                    self._lock.acquire()
                     self._reading = False
-                    self._changed.notify_all()
+                    if self._waiting_threads:
+                        self._changed.notify_all()
                 if not is_open:
                     raise SystemExit
                 self._route_messages()
@@ -117,19 +141,21 @@ class ServerConnection:
     def _route_messages(self) -> None:
         for message in self._unpacker:
             match message:
+                case wire.Execute():
+                    for work in message.batch:
+                        self.unfinished[work.key] = WorkState(work.window)
+                    self._commands.append(message)
+                case wire.ExecuteAhead():
+                    for work in message.works:
+                        self.unfinished[work.key] = WorkState(work.window)
+                    self._commands += message.works
                 case wire.Credit(key, amount):
                     if state := self.unfinished.get(key):
                         state.window_used -= amount
                 case wire.CancelWork(key):
-                    if state := self._cancellable.get(key):
+                    if state := self.unfinished.get(key) or self._failed.get(key):
                         state.cancelled = True
                 case wire.WorkResponse(key):
                     self._call_responses.get(key, deque()).append(message)
-                case wire.Execute(batch):
-                    for work in batch:
-                        state = WorkState(work.window)
-                        self.unfinished[work.key] = state
-                        self._cancellable[work.key] = state
-                    self._commands.append(message)
                 case _:
                     self._commands.append(message)
