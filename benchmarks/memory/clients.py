@@ -18,9 +18,8 @@ DROPPED = "dropped"
 GRPC_REFUSALS = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: f"Retry|{OVERLOADED}",
     grpc.StatusCode.UNAVAILABLE: "",
-    grpc.StatusCode.CANCELLED: "",
 }
-"""With what the message must hold. The last two are how gRPC's core turns away a connection, and a call in a burst."""
+"""With what the message must hold. A client whose connection is turned away sees UNAVAILABLE."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,8 +116,8 @@ async def _call(channel: Any, request: Request) -> str:
         while (message := await call.read()) is not grpc.aio.EOF:
             digest.update(message)
             if request.unread:
-                await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
-                return DROPPED
+                code = await call.code()
+                return DROPPED if code is grpc.StatusCode.RESOURCE_EXHAUSTED else code.name
     except grpc.aio.AioRpcError as error:
         refused = error.code() in GRPC_REFUSALS and re.search(GRPC_REFUSALS[error.code()], error.details() or "")
         return REFUSED if refused else error.code().name

@@ -57,7 +57,9 @@ class InferenceService:
         ]
 
     async def _infer(self, call: GrpcCall) -> None:
-        with Charge(self._calls).grow(STREAM_BYTES) as charge:
+        with Charge(self._calls) as charge:
+            if not call.stream.input_ended:  # Otherwise the call goes straight on to be charged to its model.
+                charge.grow(STREAM_BYTES)
             message = InferMessage(await self._read(call, charge), charge)
         with message.new_inference(self._control) as inference:
             inference.charge.grow(QUEUED_CALL_BYTES)

@@ -13,7 +13,7 @@ from forebay.runtime.errors import Code, ForebayError, InvalidRequest, TooLarge
 
 PREFIX = struct.Struct(">?I")
 """Each message starts with whether it is compressed, and its size."""
-FIRST_STEP_BYTES = 256 << 10
+FIRST_STEP_BYTES = MIB
 MAX_STEP_BYTES = 16 * MIB
 """A large message is let in by steps that double, so a client holds little more memory than it has filled."""
 MESSAGES_PER_YIELD = 8
