@@ -8,7 +8,22 @@ from tests.support.server import until
 
 ACTOR = """
 def answer(self, request):
-    return eval(json.loads(request.parameters())["do"], globals(), {"r": request, "x": get(request)})
+    return eval(json.loads(request.parameters())["do"], globals(), {"self": self, "r": request, "x": get(request)})
+
+def in_child(self, request):
+    if not (pid := os.fork()):
+        try:
+            pb.InferenceRequest("", 0, request.inputs(), [], "echo").exec()
+        except pb.TritonModelException:
+            os._exit(7)
+        os._exit(0)
+    return reply(Y=np.int32([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])]))
+
+def as_bf16(self, x):
+    import ml_dtypes, torch
+    doubled = torch.from_dlpack(pb.Tensor("X", x.astype(ml_dtypes.bfloat16)).to_dlpack()) * 2
+    tensor = pb.Tensor.from_dlpack("Y", torch.utils.dlpack.to_dlpack(doubled))
+    return reply(Y=np.int32([tensor.as_numpy()[0], tensor.triton_dtype()]))
 """
 COUNT = """
 def execute(self, requests):
@@ -129,3 +144,11 @@ def test_an_async_model_takes_more_requests_while_it_awaits_a_stream(triton):
                 triton.send("relay", ints(number))
             until(lambda: len(triton.folder.notes("relay")) == 3)
         assert sorted(take().as_numpy("Y")[0] for _ in range(3)) == [0, 1, 2]
+
+
+def test_a_forked_process_is_refused_the_workers_socket(triton):
+    assert triton.infer("actor", ints(1), parameters={"do": "self.in_child(r)"}).tolist() == [7]
+
+
+def test_bf16_passes_through_dlpack(triton):
+    assert triton.infer("actor", ints(3), parameters={"do": "self.as_bf16(x)"}).tolist() == [6, 14]

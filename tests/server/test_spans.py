@@ -20,6 +20,11 @@ def answer(self, request):
     call = pb.InferenceRequest(model_name="echo", requested_output_names=["Y"], inputs=request.inputs())
     return reply(Y=pb.get_output_tensor_by_name(call.exec(), "Y").as_numpy())
 """
+BATCHED = """
+def answer(self, request):
+    note(json.loads(request.trace().get_context()))
+    return pb.InferenceRequest("", 0, [pb.Tensor("X", get(request)[0])], ["Y"], "echo", trace=request.trace()).exec()
+"""
 QUEUE, COMPUTE = ("queue", []), ("compute", [])
 
 
@@ -34,6 +39,7 @@ def traced(tiny, collector, tmp_path_factory):
     folder = Folder(tmp_path_factory.mktemp("repository"))
     folder.python("echo")
     folder.python("caller", CALLER)
+    folder.python("batched", BATCHED, "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 600000000 }")
     folder.ensemble("inner", "caller X=X > Y=Y")
     folder.ensemble("outer", "echo X=X > Y=first", "inner X=first > Y=Y")
     folder.write("writer/config.pbtxt", 'backend: "vllm"')
@@ -123,6 +129,16 @@ def test_requests_that_waited_together_keep_their_own_traces(traced, collector):
         assert sorted(span.name for span in trace.spans if "triton.model_name" in span.attributes) == [
             *("caller", "echo", "echo", "inner", "outer")
         ]
+
+
+def test_a_call_from_a_batch_joins_the_trace_that_it_is_given(traced, collector):
+    traces = [Trace(collector) for _ in range(2)]
+    for future in [traced.start("batched", ints([1]), headers=trace.headers) for trace in traces]:
+        future.result(PATIENCE)
+    for trace in traces:
+        assert trace.tree()[1] == [("batched", [QUEUE, COMPUTE, ("echo", [QUEUE, COMPUTE])])]
+    seen = {context["traceparent"].split("-")[1] for context in traced.folder.notes("batched")[1:]}
+    assert seen == {trace.headers["traceparent"].split("-")[1] for trace in traces}
 
 
 def test_a_language_model_in_an_ensemble_has_its_phases(traced, trace):

@@ -31,6 +31,7 @@ class PythonModel:
         if not hasattr(self._model_class, "execute"):
             raise WorkerError(f"{file.name} must define a class TritonPythonModel with a method execute.")
         self._model: Any = None
+        self._instance_name = ""
         self.checks_health = hasattr(self._model_class, "is_ready")
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -46,6 +47,7 @@ class PythonModel:
         config = json.loads(arguments["model_config"])
         context.decoupled = backend_utils.using_decoupled_model_transaction_policy(config)
         context.iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
+        self._instance_name = arguments["model_instance_name"]
         self._model = self._model_class()
         if hasattr(self._model, "initialize"):
             self._model.initialize(arguments)
@@ -76,8 +78,8 @@ class PythonModel:
             return results
         if context.decoupled:
             raise WorkerError(
-                "The model is using the decoupled mode and the execute function must return None. "
-                "Answer through response senders.",
+                f"Python model '{self._instance_name}' is using the decoupled mode and the execute function must "
+                "return None. Answer through response senders.",
                 code=Code.INTERNAL,
             )
         if not isinstance(responses, list | tuple) or len(responses) != len(senders):

@@ -1,10 +1,12 @@
 """The state of the worker, which Triton's functions take no argument for."""
 
+import os
 from pathlib import Path
+from typing import ClassVar, NoReturn
 
 from forebay.pipelines.workers import wire
 from forebay.pipelines.workers.child.backend_utils.errors import TritonModelException
-from forebay.pipelines.workers.child.connection import ServerConnection
+from forebay.pipelines.workers.child.connection import ServerConnection, WorkState
 
 
 class WorkerContext:
@@ -16,7 +18,17 @@ class WorkerContext:
     iterative: bool = False
 
 
+class _ForkedConnection:
+    """Stands in for the connection in a forked process. Two readers of one socket would take each other's answers."""
+
+    unfinished: ClassVar[dict[int, WorkState]] = {}
+
+    def __getattr__(self, _: str) -> NoReturn:
+        raise TritonModelException("A process that the model has forked cannot reach the server. Use a thread.")
+
+
 context = WorkerContext()
+os.register_at_fork(after_in_child=lambda: setattr(context, "connection", _ForkedConnection()))
 
 
 def new_key() -> int:
