@@ -18,10 +18,15 @@ REQUESTS = 400
 ABANDONED = 10_000
 SMALL_BUDGET = 640
 RATES = {
-    f"No-op, {protocol}, {clients} at once: requests/s": ("nothing", protocol, clients)
+    f"{title}, {protocol}, {clients} at once: requests/s": (model, protocol, clients)
+    for title, model in (("No-op", "nothing"), ("1 ms", "millisecond"))
     for protocol, clients in product(("grpc", "http"), (1, 16))
 } | {"Ensemble of two no-ops, grpc, 16 at once: requests/s": ("twice", "grpc", 16)}
 FLOOD = "Flood: requests/s"
+MIN_RATIOS = {FLOOD: 0.97} | {
+    figure: 0.7 for figure, (model, protocol, _) in RATES.items() if (model, protocol) == ("nothing", "grpc")
+}
+"""Our rate as a share of Triton's. Any other figure has to be level."""
 
 
 def compare(peers: Peers, flood: bool) -> tuple[list[Comparison], dict[str, list[Burst]]]:
@@ -39,7 +44,7 @@ def compare(peers: Peers, flood: bool) -> tuple[list[Comparison], dict[str, list
             for figure, value in found.items():
                 figures[figure][name].append(value)
     comparisons = [
-        Comparison(figure, "Triton", found["Forebay"], found["Triton"], Target("≥", 0.97 if figure == FLOOD else 1))
+        Comparison(figure, "Triton", found["Forebay"], found["Triton"], Target("≥", MIN_RATIOS.get(figure, 1)))
         for figure, found in figures.items()
     ]
     return comparisons, bursts

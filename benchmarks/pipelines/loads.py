@@ -98,7 +98,7 @@ def batch_fullness(server: Server) -> float:
 def perf_analyzer(peers: Peers, server: Server, model: str, protocol: str, clients: int) -> float:
     """Requests a second, over three windows, however much they differ."""
     command = [peers.perf_analyzer, "-m", model, "-i", protocol, "-u", f"127.0.0.1:{server.ports[protocol]}"]
-    command += ["--concurrency-range", str(clients), "--measurement-interval", "1000", "--stability-percentage", "999"]
+    command += ["--concurrency-range", str(clients), "--measurement-interval", "500", "--stability-percentage", "999"]
     environment = os.environ | {"LD_LIBRARY_PATH": str(peers.perf_analyzer.parent)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode or not (rate := re.search(r"throughput: ([\d.]+) infer/sec", done.stdout)):

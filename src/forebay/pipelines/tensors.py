@@ -111,7 +111,8 @@ class InferTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def array(self) -> NDArray[Any]:
         if self.datatype != "BYTES":
-            return np.frombuffer(self.blob.view(), DTYPES[self.datatype]).reshape(self.shape)
+            flat = np.frombuffer(self.blob.view(), DTYPES[self.datatype])
+            return flat if flat.shape == self.shape else flat.reshape(self.shape)
         return np.fromiter([*self.strings()], object, prod(self.shape)).reshape(self.shape)
 
     def strings(self) -> Iterator[bytes]:

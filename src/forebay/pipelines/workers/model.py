@@ -257,7 +257,7 @@ class WorkerModel(RepositoryModel):
         self._measure_later()
         if went_on:  # The worker is busy, so one dispatch can serve all the answers of this read.
             self.wake()
-        else:
+        elif self.queue or not self._first_come_first_served:
             self._dispatch()
 
     def _deliver_in_order(self, sent: _SentBatch, responses: Responses) -> None:

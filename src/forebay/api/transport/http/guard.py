@@ -102,9 +102,9 @@ class _AccessCheck:
         except ForebayError as refusal:
             protocol = self.routes.protocol(scope.get("method", ""), route_path(scope))
             return await _refuse(error_response(protocol, refusal), receive, send)
+        CLIENT.set(admission.client)
         if admission.is_work:
             self.tracker.track()
-        CLIENT.set(admission.client)
         return await self.app(scope, receive, send)
 
     def _admit(self, scope: Scope) -> _Admission:

@@ -73,10 +73,11 @@ def describe(error: Exception) -> ErrorInfo:
 
 def handle_command(runtime: ModelRuntime, connection: ServerConnection) -> bool:
     """Carry out the server's next command, and return False if it was the last. Its tensors are freed on return."""
-    match connection.next_command():
-        case wire.Execute(batch):
+    command = connection.next_command()
+    match command:
+        case wire.Execute():
             with connection.executing:
-                execute(runtime, connection, batch)
+                execute(runtime, connection, command.batch)
         case wire.Initialize(arguments):
             runtime.initialize(arguments)
             logs.expect_requests()

@@ -1,12 +1,12 @@
 """The running of a `TritonPythonModel` from the user's model.py."""
 
 import asyncio
-import inspect
 import json
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import CoroutineType
 from typing import Any
 
 from forebay.pipelines.tensors import ErrorInfo
@@ -18,6 +18,8 @@ from forebay.pipelines.workers.child.backend_utils.worker import context
 from forebay.pipelines.workers.child.connection import ServerConnection, WorkerError
 from forebay.pipelines.workers.child.model_file import import_model_file
 from forebay.runtime.errors import Code, ForebayError
+
+_SEQUENCES = (list, tuple)
 
 
 class PythonModel:
@@ -65,7 +67,7 @@ class PythonModel:
         senders = [request._own_sender() for request in requests]
         next_phase()
         responses = self._model.execute(list(requests))  # The model may change its list.
-        if inspect.iscoroutine(responses):
+        if isinstance(responses, CoroutineType):
             running = asyncio.run_coroutine_threadsafe(responses, self._event_loop())
             if context.decoupled:  # As in Triton, the next execution does not wait for it.
                 running.add_done_callback(lambda done: fail_unanswered(senders, done.exception()))
@@ -82,7 +84,7 @@ class PythonModel:
                 "return None. Answer through response senders.",
                 code=Code.INTERNAL,
             )
-        if not isinstance(responses, list | tuple) or len(responses) != len(senders):
+        if not isinstance(responses, _SEQUENCES) or len(responses) != len(senders):
             raise WorkerError(
                 f"execute must return a list with a response for each of {len(senders)} requests.", code=Code.INTERNAL
             )

@@ -78,6 +78,9 @@ class InferenceTrace:
 class InferenceRequest:
     """A request that a model is given, or one that it makes to call another model."""
 
+    _model = ""
+    _version = -1
+    _sender_taken = False
     _rescheduled = False
 
     def __init__(
@@ -101,7 +104,6 @@ class InferenceRequest:
         self._inputs = read_tensors(inputs)
         self._parameters = dict(read_parameters(parameters))
         self._sender: InferenceResponseSender | None = None
-        self._sender_taken = False
         self._trace = (trace._key, trace._context) if trace else (None, "")
         if timeout:
             self._parameters["timeout"] = int(timeout)
@@ -113,7 +115,11 @@ class InferenceRequest:
 
     @classmethod
     def _received(cls, work: wire.Work) -> Self:
-        request = cls(work.id, inputs=unpacked(work.inputs), requested_output_names=work.requested_outputs)
+        """The server has checked all of this, so it skips the constructor, which checks what a model gives."""
+        request = cls.__new__(cls)
+        request._id = work.id
+        request._requested_outputs = work.requested_outputs
+        request._inputs = unpacked(work.inputs)
         request._parameters = work.parameters
         request._trace = (work.key, work.trace_context)
         request._sender = InferenceResponseSender(work)

@@ -42,7 +42,7 @@ class InferenceResponse:
         parameters: dict[str, Any] | str | None = None,
     ) -> None:
         self._tensors = read_tensors(output_tensors)
-        self._parameters = read_parameters(parameters)
+        self._parameters = read_parameters(parameters) if parameters else {}
         self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
 
     def output_tensors(self) -> list[Tensor]:
@@ -66,7 +66,7 @@ class InferenceResponseSender:
         """Whether the model has given the final flag."""
         self._finished = False
         """Whether the server has had the last response. Unless the model is decoupled, that is the first."""
-        self._state = context.connection.unfinished.get(work.key, WorkState(1))
+        self._state = context.connection.unfinished.get(work.key) or WorkState(1)
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """Send a response. This waits while the request's reader is behind."""
@@ -117,7 +117,10 @@ class InferenceResponseSender:
         if response._error:
             error = error_info(response._error)
             return wire.WorkResponse(self._key, {}, {}, error, final)
-        outputs = packed(tensor for tensor in response._tensors if tensor._name in self._requested_outputs)
+        outputs = {}
+        for tensor in response._tensors:
+            if tensor._name in self._requested_outputs:
+                outputs[tensor._name] = tensors.from_array(tensor._array)
         return wire.WorkResponse(self._key, outputs, response._parameters, None, final)
 
     def __del__(self) -> None:

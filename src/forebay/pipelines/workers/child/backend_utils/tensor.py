@@ -17,6 +17,7 @@ from forebay.pipelines.workers.child.backend_utils.text import read_name
 TRITONSERVER_MEMORY_CPU = 0
 TRITONSERVER_MEMORY_GPU = 1
 TRITON_STRING_TO_NUMPY = {f"TYPE_{name.replace('BYTES', 'STRING')}": t.type for name, t in tensors.DTYPES.items()}
+_ARRAY_TYPES = (np.ndarray, np.generic)
 _BF16 = tensors.DTYPES["BF16"]
 _TYPE_NAMES = "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 BYTES BF16"
 _TYPES_BY_NUMBER = {number: tensors.DTYPES[name].type for number, name in enumerate(_TYPE_NAMES.split(), 1)}
@@ -32,7 +33,7 @@ class PreferredMemory:
 
 class Tensor:
     def __init__(self, name: str, numpy_array: NDArray[Any]) -> None:
-        if not isinstance(numpy_array, np.ndarray | np.generic):
+        if not isinstance(numpy_array, _ARRAY_TYPES):
             raise TypeError(f"The tensor {name!r} needs a NumPy array, not a {type(numpy_array).__name__}.")
         self._name = read_name(name)
         self._array = np.asarray(numpy_array)

@@ -2,6 +2,8 @@
 
 
 def read_name(given: object) -> str:
+    if type(given) is str and given.isascii():
+        return given
     if isinstance(given, bytes | bytearray):
         return given.decode(errors="replace")
     if not isinstance(given, str):
