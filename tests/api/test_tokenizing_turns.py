@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.serving.client import CLIENT, Client
 from forebay.serving.prompts import BATCH_SIZE, PromptBuilder
 

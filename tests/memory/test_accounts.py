@@ -4,8 +4,10 @@ import random
 import pytest
 
 from forebay.memory import heap
-from forebay.memory.accounts import Charge, Ledger, RepositoryAccount
+from forebay.memory.accounts import Charge
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB
+from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.runtime.errors import ForebayError, InvalidRequest
 
 

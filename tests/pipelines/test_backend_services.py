@@ -5,7 +5,7 @@ import random
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from forebay.memory.accounts import RepositoryAccount
+from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.pipelines import custom_metrics
 from forebay.pipelines.custom_metrics import CustomMetrics, WorkerMetrics
 from forebay.runtime.errors import InvalidRequest

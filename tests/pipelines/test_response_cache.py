@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from forebay.memory.accounts import RepositoryAccount
+from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.pipelines.request import InferResponse
 from forebay.pipelines.response_cache.store import CachedResponse, ResponseStore
 from forebay.pipelines.tensors import from_array

@@ -11,7 +11,7 @@ import pytest
 from forebay.inputs.formats.reasoning import NO_REASONING
 from forebay.inputs.formats.tool_calls import HERMES, LLAMA, MISTRAL, PYTHONIC, QWEN_CODER
 from forebay.inputs.tools import read_tools
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MODEL_ACCOUNTS
 from forebay.outputs.grammars import Constraint, Grammar, Verdict
 from forebay.outputs.reply_format import ReplyFormat

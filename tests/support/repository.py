@@ -14,7 +14,7 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from forebay.config.server_options import RepositoryOptions
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.pipelines.repository.manager import Repository
 from tests.support.server import PATIENCE, serving, until
 

@@ -11,7 +11,7 @@ from forebay.api.openai.responses.request import CreateResponse
 from forebay.inputs.chat.templates import ChatTemplates
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.library.inputs import read_chats
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import TOKENIZING_EXPANSION
 from forebay.models.config import GenerationConfig
 from forebay.runtime.errors import InvalidRequest

@@ -25,7 +25,7 @@ from forebay.api.transport.request_tracker import STOPPING, RequestTracker
 from forebay.cli.descriptors import MIN_HTTP_CONNECTIONS, Connections, fit_connections, raise_open_file_limit
 from forebay.cli.process import exit_at_once_on_signals
 from forebay.config.server_options import AccessOptions, GrpcOptions, ProcessOptions
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import CONNECTION_BYTES, TLS_CONNECTION_BYTES
 from forebay.runtime import logs
 from forebay.runtime.errors import StartupError

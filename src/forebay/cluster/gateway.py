@@ -25,7 +25,7 @@ from forebay.api.transport.routes import Probe
 from forebay.cluster.messages import ForwardedRequest, RoutingHint
 from forebay.cluster.relay import Relay
 from forebay.cluster.routing import prefix_key
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import DEFAULT_MAX_BODY, MIB, MIN_DEFAULT_TENSOR_BODY
 from forebay.runtime.errors import Code, ForebayError, Overloaded
 from forebay.runtime.spans import SPAN

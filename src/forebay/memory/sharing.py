@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from forebay.config.sizes import format_size
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB, WAITING, MemoryLimits, RepositorySizes, choose_limits
 from forebay.memory.plan import RUNTIME_SLACK, BasePlan, MemoryPlan, PlanInputs, plan_memory
 from forebay.runtime.errors import EngineFailure, StartupError

@@ -12,7 +12,7 @@ from math import inf
 
 from prometheus_client.core import Metric
 
-from forebay.memory.accounts import RepositoryAccount
+from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.runtime.errors import InvalidRequest, quoted
 
 MAX_LINES = 10_000

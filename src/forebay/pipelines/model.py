@@ -10,7 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
-from forebay.memory.accounts import Account, RepositoryAccount
+from forebay.memory.accounts import Account
+from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.pipelines.config import Config, path_inside
 from forebay.pipelines.config.limits import COMMON_LIMITS, QueueLimits, configured_limits
 from forebay.pipelines.custom_metrics import CustomMetrics

@@ -19,9 +19,9 @@ class Duration(msgspec.Struct):
     count: int
     ns: int
 
-    def add(self, ns: int, count: int = 1) -> None:
-        self.count += count
-        self.ns += ns * count
+    def add(self, ns: int) -> None:
+        self.count += 1
+        self.ns += ns
 
 
 class ModelStats:
@@ -55,9 +55,13 @@ class ModelStats:
         for request in batch:
             rows += request.batch_size
         of_this_size = self._by_batch_size[rows]
-        for phase, ns in zip(PHASES, phase_ns, strict=True):
-            self.durations[phase].add(ns, len(batch))
-            of_this_size[phase].add(ns)
+        for index, phase in enumerate(PHASES):  # This avoids six calls of `add`, since it runs for every execution.
+            of_requests = self.durations[phase]
+            of_requests.count += len(batch)
+            of_requests.ns += phase_ns[index] * len(batch)
+            of_executions = of_this_size[phase]
+            of_executions.count += 1
+            of_executions.ns += phase_ns[index]
 
     def as_dict(self) -> dict[str, Any]:
         return {

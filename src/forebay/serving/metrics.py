@@ -11,7 +11,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from forebay.engine.messages import DiskCacheStats, EngineReport
 from forebay.inputs.chat.sandbox import compilations
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.memory.plan import BasePlan, MemoryPlan
 from forebay.serving.output import SequenceOutput
 from forebay.serving.resources.soft_prompts import SoftPrompts

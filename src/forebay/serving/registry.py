@@ -11,7 +11,8 @@ from prometheus_client import CollectorRegistry, Metric
 from forebay.config.catalog import ModelSpec
 from forebay.config.options import Options
 from forebay.memory import heap
-from forebay.memory.accounts import Charge, Ledger
+from forebay.memory.accounts import Charge
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MemoryLimits, RepositorySizes
 from forebay.memory.machine import choose_budget, usable_cores
 from forebay.memory.plan import BasePlan, plan_repository

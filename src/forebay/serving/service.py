@@ -10,7 +10,8 @@ from typing import Any
 
 from forebay.config.sizes import format_size
 from forebay.engine.messages import Ids
-from forebay.memory.accounts import Charge, Ledger
+from forebay.memory.accounts import Charge
+from forebay.memory.ledger import Ledger
 from forebay.memory.plan import MemoryPlan
 from forebay.runtime.errors import InvalidRequest, Overloaded, Reason, TooLarge
 from forebay.runtime.spans import current_span

@@ -14,7 +14,8 @@ from functools import partial
 
 from forebay.config.catalog import naming_model
 from forebay.memory import heap
-from forebay.memory.accounts import Charge, Ledger, ModelShare
+from forebay.memory.accounts import Charge, ModelShare
+from forebay.memory.ledger import Ledger
 from forebay.memory.machine import read_budget
 from forebay.memory.sharing import ModelNeeds, SharedMemory, SharedPlan
 from forebay.models.hub import locate

@@ -18,7 +18,7 @@ from forebay.inputs.chat.template_files import ENCODER_DECODER_TEMPLATE
 from forebay.inputs.chat.templates import ChatTemplates
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.memory import heap
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB, RepositorySizes
 from forebay.memory.machine import choose_budget, usable_cores, usable_cpus
 from forebay.memory.plan import Footprint, MemoryPlan, PlanInputs, plan_memory

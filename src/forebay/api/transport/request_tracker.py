@@ -15,6 +15,7 @@ log = logging.getLogger("forebay.requests")
 ID_HEADER = "x-request-id"
 STOPPING = "The server is stopping. Send the request again once it is back."
 MAX_LOGGED_PATH_LENGTH = 200
+DRAIN_POLL_SECONDS = 0.01
 _VALID_ID = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
 _TASK_NAME_PREFIX = "request "
 _RANDOM = random.Random()
@@ -62,8 +63,10 @@ class RequestTracker:
         task.add_done_callback(self.in_flight.discard)
 
     async def drain(self, seconds: float) -> None:
-        if self.in_flight:
-            await asyncio.wait(self.in_flight, timeout=seconds)
+        """This polls, since an HTTP connection's task outlives its request."""
+        deadline = time.monotonic() + seconds
+        while self.in_flight and time.monotonic() < deadline:
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
 
     def log_request(self, method: str, path: str, status: int | str, started_at: float) -> None:
         if not self.logs_requests:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forebay.memory.accounts import RepositoryAccount
+from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.pipelines.request import InferResponse
 from forebay.pipelines.signature import Dims
 from forebay.pipelines.tensors import TENSOR_OVERHEAD, Blob, InferTensor, Parameters, charged_size

@@ -5,7 +5,9 @@ A holder that waits for another model lends its part to admitted work. Otherwise
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+import msgspec
 
 from forebay.runtime.errors import InvalidRequest
 
@@ -25,12 +27,11 @@ class ResourceClient:
     """Among clients that wait for the same pool, the lowest turn goes first."""
 
 
-@dataclass(eq=False)
-class ResourceLease:
+class ResourceLease(msgspec.Struct, eq=False):
     """The part of the pools that one execution or request holds."""
 
     pools: "ResourcePools"
-    demand: Demand = field(default_factory=dict)
+    demand: Demand = {}
     lent: bool = False
 
     def set_lent(self, lent: bool) -> None:

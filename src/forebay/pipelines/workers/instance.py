@@ -8,10 +8,11 @@ import asyncio
 import json
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import TypeVar
+
+import msgspec
 
 from forebay.pipelines.model import RepositoryContext
 from forebay.pipelines.request import CANCELLED, Dependency, InferRequest, InferResponse, Origin
@@ -36,13 +37,12 @@ OnExecuted = Callable[[Responses, PhaseTimes | None], None]
 """This takes the responses that came as an execution finished, and its times, or None if it could not be run."""
 
 
-@dataclass(slots=True)
-class _Execution:
+class _Execution(msgspec.Struct):
     keys: list[int]
     lease: ResourceLease
     on_executed: OnExecuted
     was_sent: bool = True
-    waits: dict[object, Collection[Dependency]] = field(default_factory=dict)
+    waits: dict[object, Collection[Dependency]] = {}
     """For each call or stream that the execution is waiting for, the models that this needs."""
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import filterfalse, islice
 
+import msgspec
+
 from forebay.pipelines.model import ModelSource, MovingAverage, RepositoryContext, RepositoryModel, Throughput
 from forebay.pipelines.request import Dependency, InferRequest, Origin
 from forebay.pipelines.scheduling.batcher import Batcher
@@ -40,8 +42,7 @@ class InstanceSlot:
     restart_error: str | None = None
 
 
-@dataclass(eq=False, slots=True)
-class _SentBatch:
+class _SentBatch(msgspec.Struct, eq=False):
     instance: Instance
     requests: list[InferRequest]
     started: float

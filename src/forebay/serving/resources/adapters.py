@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forebay.config.options import Options
 from forebay.inputs.chat.templates import ChatTemplates
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MIB
 from forebay.models.adapters.lora import LoraReader
 from forebay.models.model import LanguageHead, Model

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from forebay.config.sizes import format_size
 from forebay.engine.messages import AddGrammar
-from forebay.memory.accounts import Ledger
+from forebay.memory.ledger import Ledger
 from forebay.memory.limits import KIB
 from forebay.outputs.grammars import Grammar, Verdict
 from forebay.runtime.errors import InvalidRequest, TooLarge

@@ -24,7 +24,8 @@ from forebay.api.transport.http.responses import EVENT_STREAM, encode, json_resp
 from forebay.api.transport.http.router import HttpRoute
 from forebay.api.transport.routes import Json, Operation, Route
 from forebay.config.sizes import format_size
-from forebay.memory.accounts import Account, Charge, Ledger
+from forebay.memory.accounts import Account, Charge
+from forebay.memory.ledger import Ledger
 from forebay.runtime.errors import Code, InvalidRequest, Overloaded
 from forebay.runtime.spans import record_error
 from forebay.serving.client import CLIENT

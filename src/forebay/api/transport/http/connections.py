@@ -192,6 +192,8 @@ class Connection(asyncio.Protocol):
         self._exchange: Exchange | None = None
         """The latest request. It stays after it has been answered, since the rest of its body may still come."""
         self._task: asyncio.Task[None] | None = None
+        self._next_request: asyncio.Future[tuple[Scope, Exchange]] | None = None
+        """The task waits for this between requests, which is cheaper than a new task for each."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.transport = transport
@@ -219,7 +221,8 @@ class Connection(asyncio.Protocol):
             self._exchange.disconnect()
         if self._task:
             self._task.cancel()
-        self._exchange = self._task = None  # Each refers to the connection, and only a collection frees a cycle.
+        # Each of these refers to the connection, and only a collection would free the cycle.
+        self._exchange = self._task = self._next_request = None
         self.release()
 
     def release(self) -> None:
@@ -311,14 +314,25 @@ class Connection(asyncio.Protocol):
         if self._overflow:
             exchange.keep_alive = False
         self._exchange = exchange
-        self._task = self._loop.create_task(self._serve({**head.scope, TAKE_BODY: exchange.take_whole_body}, exchange))
+        scope = {**head.scope, TAKE_BODY: exchange.take_whole_body}
+        if self._next_request:
+            self._next_request.set_result((scope, exchange))
+            self._next_request = None
+        else:  # This is the first request, or the last one's handler is still tidying up.
+            self._task = self._loop.create_task(self._serve(scope, exchange))
 
     async def _serve(self, scope: Scope, exchange: Exchange) -> None:
         task: Any = self._task
         running = self._config.uvicorn_state.tasks
         running.add(task)
         try:
-            await self._config.app(scope, exchange.receive, exchange.send)
+            while True:
+                await self._config.app(scope, exchange.receive, exchange.send)
+                if self._task is not task or not exchange.response_complete:
+                    break
+                scope = {}  # An idle connection keeps nothing of its last request's handler.
+                self._next_request = self._loop.create_future()
+                scope, exchange = await self._next_request
         except asyncio.CancelledError:
             pass
         except Exception:

@@ -103,9 +103,15 @@ class _AccessCheck:
             protocol = self.routes.protocol(scope.get("method", ""), route_path(scope))
             return await _refuse(error_response(protocol, refusal), receive, send)
         CLIENT.set(admission.client)
-        if admission.is_work:
-            self.tracker.track()
-        return await self.app(scope, receive, send)
+        if not admission.is_work:
+            return await self.app(scope, receive, send)
+        task = asyncio.current_task()
+        assert task
+        self.tracker.in_flight.add(task)  # `track` would wait for the task, which goes on to the next request.
+        try:
+            return await self.app(scope, receive, send)
+        finally:
+            self.tracker.in_flight.discard(task)
 
     def _admit(self, scope: Scope) -> _Admission:
         path = route_path(scope)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from forebay.config.sizes import format_size
-from forebay.memory.accounts import Account, Charge, RepositoryAccount
+from forebay.memory.accounts import Account, Charge
 from forebay.memory.limits import KIB
+from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.pipelines.request import CANCELLED, InferRequest, InferResponse
 from forebay.pipelines.scheduling.queue import RequestQueue
 from forebay.pipelines.scheduling.sequence_line import Place, Sequence, SequenceFlags, SequenceId, SequenceLine

@@ -10,7 +10,7 @@ import msgspec
 from forebay.pipelines import tensors
 from forebay.pipelines.workers import wire
 from forebay.pipelines.workers.child.backend_utils.errors import TritonError, TritonModelException, error_info
-from forebay.pipelines.workers.child.backend_utils.tensor import Tensor, packed, read_tensors
+from forebay.pipelines.workers.child.backend_utils.tensor import Tensor, read_tensors
 from forebay.pipelines.workers.child.backend_utils.worker import context
 from forebay.pipelines.workers.child.connection import WorkState
 from forebay.runtime import logs
