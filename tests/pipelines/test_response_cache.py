@@ -83,7 +83,8 @@ def test_whatever_can_change_an_answer_is_in_the_key(triton):
     assert second == first
 
 
-def test_errors_and_streams_are_not_cached(triton):
+def test_errors_sequences_and_streams_are_not_cached(triton):
+    assert count(triton, "outer", ints(3), sequence_id=7) != count(triton, "outer", ints(3), sequence_id=7)
     assert failure(triton.infer, "flat", ints(-1)) != failure(triton.infer, "flat", ints(-1))
     assert triton.all_responses("streaming", ints(1)) != triton.all_responses("streaming", ints(1))
 
