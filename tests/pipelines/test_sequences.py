@@ -9,7 +9,7 @@ from tests.support.repository import DECOUPLED, failure, ints, ports, tensors
 from tests.support.sequences import STATE, SUM_BY_ROW, SUM_IN_STATE, controls, sequence_batching
 from tests.support.server import PATIENCE, until
 
-FLAGS = "--model-control-mode", "explicit", "--load-model", "*"
+FLAGS = "--model-control-mode", "explicit", "--load-model", "*", "--memory", "1GiB"
 ONE = {"inputs": "X:INT32:1", "outputs": "Y:INT32:1"}
 SHOWS_CONTROLS = """
 def answer(self, request):
@@ -46,6 +46,8 @@ def fill(folder):
         { name: "READY" control { kind: CONTROL_SEQUENCE_READY int32_false_true: [7, 8] } },
         { name: "ID" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING } } ]"""
     folder.python("typed", SHOWS_CONTROLS, sequence_batching(typed), inputs="X:STRING:1", outputs="Y:STRING:1")
+    grows = "def answer(self, request): return reply(Y=get(request), NEW=np.zeros((1, get(request).item()), np.int32))"
+    folder.python("grows", grows, sequence_batching(STATE.replace("[1]", "[-1]", 1)), **ONE)
     folder.python("calls", CALLS, inputs="X:INT32:1", outputs="Y:INT32:1,1")
     iterative = sequence_batching("iterative_sequence: true", controls())
     folder.python("iterative", COUNTS_DOWN, iterative + DECOUPLED, **ONE)
@@ -183,6 +185,29 @@ def test_a_model_without_sequence_batching_passes_a_sequence_on_in_a_call(triton
 
 def test_an_iterative_sequence_runs_its_request_until_it_is_done(triton):
     assert triton.all_responses("iterative", ints([100])) == [[[left]] for left in range(99, -1, -1)]
+
+
+@pytest.mark.parametrize("model", ["rows", "pipeline"])
+def test_a_full_backlog_refuses_only_new_sequences_and_a_cancelled_request_ends_its_own(triton, model):
+    for id in (1, 2):
+        add(triton, model, id, id, "S")
+    waiting = [triton.queue(model, ints([1]), **flags(3, marks)) for marks in ("S", "", "E")]
+    triton.put(f"models/{model}/limits", max_queue_size=1)
+    assert failure(add, triton, model, 4, 1, "S")[0] == "UNAVAILABLE"
+    waiting[1].call.cancel()
+    until(lambda: triton.load(model)["queued"] == 2)
+    assert [add(triton, model, id, 1, "E") for id in (1, 2)] == [2, 3]
+    assert total(waiting[0]) == 1
+    assert "an earlier request did not run (The request was cancelled)" in failure(total, waiting[2])[1]
+    triton.put(f"models/{model}/limits", max_queue_size=None)
+
+
+def test_state_is_charged_and_one_that_outgrows_the_budget_ends_its_sequence(triton):
+    add(triton, "grows", 1, 1 << 20, "S")
+    assert 4 << 20 < triton.load("grows")["input_bytes"] < 5 << 20
+    too_much = int(triton.memory("free") * 0.6) // 4
+    assert "its state grew to" in failure(add, triton, "grows", 1, too_much)[1]
+    assert "START flag" in failure(add, triton, "grows", 1, 1)[1]
 
 
 def test_unloading_ends_the_open_sequences(triton):

@@ -11,7 +11,7 @@ from forebay.pipelines.ensemble.sequences import EnsembleLine, stateful
 from forebay.pipelines.ensemble.steps import StepScheduler
 from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryModel, Throughput
 from forebay.pipelines.request import InferRequest, InferResponse
-from forebay.pipelines.scheduling.sequence_line import SequenceFlags, SequenceId
+from forebay.pipelines.scheduling.sequence_line import SequenceFlags, SequenceId, enqueue
 from forebay.pipelines.task_model import TaskModel
 from forebay.runtime.errors import ForebayError
 
@@ -94,6 +94,15 @@ class Ensemble(TaskModel):
         else:
             self._accept(request)
 
+    def replace_graph(self, graph: Graph) -> None:
+        old = self.graph
+        self._use_graph(graph)
+        old.pins.unpin()
+
+    async def close(self) -> None:
+        await super().close()
+        self.graph.pins.unpin()
+
     def _submit_in_sequence(self, request: InferRequest) -> None:
         try:
             flags = SequenceFlags.of(request.parameters)
@@ -117,14 +126,11 @@ class Ensemble(TaskModel):
         self._graphs[request] = graph
         request.on_finish += [self._graphs.pop, graph.pins.unpin]
 
-    def replace_graph(self, graph: Graph) -> None:
-        old = self.graph
-        self._use_graph(graph)
-        old.pins.unpin()
-
-    async def close(self) -> None:
-        await super().close()
-        self.graph.pins.unpin()
+    def _enqueue(self, request: InferRequest) -> None:
+        if request.parameters.get("sequence_id") and stateful(self.leaves):
+            enqueue(request, self.queue, self._cached_policy(request.priority, request.timeout), self.input_account)
+        else:
+            super()._enqueue(request)
 
     def _use_graph(self, graph: Graph) -> None:
         self.steps.graph = graph

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from forebay.memory.accounts import Account
 from forebay.pipelines.request import InferRequest, Origin
-from forebay.pipelines.scheduling.queue import RequestQueue
+from forebay.pipelines.scheduling.queue import QueuePolicy, RequestQueue
 from forebay.pipelines.tensors import ErrorInfo, Parameters
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 
@@ -126,6 +127,15 @@ class SequenceLine(ABC):
             if error and (error.code is Code.CANCELLED or not request.started_ns or flags.start or flags.end):
                 self.break_at_failure(place, error)
             self.advance()
+
+
+def enqueue(request: InferRequest, queue: RequestQueue, policy: QueuePolicy, inputs: Account) -> None:
+    """Queue a request of a sequence. The limits fall on STARTs, so that a backlog cannot shut out open sequences."""
+    if not SequenceFlags.of(request.parameters).start:
+        policy = replace(policy, max_size=0)
+    elif request.origin is Origin.CLIENT and len(queue) and inputs.used > inputs.free:
+        raise inputs.refusal(0)
+    queue.add(request, policy)
 
 
 def shown(id: SequenceId) -> str:

@@ -10,7 +10,7 @@ from forebay.pipelines.request import Dependency, InferRequest
 from forebay.pipelines.scheduling.batcher import Batcher
 from forebay.pipelines.scheduling.queue import QueuePolicy
 from forebay.pipelines.scheduling.resources import ResourceLease
-from forebay.pipelines.scheduling.sequence_line import SequenceFlags, SequenceId
+from forebay.pipelines.scheduling.sequence_line import SequenceFlags, SequenceId, enqueue
 from forebay.pipelines.signature import Signature
 from forebay.pipelines.tensors import ErrorInfo, Tensors, charge_all, charged_size
 from forebay.pipelines.workers.instance import Instance, OnExecuted, PhaseTimes, Responses
@@ -172,6 +172,9 @@ class SequenceModel(WorkerModel):
             if flags.end:
                 line.close()
             raise ForebayError(line.latest.error.message, code=line.latest.error.code)
+
+    def _enqueue(self, request: InferRequest) -> None:
+        enqueue(request, self.queue, self._cached_policy(0, request.timeout), self.input_account)
 
     def _queue_policy(self, priority: int, timeout: float) -> QueuePolicy:
         max_size = self.limits.max_queue_size or 0

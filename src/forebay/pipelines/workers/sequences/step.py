@@ -43,4 +43,5 @@ class NullRequest(InferRequest):
         super().__init__(inputs)
         self.output_account = neighbour.output_account
         self.client = neighbour.client
+        self.parent_span = None
         self.cancelled = True
