@@ -16,7 +16,7 @@ from forebay.pipelines.request import InferRequest
 from forebay.pipelines.tensors import from_array
 from forebay.runtime.errors import ForebayError
 from tests.support.repository import DECOUPLED, Folder, repository_in_process
-from tests.support.sequences import STATE, SUM_BY_ROW, SUM_IN_STATE, controls, sequence_batching
+from tests.support.sequences import COUNTS_DOWN, STATE, SUM_BY_ROW, SUM_IN_STATE, controls, sequence_batching
 
 ONE = {"inputs": "X:INT32:1", "outputs": "Y:INT32:1"}
 JITTER = "def answer(self, request): time.sleep(get(request).item() % 3 / 1000); return reply(Y=get(request))"
@@ -39,6 +39,8 @@ def world(tmp_path_factory):
     folder.python("state", SUM_IN_STATE, sequence_batching(oldest, STATE), **ONE)
     folder.python("jitter", JITTER, f"max_batch_size: 1 {two}", **ONE)
     folder.python("twice", TWICE, f"max_batch_size: 1 {DECOUPLED}", **ONE)
+    iterative = sequence_batching("iterative_sequence: true", controls())
+    folder.python("iterative", COUNTS_DOWN, iterative + DECOUPLED, **ONE)
     for name, members in {
         "one": "jitter rows",
         "forward": "rows jitter state",
@@ -126,3 +128,19 @@ def test_every_answer_is_of_its_whole_sequence_and_nothing_is_left(world):
         assert sum(runner.run(round_of(repository, folder, seed)) for seed in range(10)) > 500
     finally:
         gc.enable()
+
+
+def test_an_iterative_sequence_waits_for_its_reader_and_holds_up_no_other(world):
+    runner, repository, _ = world
+
+    async def scenario():
+        stalled, other = (InferRequest({"X": from_array(np.int32([[count]]))}) for count in (10**6, 200))
+        for request in (stalled, other):
+            repository.find("iterative").submit(request)
+        assert await last_answer(other, None) == 0
+        assert stalled.unread_count == stalled.window
+        stalled.cancel()
+        while not idle(repository):
+            await asyncio.sleep(0.005)
+
+    runner.run(asyncio.wait_for(scenario(), 60))

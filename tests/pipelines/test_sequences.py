@@ -5,12 +5,14 @@ import onnx
 import pytest
 import tritonclient.http
 
-from tests.support.repository import DECOUPLED, failure, ints, ports, tensors
-from tests.support.sequences import STATE, SUM_BY_ROW, SUM_IN_STATE, controls, sequence_batching
+from forebay.runtime.errors import StartupError
+from tests.support.repository import DECOUPLED, failure, ints, ports, repository_in_process, tensors
+from tests.support.sequences import COUNTS_DOWN, STATE, SUM_BY_ROW, SUM_IN_STATE, controls, sequence_batching
 from tests.support.server import PATIENCE, until
 
 FLAGS = "--model-control-mode", "explicit", "--load-model", "*", "--memory", "1GiB"
 ONE = {"inputs": "X:INT32:1", "outputs": "Y:INT32:1"}
+TIMED_OUT = "timeout of the corresponding sequence has been expired"
 SHOWS_CONTROLS = """
 def answer(self, request):
     seen = [get(request, name).item() for name in ("START", "END", "READY", "ID")]
@@ -21,19 +23,6 @@ CALLS = """
 def answer(self, request):
     inputs, flags = [pb.Tensor("X", get(request)[None])], request.flags()
     return pb.InferenceRequest("", request.correlation_id(), inputs, ["Y"], "rows", flags=flags).exec()
-"""
-COUNTS_DOWN = """
-left = {}
-
-def execute(self, requests):
-    for request in requests:
-        id, sender = request.correlation_id(), request.get_response_sender()
-        if get(request, "START").item():
-            self.left[id] = int(get(request).item())
-        self.left[id] -= 1
-        sender.send(reply(Y=np.int32([[self.left[id]]])), flags=0 if self.left[id] else FINAL)
-        if self.left[id]:
-            request.set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
 """
 
 
@@ -48,6 +37,8 @@ def fill(folder):
     folder.python("typed", SHOWS_CONTROLS, sequence_batching(typed), inputs="X:STRING:1", outputs="Y:STRING:1")
     grows = "def answer(self, request): return reply(Y=get(request), NEW=np.zeros((1, get(request).item()), np.int32))"
     folder.python("grows", grows, sequence_batching(STATE.replace("[1]", "[-1]", 1)), **ONE)
+    waits = "direct { minimum_slot_utilization: 1 max_queue_delay_microseconds: 600000000 }"
+    folder.python("patient", config=sequence_batching(waits), **ONE)
     folder.python("calls", CALLS, inputs="X:INT32:1", outputs="Y:INT32:1,1")
     iterative = sequence_batching("iterative_sequence: true", controls())
     folder.python("iterative", COUNTS_DOWN, iterative + DECOUPLED, **ONE)
@@ -81,7 +72,7 @@ def test_a_sequence_keeps_its_row_and_a_third_waits_in_the_backlog(triton):
     over_http = triton.http.infer("rows", tensors(tritonclient.http, {"X": ints([5])}), sequence_id=2)
     assert over_http.as_numpy("Y").item() == 205
     assert triton.load("rows")["backlog"] == 1
-    assert failure(add, triton, "rows", 4, 1, "S", timeout=1) == ("UNAVAILABLE", "Request timeout expired")
+    assert failure(add, triton, "rows", 4, 1, "S", timeout=1) == ("UNAVAILABLE", TIMED_OUT)
     assert add(triton, "rows", 1, 1, "E") == 11
     assert total(third) == 3000
     assert add(triton, "rows", 2, 1, "E") == 206
@@ -210,9 +201,23 @@ def test_state_is_charged_and_one_that_outgrows_the_budget_ends_its_sequence(tri
     assert "START flag" in failure(add, triton, "grows", 1, 1)[1]
 
 
+def test_direct_waits_for_its_slot_utilization(triton):
+    first = triton.queue("patient", ints([1]), **flags(1, "SE"))
+    assert [add(triton, "patient", 2, 2, "SE"), total(first)] == [2, 1]
+    assert triton.grpc.get_inference_statistics("patient").model_stats[0].execution_count == 1
+
+
+def test_replicas_refuse_a_stateful_model(folder):
+    folder.python("stateful", config="sequence_batching {}")
+    with pytest.raises(StartupError, match="with replicas"), repository_in_process(folder, replicated=True):
+        pass
+
+
 def test_unloading_ends_the_open_sequences(triton):
     add(triton, "onnx", 1, 1, "S")
     triton.grpc.unload_model("onnx")
+    until(lambda: not triton.memory("inputs"))
+    assert "unknown model" in failure(add, triton, "onnx", 1, 1)[1]
 
 
 @pytest.mark.parametrize(

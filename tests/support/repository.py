@@ -203,14 +203,14 @@ def serving_repository(folder, *flags, **variables):
 
 
 @contextmanager
-def repository_in_process(folder):
+def repository_in_process(folder, replicated=False):
     """Gives an event loop's runner, and a repository on that loop with real workers and no server."""
 
     async def start():
         plan = SimpleNamespace(fixed={"repository": 2 << 30})
         registry = SimpleNamespace(plan=plan, ledger=Ledger({}, 0, None), listed=[])
         options = RepositoryOptions(model_repository=(folder.root,), model_control_mode="explicit", load_model=("*",))
-        await (repository := Repository(options, registry, 2, "auto")).start()
+        await (repository := Repository(options, registry, 2, "auto", replicated)).start()
         return repository
 
     with asyncio.Runner() as runner:

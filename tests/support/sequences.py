@@ -19,6 +19,22 @@ def answer(self, request):
     total = get(request) + get(request, "OLD")
     return reply(Y=total, NEW=total)
 """
+COUNTS_DOWN = """
+left = {}
+
+def execute(self, requests):
+    for request in requests:
+        id, sender = request.correlation_id(), request.get_response_sender()
+        if not get(request, "READY").item():
+            continue
+        if get(request, "START").item():
+            self.left[id] = int(get(request).item())
+        self.left[id] -= 1
+        sender.send(reply(Y=np.int32([[self.left[id]]])), flags=0 if self.left[id] else FINAL)
+        if self.left[id]:
+            request.set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
+"""
+"""An iterative model, which sends one response in each execution."""
 
 
 def controls():

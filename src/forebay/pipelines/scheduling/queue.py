@@ -40,6 +40,7 @@ class QueuePolicy:
     timeout: float
     delay_on_timeout: bool = False
     """Whether a request that times out goes to the back of its level, instead of failing."""
+    timeout_message: str = "Request timeout expired"
 
 
 class RequestQueue:
@@ -83,7 +84,7 @@ class RequestQueue:
                 timeout = request.timeout
         timer = None
         if timeout:
-            timer = asyncio.get_running_loop().call_later(timeout, self._expire, request, policy.delay_on_timeout)
+            timer = asyncio.get_running_loop().call_later(timeout, self._expire, request, policy)
         self._insert(request, (level, QueueState.WAITING), timer)
 
     def remove(self, request: InferRequest) -> None:
@@ -167,10 +168,10 @@ class RequestQueue:
                 self._served_keys.remove(key)
         return timer
 
-    def _expire(self, request: InferRequest, delay: bool) -> None:
-        if delay:
+    def _expire(self, request: InferRequest, policy: QueuePolicy) -> None:
+        if policy.delay_on_timeout:
             (level, _), _ = self._entries[request]
             self.remove(request)
             self._insert(request, (level, QueueState.DELAYED), None)
         else:
-            self.fail(request, ErrorInfo(Code.UNAVAILABLE, "Request timeout expired"))
+            self.fail(request, ErrorInfo(Code.UNAVAILABLE, policy.timeout_message))

@@ -209,9 +209,7 @@ class WorkerModel(RepositoryModel):
         else:
             batch, wait_seconds = self._next_batch(slot, iter(self.queue))
             if wait_seconds:
-                if self._batch_timer:
-                    self._batch_timer.cancel()
-                self._batch_timer = self._loop.call_later(wait_seconds, self.wake)
+                self._wake_within(wait_seconds)
                 return True
         lease = resources.take(slot.resource_client, borrowing=False) if batch else None
         if not lease and next(self.queue.admitted, None):  # Admitted work may start where a client's request cannot.
@@ -222,6 +220,19 @@ class WorkerModel(RepositoryModel):
         if lease:
             self._execute(slot.instance, batch, lease)
         return lease is not None or not batch
+
+    def _wake_within(self, seconds: float) -> None:
+        """With sequences, each instance waits for a batch of its own. The earliest of those waits has the timer."""
+        timer = self._batch_timer
+        if timer and timer.when() <= self._loop.time() + seconds:
+            return
+        if timer:
+            timer.cancel()
+        self._batch_timer = self._loop.call_later(seconds, self._on_batch_due)
+
+    def _on_batch_due(self) -> None:
+        self._batch_timer = None
+        self.wake()
 
     def _execute(self, instance: Instance, batch: list[InferRequest], lease: ResourceLease) -> None:
         self._send(instance, batch, lease, self._note_start(instance, batch))

@@ -177,8 +177,13 @@ class SequenceModel(WorkerModel):
         enqueue(request, self.queue, self._cached_policy(0, request.timeout), self.input_account)
 
     def _queue_policy(self, priority: int, timeout: float) -> QueuePolicy:
-        max_size = self.limits.max_queue_size or 0
-        return QueuePolicy(level=0, max_size=max_size, size_per_level=False, timeout=self._queue_timeout(0, timeout))
+        return QueuePolicy(
+            level=0,
+            max_size=self.limits.max_queue_size or 0,
+            size_per_level=False,
+            timeout=self._queue_timeout(0, timeout),
+            timeout_message="timeout of the corresponding sequence has been expired",
+        )
 
     def _make_batcher(self) -> Batcher:
         strategy = oldest_batcher if self.config.sequence_batching.HasField("oldest") else DirectBatcher
