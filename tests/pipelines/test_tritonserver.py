@@ -15,7 +15,7 @@ from forebay.config.server_options import ProcessOptions, RepositoryOptions
 from forebay.runtime.errors import StartupError
 from tests.pipelines.test_onnx import linear
 from tests.support.repository import ints, tensors
-from tests.support.server import PATIENCE, Server, until
+from tests.support.server import PATIENCE, Server, forebay, until
 
 COMMAND = [sys.executable, "-c", "from forebay.cli.tritonserver import main; main()"]
 FLAGS = [
@@ -151,3 +151,8 @@ def test_a_port_that_is_taken_is_named_by_tritons_flag(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flag in ("--http-port", "--grpc-port", "--metrics-port"):
             assert refusal(f"{flag}={taken.getsockname()[1]}").endswith(f"{flag}.")
+
+
+def test_forebay_serve_points_tritons_flags_to_the_command(tmp_path):
+    status, _, errors = forebay("serve", "--model-repository", tmp_path, "--log-format=text", "--log-verbose=1")
+    assert status == 1 and "--log-verbose is a flag of Triton's. Run `tritonserver`" in errors

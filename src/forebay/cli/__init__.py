@@ -8,11 +8,11 @@ from cyclopts import App, Parameter, config, validators
 
 from forebay import __version__
 from forebay.bench.options import BenchedOptions, BenchOptions
-from forebay.cli import process
-from forebay.cli.config_file import ConfigFile, apply_config_file
+from forebay.cli import process, triton_flags
+from forebay.cli.config_file import FLAG_TYPES, ConfigFile, apply_config_file
 from forebay.cli.help import show_in_groups
 from forebay.config.catalog import list_models
-from forebay.config.options import ModelOptions, Options
+from forebay.config.options import ModelOptions, Options, flag
 from forebay.config.server_options import (
     AccessOptions,
     CheckOptions,
@@ -212,5 +212,20 @@ def bench(
     run(model, load or BenchOptions(), options or BenchedOptions())
 
 
+def _refuse_tritons_flags(words: list[str]) -> None:
+    """Point someone who gives `serve` a flag that only Triton has to the command that takes it."""
+    only_tritons = triton_flags.FLAGS - set(map(flag, FLAG_TYPES))
+    for word in words:
+        name = word.partition("=")[0]
+        if name in only_tritons:
+            raise StartupError(f"{name} is a flag of Triton's. Run `tritonserver`, which Forebay installs, instead.")
+
+
+def _run() -> None:
+    if sys.argv[1:2] == ["serve"]:
+        _refuse_tritons_flags(sys.argv)
+    app()
+
+
 def main() -> None:
-    process.run(app)
+    process.run(_run)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from itertools import chain
 from pathlib import Path
 
 from forebay.cli.settings import SERVER_SETTINGS, Setting, add_settings, switch
@@ -110,6 +111,8 @@ REFUSED = {
     "Leave it out. A language model takes gpu_memory in its model.json.": ["model_load_gpu_limit"],
 }
 """Each of these flags is refused, with the remedy that it is listed under, unless its value turns it off."""
+FLAGS = {*ALIASES.values(), *map(flag, chain(SETTINGS, *IGNORED.values(), *REFUSED.values()))}
+"""The flags that Triton has, but for --exit-timeout-secs, which all our servers take."""
 IGNORED_BACKEND_SETTINGS = {
     *("backend-directory", "min-compute-capability"),
     *("shm-default-byte-size", "shm-growth-byte-size", "shm-region-prefix-name", "shm_message_queue_size"),
