@@ -30,6 +30,8 @@ class Request:
     alone: bool = False
     """Whether it takes a gRPC connection of its own, as every HTTP request does."""
     unread: bool = False
+    never_fits: bool = False
+    """Whether TGIS's word for overload is its right answer, as it is for a batch that is larger than the queue."""
 
 
 class Clients:
@@ -120,5 +122,6 @@ async def _call(channel: Any, request: Request) -> str:
                 return DROPPED if code is grpc.StatusCode.RESOURCE_EXHAUSTED else code.name
     except grpc.aio.AioRpcError as error:
         refused = error.code() in GRPC_REFUSALS and re.search(GRPC_REFUSALS[error.code()], error.details() or "")
-        return REFUSED if refused else error.code().name
+        is_answer = request.never_fits and error.details() == OVERLOADED
+        return REFUSED if refused and not is_answer else error.code().name
     return digest.hexdigest()

@@ -178,7 +178,7 @@ def _largest_bodies(sizes: Sizes) -> list[Request]:
         openai("Hi", 1, user="a" * (sizes.body - 200)),
         tgis(["Hi"], 1, model_id="a" * (sizes.message - 200)),
         Request("/v1/chat/completions", json.dumps(wide, ensure_ascii=False).encode()),
-        tgis([""] * (sizes.message // 4 - 50), 1),
+        Request("Generate", tgis([""] * (sizes.message // 4 - 50), 1).body, never_fits=True),
         Request("/detokenize", json.dumps({"tokens": [12345] * (sizes.body // 24)}).encode().ljust(sizes.body)),
         Request("Tokenize", offsets.SerializeToString()),
         Request("/tokenize", json.dumps({"prompt": words, "user": "a" * (sizes.body - len(words) - 99)}).encode()),

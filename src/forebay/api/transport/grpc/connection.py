@@ -68,8 +68,6 @@ class Connection(asyncio.BufferedProtocol):
         self._receive_window = frames.DEFAULT_WINDOW
         self._going_away = False
         self._idle_since = self._loop.time()
-        self._timer: ClientTimer | asyncio.TimerHandle = ClientTimer(config.client_timeout, self.abort)
-        """This limits the handshake, and after that the time without a call."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         config = self._config
@@ -78,6 +76,8 @@ class Connection(asyncio.BufferedProtocol):
             self._tls = TlsTransport(self._transport, config.tls)
             self._transport = cast(asyncio.Transport, self._tls)
         self._output = Output(self._transport, config.client_timeout)
+        self._timer: ClientTimer | asyncio.TimerHandle = ClientTimer(config.client_timeout, self.abort)
+        """This limits the handshake, and after that the time without a call."""
         peer = transport.get_extra_info("peername")
         if peer and len(config.connections) < config.max_connections:
             self._address: str = peer[0]
