@@ -1,7 +1,9 @@
-"""The work that is saved for quick models: requests sent ahead to a busy worker, and JSON that is not read again."""
+"""The work that is saved for quick models: requests sent ahead, polling, and JSON that is not read again."""
 
 import asyncio
 import json
+import socket
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from forebay.pipelines.request import InferRequest
 from forebay.pipelines.tensors import from_array
 from forebay.pipelines.workers import model as worker_model
+from forebay.pipelines.workers.child import busy_poll
 from tests.support.repository import ints, repository_in_process
 from tests.support.server import PATIENCE, exchange
 
@@ -78,3 +81,29 @@ def test_repeated_json_is_checked_again_when_it_or_the_model_changes(triton):
         triton.folder.python("echo", inputs="X:INT32:3")
         triton.grpc.load_model("echo")
         assert "takes [3]" in infer([5, 6])
+
+
+def test_a_worker_polls_only_briefly_under_dense_traffic_and_on_a_free_core(monkeypatch):
+    clock = SimpleNamespace(ns=0, yield_ns=100_000)
+
+    def sched_yield():
+        clock.ns += clock.yield_ns
+
+    def wait(sleep_ns=0, commands=()):
+        """Return how long the worker polled."""
+        started_ns = clock.ns
+        poll.begin_wait(commands)
+        polled_ns = clock.ns - started_ns
+        clock.ns += sleep_ns
+        poll.end_wait()
+        return polled_ns
+
+    monkeypatch.setattr(busy_poll, "time", SimpleNamespace(monotonic_ns=lambda: clock.ns))
+    monkeypatch.setattr(busy_poll, "os", SimpleNamespace(sched_yield=sched_yield))
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        poll = busy_poll.BusyPoll(ours)
+        assert [wait(10**6), wait(10**6), wait(), wait(commands=[1])] == [0, 0, 0, 0]
+        assert [wait(), wait()] == [busy_poll.MAX_POLL_NS, 0]
+        clock.yield_ns = 3_000_000
+        assert [wait(), wait(), wait(), wait(busy_poll.PAUSE_NS), wait(), wait()] == [3_000_000, 0, 0, 0, 0, 3_000_000]

@@ -13,6 +13,7 @@ from itertools import count
 from weakref import WeakValueDictionary
 
 from forebay.pipelines.workers import wire
+from forebay.pipelines.workers.child.busy_poll import BusyPoll
 from forebay.runtime.errors import Code, ForebayError
 
 
@@ -47,6 +48,7 @@ class ServerConnection:
         self._reading = False
         self._waiting_threads = 0
         self._drops_ahead = False
+        self._busy_poll = BusyPoll(sock)
         self._commands: deque[wire.WorkerMessage] = deque()
         self._call_responses: WeakValueDictionary[int, deque[wire.WorkResponse]] = WeakValueDictionary()
         """A call's responses are kept only while the model can still read them."""
@@ -65,7 +67,9 @@ class ServerConnection:
         """A request that was sent ahead comes as an `Execute` of its own, unless it has been dropped."""
         while True:
             if not self._commands:
+                self._busy_poll.begin_wait(self._commands)
                 self._wait_until(self._commands.__len__)
+                self._busy_poll.end_wait()
             command = self._commands.popleft()
             if not isinstance(command, wire.Work):
                 if isinstance(command, wire.Execute):
