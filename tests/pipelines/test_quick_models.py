@@ -38,7 +38,7 @@ def fill(folder):
 def test_requests_that_were_sent_ahead_run_once_and_in_order(folder, monkeypatch, second):
     monkeypatch.setattr(worker_model, "MAX_AHEAD_SECONDS", 1e9)
     folder.python("moody", MOODY)
-    ids = ["0", second, *map(str, range(2, 12))]
+    ids = ["0", second, *map(str, range(2, 20))]
 
     def submit(model, number):
         model.submit(request := InferRequest({"X": from_array(ints(number))}, id=ids[number]))

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 MEASURE_SECONDS = 1
 MIN_RETRY_SECONDS = 0.5
 MAX_RETRY_SECONDS = 30
-MAX_AHEAD = 8
+MAX_AHEAD = 16
 MAX_AHEAD_SECONDS = 0.004
 """A busy worker is sent no more queued requests than it usually finishes in this time."""
 

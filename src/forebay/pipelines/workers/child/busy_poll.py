@@ -1,4 +1,4 @@
-"""Polling for a worker's next command while requests come thick and fast, since waking from sleep takes about 40 µs."""
+"""Polling for a worker's next command under dense traffic, since waking from sleep takes about 40 µs."""
 
 import os
 import select
@@ -21,10 +21,10 @@ class BusyPoll:
         self._last_wait_ns = MAX_POLL_NS
         self._paused_until_ns = 0
 
-    def begin_wait(self, commands: Sized) -> None:
+    def begin_wait(self, commands: Sized, may_poll: bool = True) -> None:
         """Poll, if that is worth it, until the socket has input or another thread has put some in `commands`."""
         now_ns = self._started_ns = time.monotonic_ns()
-        if self._last_wait_ns >= MAX_POLL_NS or now_ns < self._paused_until_ns:
+        if not may_poll or self._last_wait_ns >= MAX_POLL_NS or now_ns < self._paused_until_ns:
             return
         while now_ns - self._started_ns < MAX_POLL_NS and not (len(commands) or self._poller.poll(0)):
             yielded_ns = now_ns

@@ -48,6 +48,7 @@ class ServerConnection:
         self._reading = False
         self._waiting_threads = 0
         self._drops_ahead = False
+        self._last_was_ahead = False
         self._busy_poll = BusyPoll(sock)
         self._commands: deque[wire.WorkerMessage] = deque()
         self._call_responses: WeakValueDictionary[int, deque[wire.WorkResponse]] = WeakValueDictionary()
@@ -67,10 +68,12 @@ class ServerConnection:
         """A request that was sent ahead comes as an `Execute` of its own, unless it has been dropped."""
         while True:
             if not self._commands:
-                self._busy_poll.begin_wait(self._commands)
+                # After a request that was sent ahead, several clients are at work, and have better uses for the core.
+                self._busy_poll.begin_wait(self._commands, may_poll=not self._last_was_ahead)
                 self._wait_until(self._commands.__len__)
                 self._busy_poll.end_wait()
             command = self._commands.popleft()
+            self._last_was_ahead = isinstance(command, wire.Work)
             if not isinstance(command, wire.Work):
                 if isinstance(command, wire.Execute):
                     self._drops_ahead = False
