@@ -106,17 +106,21 @@ def test_a_reload_of_a_members_member_drops_answers_even_those_under_way(triton)
     assert min(count(triton, "outer", ints(1)), count(triton, "outer", ints(2))) > 1000
 
 
-def test_a_stream_keeps_its_order_if_the_config_asks(triton):
-    known = ints(1).reshape(1, 1)
-    triton.infer("cached", known)
+@pytest.mark.parametrize(("model", "shape"), [("flat", [-1]), ("cached", [1, -1])])
+def test_hits_keep_their_places_on_a_stream(triton, model, shape):
+    known = ints(40).reshape(shape)
+    answer = count(triton, model, known)
     with triton.stream() as take:
-        with triton.folder.shut("cached"):
-            triton.send("cached", known + 1, request_id="0")
-            until(lambda: triton.folder.notes("cached"))
-            for index, x in enumerate([LARGE[None], known + 2, known], 1):
-                triton.send("cached", x, request_id=str(index))
-            until(lambda: triton.load("cached")["queued"] == 3)
-        assert [take().get_response().id for _ in range(4)] == list("0123")
+        with triton.folder.shut(model):
+            other = triton.start(model, known + 1)
+            until(lambda: triton.folder.notes(model))
+            for index, x in enumerate([known + 2, known, known, (LARGE + 40).reshape(shape), known, known + 3]):
+                triton.send(model, x, request_id=str(index))
+            until(lambda: triton.load(model)["queued"] == 3)
+        results = [take() for _ in range(6)]
+    other.result(PATIENCE)
+    assert [each.get_response().id for each in results] == list("012345")
+    assert [index for index, each in enumerate(results) if each.as_numpy("Y").flat[0] == answer] == [1, 2, 4]
 
 
 def test_the_least_recently_used_go_when_the_cache_is_full(triton):

@@ -147,7 +147,12 @@ def test_one_model_cannot_take_every_http_connection(triton):
     connections = int(re.search(r"room for (\d+) connections", triton.server.log)[1]) - OVERFLOW_SLOTS
     share = connections * 7 // 8
     with triton.folder.shut("alone"), ExitStack() as sockets:
-        for _ in range(share):
+        for _ in range(share // 2):
+            sockets.enter_context(triton.server.send("/v2/models/alone/generate", X=1))
+        until(lambda: triton.load("alone")["queued"] == share // 2 - 1)
+        start = {"X": 1, "parameters": {"sequence_id": 1, "sequence_start": True}}
+        assert triton.web.post("/v2/models/alone/generate", json=start).status_code == 503  # The rest is for open ones.
+        for _ in range(share - share // 2):
             sockets.enter_context(triton.server.send("/v2/models/alone/generate", X=1))
         until(lambda: triton.load("alone")["queued"] == share - 1)
         with triton.server.send("/v2/models/alone/generate", X=1) as extra:

@@ -193,6 +193,21 @@ def test_a_full_backlog_refuses_only_new_sequences_and_a_cancelled_request_ends_
     triton.put(f"models/{model}/limits", max_queue_size=None)
 
 
+@pytest.mark.parametrize("model", ["rows", "pipeline"])
+def test_a_stream_does_not_go_on_past_a_request_that_there_was_no_room_for(triton, model):
+    for id in (1, 2):
+        add(triton, model, id, id, "S")
+    waiting = triton.queue(model, ints([3]), **flags(3, "SE"))
+    triton.put(f"models/{model}/limits", max_queue_size=1)
+    with triton.stream() as take:
+        triton.send(model, ints([100]), **flags(1, "S"))
+        triton.send(model, ints([1]), **flags(1, "E"))
+        assert "maximum queue size" in take().message()
+        assert "START flag" in take().message()
+    triton.put(f"models/{model}/limits", max_queue_size=None)
+    assert [total(waiting), add(triton, model, 2, 1, "E")] == [3, 3]
+
+
 def test_state_is_charged_and_one_that_outgrows_the_budget_ends_its_sequence(triton):
     add(triton, "grows", 1, 1 << 20, "S")
     assert 4 << 20 < triton.load("grows")["input_bytes"] < 5 << 20

@@ -186,6 +186,9 @@ class RepositoryModel(ABC):
         """Return the copy of the model that serves a request. After a reload, a sequence may stay with an old one."""
         return self
 
+    def break_sequence(self, id: SequenceId, owner: bytes, error: ErrorInfo) -> None:  # noqa: B027
+        """End a sequence that has lost a request, if it is `owner`'s. Those that came before still run."""
+
     def end_sequences(self) -> None:  # noqa: B027 (most models have none)
         """Expect no more requests for the sequences that are open."""
 

@@ -97,6 +97,8 @@ class InferRequest:
         """The models that must work before the reader can take more responses."""
         self.depth = 0
         """How many streams may be waiting for this request. A stream waits only for work deeper than its own."""
+        self.follows: InferRequest | None = None
+        """The previous request to this model on the same stream. A cache hit must not overtake it."""
 
         self.arrived_ns = time.monotonic_ns()
         self.started_ns = 0
@@ -169,6 +171,7 @@ class InferRequest:
         self.error = error
         self.inputs = {}
         self.on_cancel = None
+        self.follows = None
         callbacks = self.on_finish
         self.on_finish = []
         for callback in callbacks:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -22,6 +22,7 @@ from forebay.pipelines.tensors import DTYPES, Blob, InferTensor, from_array, fro
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 
 MAX_FIELDS = 4096
+MAX_ERROR_ID_LENGTH = 1024
 MAX_SMALL_MESSAGE = 4 << 10
 """A message of up to this size is parsed whole, since copying its tensors costs less than finding them."""
 MAX_REPLY_BYTES = 2**31 - 1024
@@ -29,7 +30,6 @@ MAX_REPLY_BYTES = 2**31 - 1024
 _VARINT = 0
 _LENGTH_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_ID_TAG = pb.ModelInferRequest.ID_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 _RAW_INPUT_TAG = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 _RAW_OUTPUT_TAG = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 _STREAMED_RESPONSE_TAG = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
@@ -76,13 +76,27 @@ def read_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name in given for _, value in given[name].ListFields()} if given else {}
 
 
-def read_id(head: bytes) -> str:
-    """Return a request's id from its first bytes. Clients write fields in order, and the id is the third."""
-    with suppress(ForebayError):
-        for tag, _, value_start, stop in split_fields(head):
-            if tag == _ID_TAG:
-                return head[value_start:stop].decode(errors="replace")
-    return ""
+class Address(NamedTuple):
+    """The fields that say which request a refused one was."""
+
+    model: str
+    version: str
+    id: str
+    sequence_id: Any
+
+    @staticmethod
+    def of(message: Any) -> "Address":
+        sequence_id = read_parameters(message.parameters).get("sequence_id")
+        return Address(message.model_name, message.model_version, message.id[:MAX_ERROR_ID_LENGTH], sequence_id)
+
+
+def read_address(head: bytes) -> Address:
+    """Read a request's first bytes. Clients write fields in order, and the tensors come after these."""
+    message = pb.ModelInferRequest()
+    with suppress(ForebayError, DecodeError):
+        for _, start, _, stop in split_fields(head):
+            message.MergeFromString(head[start:stop])
+    return Address.of(message)
 
 
 class InferMessage:
@@ -102,6 +116,10 @@ class InferMessage:
             call_charge.check(PROTOBUF_EXPANSION * self._parsed_size)
             self._message = parse(pb.ModelInferRequest, b"".join(others))
         self.id: str = self._message.id
+
+    @property
+    def address(self) -> Address:
+        return Address.of(self._message)
 
     def _take_raw_inputs(self, data: bytearray) -> list[memoryview]:
         """Keep views of the raw inputs, and return the other fields."""

@@ -7,20 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from forebay.api.kserve.control import Control
-from forebay.api.kserve.grpc_messages import InferMessage, read_id, write_response, write_stream_error
+from forebay.api.kserve.grpc_messages import Address, InferMessage, read_address, write_response, write_stream_error
 from forebay.api.kserve.inference import Inference
 from forebay.api.transport.grpc.calls import GrpcCall
+from forebay.api.transport.grpc.reader import HEAD_BYTES
 from forebay.api.transport.request_tracker import STOPPING
 from forebay.memory.accounts import Account, Charge
 from forebay.memory.limits import RAISE_REQUEST_SIZE
 from forebay.pipelines.model import RepositoryModel
 from forebay.pipelines.request import InferRequest, InferResponse
 from forebay.pipelines.scheduling.queue import RequestQueue
-from forebay.pipelines.tensors import charged_size
+from forebay.pipelines.tensors import ErrorInfo, charged_size
 from forebay.runtime.errors import Code, ForebayError
+from forebay.serving.client import CLIENT
 
 EMPTY_FINAL_PARAMETER = "triton_enable_empty_final_response"
-MAX_ERROR_ID_LENGTH = 1024
 
 
 class Backlog:
@@ -84,11 +85,9 @@ class InferStream:
         """Submit the next request and start a task to answer it. Return False if the client has sent its last."""
         if not await self._call.reader.next_message(may_be_idle=True):
             return False
-        id = ""
-        message: InferMessage | None
+        message: InferMessage | None = None
         try:
             message = await self._read_message()
-            id = message.id[:MAX_ERROR_ID_LENGTH]
             if self._call.tracker.stopping:
                 raise ForebayError(STOPPING, code=Code.UNAVAILABLE)
             with message.new_inference(self._control) as inference:
@@ -96,26 +95,40 @@ class InferStream:
                 send_empty_final = bool(inference.parameters.pop(EMPTY_FINAL_PARAMETER, False))
                 if inference.shared:
                     await inference.read_shared_inputs()
-                request = inference.submit(can_stream=True)
+                unanswered = self._unanswered[inference.model.name]
+                request = inference.submit(can_stream=True, follows=next(reversed(unanswered), None))
         except ForebayError as error:
+            address = message.address if message else read_address(self._call.reader.head)
             message = None  # Its bytes are not charged while the error waits to be sent.
-            id = id or read_id(self._call.reader.head)[:MAX_ERROR_ID_LENGTH]
-            await self._send_error(error, id, final=True)
+            if error.code is Code.UNAVAILABLE:
+                self._break_sequence(address, error)
+            await self._send_error(error, address.id, final=True)
             return True
         self._backlog.add(request, inference.model.queue)
         task = tasks.create_task(self._answer(inference, request, send_empty_final))
-        unanswered = self._unanswered[inference.model.name]
         unanswered[request] = task
         self._call.tracker.track(task)
         task.add_done_callback(lambda _: request.cancel())
         task.add_done_callback(lambda _: unanswered.pop(request))
         return True
 
+    def _break_sequence(self, address: Address, error: ForebayError) -> None:
+        """End the sequence of a request that the server had no room for. The client may have sent the next already."""
+        if address.sequence_id:
+            with suppress(ForebayError):  # The model is not loaded.
+                model = self._control.find(address.model, address.version)
+                model.break_sequence(address.sequence_id, CLIENT.get().key, ErrorInfo.of(error))
+
     async def _read_message(self) -> InferMessage:
         """The message is charged to its model before anything else runs, so its own charge can end here."""
         with Charge(self._account) as charge:
             max_bytes = self._control.registry.limits.tensor_body
-            return InferMessage(await self._call.reader.read(max_bytes, charge, RAISE_REQUEST_SIZE), charge)
+            data = await self._call.reader.read(max_bytes, charge, RAISE_REQUEST_SIZE)
+            try:
+                return InferMessage(data, charge)
+            except ForebayError:
+                self._call.reader.head = bytes(data[:HEAD_BYTES])
+                raise
 
     async def _answer(self, inference: Inference, request: InferRequest, send_empty_final: bool) -> None:
         decoupled = inference.model.decoupled
@@ -134,13 +147,15 @@ class InferStream:
 
     async def _wait_for_earlier(self, model_name: str, request: InferRequest) -> None:
         """Keep a model's answers in order. A queued request is overtaken, as it may wait for this answer's memory."""
-        previous = None
-        for earlier, task in self._unanswered[model_name].items():
-            if earlier is request:
-                break
-            if earlier.started_ns:
-                previous = task
-        if previous:
+        while True:  # More may have started during a wait.
+            previous = None
+            for earlier, task in self._unanswered[model_name].items():
+                if earlier is request:
+                    break
+                if earlier.started_ns:
+                    previous = task
+            if not previous:
+                return
             await asyncio.wait([previous])
 
     async def _send_response(self, inference: Inference, response: InferResponse) -> None:

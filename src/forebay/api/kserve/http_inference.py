@@ -42,20 +42,30 @@ class _OpenRequests:
         self._count = 0
 
     def __enter__(self) -> None:
-        handlers = self._handlers
-        others = handlers.open_requests - self._count
-        connections = handlers.registry.limits.connections  # The listener lowers this after routes are bound.
-        if self._count >= (connections - OVERFLOW_SLOTS - others) * 7 // 8:
-            raise ForebayError(
-                f"Exceeds maximum queue size, with {self._count} HTTP requests open. Retry shortly.",
-                code=Code.UNAVAILABLE,
-            )
+        if self._count >= self._share():
+            raise self._refusal()
         self._count += 1
-        handlers.open_requests += 1
+        self._handlers.open_requests += 1
 
     def __exit__(self, *_: object) -> None:
         self._count -= 1
         self._handlers.open_requests -= 1
+
+    def check_start(self) -> None:
+        """New sequences get half of the share. They may wait for open ones, which need connections in order to end."""
+        if self._count > max(1, self._share() // 2):
+            raise self._refusal()
+
+    def _share(self) -> int:
+        handlers = self._handlers
+        others = handlers.open_requests - self._count
+        connections = handlers.registry.limits.connections  # The listener lowers this after routes are bound.
+        return (connections - OVERFLOW_SLOTS - others) * 7 // 8
+
+    def _refusal(self) -> ForebayError:
+        return ForebayError(
+            f"Exceeds maximum queue size, with {self._count} HTTP requests open. Retry shortly.", code=Code.UNAVAILABLE
+        )
 
 
 class InferenceHandlers:
@@ -74,7 +84,7 @@ class InferenceHandlers:
             binary_outputs = await reader.read(inference, await self._body(request, inference))
             if inference.shared:
                 await inference.read_shared_inputs()
-            with inference.submit(can_stream=False) as submitted:
+            with self._submit(inference, can_stream=False) as submitted:
                 response = await submitted.next_response()
             if inference.shared:
                 await inference.write_shared_outputs(response)
@@ -83,7 +93,7 @@ class InferenceHandlers:
     async def generate(self, request: Request, send: Send) -> None:
         with self._begin(request) as inference, self._open_by_model[inference.model.name]:
             await read_generate(inference, await self._body(request, inference))
-            with inference.submit(can_stream=True) as submitted:
+            with self._submit(inference, can_stream=True) as submitted:
                 responses = _responses(submitted)
                 only = await anext(responses, InferResponse())
                 if await anext(responses, None):
@@ -107,7 +117,7 @@ class InferenceHandlers:
 
         with self._begin(request) as inference, self._open_by_model[inference.model.name]:
             await read_generate(inference, await self._body(request, inference))
-            with inference.submit(can_stream=True) as submitted:
+            with self._submit(inference, can_stream=True) as submitted:
                 responses = _responses(submitted)
                 first = await anext(responses, None)
                 await send_events(send, events())
@@ -115,6 +125,11 @@ class InferenceHandlers:
     def _begin(self, request: Request) -> Inference:
         parameters = request.scope["path_params"]
         return Inference(self._control, parameters["name"], parameters.get("version", ""))
+
+    def _submit(self, inference: Inference, can_stream: bool) -> InferRequest:
+        if inference.parameters.get("sequence_start"):
+            self._open_by_model[inference.model.name].check_start()
+        return inference.submit(can_stream)
 
     def _body(self, request: Request, inference: Inference) -> Awaitable[bytearray]:
         return receive_body(request, inference.charge, self.registry.limits.tensor_body, self._timeout)

@@ -103,7 +103,7 @@ class Inference:
             raise InvalidRequest(f"The output {name!r} is not numeric, so it cannot have a classification.")
         self.requested_outputs[name] = classes
 
-    def submit(self, can_stream: bool) -> InferRequest:
+    def submit(self, can_stream: bool, follows: InferRequest | None = None) -> InferRequest:
         """Hand the inputs and their charge to the model. It is looked up again, since it may have been reloaded."""
         self.model = self._control.find(self.model.name, self._version)
         if "sequence_id" in self.parameters:
@@ -115,6 +115,7 @@ class Inference:
                 code=Code.UNSUPPORTED,
             )
         request = InferRequest(self.inputs, self.requested_outputs, self.id, self.parameters)
+        request.follows = follows
         self.inputs = {}
         self.records_errors = False  # From here on the model records them.
         self.model.submit(request)

@@ -13,6 +13,7 @@ from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryMo
 from forebay.pipelines.request import InferRequest, InferResponse
 from forebay.pipelines.scheduling.sequence_line import SequenceFlags, SequenceId, enqueue
 from forebay.pipelines.task_model import TaskModel
+from forebay.pipelines.tensors import ErrorInfo
 from forebay.runtime.errors import ForebayError
 
 MAX_LEARNT_IN_FLIGHT = 4096
@@ -87,6 +88,14 @@ class Ensemble(TaskModel):
     def copy_for(self, flags: SequenceFlags) -> "Ensemble":
         """A request must not overtake those of its sequence that are waiting in an older copy."""
         return self if flags.id in self._lines else next(iter(self._older_copies_with(flags.id)), self)
+
+    def break_sequence(self, id: SequenceId, owner: bytes, error: ErrorInfo) -> None:
+        line = self.copy_for(SequenceFlags(id, start=False, end=False))._lines.get(id)
+        if line:  # It ends the members' sequences once its requests have reached them.
+            line.break_at_end(owner, error)
+        else:
+            for member in stateful(self.leaves):
+                member.break_sequence(id, owner, error)
 
     def submit(self, request: InferRequest) -> None:
         if "sequence_id" in request.parameters and stateful(self.leaves):

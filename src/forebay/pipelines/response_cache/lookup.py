@@ -57,7 +57,8 @@ class CacheLookup:
                 self._keep(asyncio.create_task(self._hash_in_order()))
         else:
             generation = self._store.generation
-            self._look_up(request, _digest(self._describe(request, generation), request.inputs), generation)
+            key = _digest(self._describe(request, generation), request.inputs)
+            self._look_up(request, key, generation, time.monotonic_ns() - request.arrived_ns)
 
     def _describe(self, request: InferRequest, generation: int) -> bytes:
         """Spell out all that can change an answer but the inputs' data. The sizes show where each input's data ends."""
@@ -81,8 +82,15 @@ class CacheLookup:
         if request.cancelled:
             request.respond(InferResponse(error=CANCELLED))
             return
+        self._resume(request, key, generation, time.monotonic_ns() - request.arrived_ns)
+
+    def _resume(self, request: InferRequest, key: bytes, generation: int, lookup_ns: int) -> None:
+        """Look up a request that has been accepted already, so that a refusal has to be its response."""
+        if request.finished:
+            return
+        request.on_cancel = None
         try:
-            self._look_up(request, key, generation)
+            self._look_up(request, key, generation, lookup_ns)
         except ForebayError as error:
             request.respond(InferResponse(error=ErrorInfo.of(error)))
 
@@ -90,10 +98,16 @@ class CacheLookup:
         del self._unhashed[request]
         request.respond(InferResponse(error=CANCELLED))
 
-    def _look_up(self, request: InferRequest, key: bytes, generation: int) -> None:
+    def _look_up(self, request: InferRequest, key: bytes, generation: int, lookup_ns: int) -> None:
         entry = self._store.get(key)
-        lookup_ns = time.monotonic_ns() - request.arrived_ns
-        if not (entry and self._may_answer_now(entry)):
+        earlier = request.follows
+        if entry and earlier and not (earlier.started_ns or earlier.finished):
+            # The answer is not made yet, since it could take the memory that the earlier request needs to start.
+            resume = partial(self._resume, request, key, generation, lookup_ns)
+            earlier.on_finish.append(lambda _: asyncio.get_running_loop().call_soon(resume))
+            request.on_cancel = partial(request.respond, InferResponse(error=CANCELLED))
+            return
+        if not (entry and self._may_answer_now(request, entry)):
             self._enqueue(request)
             request.on_answer = partial(self._on_answer, key, generation, lookup_ns)
             return
@@ -104,10 +118,10 @@ class CacheLookup:
         self._model.stats.durations["cache_hit"].add(lookup_ns)
         asyncio.get_running_loop().call_soon(request.respond, response)
 
-    def _may_answer_now(self, entry: CachedResponse) -> bool:
+    def _may_answer_now(self, request: InferRequest, entry: CachedResponse) -> bool:
         """A request goes to the queue after all if it must stay behind those there, or unread answers fill memory."""
         model = self._model
-        if model.config.dynamic_batching.preserve_ordering and len(model.queue):
+        if model.config.dynamic_batching.preserve_ordering and len(model.queue) and not request.follows:
             return False
         return not model.tensor_account.used or entry.size <= model.tensor_account.free
 

@@ -107,6 +107,12 @@ class SequenceLine(ABC):
     def break_at_failure(self, place: Place, error: ErrorInfo) -> None:
         self.break_at(place, error.code, f"an earlier request did not run ({error.message.rstrip('.')})")
 
+    def break_at_end(self, owner: bytes, error: ErrorInfo) -> None:
+        """Have the latest sequence fail after the requests that are in the line, unless it is another client's."""
+        if self.owner in (None, owner):
+            self.break_at_failure(Place(self.latest, self._count), error)
+            self.advance()
+
     def _first(self) -> InferRequest | None:
         """Return the first request, after failing any that come after a gap."""
         while self._places:

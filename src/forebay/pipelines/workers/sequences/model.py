@@ -75,6 +75,11 @@ class SequenceModel(WorkerModel):
             return self
         return next(iter(self._older_copies_with(flags.id)), self)
 
+    def break_sequence(self, id: SequenceId, owner: bytes, error: ErrorInfo) -> None:
+        line = self.copy_for(SequenceFlags(id, start=False, end=False)).table.lines.get(id)
+        if line and not self.iterative:
+            line.break_at_end(owner, error)
+
     def end_sequences(self) -> None:
         for line in list(self.table.lines.values()):
             line.close()
