@@ -22,7 +22,7 @@ def initialize(self, args):
 TELLS_PACKAGES = """
 def initialize(self, args):
     import importlib.util, own
-    del os.memfd_create  # conda's Python lacks it.
+    vars(os).pop("memfd_create", None)  # conda's Python lacks it.
     note([own.VALUE, os.environ.get("ACTIVATED"), bool(importlib.util.find_spec("pytest"))])
 """
 ON_CPU = "instance_group { kind: KIND_CPU }"

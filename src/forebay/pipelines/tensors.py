@@ -3,7 +3,6 @@
 A tensor is kept as the wire has it: little-endian, row-major, and with each BYTES element after its 32-bit length.
 """
 
-import ctypes
 import mmap
 import os
 import struct
@@ -16,6 +15,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from forebay.runtime import linux
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest
 
 if TYPE_CHECKING:  # A worker keeps no accounts, so it is spared their imports.
@@ -30,8 +30,6 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
-_LIBC = ctypes.CDLL(None, use_errno=True)
-_MFD_CLOEXEC = 1
 _MAX_COPIED_BYTES = 16 << 10
 """Copying an array up to this size is quicker than making a view of its bytes."""
 TENSOR_OVERHEAD = 1024
@@ -50,14 +48,6 @@ class ErrorInfo(NamedTuple):
     @staticmethod
     def of(error: ForebayError) -> "ErrorInfo":
         return ErrorInfo(error.code, str(error))
-
-
-def _create_memory_file() -> int:
-    """This is `os.memfd_create`, which conda's Python lacks. A model's own environment may have that Python."""
-    descriptor: int = _LIBC.memfd_create(b"tensor", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
 
 
 class Blob:
@@ -82,7 +72,7 @@ class Blob:
         """Return a blob with the same bytes in shared memory."""
         if self.fd is not None:
             return self
-        with os.fdopen(_create_memory_file(), "wb") as file:
+        with os.fdopen(linux.memfd_create("tensor"), "wb") as file:
             file.write(self._data)
             file.flush()
             return Blob(fd=os.dup(file.fileno()))

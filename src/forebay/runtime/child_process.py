@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
+from forebay.runtime import linux
 from forebay.runtime.framing import LENGTH_BYTES, frame
 
 MIN_POLL_SECONDS = 0.001
@@ -85,7 +86,7 @@ class ChildProcess:
         The socket's closing cannot show this for a child whose own children may have inherited the socket.
         """
         loop = asyncio.get_running_loop()
-        pidfd = os.pidfd_open(self.pid)
+        pidfd = linux.pidfd_open(self.pid)
         self._resources.callback(os.close, pidfd)
         self._resources.callback(loop.remove_reader, pidfd)
 

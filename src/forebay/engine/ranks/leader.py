@@ -24,6 +24,7 @@ from forebay.engine.messages import LoadWeights, Measured, Ready, Start, StartFa
 from forebay.engine.ranks.backend import ShardedBackend
 from forebay.engine.ranks.calls import Done
 from forebay.memory import heap
+from forebay.runtime import linux
 from forebay.runtime.child_process import ChildProcess, describe_exit
 from forebay.runtime.errors import StartupError
 from forebay.runtime.framing import frame, read_frames
@@ -104,7 +105,7 @@ class ShardedLoader:
             raise StartupError("--tensor-parallel-size above 1 needs Linux. Leave it out.")
         shard_models([files, draft] if draft else [files], settings.config)  # Refuse before any process is started.
         # A file without a name is closed to other users, and leaves nothing behind however the ranks end.
-        rendezvous = f"/proc/{os.getpid()}/fd/{os.memfd_create('rendezvous')}"
+        rendezvous = f"/proc/{os.getpid()}/fd/{linux.memfd_create('rendezvous')}"
         config = replace(settings.config, rendezvous=rendezvous)
         self._followers = Followers(replace(settings, config=config), tell_server)
         self._own = choose(files, draft, config)

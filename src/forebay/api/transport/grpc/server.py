@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -19,6 +20,8 @@ from forebay.runtime.errors import StartupError, quoted
 from forebay.serving.registry import ModelRegistry
 
 BACKLOG = 4096
+TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25
+"""In conda's Python, `socket` lacks this option's name."""
 UNSENT_BYTES = 64 << 10
 """The system takes no more of our output once this much waits in a socket. Left alone, it would take megabytes."""
 
@@ -51,7 +54,7 @@ class GrpcServer:
     async def listen(self, listener: socket.socket) -> None:
         """Connections inherit the socket's options. TCP's keep-alive finds the clients that have vanished."""
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+        listener.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         try:
             self._server = await self._loop.create_server(
                 lambda: Connection(self._config), sock=listener, backlog=BACKLOG
