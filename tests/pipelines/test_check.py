@@ -102,6 +102,7 @@ def test_an_ensemble_by_itself_passes_with_a_note(folder, check_configs):
     folder.ensemble("alone", "elsewhere X=X > Y=Y")
     status, found = check_configs(folder.root)
     assert status == 0 and "members were not checked" in found["alone"]
+    assert forebay("check", folder.root, "--configs-only")[1].endswith("may still fail to load: 1.\n")
 
 
 def test_several_repositories_together_or_in_a_tree(tmp_path, check_configs):

@@ -40,6 +40,8 @@ def run(paths: Sequence[Path], options: CheckOptions) -> None:
     accepted = sum(not verdict.problems for verdict in verdicts)
     outcome = "configs are accepted. No model's file was opened" if options.configs_only else "models load"
     print(f"{accepted} of {len(verdicts)} {outcome}.")
+    if partial := sum(verdict.lacks_members and not verdict.problems for verdict in verdicts):
+        print(f"Ensembles that were accepted without their members, and so may still fail to load: {partial}.")
     if accepted < len(verdicts):
         sys.exit(1)
 
@@ -93,5 +95,6 @@ async def _check(target: Target, given: CheckOptions) -> dict[str, Verdict]:
 def _describe(name: str, verdict: Verdict) -> str:
     lines = [f"{name}: {'cannot load' if verdict.problems else 'ok'}"]
     lines += ["  - " + problem.replace("\n", "\n    ") for problem in verdict.problems]
-    lines += [f"  {note}" for note in verdict.notes]
+    if verdict.lacks_members:
+        lines.append("  Its members were not checked, because no other config lies beside it.")
     return "\n".join(lines)

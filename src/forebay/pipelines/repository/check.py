@@ -27,8 +27,8 @@ class Verdict:
     """What was found for one model."""
 
     problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    """What could not be checked."""
+    lacks_members: bool = False
+    """Whether this is an ensemble whose config was checked by itself."""
     signatures: dict[int, Signature | None] = field(default_factory=dict)
     """The tensors of each version that would be served, or None if only its model's file could tell."""
 
@@ -101,7 +101,7 @@ class RepositoryCheck:
             return None
         if name not in self._paths:
             if not self._repository and self._is_alone(path[-1]):
-                ensemble.notes = ["Its members were not checked, because no other model lies beside it."]
+                ensemble.lacks_members = True
             else:
                 ensemble.add(f"The repository has no folder for its member {quoted(name)}. Add it, or fix model_name.")
             return None
