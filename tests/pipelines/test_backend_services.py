@@ -41,10 +41,19 @@ def answer(self, request):
     self.busy.increment(-1)
     return reply(Y=np.int32([self.total.value()]))
 """
+CALLS_BACK = """
+def initialize(self, arguments):
+    x = pb.Tensor("X", np.int32([1]))
+    call = pb.InferenceRequest(model_name="actor", inputs=[x], requested_output_names=["Y"], parameters={"do": "pass"})
+    if error := call.exec().error():
+        raise pb.TritonModelException(error.message())
+"""
 
 
 def fill(folder):
     folder.python("actor", ACTOR)
+    folder.python("calls_back", CALLS_BACK)
+    folder.ensemble("around", "calls_back X=X > Y=Y")
     folder.python("counted", COUNTED, "instance_group { count: 2 }")
     folder.python("echo")
     folder.python("itself", "def initialize(self, arguments): pb.load_model('itself')")
@@ -118,6 +127,8 @@ def test_no_name_of_the_server_is_free_for_a_model(triton):
         ("Family('e', '', Family.COUNTER).Metric().increment(-1)", "Use a gauge"),
         ("Family('e', '', Family.COUNTER).Metric().set(1)", "has no set()"),
         ("pb.load_model('absent')", "failed to load"),
+        ("pb.load_model('calls_back')", "could never be served"),
+        ("pb.load_model('around')", "could never be served"),
         ("pb.load_model('itself')", "is being loaded already"),
         ("pb.load_model('echo', '{}', {'file:1/model.py': b''})", "--allow-model-upload"),
     ],

@@ -15,6 +15,7 @@ from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.pipelines.config import Config, path_inside
 from forebay.pipelines.config.limits import COMMON_LIMITS, QueueLimits, configured_limits
 from forebay.pipelines.custom_metrics import CustomMetrics
+from forebay.pipelines.loads import Loads
 from forebay.pipelines.request import Dependency, InferRequest, Origin
 from forebay.pipelines.response_cache.lookup import CacheLookup
 from forebay.pipelines.response_cache.store import ResponseStore
@@ -52,6 +53,7 @@ class RepositoryContext:
     default_max_batch_size: int
     replicated: bool
     """Whether this server is one of several replicas."""
+    loads: Loads = field(default_factory=Loads)
 
 
 @dataclass(frozen=True)

@@ -247,7 +247,8 @@ class Repository:
                 await asyncio.to_thread(check_sent_config, folder.configs[max(folder.configs)], folder.path)
             for member in folder.members:
                 if member in path or not self._serves_sent_config(member):
-                    await self._load(member, parents=path, may_wait=may_wait)
+                    with self._context.loads[name].waiting_for(self._context.loads[member]):
+                        await self._load(member, parents=path, may_wait=may_wait)
             async with self._lock(name, may_wait):
                 await self._replace(name, folder, as_member=bool(parents))
         except (ForebayError, OSError) as error:

@@ -1,13 +1,14 @@
 """One instance of a Python or ONNX model: its worker, the requests that the worker has, and the calls that it makes.
 
 An instance runs one execution at a time. That execution may wait for other models, either because it calls them or
-because they consume its stream. The instance records each such wait, so that a deadlock is seen before it happens.
+because they consume its stream, and for the loads that it asks for. A model's `initialize` may wait too. The instance
+records each such wait, so that a deadlock is seen before it happens.
 """
 
 import asyncio
 import json
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from typing import TypeVar
@@ -23,7 +24,7 @@ from forebay.pipelines.workers import wire
 from forebay.pipelines.workers.environment import Environment
 from forebay.pipelines.workers.process import WorkerProcess
 from forebay.pipelines.workers.queries import QueryHandler
-from forebay.runtime.errors import Code, ForebayError, InvalidRequest
+from forebay.runtime.errors import Code, ForebayError, InvalidRequest, quoted
 from forebay.runtime.spans import Span
 from forebay.serving.client import on_behalf_of
 
@@ -65,11 +66,13 @@ class Instance:
         self._exit_cause = ""
         self._answer: asyncio.Future[wire.WorkerMessage | None] | None = None
         self._execution: _Execution | None = None
+        self._loading_waits: dict[object, Collection[Dependency]] = {}
+        """As an execution's `waits`, but for the worker while it loads."""
         self._window_used: dict[int, int] = {}
         """For each stream, the part of its window that unread responses take."""
         self._calls: dict[int, asyncio.Task[None]] = {}
         self.process = WorkerProcess(environment, context.memory.models, self._on_message, self._on_exit)
-        self.queries = QueryHandler(context, self.process.send)
+        self.queries = QueryHandler(context, self.process.send, self._waiting_for_load)
 
     @property
     def idle(self) -> bool:
@@ -79,10 +82,9 @@ class Instance:
     def executing(self) -> bool:
         return self.serving and self._execution is not None and self._execution.was_sent
 
-    def can_progress(self, waiting: frozenset[Dependency]) -> bool:
-        if not self._execution:
-            return True
-        return all(model.can_progress(waiting) for models in self._execution.waits.values() for model in models)
+    def can_progress(self, waiting: frozenset[Dependency] = frozenset()) -> bool:
+        waits = self._execution.waits if self._execution else self._loading_waits
+        return all(model.can_progress(waiting) for models in waits.values() for model in models)
 
     async def open(self, message: wire.Open) -> str:
         """Have the worker read the model's file, and return the config as JSON."""
@@ -93,6 +95,7 @@ class Instance:
     async def initialize(self, arguments: dict[str, str], signature: Signature) -> None:
         self._signature = signature
         await self._ask_while_loading(wire.Initialize(arguments), wire.HealthReport)
+        self._loading_waits.clear()  # Any that remain are those of the model's threads.
 
     async def ready(self) -> bool:
         """Ask the model whether it is ready. A busy worker is not asked, and its last answer stands."""
@@ -283,20 +286,38 @@ class Instance:
             self._give_credit(key, self._window_used[key])
 
     def _start_waiting(self, reason: object, models: Collection[Dependency]) -> bool:
-        """Record that the execution waits for these models. Return False instead if it would wait for ever."""
-        if self._execution:
-            self._execution.waits[reason] = models
-            if not all(model.can_progress() for model in models):
-                self._stop_waiting(reason)
-                return False
-            self._execution.lease.set_lent(True)
+        """Record that the worker waits for these models. Return False instead if it would wait for ever."""
+        execution = self._execution
+        if self.serving and not execution:  # Only one of the model's threads waits.
+            return True
+        (execution.waits if execution else self._loading_waits)[reason] = models
+        if not all(model.can_progress() for model in models):
+            self._stop_waiting(reason)
+            return False
+        if execution:
+            execution.lease.set_lent(True)
         return True
 
     def _stop_waiting(self, reason: object) -> None:
+        self._loading_waits.pop(reason, None)
         execution = self._execution
         if execution and reason in execution.waits:
             del execution.waits[reason]
             execution.lease.set_lent(bool(execution.waits))
+
+    @contextmanager
+    def _waiting_for_load(self, name: str) -> Iterator[None]:
+        reason = object()
+        if not self._start_waiting(reason, [self._context.loads[name]]):
+            raise ForebayError(
+                f"The model {quoted(name)} is being loaded already, and that load is waiting for the caller. "
+                "Break the cycle of loads and calls.",
+                code=Code.UNAVAILABLE,
+            )
+        try:
+            yield
+        finally:
+            self._stop_waiting(reason)
 
     async def _serve_call(self, call: wire.ModelCall) -> None:
         key = call.work.key

@@ -115,7 +115,8 @@ class Launcher:
             self._context, self._environment, lambda crashed, cause: self._model.restart(crashed, cause)
         )
         try:
-            yield instance, await instance.open(message)
+            with self._context.loads[config.name].waiting_for(instance):
+                yield instance, await instance.open(message)
         except BaseException:
             await instance.kill()
             raise

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from forebay.pipelines.custom_metrics import WorkerMetrics
 from forebay.pipelines.model import RepositoryContext
@@ -13,10 +14,17 @@ from forebay.runtime.errors import ForebayError
 class QueryHandler:
     """Serves one worker."""
 
-    def __init__(self, context: RepositoryContext, send: Callable[[wire.WorkerMessage], None]) -> None:
+    def __init__(
+        self,
+        context: RepositoryContext,
+        send: Callable[[wire.WorkerMessage], None],
+        waiting_for_load: Callable[[str], AbstractContextManager[None]],
+    ) -> None:
+        """`waiting_for_load` records that the worker waits for a model's load, and raises if that would deadlock."""
         self.metrics = WorkerMetrics(context.metrics)
         self._context = context
         self._send = send
+        self._waiting_for_load = waiting_for_load
         self._tasks: set[asyncio.Task[None]] = set()
 
     def handle(self, message: wire.WorkerMessage, serving: bool) -> None:
@@ -45,9 +53,11 @@ class QueryHandler:
         try:
             match query:
                 case wire.LoadModel(_, name, config, files):
-                    await control.load(name, config, files, may_wait=may_wait)
+                    with self._waiting_for_load(name):
+                        await control.load(name, config, files, may_wait=may_wait)
                 case wire.UnloadModel(_, name, with_members):
-                    await control.unload(name, with_members, may_wait=may_wait)
+                    with self._waiting_for_load(name):  # An unload waits for any load of that model.
+                        await control.unload(name, with_members, may_wait=may_wait)
                 case wire.IsModelReady(_, name, version):
                     value = await self._is_ready(name, version)
         except ForebayError as error:
