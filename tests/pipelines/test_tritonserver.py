@@ -1,16 +1,18 @@
 """The `tritonserver` command."""
 
 import json
+import logging
 import re
 import socket
 import sys
+from contextlib import ExitStack
 
 import httpx
 import pytest
 import tritonclient.grpc
 import trustme
 
-from forebay.cli import triton_flags, tritonserver
+from forebay.cli import listener, triton_flags, tritonserver
 from forebay.config.server_options import ProcessOptions, RepositoryOptions
 from forebay.runtime.errors import StartupError
 from tests.pipelines.test_onnx import linear
@@ -49,7 +51,8 @@ def test_what_it_logs(triton):
         assert line in triton.server.log
 
 
-def test_the_metrics_port_has_nothing_else(triton):
+def test_metrics_and_nothing_else_are_on_the_metrics_port(triton):
+    assert httpx.get(f"{triton.server.url}/metrics", trust_env=False).status_code == 404
     url = re.search(r"Metrics are at (\S+)/metrics", triton.server.log)[1]
     assert url != triton.server.url
     with httpx.Client(base_url=url, trust_env=False) as client:
@@ -156,3 +159,16 @@ def test_a_port_that_is_taken_is_named_by_tritons_flag(refusal):
 def test_forebay_serve_points_tritons_flags_to_the_command(tmp_path):
     status, _, errors = forebay("serve", "--model-repository", tmp_path, "--log-format=text", "--log-verbose=1")
     assert status == 1 and "--log-verbose is a flag of Triton's. Run `tritonserver`" in errors
+
+
+def test_mutual_tls_on_grpc_does_not_hide_that_http_is_open(monkeypatch, caplog):
+    monkeypatch.setattr(listener, "read_tls_context", lambda _: None)
+    monkeypatch.setattr(listener, "_is_loopback", lambda _: False)
+    monkeypatch.setattr(listener.logs, "handler", logging.NullHandler())
+    flags = ["--http-port=0", "--grpc-port=0", "--allow-metrics=0", "--grpc-use-ssl-mutual=1"]
+    flags += [f"--grpc-{name}={__file__}" for name in ("server-cert", "server-key", "root-cert")]
+    for allow_http in (False, True):
+        given = triton_flags.parse([*flags, f"--allow-http={allow_http}"])
+        with ExitStack() as held:
+            listener.Listener(tritonserver.listen_config(given, ProcessOptions()), held)
+        assert ("no --api-key" in caplog.text) == allow_http

@@ -185,9 +185,15 @@ class ServerClients:
         """Return the prompt that the model gets for a chat with these fields."""
         return self.decode(self.chat(messages, max_tokens=1, **fields).prompt_token_ids)
 
+    @cached_property
+    def metrics_url(self):
+        """`tritonserver` has a port for the metrics."""
+        found = re.search(r"Metrics are at (\S+)", self.log)
+        return found[1] if found else "/metrics"
+
     def samples(self, *prefixes):
         """Return the metrics' samples, or only those with one of the prefixes, which are much quicker to parse."""
-        text = self.http.get("/metrics").raise_for_status().text
+        text = self.http.get(self.metrics_url).raise_for_status().text
         if prefixes:
             types = tuple(f"# TYPE {prefix}" for prefix in prefixes)
             text = "\n".join(line for line in text.splitlines() if line.startswith(prefixes + types))

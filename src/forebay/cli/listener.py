@@ -54,6 +54,8 @@ class ListenConfig:
     """The address for gRPC, if that is not `host`."""
     metrics: tuple[str, int] | None = None
     """The host and the port of a second HTTP port, which has only /metrics."""
+    main_port_has_metrics: bool = True
+    """Triton's main HTTP port lacks /metrics, so that an operator can keep them private, or turn them off."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,10 @@ class Listener:
         self.metrics = ports.get("--metrics-port")
         self.tracker = RequestTracker(config.process.log_requests)
         logs.handler.addFilter(self.tracker.add_id_to_record)
-        if not (config.access.api_key or config.access.tls_client_ca):
+        if config.access.tls_client_ca:  # Clients need certificates, except on a plain HTTP port.
+            serves_anyone = self.http and config.plain_http and not config.monitoring_only
+            remote_hosts &= {config.host} if serves_anyone else set()
+        if not config.access.api_key:
             for host in sorted(remote_hosts):
                 log.warning("There is no --api-key, so whoever can reach %s can use this server.", host)
 
@@ -160,7 +165,10 @@ class HttpServer(uvicorn.Server):
             max_connections = max(MIN_HTTP_CONNECTIONS, max_connections - MIN_HTTP_CONNECTIONS)
             log.info("Metrics are at %s/metrics", listener.url(listener.metrics))
         if listener.http:
-            self._accept(listener.http, app.asgi, app.routes, max_connections)
+            asgi, routes = app.asgi, app.routes
+            if not listener.config.main_port_has_metrics:
+                asgi = routes = Router([route for route in routes.routes if route.path != "/metrics"])
+            self._accept(listener.http, asgi, routes, max_connections)
         gc.freeze()  # Later collections then look only at what requests made.
         if listener.http:
             self._announce(config, listener.url(listener.http))

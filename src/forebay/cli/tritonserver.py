@@ -142,6 +142,7 @@ def listen_config(given: argparse.Namespace, process_options: ProcessOptions) ->
         plain_http=True,
         grpc_host=given.grpc_address or host,
         metrics=(given.metrics_address or http_host, given.metrics_port) if given.allow_metrics else None,
+        main_port_has_metrics=False,
     )
 
 
