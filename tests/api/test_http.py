@@ -90,3 +90,11 @@ def test_one_request_on_a_connection_lends_nothing_to_the_next(server):
     own, other = b"http://localhost", b"http://elsewhere"
     with server.open_socket() as connection:
         assert [status(origin) for origin in (own, own, other, other, own)] == [200, 200, 403, 403, 200]
+
+
+def test_a_stream_to_an_http_1_0_client_has_no_chunks_and_ends_with_the_connection(server):
+    body = b'{"prompt": "a", "max_tokens": 2, "stream": true}'
+    with server.open_socket() as connection, connection.makefile("rb") as response:
+        connection.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        head, _, events = response.read().partition(b"\r\n\r\n")
+    assert b"chunked" not in head and events.startswith(b"data: {") and events.endswith(b"data: [DONE]\n\n")

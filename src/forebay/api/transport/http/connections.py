@@ -342,6 +342,8 @@ class Connection(asyncio.Protocol):
             if not (exchange.response_complete or exchange.disconnected):
                 if not exchange.response_started:
                     self._write_error(ForebayError(UNEXPECTED), scope["method"], scope["path"])
+                elif scope["http_version"] == "1.0" and not self.transport.is_closing():
+                    self._reset()  # An ordinary close would say that the body is complete.
                 self.transport.close()
 
     def _on_response_complete(self) -> None:

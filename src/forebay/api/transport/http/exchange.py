@@ -78,6 +78,7 @@ class Exchange:
         self._unsent_head = b""
         self._response_left: int | None = None
         """The bytes that the response's Content-Length still promises, or None if it has none."""
+        self._sends_chunks = False
         self._sends_body = head.scope["method"] != "HEAD"
         if head.body_length is None:
             self._chunks = _ChunkedBody()
@@ -139,9 +140,9 @@ class Exchange:
         more = message.get("more_body", False)
         if not self._sends_body:
             data = b""
-        elif self._response_left is None:
+        elif self._sends_chunks:
             data = (b"%x\r\n%b\r\n" % (len(data), data) if data else b"") + (b"" if more else b"0\r\n\r\n")
-        else:
+        elif self._response_left is not None:
             self._response_left -= len(data)
             if self._response_left < 0 or (self._response_left and not more):
                 raise RuntimeError("The response's length differs from its Content-Length.")
@@ -174,7 +175,9 @@ class Exchange:
             self._response_left = int(by_name[b"content-length"])
             self._unsent_head = write_head(status, headers)
         else:
-            if self._sends_body and b"transfer-encoding" not in by_name:
+            # HTTP/1.0 has no chunks. Its body ends when the connection closes.
+            self._sends_chunks = self._sends_body and self._head.scope["http_version"] == "1.1"
+            if self._sends_chunks and b"transfer-encoding" not in by_name:
                 headers.append((b"transfer-encoding", b"chunked"))
             self._transport.write(write_head(status, headers))
         self.response_started = True

@@ -127,5 +127,5 @@ class HeadReader:
             scope=scope,
             body_length=None if chunked else int(headers.get(b"content-length", 0)),
             keep_alive=version == "1.1" and not closes,
-            expects_continue=headers.get(b"expect", b"").lower() == b"100-continue",
+            expects_continue=version == "1.1" and headers.get(b"expect", b"").lower() == b"100-continue",
         )
