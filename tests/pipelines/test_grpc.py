@@ -6,7 +6,7 @@ import random
 import socket
 import struct
 from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPResponse
 from urllib.parse import unquote
 
@@ -21,6 +21,7 @@ from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 from tritonclient.grpc import service_pb2 as pb
 
+from forebay.api.transport.grpc.buffers import BYTES_PER_CONNECTION, ReceiveBuffers
 from forebay.api.transport.grpc.connection import FRAMES_PER_TURN, Connection, ConnectionConfig
 from forebay.api.transport.grpc.headers import HeaderDecoder, encode_status
 from tests.support.repository import ints
@@ -317,6 +318,24 @@ def test_random_frames_raise_nothing(triton):
     assert triton.infer("echo", ints(1)).tolist() == [1] and "Traceback" not in triton.server.log
 
 
+def test_receive_buffers_share_a_fixed_amount_however_many_connections_there_are():
+    def sizes():
+        return [sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) for sock in sockets]
+
+    with ExitStack() as stack:
+        buffers = ReceiveBuffers(stack.enter_context(socket.socket()), 50)
+        sockets = []
+        for _ in range(50):
+            sockets.append(stack.enter_context(socket.socket()))
+            buffers.add(sockets[-1])
+            assert sum(sizes()) <= 50 * BYTES_PER_CONNECTION and min(sizes()) >= BYTES_PER_CONNECTION
+        while sockets[1:]:
+            buffers.discard(sockets.pop())
+        sockets.append(stack.enter_context(socket.socket()))
+        buffers.add(sockets[-1])
+        assert min(sizes()) > 6 * BYTES_PER_CONNECTION
+
+
 class Transport:
     """A client that never reads: everything written stays in the buffer."""
 
@@ -330,7 +349,10 @@ class Transport:
         self.high = high
 
     def get_extra_info(self, name):
-        return "127.0.0.1", 1
+        return ("127.0.0.1", 1) if name == "peername" else self
+
+    def setsockopt(self, *option):
+        pass
 
     def is_closing(self):
         return self.closed
@@ -352,13 +374,17 @@ class Transport:
         self.written += data
 
     def feed(self, data):
-        self.connection.get_buffer(-1)[: len(data)] = data
-        self.connection.buffer_updated(len(data))
+        while data:
+            buffer = self.connection.get_buffer(-1)[: len(data)]
+            buffer[:] = data[: len(buffer)]
+            self.connection.buffer_updated(len(buffer))
+            data = data[len(buffer) :]
 
 
 def greeted(streams):
-    config = ConnectionConfig(start_call=streams.append, client_timeout=99, max_connections=1, max_streams=50, tls=None)
-    connection = Connection(config)
+    limits = {"client_timeout": 99, "max_connections": 1, "max_streams": 50}
+    buffers = ReceiveBuffers(Transport(None), 1)
+    connection = Connection(ConnectionConfig(start_call=streams.append, tls=None, receive_buffers=buffers, **limits))
     connection.connection_made(transport := Transport(connection))
     transport.feed(PREFACE + raw_frame(4, 0, 0))
     return connection, transport

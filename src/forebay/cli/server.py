@@ -83,11 +83,12 @@ def _prepare_grpc(listener: Listener, port: Port, config: ServerConfig) -> Start
             app.registry,
             routes + standard_routes(app.registry, list(services)),
             GrpcGuard(port.policy, listener.tracker, app.tracer),
+            listener=port.socket,
             tls=tls,
             client_timeout=config.options.client_timeout,
             max_connections=max_connections,
         )
-        await server.listen(port.socket)
+        await server.listen()
         log.info("Serving gRPC on %s%s", port.address, " with TLS" if tls else "")
         return server.stop
 

@@ -14,7 +14,7 @@ STREAM_BYTES = 64 * KIB
 QUEUED_CALL_BYTES = 32 * KIB
 """A gRPC call takes this much once it has been read, while it waits in a repository's queue."""
 GRPC_CONNECTION_BYTES = 64 * KIB
-"""A gRPC connection takes this much, with its unparsed input, its table of headers and its unsent output.
+"""A gRPC connection takes this much, with its receive buffer, unparsed input, table of headers and unsent output.
 It takes twice as much with TLS."""
 GRAMMAR_CHECKER_BYTES = 20 * MIB
 """Each of the two processes that check grammars takes this much when it is idle."""

@@ -15,13 +15,16 @@ from grpc import StatusCode
 
 from forebay.api.transport.client_timer import ClientTimer
 from forebay.api.transport.grpc import frames
+from forebay.api.transport.grpc.buffers import ReceiveBuffers
 from forebay.api.transport.grpc.frames import FRAME_HEADER, ErrorCode, ProtocolError, Setting
 from forebay.api.transport.grpc.headers import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, HeaderDecoder, headers_too_large
 from forebay.api.transport.grpc.output import Output
 from forebay.api.transport.grpc.stream import WINDOW_BYTES, Stream
 from forebay.api.transport.http.tls import TlsTransport
 
-READ_BYTES = 32 << 10
+READ_BYTES = 16 << 10
+MAX_READ_BYTES = 128 << 10
+"""A read may be this large while a message arrives whose charge covers it."""
 FRAMES_PER_TURN = 32
 HEADER_BYTES_PER_FRAME = 64
 """Decoding this much of a header block counts as one more frame in a turn."""
@@ -39,8 +42,9 @@ class ConnectionConfig:
     max_connections: int
     max_streams: int
     tls: ssl.SSLContext | None
+    receive_buffers: ReceiveBuffers
     connections: set["Connection"] = field(default_factory=set)
-    read_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(READ_BYTES)))
+    read_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(MAX_READ_BYTES)))
 
 
 @dataclass
@@ -59,6 +63,7 @@ class Connection(asyncio.BufferedProtocol):
         self._decoder = HeaderDecoder()
         self._streams: dict[int, Stream] = {}
         self._last_stream_id = 0
+        self._read_bytes = READ_BYTES
         self._unparsed = b""
         self._partial_headers: _PartialHeaders | None = None
         self._frames_left = 0
@@ -78,10 +83,12 @@ class Connection(asyncio.BufferedProtocol):
         self._output = Output(self._transport, config.client_timeout)
         self._timer: ClientTimer | asyncio.TimerHandle = ClientTimer(config.client_timeout, self.abort)
         """This limits the handshake, and after that the time without a call."""
+        self._socket = transport.get_extra_info("socket")
         peer = transport.get_extra_info("peername")
         if peer and len(config.connections) < config.max_connections:
             self._address: str = peer[0]
             config.connections.add(self)
+            config.receive_buffers.add(self._socket)
         else:
             self.abort()
 
@@ -91,10 +98,11 @@ class Connection(asyncio.BufferedProtocol):
         self._output.resume()
         self._unparsed = b""
         self._config.connections.discard(self)
+        self._config.receive_buffers.discard(self._socket)
         self.closed.set_result(None)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._config.read_buffer
+        return self._config.read_buffer[: self._read_bytes]
 
     def buffer_updated(self, nbytes: int) -> None:
         data = self._config.read_buffer[:nbytes]
@@ -205,6 +213,7 @@ class Connection(asyncio.BufferedProtocol):
             payload = frames.without_padding(payload)
         if stream:
             stream.receive(payload, size - len(payload), bool(flags & frames.END_STREAM))
+            self._read_bytes = max(READ_BYTES, stream.receive_window)
 
     def _open_receive_window(self) -> None:
         """The streams' windows bound the memory. A narrow one for the connection would let one call block the rest."""
@@ -305,6 +314,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _forget(self, stream_id: int) -> None:
         del self._streams[stream_id]
+        self._read_bytes = READ_BYTES
         self._idle_since = self._loop.time()
         if self._going_away and not self._streams:
             self._check_idle()

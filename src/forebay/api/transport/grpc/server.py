@@ -9,6 +9,7 @@ from typing import Any
 
 from grpc import StatusCode
 
+from forebay.api.transport.grpc.buffers import ReceiveBuffers
 from forebay.api.transport.grpc.calls import GrpcCall, GrpcRoute
 from forebay.api.transport.grpc.connection import LINGER_SECONDS, Connection, ConnectionConfig
 from forebay.api.transport.grpc.guard import GrpcGuard
@@ -33,10 +34,12 @@ class GrpcServer:
         routes: list[GrpcRoute],
         guard: GrpcGuard,
         *,
+        listener: socket.socket,
         tls: ssl.SSLContext | None,
         client_timeout: float,
         max_connections: int,
     ) -> None:
+        self._listener = listener
         self._registry = registry
         self._routes = {route.path: route for route in routes}
         self._guard = guard
@@ -49,10 +52,12 @@ class GrpcServer:
             max_connections=max_connections,
             max_streams=min(registry.limits.streams + queued_calls, 2**30),
             tls=tls,
+            receive_buffers=ReceiveBuffers(listener, max_connections),
         )
 
-    async def listen(self, listener: socket.socket) -> None:
+    async def listen(self) -> None:
         """Connections inherit the socket's options. TCP's keep-alive finds the clients that have vanished."""
+        listener = self._listener
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         listener.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         try:
