@@ -102,6 +102,8 @@ class Chunk:
     embedded_positions: Sequence[int] = ()
     embeddings: bytes = b""
     """A row of float32 for each of the `embedded_positions`, which replaces the embedding of the token there."""
+    bidirectional: Sequence[tuple[int, int]] = ()
+    """The first position and the end of each image, if `CostModel.bidirectional_images`. Each is whole in the chunk."""
     follows: int | None = None
     """The index of a chunk in the previous step. The token sampled there replaces this chunk's last, a placeholder."""
     lora: int | None = None
@@ -197,6 +199,8 @@ class CostModel:
     """The same for the layers that run only for a row of logits, since they write no KV. None means no window."""
     causal: bool = True
     """Whether a token attends only to earlier ones. If not, every chunk must be a whole sequence."""
+    bidirectional_images: bool = False
+    """Whether an image's tokens attend to one another in both directions. No chunk may then begin or end among them."""
     pools: bool = False
     """Whether the model gives a vector in place of logits."""
     experts: tuple[tuple[float, float], ...] = ()
@@ -218,6 +222,7 @@ class CostModel:
             windows=tuple((window, cost) for window, cost in costs.items() if window),
             logits_attention=tuple(trace.attention_costs(trace.head).items()),
             causal=model.causal,
+            bidirectional_images=model.bidirectional_images,
             pools=isinstance(model.head, PoolingHead),
             experts=tuple(trace.expert_reads.items()),
             state_time=4 * sum(scan.state_size for scan in trace.body.scans) / trace.weights_read,

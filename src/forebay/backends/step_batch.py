@@ -82,6 +82,14 @@ class StepBatch:
         counts = [chunk.end - chunk.start for chunk in chunks]
         if not layout.causal:
             self.last_visible = np.repeat([chunk.end - 1 for chunk in chunks], counts)
+        self.last_in_image = self.last_visible
+        """The same in layers with `bidirectional_images`. Their windows still count back from `last_visible`."""
+        if any(chunk.bidirectional for chunk in chunks):
+            self.last_in_image = self.last_visible.copy()
+            for chunk, first in zip(chunks, self.bounds, strict=False):
+                for start, end in chunk.bidirectional:
+                    assert chunk.start <= start < end <= chunk.end, "A chunk must hold whole images."
+                    self.last_in_image[first + start - chunk.start : first + end - chunk.start] = end - 1
         self.last_encoded = self.last_visible
         """The same in the table of an encoder's input, if there is one."""
         if layout.cross_layers:

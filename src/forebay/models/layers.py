@@ -232,6 +232,8 @@ class Attention:
     scale: float
     causal: bool = True
     """Whether a token sees only itself and earlier tokens. Otherwise it sees its whole sequence."""
+    bidirectional_images: bool = False
+    """Whether an image's tokens also see the later tokens of that image. A window limits only how far back they see."""
     rotary: Rotary | None = None
     window: int | None = None
     """With a sliding window, a token sees only this many tokens, itself included. It is for causal attention."""

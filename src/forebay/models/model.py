@@ -305,6 +305,11 @@ class Model:
         return all(attention.causal for attention in self.attentions)
 
     @property
+    def bidirectional_images(self) -> bool:
+        """Whether an image's tokens depend on one another in both directions, so that they must be in one chunk."""
+        return any(attention.bidirectional_images for attention in self.attentions)
+
+    @property
     def head_tensors(self) -> list[Weight]:
         """The tensors of the layers that follow a pooling head's pooling, which stay on the host as float32."""
         return find_all(self.head.layers, Weight) if isinstance(self.head, PoolingHead) else []
