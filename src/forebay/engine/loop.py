@@ -26,6 +26,7 @@ from forebay.engine.messages import (
     Generate,
     Ids,
     LimitThreads,
+    Pixels,
     Pool,
     ProcessedLogits,
     Profile,
@@ -149,6 +150,8 @@ class Engine:
                 self._post_processing.forget(command.id)
             case ProcessedLogits():
                 self._post_processing.answer(command)
+            case Pixels():
+                pass
             case Resize():
                 self._keep_pages(command.pages)
                 self._cache.resize(command.pages, command.guaranteed_pages)

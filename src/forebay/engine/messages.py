@@ -80,6 +80,29 @@ class EncoderInput(msgspec.Struct, frozen=True, array_like=True):
     embeddings: PromptEmbedsRef | None = None
 
 
+class ImageSpan(msgspec.Struct, frozen=True, array_like=True):
+    """The placeholder tokens for one view of an image. The vision tower's output for that view replaces them."""
+
+    start: int
+    length: int
+    digest: bytes
+    """A hash of all that decides the view's pixels: the image's bytes, the view and the processor's settings."""
+    size: tuple[int, int]
+    """The view's height and width in pixels."""
+    grid: tuple[int, int]
+    """The rows and columns that the tokens form."""
+    image: int = 0
+    """The index of the image in the prompt. The engine asks for the views of one image together."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    @property
+    def pixel_bytes(self) -> int:
+        return 3 * self.size[0] * self.size[1]
+
+
 class LoraRef(msgspec.Struct, frozen=True, array_like=True):
     """A LoRA adapter that the engine holds."""
 
@@ -198,6 +221,8 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
     """Positions at which later prompts are expected to depart from this one. A recurrent state is kept for each."""
     encoder: EncoderInput | None = None
     """An encoder-decoder needs this. The `prompt` and the `embeddings` are then the decoder's."""
+    images: tuple[ImageSpan, ...] = ()
+    """The views of the prompt's images, in order. The engine asks for their pixels only if it needs them."""
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
@@ -210,6 +235,15 @@ class ProcessedLogits(msgspec.Struct, frozen=True, tag=True):
     id: int
     position: int
     values: bytes
+
+
+class Pixels(msgspec.Struct, frozen=True, tag=True):
+    """The answer to a `PixelRequest`. If the image cannot be decoded, the server cancels the sequence instead."""
+
+    id: int
+    """The id of the `PixelRequest`. The engine ignores an answer that it no longer needs."""
+    views: list[bytes]
+    """For each span that was asked for, uint8 RGB values in the order [height, width, 3]."""
 
 
 class AddPromptEmbeds(msgspec.Struct, frozen=True, tag=True):
@@ -268,7 +302,7 @@ class LimitThreads(msgspec.Struct, frozen=True, tag=True):
 
 
 ResourceCommand = AddPromptEmbeds | AddLora | FillLora | AddGrammar | Drop
-Command = Submit | Cancel | ProcessedLogits | ResourceCommand | Resize | Announce | Profile | LimitThreads
+Command = Submit | Cancel | ProcessedLogits | Pixels | ResourceCommand | Resize | Announce | Profile | LimitThreads
 
 
 class Measured(msgspec.Struct, frozen=True, tag=True):
@@ -319,6 +353,18 @@ class Logits(msgspec.Struct, frozen=True, array_like=True):
     id: int
     position: int
     values: bytes
+
+
+class PixelRequest(msgspec.Struct, frozen=True, array_like=True):
+    """Asks for some views of one image. The server must answer with `Pixels`, unless the sequence ends first.
+
+    The engine has set memory aside for the answer, so the server's charge ends once the command has been applied.
+    """
+
+    id: int
+    sequence: int
+    spans: tuple[int, ...]
+    """Indices into the sequence's `Submit.images`."""
 
 
 class DraftPass(msgspec.Struct, frozen=True, array_like=True):
@@ -389,6 +435,9 @@ class EngineReport(msgspec.Struct, frozen=True, tag=True):
     logits: list[Logits] = []
     set_aside: list[int] = []
     """The sequences that have just given up their places, because their post-processors are slow."""
+    pixel_requests: list[PixelRequest] = []
+    tower_runs: int = 0
+    """How many views the vision tower has finished since the last report."""
 
 
 def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
