@@ -105,14 +105,15 @@ class Contexts:
             at = torch.arange(len(stored))
             self.kv[pages[at // PAGE], :, :, at % PAGE] = stored
 
-    def arguments(self, spans, invariant=False):
+    def arguments(self, spans, invariant=False, images=()):
         """Each span is a sequence, and the start and end of its chunk. Pages before a chunk's window get NaN."""
         kv = self.kv.clone()
         unwritten = self.pages[-1][:1].tolist() * 20
         chunks = []
         for index, start, end in spans:
             kv[self.pages[index][: max(0, start + 1 - (self.layer.window or end)) // PAGE]] = torch.nan
-            chunks.append(Chunk([0] * end, start, end, [unwritten, self.pages[index].tolist()]))
+            own = [image for image in images if start <= image[0] < end]
+            chunks.append(Chunk([0] * end, start, end, [unwritten, self.pages[index].tolist()], bidirectional=own))
         step = StepBatch(chunks, self.layout)
         sizes = Sizes(random_model(SHAPES["tiny"]), BackendConfig(Placement(batch_invariant=invariant), 1, 8, 0), 512)
         sizes.layout = self.layout

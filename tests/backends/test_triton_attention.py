@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from forebay.backends.torch.operands import AttentionOperands, NormWeights
 from forebay.backends.torch.sizes import PAGE
@@ -46,6 +47,27 @@ def test_position_biases(dtype, kind, causal, spans):
     *arguments, operands = contexts.arguments([(index, *span) for index, span in enumerate(spans)])
     bias = torch.tensor([0.5, 0.1, 0.02, 0.001]) if kind == "slopes" else 2 * torch.randn(4, 41)
     compare("attend", *arguments, operands._replace(**{kind: bias}), ulps=2)
+
+
+@pytest.mark.parametrize(("window", "both_ways"), [(None, True), (30, True), (30, False)])
+def test_an_images_tokens_see_one_another(dtype, window, both_ways):
+    """The second image is longer than a tile and than the window, and crosses a page. The context is split."""
+    start, end, images = 295, 375, [(297, 300), (300, 372)]
+    contexts = Contexts(dtype, 1, 1, 10, [end], window=window, bidirectional_images=both_ways)
+    arguments = contexts.arguments([(0, start, end)], images=images)
+    assert arguments[3].merges.any()
+    compare("attend", *arguments, ulps=2)
+
+    behind = torch.arange(end)[:, None] - torch.arange(end)
+    mask = behind >= 0
+    for first, stop in images if both_ways else ():
+        mask[first:stop, first:stop] = True
+    keys, values = contexts.stored[0][:, :, 0].double().unbind(1)
+    expected = scaled_dot_product_attention(
+        contexts.queries[0].double(), keys, values, mask & (behind < (window or end))
+    )
+    error = torch.finfo(dtype).eps
+    torch.testing.assert_close(arguments[0][: end - start].double(), expected[start:], rtol=error, atol=error)
 
 
 def test_a_context_with_fewer_pages_than_its_tile_has_parts(dtype):

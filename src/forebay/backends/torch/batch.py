@@ -12,9 +12,10 @@ from torch import Tensor
 
 from forebay.backends.step_batch import LogitRow, StepBatch, run_bounds
 from forebay.backends.torch.sizes import BUCKETS, MIN_SPLIT, SPLITS, Sizes, StepShape, bucket
+from forebay.models.layers import Attention
 
-COLUMNS = 7
-"""Each token has a value in the first seven fields of `TorchBatch`, then a slot and an origin for each page table."""
+COLUMNS = 8
+"""Each token has a value in the first eight fields of `TorchBatch`, then a slot and an origin for each page table."""
 ITEM = 5
 """The numbers in one of attention's work items."""
 NONE = -1
@@ -31,6 +32,7 @@ class TorchBatch(NamedTuple):
     """The row of the step's prompt embeddings that replaces the id's own, or NONE."""
     positions: Tensor
     last_visible: Tensor
+    last_in_image: Tensor
     last_encoded: Tensor
     segments: Tensor
     slots: Tensor
@@ -48,21 +50,27 @@ class TorchBatch(NamedTuple):
     @classmethod
     def within(cls, flat: Tensor, shape: StepShape) -> "TorchBatch":
         columns, items, merges = _sections(flat, shape)
-        ids, followed, embedded, positions, last_visible, last_encoded, segments = columns[:COLUMNS, : shape.tokens]
+        columns = columns[:, : shape.tokens]
+        ids, followed, embedded, positions, last_visible, last_in_image, last_encoded, segments = columns[:COLUMNS]
         return cls(
             ids=ids,
             followed=followed,
             embedded=embedded,
             positions=positions,
             last_visible=last_visible,
+            last_in_image=last_in_image,
             last_encoded=last_encoded,
             segments=segments,
-            slots=columns[COLUMNS : COLUMNS + shape.tables, : shape.tokens],
-            table_origins=columns[COLUMNS + shape.tables :, : shape.tokens],
+            slots=columns[COLUMNS : COLUMNS + shape.tables],
+            table_origins=columns[COLUMNS + shape.tables :],
             items=items,
             merges=merges,
             tile=shape.tile,
         )
+
+    def last_keys(self, layer: Attention) -> Tensor:
+        """Return the last position that each token attends to in this layer."""
+        return self.last_in_image if layer.bidirectional_images else self.last_visible
 
 
 class StepPacker:
@@ -78,18 +86,20 @@ class StepPacker:
             NONE if chunk.follows is None else previous_rows[chunk.follows] for chunk in step.chunks
         ]
         embedded[step.embedded_rows] = range(len(step.embedded_rows))
-        visible = step.last_visible, step.last_encoded
+        visible = step.last_visible, step.last_in_image, step.last_encoded
         self._columns = np.vstack(
             [step.ids, followed, embedded, step.positions, *visible, step.segments, step.slots, step.table_origins]
         )
-        self._last_keys = np.maximum(*visible)
+        self._last_keys = np.maximum(step.last_in_image, step.last_encoded)
         """Self-attention and cross-attention take the same items, so the longer context decides a tile's parts."""
 
     def piece_stop(self, first: int, tokens: int) -> int:
-        """Return the row at which a piece of about that many tokens stops. Only causal attention can cut a chunk."""
-        if self._sizes.layout.causal:
-            return min(self.step.rows, first + tokens)
-        later = self._bounds[self._bounds > first]
+        """Return the row at which a piece of about that many tokens stops. Its last row sees no later one."""
+        step = self.step
+        if first + tokens >= step.rows:
+            return step.rows
+        stops = np.flatnonzero(step.last_in_image == step.positions) + 1
+        later = stops[stops > first]
         return int(later[max(0, int(np.searchsorted(later, first + tokens, "right")) - 1)])
 
     def pack(self, first: int, stop: int, spare_slot: int) -> tuple[StepShape, NDArray[np.int64]]:

@@ -109,13 +109,14 @@ def attend(
 ) -> None:
     layer = operands.layer
     out, queries = (each.view(len(out), -1, operands.group, layer.head_size) for each in (out, queries))
+    last_keys = batch.last_keys(layer)
     for first, count, part, *_ in batch.items.tolist():
         if not count or part:  # A tile's first item does the work of all its parts.
             continue
         query = torch.arange(first, first + count)
         token = query // out.shape[2]
         head = query % out.shape[2]
-        end = int(batch.last_visible[token[-1]]) + 1
+        end = int(last_keys[token[-1]]) + 1
         window = layer.max_visible or end
         first_page = max(0, int(batch.last_visible[token[0]]) + 1 - window) // PAGE
         origin = int(origins[token[0]])
@@ -133,7 +134,7 @@ def attend(
         if operands.slopes is not None:
             scores += operands.slopes.view(len(q), -1)[:, head, None].double() * offsets
         behind = batch.last_visible[token, None] - positions
-        scores.masked_fill_((behind < 0) | (behind >= window), -math.inf)
+        scores.masked_fill_((positions > last_keys[token, None]) | (behind >= window), -math.inf)
         results = (scores.softmax(-1).view(len(v), -1, len(positions)) @ v).view(q.shape)
         if operands.sinks is not None:
             sinks = operands.sinks.view(len(q), -1)[:, head]

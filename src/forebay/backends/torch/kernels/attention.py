@@ -38,6 +38,7 @@ def _attend(
     kv: tl.tensor,
     items: tl.tensor,
     last_visible: tl.tensor,
+    last_keys: tl.tensor,
     tables: tl.tensor,
     origins: tl.tensor,
     sinks: tl.tensor,
@@ -59,7 +60,10 @@ def _attend(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """Wide heads take a tile as several programs of ROWS queries, and a page as several blocks of KEYS keys."""
+    """Wide heads take a tile as several programs of ROWS queries, and a page as several blocks of KEYS keys.
+
+    A query sees the keys up to its entry in `last_keys`. Its window counts back from its entry in `last_visible`.
+    """
     groups = tl.num_programs(0)
     head = tl.program_id(0) // (groups // kv_heads)
     item = items + tl.program_id(1) * ITEM
@@ -78,11 +82,12 @@ def _attend(
     own = _query_offsets(query, group, SIZE)[:, None] + depth[None, :]
     deep = (depth < SIZE)[None, :]
     q = tl.load(queries + own, deep, 0.0)
-    visible = tl.load(last_visible + query // group).to(tl.int32)
+    first_key = tl.load(last_visible + query // group).to(tl.int32) - window + 1
+    last_key = tl.load(last_keys + query // group).to(tl.int32)
     position = tl.load(positions + query // group).to(tl.int32)
     query_head = tl.program_id(0) * group + query % group
     earliest = tl.maximum(tl.load(last_visible + first // group).to(tl.int32) - window + 1, 0)
-    last = tl.load(last_visible + (first + count - 1) // group).to(tl.int32)
+    last = tl.load(last_keys + (first + count - 1) // group).to(tl.int32)
     each = tl.cdiv(last // KEYS + 1 - earliest // KEYS, parts)
     begin = earliest // KEYS + part * each
     end = tl.minimum(begin + each, last // KEYS + 1)
@@ -103,7 +108,6 @@ def _attend(
         written = (at <= last)[:, None] & deep  # Later slots may hold anything, and 0 x NaN is NaN.
         k = tl.load(page, written, 0.0)
         v = tl.load(page + kv_heads * (PAGE * SIZE), written, 0.0)
-        behind = visible[:, None] - at[None, :]
         scores = tl.dot(q, tl.trans(k)) * scale
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
@@ -113,7 +117,8 @@ def _attend(
             scores += tl.load(biases + (centre[:, None] + tl.minimum(tl.maximum(offset, -reach), reach))) * LOG2_E
         if slopes is not None:
             scores += (tl.load(slopes + query_head) * LOG2_E)[:, None] * offset
-        scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
+        seen = (at[None, :] >= first_key[:, None]) & (at[None, :] <= last_key[:, None])
+        scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - higher[:, None])
         fade = tl.exp2(top - higher)
@@ -180,8 +185,9 @@ def attend(
     masses = out.new_empty(2 * SPLITS * groups * batch.tile, dtype=torch.float32)
     partials = masses.new_empty(len(masses) * size)
     reach = 0 if operands.biases is None else operands.biases.shape[1] // 2
+    visible = batch.last_visible, batch.last_keys(layer)
     _attend[groups, len(batch.items), batch.tile // rows](
-        *(out, partials, masses, queries, kv, batch.items, batch.last_visible, tables, origins, operands.sinks),
+        *(out, partials, masses, queries, kv, batch.items, *visible, tables, origins, operands.sinks),
         *(batch.positions, operands.biases, operands.slopes, reach),
         *(layer.scale * math.log2(math.e), group, kv_heads, min(layer.max_visible or 2**30, 2**30), kv.stride(0)),
         *((layer.cap or 0) * math.log2(math.e), ITEM, batch.tile, rows, page, min(page, block), size, padded),
