@@ -40,6 +40,7 @@ SMALL_FILES = [
     "config.json",
     "generation_config.json",
     INDEX,
+    "preprocessor_config.json",
     "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",

@@ -1,0 +1,215 @@
+"""Opens the image formats that Forebay takes, and learns a picture's size without decoding it.
+
+A file's first bytes choose one of pillow's decoders. `PIL.Image.open` is not used: it knows formats that run other
+programs, and its limit on pixels is a global that belongs to the program that embeds Forebay.
+"""
+
+import importlib
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BytesIO
+from typing import TYPE_CHECKING
+
+from forebay.runtime.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
+MAX_PIXELS = 80_000_000
+MAX_SIDE = 65_535
+MAX_HEADER_READS = 50_000
+"""pillow parses headers in Python, some a byte at a time. This many reads take it about 50 ms."""
+MAX_PNG_CHUNKS = 200_000
+_ORIENTATION_TAG = 0x0112
+_TILE_WIDTH_TAG, _TILE_LENGTH_TAG = 322, 323
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    name: str
+    plugin: str
+    """The prefix of the names of pillow's module and class."""
+    signature: bytes
+    """A regular expression for the start of a file."""
+    bytes_per_pixel: int
+    """The most memory that decoding takes, the decoded picture included."""
+
+
+JPEG = Format("JPEG", "Jpeg", rb"\xff\xd8\xff", 4)
+PNG = Format("PNG", "Png", rb"\x89PNG\r\n\x1a\n", 8)
+WEBP = Format("WebP", "WebP", rb"RIFF....WEBP", 21)
+GIF = Format("GIF", "Gif", rb"GIF8[79]a", 4)
+AVIF = Format("AVIF", "Avif", rb"....ftyp(.{4}){0,12}avi[fs]", 28)
+BMP = Format("BMP", "Bmp", rb"BM....\0\0\0\0", 4)
+TIFF = Format("TIFF", "Tiff", rb"II[*+]\0|MM\0[*+]", 16)
+FORMATS = (JPEG, PNG, WEBP, GIF, AVIF, BMP, TIFF)
+_OTHER_FORMATS = {
+    "HEIC": rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
+    "SVG": rb".*<svg",
+    "PDF": rb"%PDF",
+    "PostScript": rb"%!PS|\xc5\xd0\xd3\xc6",
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "HTML": rb"(?i)\s*<(!doctype )?html",
+}
+_REMEDY = "Send a JPEG, PNG, WebP, GIF, AVIF, BMP or TIFF file."
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    format: Format
+    width: int
+    height: int
+    """The size of the upright picture."""
+    orientation: int
+    """EXIF's number for the turn that makes the decoded picture upright. 1 is none."""
+    decoder_bytes: int
+    """The most memory that the format's decoder takes, the decoded picture included."""
+    is_plain_rgb: bool
+    """Whether the decoded picture needs no conversion of its colours."""
+
+
+def read_header(data: bytes) -> Header:
+    kind = _identify(data)
+    with explaining_damage(kind), open_picture(data, kind, _HeaderStream) as picture:
+        width, height = picture.size
+        _refuse_size(width, height)
+        if picture.mode in ("I", "F"):
+            raise InvalidRequest("The image has signed or 32-bit samples, which define no white. Save it with 8 bits.")
+        if kind is JPEG and picture.fp and data.find(b"\xff\xd9", picture.fp.tell()) < 0:
+            raise EOFError("the file is cut short")
+        orientation = 1 if kind is TIFF else _orientation(picture)  # pillow turns a TIFF by itself.
+        if orientation >= 5:
+            width, height = height, width
+        is_plain_rgb = picture.mode == "RGB" and "transparency" not in picture.info
+        return Header(kind, width, height, orientation, _decoder_bytes(picture, kind), is_plain_rgb)
+
+
+def open_picture(data: bytes, kind: Format, stream: type[BytesIO] = BytesIO) -> "ImageFile":
+    """Returns the file's first frame, not yet decoded."""
+    # pillow may allocate a canvas as it opens these three, so their sizes are checked before it sees them.
+    if kind is PNG:
+        _refuse_size(*struct.unpack_from(">II", data, 16))
+        data = _essential_png(data)
+    elif kind is GIF:
+        _refuse_size(*_gif_size(data))
+    elif kind is WEBP:
+        _refuse_size(*_webp_size(data))
+    plugin = importlib.import_module(f"PIL.{kind.plugin}ImagePlugin")
+    picture: ImageFile = getattr(plugin, f"{kind.plugin}ImageFile")(stream(data))
+    return picture
+
+
+@contextmanager
+def explaining_damage(kind: Format) -> Iterator[None]:
+    """Reports a decoder's failure as the request's fault. pillow raises a dozen types of error for damaged files."""
+    try:
+        yield
+    except (InvalidRequest, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error)[:200].rstrip(".")
+        raise InvalidRequest(f"The {kind.name} image cannot be read: {cause}. Send a complete file.") from None
+
+
+class _HeaderStream(BytesIO):
+    reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.reads += 1
+        if self.reads > MAX_HEADER_READS:
+            raise InvalidRequest("The image's header is too long. Save the image again without its metadata.")
+        return super().read(size)
+
+
+def _identify(data: bytes) -> Format:
+    start = data[:1024]
+    for kind in FORMATS:
+        if re.match(kind.signature, start, re.DOTALL):
+            return kind
+    for name, signature in _OTHER_FORMATS.items():
+        if re.match(signature, start, re.DOTALL):
+            raise InvalidRequest(f"The image is in the {name} format, which Forebay does not read. {_REMEDY}")
+    raise InvalidRequest(f"The image is {'in an unknown format' if data else 'empty'}. {_REMEDY}")
+
+
+def _refuse_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise InvalidRequest(
+            f"The image has {width} x {height} pixels, but the limit is {MAX_PIXELS:,} in all and {MAX_SIDE:,} "
+            "on a side. Scale it down."
+        )
+
+
+def _orientation(picture: "ImageFile") -> int:
+    from PIL import Image
+
+    try:
+        value = Image.Image.getexif(picture).get(_ORIENTATION_TAG)  # A PNG's own method decodes the picture.
+    except Exception:  # Viewers show a photo whose metadata is damaged.
+        return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _decoder_bytes(picture: "ImageFile", kind: Format) -> int:
+    width, height = picture.size
+    pixels = (width + 32) * (height + 32)  # Decoders work on whole blocks, and keep some rows beside the picture.
+    total = pixels * kind.bytes_per_pixel
+    if kind is JPEG:  # A file of several scans, such as a progressive one, keeps 16 bits for every sample.
+        total += pixels * 2 * len(picture.getbands())
+    if tags := getattr(picture, "tag_v2", None):  # A TIFF's tile may be larger than the picture.
+        tile = int(tags.get(_TILE_WIDTH_TAG, 0)), int(tags.get(_TILE_LENGTH_TAG, 0))
+        _refuse_size(*tile)
+        total += tile[0] * tile[1] * 8
+    return total
+
+
+def _essential_png(data: bytes) -> bytes:
+    """Returns the file with only the chunks that define its first frame, and with its EXIF ahead of the pixels.
+
+    pillow finds EXIF that follows the pixels only by decoding them. It also inflates text and colour profiles,
+    which may be 64 MiB, and refuses a file in which one of them is over 1 MiB.
+    """
+    view = memoryview(data)
+    chunks: dict[bytes, list[memoryview]] = {name: [] for name in (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT")}
+    start = 8
+    for _ in range(MAX_PNG_CHUNKS):
+        if start + 12 > len(data):
+            raise EOFError("the file is cut short")
+        length, name = struct.unpack_from(">I4s", data, start)
+        chunk = view[start : start + 12 + length]
+        start += 12 + length
+        if name == b"IEND":
+            return b"".join([view[:8], *(part for parts in chunks.values() for part in parts), chunk])
+        if name == b"IDAT" or chunks.get(name) == []:
+            chunks[name].append(chunk)
+    raise ValueError(f"it has over {MAX_PNG_CHUNKS:,} chunks")
+
+
+def _gif_size(data: bytes) -> tuple[int, int]:
+    """Returns the size of the screen, widened to hold the first frame as pillow widens it."""
+    stream = _HeaderStream(data)
+    width, height, flags = struct.unpack("<6xHHB2x", stream.read(13))
+    if flags & 0x80:
+        stream.read(6 << (flags & 7))  # The palette.
+    while (introducer := stream.read(1)) != b",":
+        if introducer == b"!":  # An extension is a label, then blocks up to an empty one.
+            stream.read(1)
+            while stream.read(int.from_bytes(stream.read(1))):
+                pass
+        elif not introducer:
+            raise EOFError("the file is cut short")
+    left, top, frame_width, frame_height = struct.unpack("<4H", stream.read(8))
+    return max(width, left + frame_width), max(height, top + frame_height)
+
+
+def _webp_size(data: bytes) -> tuple[int, int]:
+    if data[12:16] == b"VP8X":
+        return int.from_bytes(data[24:27], "little") + 1, int.from_bytes(data[27:30], "little") + 1
+    if data[12:16] == b"VP8L":
+        (bits,) = struct.unpack_from("<I", data, 21)
+        return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    width, height = struct.unpack_from("<HH", data, 26)
+    return width & 0x3FFF, height & 0x3FFF

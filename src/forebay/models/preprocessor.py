@@ -1,0 +1,102 @@
+"""Reads the settings of a checkpoint's image processor. The defaults are those of transformers' classes.
+
+`inputs.images` resizes a picture by these settings. The vision tower normalizes it, so pixels travel as bytes.
+"""
+
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from forebay.models.files import parse, read_settings
+from forebay.runtime.errors import StartupError
+
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
+"""These are pillow's numbers for its filters, which checkpoints store."""
+
+Size = Annotated[int, Meta(gt=0)]
+Filter = Annotated[int, Meta(ge=0, le=5)]
+Channels = tuple[float, float, float]
+
+
+class Preprocessor(Struct, frozen=True, kw_only=True):
+    do_resize: bool = True
+    resample: Filter = BICUBIC
+    do_rescale: bool = True
+    rescale_factor: float = 1 / 255
+    do_normalize: bool = True
+    image_mean: Channels | float = 0.5
+    image_std: Channels | float = 0.5
+
+    def normalization(self) -> tuple[Channels, Channels]:
+        """Returns each channel's scale and offset: the tower's input is `byte * scale + offset`."""
+        factor = self.rescale_factor if self.do_rescale else 1.0
+        mean = _channels(self.image_mean if self.do_normalize else 0.0)
+        std = _channels(self.image_std if self.do_normalize else 1.0)
+        scale = (factor / std[0], factor / std[1], factor / std[2])
+        offset = (-mean[0] / std[0], -mean[1] / std[1], -mean[2] / std[2])
+        return scale, offset
+
+
+class LongestEdge(Struct, frozen=True):
+    longest_edge: Size
+
+
+class Idefics3Preprocessor(Preprocessor, frozen=True, kw_only=True):
+    resample: Filter = LANCZOS
+    size: LongestEdge = LongestEdge(4 * 364)
+    max_image_size: LongestEdge = LongestEdge(364)
+    """The side of a tile."""
+    do_image_splitting: bool = True
+
+
+class PixelRange(Struct, frozen=True):
+    min_pixels: Size = field(default=56 * 56, name="shortest_edge")
+    max_pixels: Size = field(default=28 * 28 * 1280, name="longest_edge")
+
+
+class QwenPreprocessor(Preprocessor, frozen=True, kw_only=True):
+    image_mean: Channels | float = (0.48145466, 0.4578275, 0.40821073)
+    image_std: Channels | float = (0.26862954, 0.26130258, 0.27577711)
+    size: PixelRange = PixelRange()
+    min_pixels: Size | None = None
+    max_pixels: Size | None = None
+    """Older checkpoints have these two, which outrank `size`."""
+
+
+class Gemma3Preprocessor(Preprocessor, frozen=True, kw_only=True):
+    """`do_pan_and_scan` is left out: transformers' processor turns it off, whatever the checkpoint says."""
+
+    resample: Filter = BILINEAR
+
+
+class Gemma4Preprocessor(Preprocessor, frozen=True, kw_only=True):
+    do_normalize: bool = False
+    image_mean: Channels | float = 0.0
+    image_std: Channels | float = 1.0
+    max_soft_tokens: Size = 280
+
+
+_BY_MODEL_TYPE: dict[str, type[Preprocessor]] = {
+    **dict.fromkeys(("idefics3", "smolvlm"), Idefics3Preprocessor),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), QwenPreprocessor),
+    "gemma3": Gemma3Preprocessor,
+    "gemma4": Gemma4Preprocessor,
+}
+
+
+def read_preprocessor(folder: Path) -> Preprocessor:
+    """Returns the settings for the model in the folder, which must have a vision tower."""
+    model_type = str(read_settings(folder / "config.json").get("model_type"))
+    if model_type not in _BY_MODEL_TYPE:
+        raise StartupError(f"Forebay cannot prepare images for {model_type} models. Add --language-model-only.")
+    nested = read_settings(folder / PROCESSOR_CONFIG).get("image_processor")
+    settings = nested if isinstance(nested, dict) else read_settings(folder / PREPROCESSOR_CONFIG)
+    given = {name: value for name, value in settings.items() if value is not None}
+    return parse(given, _BY_MODEL_TYPE[model_type], PROCESSOR_CONFIG if nested else PREPROCESSOR_CONFIG)
+
+
+def _channels(value: Channels | float) -> Channels:
+    return value if isinstance(value, tuple) else (value, value, value)
