@@ -53,6 +53,7 @@ def test_what_it_logs(triton):
 
 def test_metrics_and_nothing_else_are_on_the_metrics_port(triton):
     assert httpx.get(f"{triton.server.url}/metrics", trust_env=False).status_code == 404
+    assert httpx.get(f"{triton.server.url}/status", trust_env=False).json()["has_metrics"] is False
     url = re.search(r"Metrics are at (\S+)/metrics", triton.server.log)[1]
     assert url != triton.server.url
     with httpx.Client(base_url=url, trust_env=False) as client:

@@ -43,7 +43,8 @@ class Monitoring:
 
     async def status(self, request: Request, send: Send) -> Response:
         repository = self._repository_status() if self._repository_status else None
-        return json_response(read_status(self._registry, repository))
+        has_metrics = any(route.path == "/metrics" for route in request.app.routes)
+        return json_response(read_status(self._registry, repository, has_metrics))
 
     async def openapi(self, request: Request, send: Send) -> Response:
         if self._document is None:

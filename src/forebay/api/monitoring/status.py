@@ -101,6 +101,8 @@ class Status(Struct):
 
     version: str
     clock: float
+    has_metrics: bool
+    """Whether this port serves /metrics. The main port of `tritonserver` does not."""
     stopping: bool
     fault: str | None
     refused: int
@@ -111,12 +113,13 @@ class Status(Struct):
     repository: RepositoryStatus | None
 
 
-def read_status(registry: ModelRegistry, repository: RepositoryStatus | None) -> Status:
+def read_status(registry: ModelRegistry, repository: RepositoryStatus | None, has_metrics: bool) -> Status:
     accounts = registry.ledger.accounts
     samples = {service: _Samples(service.metrics.registry.collect()) for service in registry.services}
     return Status(
         version=VERSION,
         clock=time.monotonic(),
+        has_metrics=has_metrics,
         stopping=registry.stopping,
         fault=registry.fault(),
         refused=_Samples(REFUSALS.collect()).count("forebay:requests_refused_total"),

@@ -33,6 +33,7 @@ function show(status) {
   else if (ailing) showState("ailing", "Engine down", `${ailing.name}: ${ailing.error}`);
   else showState("serving", "Serving");
   byId("links").hidden = hasKey(); // A link cannot carry the key.
+  byId("metrics").hidden = !status.has_metrics;
   byId("version").textContent = status.version;
   main.hidden = false;
   record(status);
