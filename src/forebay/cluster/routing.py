@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 from ray.serve.request_router import PendingRequest, RunningReplica
 
+from forebay.api.anthropic.blocks import BILLING_HEADER
 from forebay.cluster.messages import RoutingHint
 
 PREFIX_BYTES = 1024
@@ -16,8 +17,8 @@ PREFIX_BYTES = 1024
 SLACK = 4
 """A replica is overloaded with this many requests more than twice the least busy one's, or alone has a queue."""
 POOLING_PATHS = "/v1/embeddings", "/classify", "/api/embed", "/api/embeddings"
-_BILLING_HEADER = re.compile(rb'x-anthropic-billing-header:[^"\\]*')
-"""Claude Code's system prompt opens with this line, which may change with each request. The model never sees it."""
+_BILLING_HEADER = re.compile(BILLING_HEADER.pattern.encode())
+"""The model never sees this line, so it is no part of a key."""
 _NONE = msgspec.Raw()
 
 
@@ -31,6 +32,7 @@ class _Prefix(msgspec.Struct):
     instructions: msgspec.Raw = _NONE
     messages: msgspec.Raw = _NONE
     input: msgspec.Raw = _NONE
+    images: msgspec.Raw = _NONE
     prompt: msgspec.Raw = _NONE
     text_input: msgspec.Raw = _NONE
 

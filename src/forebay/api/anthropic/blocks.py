@@ -16,8 +16,9 @@ from forebay.inputs.chat.content import join_contents
 from forebay.inputs.chat.messages import Message
 from forebay.runtime.errors import InvalidRequest
 
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-"""Claude Code opens its system prompt with this line, which differs between conversations or even requests."""
+BILLING_HEADER = re.compile(r'x-anthropic-billing-header:[^"\\\n]*\n*')
+"""Claude Code opens its system prompt with this line, which differs between conversations or even requests.
+The pattern also finds it in JSON that has not been decoded."""
 
 
 class TextBlock(Struct, tag="text"):
@@ -105,12 +106,17 @@ def to_chat_messages(system: str | list[TextBlock] | None, messages: list[Anthro
     for index, message in enumerate(messages):
         blocks += [(message.role, *each) for each in _located(message.content, f"messages[{index}].content")]
     opening = list(takewhile(lambda each: each[0] == "system", blocks))
-    instructions = join_contents(*(_BILLING_HEADER.sub("", _text(block, field)) for _, block, field in opening))
+    instructions = join_contents(*(_without_billing_header(_text(block, field)) for _, block, field in opening))
     chat: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
     for is_reply, turn in groupby(blocks[len(opening) :], lambda each: each[0] == "assistant"):
         translate = _assistant_turn if is_reply else _user_turn
         chat += translate(turn)
     return chat
+
+
+def _without_billing_header(text: str) -> str:
+    header = BILLING_HEADER.match(text)
+    return text[header.end() :] if header else text
 
 
 def _located(content: str | Iterable[Block] | None, field: str) -> Iterator[tuple[Block, str]]:
