@@ -3,8 +3,10 @@
 import msgspec
 import pytest
 
-from forebay.api.openai.requests import NO_LIMIT, UNIMPLEMENTED, ChatCompletion, Completion
+from forebay.api.openai.generation_body import NO_LIMIT
+from forebay.api.openai.requests import ChatCompletion, Completion
 from forebay.api.openai.responses.request import CreateResponse
+from forebay.api.openai.unimplemented import UNIMPLEMENTED
 from forebay.runtime.errors import InvalidRequest
 from tests.support.server import HELLO
 

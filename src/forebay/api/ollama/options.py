@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from forebay.api.openai.requests import refuse, refuse_penalty_window
+from forebay.api.openai.fields import refuse, refuse_penalty_window
 from forebay.serving.sampling import Sampling
 
 

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from forebay.api.chats import chat_with_prefill
 from forebay.api.ollama.options import OllamaOptions
-from forebay.api.openai.requests import TopCount, chat_logprobs, refuse
+from forebay.api.openai.fields import TopCount, chat_logprobs, refuse
 from forebay.inputs.chat.messages import Message
 from forebay.inputs.tools import read_tools
 from forebay.runtime.errors import InvalidRequest

@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from itertools import chain
 
 from forebay.api.openai import logprobs
+from forebay.api.openai.generation_body import GenerationBody, StreamOptions
 from forebay.api.openai.logprobs import Echo
 from forebay.api.openai.protocol import error_body
-from forebay.api.openai.requests import ChatCompletion, Completion, GenerationBody, StreamOptions
+from forebay.api.openai.requests import ChatCompletion, Completion
 from forebay.api.transport.http.json_post import Answer, StreamableAnswer
 from forebay.api.transport.http.responses import Encoded, Items, Text, encode, json_parts
 from forebay.api.transport.routes import Json

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from forebay.api.openai.requests import Body, convert, refuse
+from forebay.api.openai.fields import convert, refuse
+from forebay.api.openai.unimplemented import Body
 from forebay.api.transport.http.json_post import Answer
 from forebay.api.transport.http.responses import Items
 from forebay.api.transport.routes import Json

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from forebay.api.openai.requests import UNIMPLEMENTED, UNIMPLEMENTED_IN_RESPONSES
+from forebay.api.openai.unimplemented import UNIMPLEMENTED, UNIMPLEMENTED_IN_RESPONSES
 from forebay.api.transport.routes import Json
 from forebay.config.validation import limits_of
 from forebay.serving.sampling import Sampling

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from forebay.api.openai.embeddings import read_truncation
-from forebay.api.openai.requests import convert, refuse
+from forebay.api.openai.fields import convert, refuse
 from forebay.runtime.errors import InvalidRequest
 from forebay.serving.request import ModelInput, ModelRequest, Pair, Pooling, Quirks
 from forebay.serving.retrieval import make_pairs

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from forebay.api.chats import ATTACHMENT_NOTE
-from forebay.api.openai.requests import convert
+from forebay.api.openai.fields import convert
 from forebay.api.openai.responses.tools import function_name
 from forebay.api.transport.routes import Json
 from forebay.inputs.chat.content import as_parts, as_string

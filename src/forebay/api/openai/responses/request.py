@@ -5,18 +5,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from forebay.api.openai.requests import (
-    UNIMPLEMENTED_IN_RESPONSES,
-    Constraints,
-    GenerationBody,
-    Schema,
-    convert,
-    format_constraints,
-    open_schema,
-    refuse,
-)
+from forebay.api.openai.fields import convert, open_schema, refuse
+from forebay.api.openai.generation_body import GenerationBody
+from forebay.api.openai.output_formats import Constraints, Schema, format_constraints
 from forebay.api.openai.responses.items import Item, to_messages, without_attachments
 from forebay.api.openai.responses.tools import Toolbox
+from forebay.api.openai.unimplemented import UNIMPLEMENTED_IN_RESPONSES
 from forebay.api.transport.routes import Json
 from forebay.inputs.tools import Tools
 from forebay.runtime.errors import InvalidRequest

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
+from forebay.api.openai.fields import refuse
 from forebay.api.openai.protocol import OPENAI, error_body
-from forebay.api.openai.requests import refuse
 from forebay.api.openai.responses.answer import Kept, ResponseAnswer, in_pieces, overflow_events
 from forebay.api.openai.responses.items import is_reference
 from forebay.api.openai.responses.request import CreateResponse, DeletedResponse, ResponseResult

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from forebay.api.openai.requests import convert
+from forebay.api.openai.fields import convert
 from forebay.api.transport.routes import Json
 from forebay.inputs.chat.messages import replace_surrogates
 from forebay.inputs.tools import MAX_NAME_LENGTH, Choice, Tools, read_tools
