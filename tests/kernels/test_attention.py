@@ -53,7 +53,8 @@ class Layer:
         layer = self.layer
         return np.split(qkv.reshape(len(qkv), -1, layer.head_size), [layer.heads, layer.heads + layer.kv_heads], axis=1)
 
-    def run(self, sequences, longest_chunk=640, seed=0):
+    def run(self, sequences, longest_chunk=640, seed=0, images=()):
+        """Every sequence has the `images`, and a chunk that would end inside one takes all of it."""
         rng = np.random.default_rng(seed)
         ends = np.cumsum([-(-len(qkv) // PAGE) for qkv in sequences])
         tables = [table.tolist() for table in np.split(rng.permutation(ends[-1]), ends)]
@@ -67,7 +68,10 @@ class Layer:
                 start = len(results[i])
                 length = len(sequences[i])
                 pages[tables[i][: max(0, start + 1 - (self.layer.window or length)) // PAGE]] = np.nan
-                chunks.append(Chunk([0] * length, start, int(min(length, start + count)), [[0] * 20, tables[i]]))
+                end = int(min(length, start + count))
+                own = [image for image in images if start <= image[0] < end]
+                end = max([end, *(stop for _, stop in own)])
+                chunks.append(Chunk([0] * length, start, end, [[0] * 20, tables[i]], bidirectional=own))
             rows = [sequences[i][chunk.start : chunk.end] for i, chunk in zip(live, chunks, strict=True)]
             got = self.rig.run({self.qkv: np.vstack(rows)}, self.out, *self.rig.fill(chunks), threads=1 + seed)
             for i, part in zip(live, np.split(got, np.cumsum([len(r) for r in rows])), strict=False):
@@ -183,6 +187,28 @@ def test_an_encoders_tokens_see_all_of_their_own_sequence():
         expected = reference.attention(q, *(reference.stored(each, INT16) for each in kv), 20**-0.5, None, causal=False)
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3)
         assert np.array_equal(found, layer.run([qkv])[0])
+
+
+@pytest.mark.parametrize("window", [None, 40, 270])
+def test_an_images_tokens_see_each_other_with_the_same_bits_wherever_the_text_is_cut(window):
+    images = [(3, 20), (20, 21), (240, 530), (560, 600)]
+    options = {"format": INT16, "rounding": True, "window": window}
+    layer = Layer(4, 2, 24, bidirectional_images=True, threads=1, **options)
+    qkv = layer.random(600)
+    q, *kv = layer.parts(qkv)
+    visible = np.tri(600, dtype=bool)
+    for start, end in images:
+        visible[start:end, start:end] = True
+    stored = (reference.stored(each, INT16) for each in kv)
+    expected = reference.attention(q, *stored, 24**-0.5, window, causal=False, bias=np.where(visible, 0, -np.inf))
+    [whole] = layer.run([qkv], images=images)
+    np.testing.assert_allclose(whole, expected, rtol=0, atol=1e-3)
+
+    divided = Layer(4, 2, 24, bidirectional_images=True, threads=64, **options)
+    for seed in (1, 2):
+        assert all(np.array_equal(found, whole) for found in divided.run([qkv, qkv], 30, seed, images))
+    causal = Layer(4, 2, 24, **options)
+    assert np.array_equal(causal.run([qkv], images=images)[0], layer.run([qkv])[0])
 
 
 @pytest.mark.parametrize(("size", "turned"), [(2, 2), (10, 10), (64, 64), (80, 80), (136, 136), (11, 6), (128, 96)])

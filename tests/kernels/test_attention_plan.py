@@ -23,7 +23,7 @@ def fill(plan, tables, chunks):
     counts = [count for _, count in chunks]
     positions = [position for start, count in chunks for position in range(start, start + count)]
     origins = np.repeat(np.cumsum([0, *map(len, tables)])[:-1], counts)
-    plan.fill(np.cumsum([0, *counts]).tolist(), positions, origins, np.concatenate(tables))
+    plan.fill(np.cumsum([0, *counts]).tolist(), positions, np.array(positions), origins, np.concatenate(tables))
     return [[QueryBlock(*row) for row in each.blocks[: each.counts[0]].tolist()] for each in (plan.first, plan.second)]
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from forebay.models.layers import Linear, Norm
+from forebay.models.layers import Activation, Clamp, Linear, Norm
 from tests.kernels import reference
 from tests.kernels.rig import Rig
 
@@ -36,3 +36,14 @@ def test_a_norm_has_the_same_bits_inside_a_product(width, runs, centred, base):
     apart = rig.ops.linear(rig.ops.norm(value, norm), layer)
     found = rig.run({value: rng.normal(3, 2, (50, runs * width))}, fused, 50)
     assert np.array_equal(found, apart.buffer[:50, :70])
+
+
+def test_clamps_lay_their_results_side_by_side():
+    rig = Rig()
+    first, second = (np.random.default_rng(width).normal(size=(5, width)).astype(np.float32) for width in (19, 40))
+    low, high, unbounded = (rig.arrays.add(np.array([bound], np.float32)) for bound in (-0.5, 0.25, np.inf))
+    first[0, 0] = np.nan  # A fault must stay visible.
+    values = rig.ops.value(19), rig.ops.value(40)
+    out = rig.ops.clamp([(values[0], Clamp(low, high)), (values[1], Clamp(low, unbounded, Activation.RELU))])
+    found = rig.run({values[0]: first, values[1]: second}, out, 5)
+    np.testing.assert_array_equal(found, np.hstack([first.clip(-0.5, 0.25), second.clip(0)]))

@@ -48,6 +48,8 @@ class Weight:
     """The one of the `experts` that is to be read."""
     layouts: tuple["Weight", ...] = ()
     """Other ways in which checkpoints store the same values. The first whose name is in the file is read."""
+    row_order: tuple[int, ...] = ()
+    """If this is set, each group of len(row_order) rows, such as a head's, is read in this order."""
 
     @property
     def size(self) -> int:
@@ -64,7 +66,10 @@ class Weight:
         """The index that selects this weight's rows from the stored ones."""
         share = self.shape[0] // self.runs
         own = slice(self.before, self.before + share)
-        return own if self.runs == 1 else np.arange(self.whole_shape[0]).reshape(self.runs, -1)[:, own].ravel()
+        if self.runs == 1 and not self.row_order:
+            return own
+        rows = np.arange(self.whole_shape[0]).reshape(self.runs, -1)[:, own].ravel()
+        return rows.reshape(-1, len(self.row_order))[:, self.row_order].ravel() if self.row_order else rows
 
     @property
     def stacked(self) -> bool:
@@ -122,6 +127,25 @@ class Norm:
     @property
     def centres(self) -> bool:
         return self.centred or self.bias is not None
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """activation(min(max(x, low), high)), where each bound is a tensor that holds one number."""
+
+    low: Weight
+    high: Weight
+    activation: Activation = Activation.NONE
+
+
+@dataclass(frozen=True)
+class Standardization:
+    """An RMS norm without gains of (factor * x - bias) * scale, all in float32. It has both tensors or neither."""
+
+    eps: float
+    factor: float = 1.0
+    bias: Weight | None = None
+    scale: Weight | None = None
 
 
 @dataclass(frozen=True)

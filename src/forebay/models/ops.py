@@ -1,9 +1,10 @@
 """The operations that models are written over. Each back end implements them once, for every family."""
 
+from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from forebay.models.experts import Experts
-from forebay.models.layers import Attention, Linear, Norm, Weight
+from forebay.models.layers import Attention, Clamp, Linear, Norm, Standardization, Weight
 from forebay.models.recurrent import Convolution, Scan
 
 T = TypeVar("T")
@@ -39,6 +40,12 @@ class Ops(Protocol[T]):
     def scale(self, x: T, factor: Weight) -> T:
         """Multiplies x by a tensor that holds one number."""
         ...
+
+    def clamp(self, parts: Sequence[tuple[T, Clamp]]) -> T:
+        """Clamps each value with its own layer, and lays the results side by side."""
+        ...
+
+    def standardize(self, x: T, layer: Standardization) -> T: ...
 
     def norm(self, x: T, layer: Norm, residual: T | None = None) -> T: ...
 

@@ -1,11 +1,11 @@
 """Runs a model over widths in place of tensors, to learn the sizes and costs that back ends plan with."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import prod
 
 from forebay.models.experts import Experts
-from forebay.models.layers import Attention, Linear, Norm, Weight
+from forebay.models.layers import Attention, Clamp, Linear, Norm, Standardization, Weight
 from forebay.models.model import Model
 from forebay.models.recurrent import Convolution, Scan
 
@@ -52,6 +52,12 @@ class ShapeTracer:
         return x
 
     def scale(self, x: int, factor: Weight) -> int:
+        return x
+
+    def clamp(self, parts: Sequence[tuple[int, Clamp]]) -> int:
+        return sum(width for width, _ in parts)
+
+    def standardize(self, x: int, layer: Standardization) -> int:
         return x
 
     def norm(self, x: int, layer: Norm, residual: int | None = None) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.backends.cpu.arena import Arena
-from forebay.backends.cpu.batch import CpuBatch
+from forebay.backends.cpu.batch import CpuBatch, Mask
 from forebay.backends.cpu.kv import CpuKvCache
 from forebay.backends.cpu.program import Argument, Grid, Program, RowCount
 from forebay.backends.cpu.target import PAGE, QUERY_ROWS, SPAN, SPAN_STRIDE, host
@@ -39,7 +39,8 @@ class AttentionRecorder:
         if layer.writes_kv:
             self.write(qkv[:, layer.first_key :], values, qkv.shape[1], layer)
         window = min(layer.max_visible or NO_WINDOW, NO_WINDOW)
-        plan = batch.plan_for(cache_group, layer.head_shape, window, layer.radius)
+        mask = Mask(cache_group, layer.radius, layer.bidirectional_images)
+        plan = batch.plan_for(mask, layer.head_shape, window)
         beta, period = layer.query_scaling or (0, 1)
         sinks = self._weights.vector(layer.sinks, layer.heads) if layer.sinks else 0
         for name, count, table in (
@@ -57,7 +58,8 @@ class AttentionRecorder:
                 tokens=plan.tokens,
                 partial_bounds=plan.partial_bounds,
                 partials=plan.partials,
-                last_visible=batch.last_visible(cache_group, layer.radius),
+                last_visible=batch.last_visible(mask),
+                window_ends=batch.window_ends(mask),
                 page_tables=batch.page_tables,
                 table_origins=batch.table_origins[cache_group],
                 qkv=qkv,
@@ -153,7 +155,7 @@ def _scratch_floats(size: int) -> int:
     """Return the size of `Scratch` in `kernels/attention.py`."""
     target = host()
     width = target.padded(size)
-    by_query = 5 + width + -(-size // SPAN) * SPAN_STRIDE
+    by_query = 7 + width + -(-size // SPAN) * SPAN_STRIDE
     by_tile = 5 * target.panel + (target.rows + 1) * SPAN_STRIDE
     panels = 2 * SPAN // PAGE * (PAGE + width) // target.panel
     return QUERY_ROWS * by_query + by_tile + width + 2 * panels

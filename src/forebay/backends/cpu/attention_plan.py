@@ -112,11 +112,16 @@ class AttentionPlan:
         self.second = BlockTable(arena, 2 * sequences + step_tokens * shape.group // self._min_rows)
 
     def fill(
-        self, bounds: list[int], last_visible: list[int], origins: NDArray[np.int64], page_tables: NDArray[np.int64]
+        self,
+        bounds: list[int],
+        last_visible: list[int],
+        window_ends: NDArray[np.int64],
+        origins: NDArray[np.int64],
+        page_tables: NDArray[np.int64],
     ) -> AttentionJobs:
         """Plan the runs of rows between `bounds`. A row's page table starts at its origin in `page_tables`."""
         runs = [
-            _Run(first, stop - first, self._first_span(last_visible[first]), last_visible[stop - 1] + 1)
+            _Run(first, stop - first, self._first_span(window_ends.item(first)), last_visible[stop - 1] + 1)
             for first, stop in pairwise(bounds)
         ]
         tokens = bounds[-1]

@@ -1,6 +1,7 @@
 """A step's inputs where the recorded programs read them."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,14 @@ from forebay.backends.cpu.attention_plan import AttentionJobs, AttentionPlan
 from forebay.backends.page_layout import PageLayout
 from forebay.backends.step_batch import LogitRow, StepBatch, run_bounds
 from forebay.models.layers import HeadShape
+
+
+class Mask(NamedTuple):
+    """What decides the last position that a layer's queries see: its page table, and two fields of its `Attention`."""
+
+    cache_group: int
+    radius: int | None
+    bidirectional_images: bool
 
 
 class CpuBatch:
@@ -24,7 +33,7 @@ class CpuBatch:
         self, arena: Arena, layout: PageLayout, step_tokens: int, sequences: int, context: int, threads: int
     ) -> None:
         self.ids, self.second_ids, self.positions, self.segments = arena.zeros((4, step_tokens), np.int64)
-        self._last_visible, self._last_encoded = arena.zeros((2, step_tokens), np.int64)
+        self._last_visible, self._last_in_image, self._last_encoded = arena.zeros((3, step_tokens), np.int64)
         self._last_by_table: list[NDArray[np.int64]] = [self._last_visible] * len(layout.groups) + [self._last_encoded]
         self._last_by_radius: dict[int, NDArray[np.int64]] = {}
         self._arena = arena
@@ -33,19 +42,24 @@ class CpuBatch:
         self._new_plan = partial(
             AttentionPlan, arena, step_tokens=step_tokens, sequences=sequences, context=context, threads=threads
         )
-        self._plans: dict[tuple[int, HeadShape, int, int | None], AttentionPlan] = {}
+        self._plans: dict[tuple[Mask, HeadShape, int], AttentionPlan] = {}
 
-    def last_visible(self, cache_group: int, radius: int | None) -> NDArray[np.int64]:
-        """Return the last position that each row attends to in a page table, given any `Attention.radius`."""
+    def last_visible(self, mask: Mask) -> NDArray[np.int64]:
+        """Return the last position that each row attends to."""
+        return self._last_in_image if mask.bidirectional_images else self.window_ends(mask)
+
+    def window_ends(self, mask: Mask) -> NDArray[np.int64]:
+        """Return the position from which each row's window counts back."""
+        radius = mask.radius
         if radius is None:
-            return self._last_by_table[cache_group]
+            return self._last_by_table[mask.cache_group]
         if radius not in self._last_by_radius:
             self._last_by_radius[radius] = self._arena.zeros(self.positions.shape, np.int64)
         return self._last_by_radius[radius]
 
-    def plan_for(self, cache_group: int, shape: HeadShape, window: int, radius: int | None) -> AttentionPlan:
+    def plan_for(self, mask: Mask, shape: HeadShape, window: int) -> AttentionPlan:
         """Return the plan that all such layers follow. From now on, every step fills it."""
-        key = cache_group, shape, window, radius
+        key = mask, shape, window
         if key not in self._plans:
             self._plans[key] = self._new_plan(shape, window)
         return self._plans[key]
@@ -58,6 +72,7 @@ class CpuBatch:
         self.positions[:rows] = step.positions
         self.segments[:rows] = step.segments
         self._last_visible[:rows] = step.last_visible
+        self._last_in_image[:rows] = step.last_in_image
         self._last_encoded[:rows] = step.last_encoded
         for radius, last_visible in self._last_by_radius.items():
             last_visible[:rows] = np.minimum(step.last_visible, step.positions + radius)
@@ -75,13 +90,15 @@ class CpuBatch:
         indices = [row.row for row in rows]
         self.positions[: len(rows)] = step.positions[indices]
         self._last_visible[: len(rows)] = step.last_visible[indices]
+        self._last_in_image[: len(rows)] = step.last_in_image[indices]
         self.table_origins[:, : len(rows)] = step.table_origins[:, indices]
         return self._plan(run_bounds(rows))
 
     def _plan(self, bounds: list[int]) -> AttentionJobs:
         most = AttentionJobs()
-        for (cache_group, _, _, radius), plan in self._plans.items():
-            last_visible = self.last_visible(cache_group, radius)[: bounds[-1]].tolist()
-            jobs = plan.fill(bounds, last_visible, self.table_origins[cache_group], self.page_tables)
+        for (mask, _, _), plan in self._plans.items():
+            last_visible = self.last_visible(mask)[: bounds[-1]].tolist()
+            origins = self.table_origins[mask.cache_group]
+            jobs = plan.fill(bounds, last_visible, self.window_ends(mask), origins, self.page_tables)
             most = AttentionJobs(*map(max, most, jobs))
         return most

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,7 @@ from forebay.backends.cpu.target import ADD, MULTIPLY, OVERWRITE, host
 from forebay.backends.cpu.weights import CpuWeights, PackedWeights
 from forebay.models.adapters.lora_layout import padded
 from forebay.models.experts import Experts
-from forebay.models.layers import Activation, Attention, KvSource, Linear, Norm, Weight, name_of
+from forebay.models.layers import Activation, Attention, Clamp, KvSource, Linear, Norm, Standardization, Weight, name_of
 from forebay.models.recurrent import Convolution, Scan
 from forebay.models.weights.formats import BLOCK
 
@@ -91,6 +92,45 @@ class Recorder:
 
     def scale(self, x: CpuValue, factor: Weight) -> CpuValue:
         return self._times(factor.name, x, self._weights.vector(factor, 1), 0)
+
+    def clamp(self, parts: Sequence[tuple[CpuValue, Clamp]]) -> CpuValue:
+        out = self.value(sum(x.width for x, _ in parts))
+        column = 0
+        for x, layer in parts:
+            self.program.add(
+                name_of(layer.low, layer.high),
+                "clamp",
+                Grid(rows=16, min_rows=1),
+                x=x.buffer,
+                stride=x.stride,
+                width=x.width,
+                low=self._weights.vector(layer.low, 1),
+                high=self._weights.vector(layer.high, 1),
+                activation=layer.activation,
+                out=out.buffer[:, column:],
+                out_stride=out.stride,
+            )
+            column += x.width
+        return out
+
+    def standardize(self, x: CpuValue, layer: Standardization) -> CpuValue:
+        out = self.value(x.width)
+        self.program.add(
+            "standardization",
+            "standardize",
+            Grid(rows=8, min_rows=1),
+            x=x.buffer,
+            stride=x.stride,
+            width=x.width,
+            factor=float(layer.factor),
+            bias=self._weights.vector(layer.bias, x.width),
+            scale=self._weights.vector(layer.scale, x.width),
+            has_scale=layer.scale is not None,
+            zeros=self._weights.vector(None, x.width),
+            eps=float(layer.eps),
+            out=out.buffer,
+        )
+        return out
 
     def norm(self, x: CpuValue, layer: Norm, residual: CpuValue | None = None) -> CpuValue:
         out = self.value(x.width)

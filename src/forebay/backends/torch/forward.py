@@ -1,6 +1,6 @@
 """The operations protocol in PyTorch: each operation launches its kernels, and nothing reads a result on the host."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from forebay.backends.torch.devices import Device
 from forebay.backends.torch.experts import ExpertsPass
 from forebay.backends.torch.group import Group
 from forebay.backends.torch.loras import TorchLoras
-from forebay.backends.torch.operands import AttentionOperands, Kernels
+from forebay.backends.torch.operands import AttentionOperands, Kernels, NormWeights
 from forebay.backends.torch.packed import PackedMatrix
 from forebay.backends.torch.recurrent import TorchStates
 from forebay.backends.torch.sizes import HISTORY_GROUP, PAGE, Sizes, layer_items
@@ -22,10 +22,12 @@ from forebay.models.layers import (
     Activation,
     Alibi,
     Attention,
+    Clamp,
     Linear,
     Norm,
     QueryScaling,
     Rotary,
+    Standardization,
     Weight,
     name_of,
 )
@@ -161,6 +163,28 @@ class Forward:
     def scale(self, x: TorchValue, factor: Weight) -> TorchValue:
         out = x.summed() * self.buffers.weights.vectors[factor]
         self.on_launch(factor.name)
+        return TorchValue(out)
+
+    def clamp(self, parts: Sequence[tuple[TorchValue, Clamp]]) -> TorchValue:
+        vectors = self.buffers.weights.vectors
+        results = []
+        for x, layer in parts:
+            clamped = x.summed().clamp(vectors[layer.low], vectors[layer.high]).to(self.buffers.dtype)
+            if layer.activation != Activation.NONE:
+                self.buffers.kernels.activate(clamped, clamped, layer.activation)
+            results.append(clamped)
+        out = torch.cat(results, 1)
+        self.on_launch(name_of(*(layer.low for _, layer in parts)))
+        return TorchValue(out)
+
+    def standardize(self, x: TorchValue, layer: Standardization) -> TorchValue:
+        vectors = self.buffers.weights.vectors
+        rows = x.summed().float() * layer.factor
+        if layer.bias and layer.scale:
+            rows = (rows - vectors[layer.bias]) * vectors[layer.scale]
+        out = self._new(rows)
+        self.buffers.kernels.norm(out, None, rows, None, NormWeights(rows.new_ones(rows.shape[1]), None, layer.eps))
+        self.on_launch("standardization")
         return TorchValue(out)
 
     def norm(self, x: TorchValue, layer: Norm, residual: TorchValue | None = None) -> TorchValue:

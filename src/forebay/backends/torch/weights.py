@@ -12,7 +12,18 @@ from forebay.backends.torch.reading import WeightReader
 from forebay.backends.torch.routes import RouterWeights
 from forebay.backends.torch.weight_layout import WeightLayout
 from forebay.models.experts import Experts
-from forebay.models.layers import Alibi, Linear, LocalMask, Norm, PositionBias, RelativeBias, Rotary, Weight
+from forebay.models.layers import (
+    Alibi,
+    Clamp,
+    Linear,
+    LocalMask,
+    Norm,
+    PositionBias,
+    RelativeBias,
+    Rotary,
+    Standardization,
+    Weight,
+)
 from forebay.models.model import Model, find_all
 from forebay.runtime.progress import progress
 
@@ -34,9 +45,9 @@ class TorchWeights:
         self.head_tensors = {each: reader.plain((each,)).cpu().numpy() for each in model.head_tensors}
         sinks = tuple(layer.sinks for layer in model.attentions)
         scales = tuple(residual.scale for residual in model.residuals)
-        users = *sinks, *scales, *stateful_layers(model)
+        users = *sinks, *scales, *stateful_layers(model), *find_all(model, Clamp), *find_all(model, Standardization)
         self.vectors = {each: reader.plain((each,)) for each in find_all(users, Weight)}
-        """Attention's sinks, the scales of blocks, and the tensors of convolutions and scans."""
+        """The tensors that belong to no product and no norm."""
         self.frequencies = {
             rotary: torch.tensor(rotary.frequencies, dtype=torch.float32, device=reader.device)
             for rotary in find_all(model, Rotary)

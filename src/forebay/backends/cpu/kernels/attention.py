@@ -56,6 +56,8 @@ class Step(NamedTuple):
     block_count: int
     tokens: Ints
     last_visible: Ints
+    window_ends: Ints
+    """The position from which each token's window counts back. Only an image's tokens may see beyond it."""
     page_tables: Ints
     table_origins: Ints
     group: int
@@ -78,8 +80,9 @@ class ScoreChanges(NamedTuple):
 
 
 class Scratch(NamedTuple):
+    starts: Ints
     ends: Ints
-    """The position after the last that each query sees."""
+    """Each query sees the positions from its start, which may be negative, up to its end."""
     factors: Floats
     """Each query's factor for its scores."""
     tops: Floats
@@ -120,7 +123,7 @@ def _padded(size: int) -> int:
 @inline
 def _divide_scratch(memory: Floats, like: Ints, size: int) -> Scratch:
     """The recorder adds up the same sizes."""
-    factors = memory + 2 * QUERY_ROWS
+    factors = memory + 4 * QUERY_ROWS
     tops = factors + QUERY_ROWS
     masses = tops + QUERY_ROWS
     sums = masses + QUERY_ROWS
@@ -129,8 +132,11 @@ def _divide_scratch(memory: Floats, like: Ints, size: int) -> Scratch:
     rotated = scores + (ROWS + 1) * SPAN_STRIDE
     queries = rotated + _padded(size)
     panels = queries + (size + SPAN - 1) // SPAN * QUERY_ROWS * SPAN_STRIDE
-    ends = recast(memory, like)
-    return Scratch(ends, factors, tops, masses, sums, tile_factors, scores, rotated, queries, recast(panels, like))
+    starts = recast(memory, like)
+    ends = starts + QUERY_ROWS
+    return Scratch(
+        starts, ends, factors, tops, masses, sums, tile_factors, scores, rotated, queries, recast(panels, like)
+    )
 
 
 @inline
@@ -148,7 +154,7 @@ def _list_panels(step: Step, job: int, span: int, panels: Ints) -> tuple[int, in
     block = _block(step, job)
     first_token = step.tokens[block.first // step.group]
     last_token = step.tokens[(block.first + block.queries - 1) // step.group]
-    first = max(span, step.last_visible[first_token] + 1 - step.window) // PAGE
+    first = max(span, step.window_ends[first_token] + 1 - step.window) // PAGE
     pages = max(0, (min(span + SPAN, block.stop, step.last_visible[last_token] + 1) + PAGE - 1) // PAGE - first)
     table = step.page_tables + step.table_origins[first_token] + first
     first_head = job // step.block_count * step.head_stride
@@ -238,8 +244,7 @@ def _softmax(
     rows = high - low
     for row in range(rows):
         scores = own.scores + row * SPAN_STRIDE
-        end = own.ends[low + row] - span
-        mask_scores(scores, start, stop, end - step.window, end)
+        mask_scores(scores, start, stop, own.starts[low + row] - span, own.ends[low + row] - span)
         factor = common_factor if common_factor else own.factors[low + row]
         tops[row] = top_score(scores, start, stop, factor)
     for row in range(rows):
@@ -278,7 +283,7 @@ def _attend_span(step: Step, own: Scratch, job: int, jobs: int, span: int, chang
     pace = (LINE + tiles - 1) // tiles
     for index in range(tiles):
         low, high = split(block.queries, tiles, index)
-        start = max(0, (own.ends[low] - step.window) // PAGE * PAGE - span)
+        start = max(0, own.starts[low] // PAGE * PAGE - span)
         stop = min(SPAN, own.ends[high - 1] - span)
         if start < stop:
             stored = SpanKv(step.kv, step.size, own.panels, first - span, pages, lead, pace, index * LINE // tiles)
@@ -342,6 +347,7 @@ def attend(
     partial_bounds: Ints,
     partials: Floats,
     last_visible: Ints,
+    window_ends: Ints,
     page_tables: Ints,
     table_origins: Ints,
     qkv: Floats,
@@ -385,6 +391,7 @@ def attend(
         counts[0],
         tokens,
         last_visible,
+        window_ends,
         page_tables,
         table_origins,
         group,
@@ -422,6 +429,7 @@ def attend(
                 for d in range(0, size, PANEL):
                     store(own.rotated + d, load(own.rotated + d) * factor)
             own.factors[row] = _stage_query(kv, own.rotated, size, own.queries + row * SPAN_STRIDE) * scale * LOG2_E
+            own.starts[row] = window_ends[token] + 1 - window
             own.ends[row] = last_visible[token] + 1
 
     index = block.partial

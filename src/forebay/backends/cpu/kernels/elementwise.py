@@ -1,7 +1,8 @@
-"""Copies and products of values, element by element."""
+"""Copies, products and clamps of values, element by element."""
 
+from forebay.backends.cpu.kernels.linear import activate
 from forebay.backends.cpu.kernels.native import Floats, Ints, KernelJob, kernel
-from forebay.backends.cpu.kernels.vector import PANEL, load, splat, store, store_first
+from forebay.backends.cpu.kernels.vector import PANEL, load, maximum, minimum, splat, store, store_first
 
 
 @kernel()
@@ -11,6 +12,25 @@ def times(job: KernelJob, x: Floats, stride: int, width: int, factors: Floats, f
         for i in range(0, width, PANEL):
             factor = load(factors + row * factor_stride + i) if factor_stride else splat(factors[0])
             store_first(out + row * stride + i, load(x + row * stride + i) * factor, width - i)
+
+
+@kernel()
+def clamp(
+    job: KernelJob,
+    x: Floats,
+    stride: int,
+    width: int,
+    low: Floats,
+    high: Floats,
+    activation: int,
+    out: Floats,
+    out_stride: int,
+) -> None:
+    """Clamp every value between two numbers, and then apply the activation."""
+    for row in range(job.first, job.last):
+        for i in range(0, width, PANEL):
+            clamped = minimum(splat(high[0]), maximum(splat(low[0]), load(x + row * stride + i)))
+            store_first(out + row * out_stride + i, activate(clamped, activation), width - i)
 
 
 @kernel()

@@ -56,3 +56,26 @@ def norm(
     for row in range(job.first, job.last):
         start = row * stride + job.group * run_stride
         normalize(x + start, width, gain, base, bias, centred, eps, residual + start, has_residual, out + start)
+
+
+@kernel()
+def standardize(
+    job: KernelJob,
+    x: Floats,
+    stride: int,
+    width: int,
+    factor: float,
+    bias: Floats,
+    scale: Floats,
+    has_scale: int,
+    zeros: Floats,
+    eps: float,
+    out: Floats,
+) -> None:
+    """Compute (factor * x - bias) * scale, and then its RMS norm without gains."""
+    for row in range(job.first, job.last):
+        result = out + row * stride
+        for i in range(0, width, PANEL):
+            centred = load(x + row * stride + i) * factor - load(bias + i)
+            store_first(result + i, centred * load(scale + i) if has_scale else centred, width - i)
+        normalize(result, width, zeros, 1.0, zeros, 0, eps, result, 0, result)
