@@ -1,5 +1,6 @@
 """Everything that can be set when a model is started. The command line and its help are generated from this."""
 
+import json
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -14,6 +15,8 @@ from forebay.runtime.errors import InvalidRequest, StartupError
 SIZE = Meta(extra={"format": "size"})
 Size = Annotated[str, SIZE]
 """A text such as 4GiB. From Python or YAML it may be given as a count of bytes."""
+MAX_IMAGES = 999
+"""This is vLLM's default for --limit-mm-per-prompt."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,20 @@ def read_size(name: str, text: str, whole: int | None = None) -> int:
     except ValueError as error:
         hint = "" if whole is None else " A percentage, such as 50%, works too."
         raise StartupError(f"{name}: {error}{hint}") from None
+
+
+def read_image_count(text: str) -> int:
+    """Parse --limit-mm-per-prompt. Limits on video and audio change nothing, since no model here takes those."""
+    try:
+        given = dict(part.split("=") for part in text.split(",")) if "=" in text else json.loads(text)
+        limits = given if isinstance(given, dict) else {"image": given}
+        limit = limits.get("image", MAX_IMAGES)
+        count = str(limit.get("count", MAX_IMAGES) if isinstance(limit, dict) else limit)
+        if count.isdecimal() and limits.keys() <= {"image", "video", "audio"}:
+            return int(count)
+    except ValueError:
+        pass
+    raise StartupError(f"""--limit-mm-per-prompt is {text!r}. Write it as 4, image=4 or '{{"image": 4}}'.""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,19 +150,36 @@ class ModelOptions(Placement):
     """The format of the model's tool calls, such as hermes or qwen3_coder. Auto detects it from the chat template."""
     reasoning_parser: str = "auto"
     """The format of the model's reasoning, such as qwen3 or mistral, or none. Auto detects it likewise."""
+    language_model_only: bool = False
+    """Serve a multimodal model without its vision tower, which saves memory. It then takes no images."""
+    limit_mm_per_prompt: str = str(MAX_IMAGES)
+    """Most images in a request, as 4, image=4 or '{"image": 4}'. With 0, the vision tower is not loaded."""
+    image_max_tokens: Annotated[int, Meta(ge=1, le=2**20)] | None = None
+    """Most tokens for one image. Larger images are scaled down. The default follows the model's processor."""
+    image_max_pixels: Annotated[int, Meta(ge=1, le=2**30)] | None = None
+    """Most pixels in an image's file. Memory is set aside to decode that many. The default follows --memory."""
     kv_cache_dir: Path | None = None
     """A folder in which to keep the prefix cache too, so that long prompts survive eviction and restarts."""
     kv_cache_dir_size: Size = "16GiB"
     """The most disk space to take in --kv-cache-dir. The least recently used pages are deleted first."""
 
     def __post_init__(self) -> None:
+        counts: object = self.limit_mm_per_prompt
+        if isinstance(counts, dict | int):  # This is how vLLM takes it from Python or YAML.
+            object.__setattr__(self, "limit_mm_per_prompt", json.dumps(counts, default=repr, skipkeys=True))
         super().__post_init__()
+        read_image_count(self.limit_mm_per_prompt)
         if read_size("--kv-cache-dir-size", self.kv_cache_dir_size) < 1 << 20:
             raise StartupError(f"--kv-cache-dir-size is {self.kv_cache_dir_size}, under 1 MiB. Write it as 16GiB.")
         if "kv_cache_dir_size" in changed(self) and self.kv_cache_dir is None:
             raise StartupError("--kv-cache-dir-size is the size of a cache on disk. Add --kv-cache-dir.")
         if self.tensor_parallel_size > 1 and self.kv_cache_dir is not None:
             raise StartupError("--kv-cache-dir cannot be used with --tensor-parallel-size above 1. Leave one out.")
+
+    @property
+    def max_images(self) -> int:
+        """The most images in a request. With none, the vision tower is not loaded."""
+        return 0 if self.language_model_only else read_image_count(self.limit_mm_per_prompt)
 
 
 @dataclass(frozen=True, kw_only=True)

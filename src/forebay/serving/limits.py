@@ -42,6 +42,17 @@ _NO_SOFT_PROMPT = SoftPrompt("", ())
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageLimits:
+    """The bounds on one request's images."""
+
+    max_count: int
+    max_pixels: int
+    """The most pixels in one image's file."""
+    max_bytes: int
+    """The most that all the files may take together."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelLimits:
     """The bounds of one model, and the defaults that it gives to a request."""
 
@@ -64,6 +75,10 @@ class ModelLimits:
     drops_first_space: bool = False
     """Whether an output's first token has a space that its text leaves out. A grammar must then allow for it."""
     kv: KvRoom = _UNPLANNED
+    images: ImageLimits | None = None
+    """This is None if the model takes no images."""
+    tower_is_off: bool = False
+    """Whether the checkpoint has a vision tower that the operator chose not to load."""
 
     @property
     def has_encoder(self) -> bool:
@@ -93,6 +108,25 @@ class ModelLimits:
                 "This model generates text, and gives no embeddings or scores. Serve an embedding model, a reranker "
                 "or a classifier.",
                 "model",
+            )
+
+    def check_images(self, count: int, field: str) -> None:
+        """Refuse a request with so many images. Call this before any is fetched or read."""
+        if not count:
+            return
+        if self.tower_is_off:
+            raise InvalidRequest(
+                "This model is served without its vision tower, so it takes no images. Leave them out, or start the "
+                "server without --language-model-only and with --limit-mm-per-prompt above 0.",
+                field,
+            )
+        if not self.images:
+            raise InvalidRequest("This model takes no images. Leave them out, or serve a vision model.", field)
+        if count > self.images.max_count:
+            raise InvalidRequest(
+                f"At most {self.images.max_count} image(s) may be provided in one prompt, and this one has {count}. "
+                "Send fewer, or raise --limit-mm-per-prompt.",
+                field,
             )
 
     def check_ids(self, ids: Sequence[int], field: str) -> None:

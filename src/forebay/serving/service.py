@@ -183,14 +183,15 @@ class ModelService:
                 f"The queue is full, with {self._dispatcher.sequences} sequences in the server. Retry shortly."
             )
 
-    async def reserve_in_queue(self, size: int, what: str) -> Charge:
-        """Charge the queue's account. This refuses instead of waiting, since callers still hold a decoded request."""
+    async def reserve_in_queue(self, size: int, what: str, account: str = "queue") -> Charge:
+        """Charge `queue` or `images`. This refuses instead of waiting, since callers still hold a decoded request."""
         client = CLIENT.get().id
-        check_fits(self._queue, size, what)
-        if not self._queue.has_room(size, client):
-            used = format_size(self._queue.used)
-            raise Overloaded(f"The queue is full, with {used} of requests in it. Retry shortly.")
-        return await self._queue.reserve(size, client=client)
+        queue = self.ledger[account]
+        check_fits(queue, size, what)
+        if not queue.has_room(size, client):
+            contents = "requests" if queue is self._queue else account
+            raise Overloaded(f"The queue is full, with {format_size(queue.used)} of {contents} in it. Retry shortly.")
+        return await queue.reserve(size, client=client)
 
     async def _tokenize_for_pooling(self, request: ModelRequest, task: Pooling) -> list[Prompt]:
         """The charge for a request's body covers its instruction only once, so the copies are charged to the queue."""
