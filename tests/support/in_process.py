@@ -60,7 +60,7 @@ class EngineThread:
         self._settings = settings
         config = settings.config
         declared = self._script is not None
-        self._files = open_model(Path(settings.folder), config.max_model_len, declared)
+        self._files = open_model(Path(settings.folder), config.max_model_len, declared, config.max_view_tokens)
         draft = open_model(Path(settings.draft_folder), config.max_model_len) if settings.draft_folder else None
         self._loader = choose(self._files, draft, config)
 

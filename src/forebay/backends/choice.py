@@ -17,8 +17,10 @@ log = logging.getLogger(__name__)
 INSTALL = "Install Forebay with its cuda extra: pip install '.[cuda]' in its checkout."
 
 
-def open_model(folder: Path, max_model_len: int | None = None, declared: bool = False) -> ModelFiles:
-    model = read_model(folder, max_model_len)
+def open_model(
+    folder: Path, max_model_len: int | None = None, declared: bool = False, max_view_tokens: int = 0
+) -> ModelFiles:
+    model = read_model(folder, max_model_len, max_view_tokens)
     return ModelFiles(model, open_weights(folder, model, declared))
 
 

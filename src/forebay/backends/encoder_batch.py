@@ -25,7 +25,15 @@ class EncoderBatch(NamedTuple):
     passes: range
 
 
-class _Span(NamedTuple):
+class Tiles(NamedTuple):
+    """The tiles from `start` up to `end` of an input of `length` rows."""
+
+    length: int
+    start: int
+    end: int
+
+
+class Span(NamedTuple):
     chunk: int
     """An index among the step's chunks."""
     positions: range
@@ -34,34 +42,44 @@ class _Span(NamedTuple):
 def encoder_batches(
     chunks: Sequence[EncoderChunk], layout: PageLayout, max_rows: int, max_chunks: int
 ) -> list[EncoderBatch]:
-    """Return the batches in the order in which they must run. Inputs that fit in one take all their passes in it."""
-    by_pass: defaultdict[int, list[_Span]] = defaultdict(list)
+    """Return the batches in the order in which they must run."""
+    tiles = [Tiles(len(chunk.tokens), chunk.start, chunk.end) for chunk in chunks]
+    batches = []
+    for spans, passes in gather_tiles(tiles, layout.page_tokens, max_rows, max_chunks):
+        rows = [_rows(chunks[span.chunk], span.positions, layout, embeds=passes.start == 0) for span in spans]
+        batches.append(EncoderBatch(StepBatch(rows, layout), passes))
+    return batches
+
+
+def gather_tiles(
+    chunks: Sequence[Tiles], tile_rows: int, max_rows: int, max_chunks: int
+) -> list[tuple[list[Span], range]]:
+    """Return the rows and the passes of each batch, in order. Inputs that fit in one take all their passes in it."""
+    by_pass: defaultdict[int, list[Span]] = defaultdict(list)
     for number, chunk in enumerate(chunks):
-        for index, positions in tile_spans(len(chunk.tokens), layout.page_tokens, chunk.start, chunk.end):
-            by_pass[index].append(_Span(number, positions))
-    batches: list[EncoderBatch] = []
-    previous: list[list[_Span]] = []
+        for index, positions in tile_spans(chunk.length, tile_rows, chunk.start, chunk.end):
+            by_pass[index].append(Span(number, positions))
+    batches: list[tuple[list[Span], range]] = []
+    previous: list[list[Span]] = []
     for index in sorted(by_pass):
-        parts = list(_divide(by_pass[index], layout.page_tokens, max_rows, max_chunks))
+        parts = list(_divide(by_pass[index], tile_rows, max_rows, max_chunks))
         if parts == previous and len(parts) == 1:
-            step, passes = batches.pop()
-            batches.append(EncoderBatch(step, range(passes.start, index + 1)))
+            spans, passes = batches.pop()
+            batches.append((spans, range(passes.start, index + 1)))
         else:
-            for spans in parts:
-                rows = [_rows(chunks[span.chunk], span.positions, layout, embeds=index == 0) for span in spans]
-                batches.append(EncoderBatch(StepBatch(rows, layout), range(index, index + 1)))
+            batches += ((spans, range(index, index + 1)) for spans in parts)
         previous = parts
     return batches
 
 
-def _divide(spans: Iterable[_Span], page_tokens: int, max_rows: int, max_chunks: int) -> Iterator[list[_Span]]:
-    batch: list[_Span] = []
+def _divide(spans: Iterable[Span], tile_rows: int, max_rows: int, max_chunks: int) -> Iterator[list[Span]]:
+    batch: list[Span] = []
     room = max_rows
     for chunk, positions in spans:
         while positions:
-            count = len(positions) if len(positions) <= room else room // page_tokens * page_tokens
+            count = len(positions) if len(positions) <= room else room // tile_rows * tile_rows
             if count and len(batch) < max_chunks:
-                batch.append(_Span(chunk, positions[:count]))
+                batch.append(Span(chunk, positions[:count]))
                 positions = positions[count:]
                 room -= count
             else:

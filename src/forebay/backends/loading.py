@@ -23,6 +23,8 @@ class BackendConfig(msgspec.Struct, frozen=True):
     memory: int
     """The whole budget, which bounds a KV pool in this machine's memory."""
     max_model_len: int | None = None
+    max_view_tokens: int = 0
+    """The most tokens in one view of an image, for `read_model`. At 0 no vision tower is loaded."""
     default_gpu_memory: str | None = None
     """The value to use if --gpu-memory is not given. Unlike that flag, it does not ask for a GPU."""
     lora_rank: int = 0

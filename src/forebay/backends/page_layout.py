@@ -8,6 +8,7 @@ from typing import Self
 from forebay.models.cache_groups import CacheGroup
 from forebay.models.layers import Attention, HeadShape
 from forebay.models.model import Model, find_all
+from forebay.models.vision import Tower
 from forebay.runtime.errors import StartupError
 
 LayerSize = Callable[[HeadShape], int]
@@ -31,7 +32,7 @@ class PageLayout:
 
     @classmethod
     def of(cls, model: Model, groups: tuple[CacheGroup, ...], page_tokens: int) -> Self:
-        layers = find_all(model, Attention)
+        layers = find_all(model.without_tower, Attention)
         head_shapes = {layer.layer: layer.head_shape for layer in layers}
         if any(layer.head_shape != head_shapes[layer.layer] for layer in layers):
             raise StartupError("Attention layers with different heads cannot share their KV. Choose another model.")
@@ -50,10 +51,28 @@ class PageLayout:
             hidden_bytes=4 * model.shape.hidden,
         )
 
+    @classmethod
+    def of_tower(cls, tower: Tower, page_tokens: int) -> Self:
+        """Return the layout of a vision tower's own pages. A view has only the table of an encoder's input."""
+        head_shapes = {layer.layer: layer.head_shape for layer in find_all(tower, Attention)}
+        return cls(
+            groups=(),
+            page_tokens=page_tokens,
+            head_shapes=head_shapes,
+            causal=False,
+            encoder_layers=tuple(sorted(head_shapes)),
+            hidden_bytes=4 * tower.width,
+        )
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether the last page table is that of an encoder's input."""
+        return self.hidden_bytes > 0
+
     @property
     def tables(self) -> int:
         """The number of a sequence's page tables: one for each group, and then any table of an encoder's input."""
-        return len(self.groups) + bool(self.cross_layers)
+        return len(self.groups) + self.has_encoder
 
     @property
     def queries_per_kv_head(self) -> int:
@@ -76,7 +95,7 @@ class PageLayout:
     def max_table_entries(self, sequences: int, context: int, step_tokens: int) -> int:
         """Return the most pages that one step's tables can list, over all groups and any encoder's inputs."""
         whole = sequences * -(-context // self.page_tokens)
-        entries = whole if self.cross_layers else 0
+        entries = whole if self.has_encoder else 0
         for group in self.groups:
             # A chunk sees its own tokens and a window before them, with part of a page at either end.
             visible = (sequences * (group.window or context) + step_tokens) // self.page_tokens + 2 * sequences

@@ -19,7 +19,7 @@ class FormatChoice:
     def for_weight(self, weight: Weight) -> WeightFormat:
         stored = self._source.format_of(weight)
         asked = {"int8": Q8, "int4": Q6 if weight.sensitive else Q4}.get(self._precision.quantize)
-        if weight.exact:
+        if weight.exact or not weight.quantizable:
             asked = None
         return stored if stored.scales else asked or FLOATS.get(self._precision.dtype, stored)
 

@@ -10,6 +10,7 @@ from forebay.models.cache_groups import CacheGroup
 from forebay.models.model import Model, Shape
 from forebay.models.pooling import PoolingHead
 from forebay.models.trace import ModelTrace
+from forebay.models.vision import VisionShape
 
 MAX_SAVES = 8
 """The most recurrent states that one chunk writes."""
@@ -151,13 +152,32 @@ class EncoderChunk:
     lora: int | None = None
 
 
-def tile_spans(length: int, page_tokens: int, start: int, end: int) -> Iterator[tuple[int, range]]:
+@dataclass(frozen=True, slots=True)
+class ViewChunk:
+    """A request to do a part of a vision tower's work on one view.
+
+    The unit of that work is a tile: one pass over `VisionShape.tile_patches` patches. Tiles are numbered, computed and
+    divided among steps as those of an `EncoderChunk` are.
+    """
+
+    size: tuple[int, int]
+    """The view's height and width in pixels."""
+    table: Sequence[int]
+    """One of the tower's own pages for every `page_tokens` patches. They may hold anything before the first tile."""
+    start: int
+    end: int
+    """The chunk is the tiles from `start` up to `end`, of `VisionShape.tiles` in all."""
+    pixels: bytes = b""
+    """The whole view as [height, width, RGB]. Only a chunk with tiles of the first pass needs this."""
+
+
+def tile_spans(length: int, tile_rows: int, start: int, end: int) -> Iterator[tuple[int, range]]:
     """Yield each pass that some of these tiles belong to, with the positions of the input that they cover in it."""
-    pages = -(-length // page_tokens)
-    for index in range(start // pages, -(-end // pages)):
-        first = max(start - index * pages, 0)
-        stop = end - index * pages
-        yield index, range(first * page_tokens, min(stop * page_tokens, length))
+    per_pass = -(-length // tile_rows)
+    for index in range(start // per_pass, -(-end // per_pass)):
+        first = max(start - index * per_pass, 0)
+        stop = end - index * per_pass
+        yield index, range(first * tile_rows, min(stop * tile_rows, length))
 
 
 @dataclass(slots=True)
@@ -211,6 +231,8 @@ class CostModel:
     """For each pass of an encoder-decoder's encoder, the cost of one token and that of its attending to one token."""
     cross_attention: float = 0
     """The cost of attending to one token of the encoder's input, in all the decoder's layers."""
+    tower: tuple[tuple[float, float], ...] = ()
+    """For each pass of a vision tower, the cost of one patch and that of its attending to one patch."""
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -228,6 +250,7 @@ class CostModel:
             state_time=4 * sum(scan.state_size for scan in trace.body.scans) / trace.weights_read,
             encoder=trace.encoder_costs,
             cross_attention=trace.cross_attention_cost,
+            tower=trace.tower_costs,
         )
 
     @property
@@ -237,11 +260,11 @@ class CostModel:
 
     def encoding(self, length: int, page_tokens: int, start: int, end: int) -> float:
         """Return the cost of the tiles from `start` up to `end`, for an encoder's input of `length` tokens."""
-        work = 0.0
-        for index, positions in tile_spans(length, page_tokens, start, end):
-            weights, attention = self.encoder[index]
-            work += len(positions) * (weights + attention * length)
-        return work
+        return _tiles_cost(self.encoder, length, page_tokens, start, end)
+
+    def tower_work(self, vision: VisionShape, size: tuple[int, int], start: int, end: int) -> float:
+        """Return the cost of the tiles from `start` up to `end`, for a view of this size."""
+        return _tiles_cost(self.tower, vision.patches(size), vision.tile_patches, start, end)
 
     def reading(self, tokens: float) -> float:
         """Return how many weights a step of so many tokens reads, where a step of one token reads 1.
@@ -266,6 +289,14 @@ class CostModel:
         return work
 
 
+def _tiles_cost(passes: Sequence[tuple[float, float]], length: int, tile_rows: int, start: int, end: int) -> float:
+    work = 0.0
+    for index, positions in tile_spans(length, tile_rows, start, end):
+        weights, attention = passes[index]
+        work += len(positions) * (weights + attention * length)
+    return work
+
+
 def _attended(length: int, window: int) -> float:
     """Return how many tokens the first `length` positions attend to in all."""
     growing = min(length, window)
@@ -282,6 +313,8 @@ class Backend(Protocol):
     """The groups that `Chunk.tables` has a table for. They all take their pages from one pool."""
     state_pages: int
     """How many pages of that pool hold one sequence's recurrent state, or 0 if the model has no recurrent layers."""
+    tower_pages: int
+    """The pages in the vision tower's own pool, which hold at least the largest view. It is 0 without a tower."""
     step_tokens: int
     """The most tokens in one step."""
     costs: CostModel
@@ -305,6 +338,14 @@ class Backend(Protocol):
 
         An input has at most one chunk in a step.
         """
+        ...
+
+    def encode_views(self, chunks: Sequence[ViewChunk]) -> None:
+        """Add the vision tower's work to the next step, as `encode` adds an encoder's."""
+        ...
+
+    def read_view(self, size: tuple[int, int], table: Sequence[int]) -> bytes:
+        """Return a view's float32 output, [tokens, `VisionShape.output_width`], once its last tile is submitted."""
         ...
 
     def sample(self, chunk: Chunk, logits: bytes) -> Collect:

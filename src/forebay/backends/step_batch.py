@@ -92,7 +92,7 @@ class StepBatch:
                     self.last_in_image[first + start - chunk.start : first + end - chunk.start] = end - 1
         self.last_encoded = self.last_visible
         """The same in the table of an encoder's input, if there is one."""
-        if layout.cross_layers:
+        if layout.has_encoder:
             self.last_encoded = np.repeat([chunk.encoder_length - 1 for chunk in chunks], counts)
 
         self.page_tables, origins = _join_tables(chunks, layout)
@@ -138,7 +138,7 @@ def _join_tables(chunks: Sequence[Chunk], layout: PageLayout) -> tuple[NDArray[n
             first = (chunk.start + 1 - window) // page_tokens if window and window <= chunk.start else 0
             origins.append(len(pages) - first)
             pages += chunk.tables[index][first : -(-chunk.end // page_tokens)]
-    if layout.cross_layers:
+    if layout.has_encoder:
         for chunk in chunks:
             origins.append(len(pages))
             pages += chunk.encoder_table

@@ -50,7 +50,7 @@ def run(inbox: SimpleQueue[Any], send: Callable[[object], None]) -> None:
     settings: Start = inbox.get()
     config = settings.config
     draft_files = open_model(Path(settings.draft_folder), config.max_model_len) if settings.draft_folder else None
-    files = open_model(Path(settings.folder), config.max_model_len)
+    files = open_model(Path(settings.folder), config.max_model_len, max_view_tokens=config.max_view_tokens)
     loader, resident_bytes = open_loader(settings, files, draft_files, send)
     send(Measured(loader.footprint, resident_bytes()))
     # Indexing the vocabulary holds the interpreter's lock, so it would pause streams if it waited for a request.

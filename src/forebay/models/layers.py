@@ -33,6 +33,10 @@ class Weight:
     """Whether its errors count for much more than its size, so that quantizing should give it more bits."""
     exact: bool = False
     """Whether it chooses or gates experts. Such a weight is never quantized by Forebay, and gives float32 results."""
+    quantizable: bool = True
+    """Whether --quantize applies to it. A vision tower's weights stay floats."""
+    stored_shape: tuple[int, ...] | None = None
+    """The checkpoint's shape for the same values in the same order, if it has other axes, as a convolution's has."""
     runs: int = 1
     """The stored rows form this many equal runs, such as one for each head, and the weight takes a share of each."""
     before: int = 0

@@ -4,7 +4,7 @@ The files in `families/` build that tree from a config.json.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from forebay.models.layers import Attention, Linear, Norm, Weight
 from forebay.models.ops import Ops, T
 from forebay.models.pooling import PoolingHead
 from forebay.models.recurrent import Convolution, Scan
+from forebay.models.vision import Tower, VisionShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,8 @@ class Shape:
     """The most tokens in one sequence. In an encoder-decoder, each of the two stacks can take so many."""
     decoder_start: int | None = None
     """The token with which an encoder-decoder's decoder begins. Other models have None."""
+    vision: VisionShape | None = None
+    """The sizes of the vision tower, if the model is served with one."""
 
 
 @dataclass(frozen=True)
@@ -247,8 +250,17 @@ class Model:
     head: LanguageHead | PoolingHead
     encoder: Encoder | None = None
     """The encoder of an encoder-decoder. The other fields then describe the decoder."""
+    tower: Tower | None = None
+    """The vision tower, whose outputs the decoder takes as embeddings in place of an image's tokens."""
     ignored_tensors: tuple[str, ...] = ()
     """The family's patterns for the names of stored tensors that the model does not need."""
+
+    def with_tower(self, tower: Tower) -> "Model":
+        return replace(self, tower=tower, shape=replace(self.shape, vision=tower.shape(self.shape.hidden)))
+
+    @property
+    def without_tower(self) -> "Model":
+        return replace(self, tower=None)
 
     def hidden(self, ops: Ops[T]) -> tuple[T, ...]:
         """Runs what every token of a step needs.
@@ -321,7 +333,7 @@ class Model:
 
     @property
     def adaptable_layers(self) -> list[Linear]:
-        """The layers that a LoRA adapter may change. Experts and embedding models take no adapters."""
+        """The layers that a LoRA adapter may change. Experts, vision towers and embedding models take no adapters."""
         if isinstance(self.head, PoolingHead):
             return []
         projection = self.per_layer_embedding.projection if self.per_layer_embedding else None

@@ -15,8 +15,9 @@ from forebay.models.families.encoder_decoders import EncoderDecoderConfig
 from forebay.models.files import parse, read_json, read_settings
 from forebay.models.heads import CLASSIFIER, asks_for_pooling, with_head
 from forebay.models.model import LanguageHead, Model
+from forebay.models.preprocessor import read_preprocessor
 from forebay.models.refusals import why_refused
-from forebay.models.weights.checkpoint import head_is_separate
+from forebay.models.weights.checkpoint import head_is_separate, lacks_tower
 from forebay.models.weights.quantized.config import read_method
 from forebay.models.weights.token_tables import read_token_tables
 
@@ -54,7 +55,8 @@ def all_families() -> dict[str, Family]:
     return dict(sorted(found.items(), key=lambda item: (item[1].classifier is not None, item[0])))
 
 
-def read_model(folder: Path, max_model_len: int | None = None) -> Model:
+def read_model(folder: Path, max_model_len: int | None = None, max_view_tokens: int = 0) -> Model:
+    """Builds the folder's model. It has its vision tower, if there is one, unless `max_view_tokens` is 0."""
     config = read_json(folder / "config.json", dict[str, Any]) | {"max_model_len": max_model_len}
     model = build_model(config)
     read_method(folder)  # This refuses an unsupported quantization before the weights are downloaded.
@@ -68,7 +70,22 @@ def read_model(folder: Path, max_model_len: int | None = None) -> Model:
     classifier = None
     if family.classifier:
         classifier = partial(family.classifier, parse(family.prepare_config(fields), family.config))
-    return with_head(model, folder, fields, classifier)
+    model = with_head(model, folder, fields, classifier)
+    if max_view_tokens and family.with_tower and has_tower(folder):
+        added = {"max_view_tokens": max_view_tokens, "pixel_scaling": read_preprocessor(folder).normalization()}
+        return family.with_tower(model, config | added)
+    return model
+
+
+def has_tower(folder: Path) -> bool:
+    """Returns whether the folder holds a language model with a vision tower that Forebay runs.
+
+    Trainers that tune only the text model may save it without the tower, and leave the config as it was.
+    """
+    family = _declared_family(folder)
+    if not (family and family.with_tower) or is_embedding_model(folder):
+        return False
+    return read_settings(folder / "config.json").get("vision_config") is not None and not lacks_tower(folder)
 
 
 def _is_tied(model: Model) -> bool:
@@ -115,7 +132,7 @@ def build_model(config: dict[str, Any], untied: bool = False) -> Model:
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the config of a multimodal checkpoint's text model, which is the only part that is served.
+    """Returns the config of a multimodal checkpoint's text model.
 
     The outer model owns the head, so its word on that counts.
     """

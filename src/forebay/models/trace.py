@@ -8,6 +8,7 @@ from forebay.models.experts import Experts
 from forebay.models.layers import Attention, Clamp, Linear, Norm, Standardization, Weight
 from forebay.models.model import Model
 from forebay.models.recurrent import Convolution, Scan
+from forebay.models.vision import Tower
 
 
 class ShapeTracer:
@@ -107,6 +108,22 @@ class ModelTrace:
             width = model.encoder.first_pass(self.encoder[0])
             for index in range(1, model.encoder.passes):
                 model.encoder.later_pass(self.encoder[index], index, width)
+        self.tower: list[ShapeTracer] = []
+        self.connectors: list[ShapeTracer] = []
+        """For each pass of a vision tower, the layers that take its patches, and those that take its merged groups."""
+        self._group = 1
+        if model.tower:
+            self._trace_tower(model.tower)
+
+    def _trace_tower(self, tower: Tower) -> None:
+        self._group = tower.merge**2
+        self.tower = [ShapeTracer() for _ in range(tower.passes)]
+        self.connectors = [ShapeTracer() for _ in range(tower.passes)]
+        tower.first_pass(self.tower[0], tower.embedding.linear.inputs, tower.width)
+        for index in range(1, tower.passes):
+            tower.later_pass(self.tower[index], index, tower.width)
+        for connector in tower.connectors:
+            connector.projector(self.connectors[connector.after], connector.merged_width(tower.width, self._group))
 
     @property
     def weights_read(self) -> int:
@@ -144,6 +161,15 @@ class ModelTrace:
         """For each of the encoder's passes, the cost of one token and that of its attending to one token."""
         unit = self.body.products
         return tuple((part.products / unit, _attention_products(part.attentions) / unit) for part in self.encoder)
+
+    @property
+    def tower_costs(self) -> tuple[tuple[float, float], ...]:
+        """For each of the tower's passes, the cost of one patch and that of its attending to one patch."""
+        unit = self.body.products
+        return tuple(
+            ((part.products + merged.products / self._group) / unit, _attention_products(part.attentions) / unit)
+            for part, merged in zip(self.tower, self.connectors, strict=True)
+        )
 
 
 def _attention_products(layers: Iterable[Attention]) -> int:

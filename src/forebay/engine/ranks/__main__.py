@@ -25,7 +25,8 @@ def run(messages: Iterator[Any], send: Callable[[object], None]) -> None:
     settings: Start = next(messages)
     config = settings.config
     draft_files = open_model(Path(settings.draft_folder), config.max_model_len) if settings.draft_folder else None
-    loader = choose(open_model(Path(settings.folder), config.max_model_len), draft_files, config)
+    files = open_model(Path(settings.folder), config.max_model_len, max_view_tokens=config.max_view_tokens)
+    loader = choose(files, draft_files, config)
     send(Measured(loader.footprint, heap.resident()))
     next(messages)  # Rank 0 sends `LoadWeights` once the server's plan has shown that the model fits.
     backend, draft, footprint, _ = loader.load()

@@ -44,3 +44,8 @@ class Family:
     """
     other_architectures: tuple[str, ...] = ()
     """Further classes that published checkpoints of this model type name."""
+    with_tower: Callable[[Model, dict[str, Any]], Model] | None = None
+    """The function that adds a multimodal checkpoint's vision tower to the text model that `build` made.
+
+    It is given all of config.json, with the fields of `towers.MultimodalConfig` added.
+    """

@@ -32,10 +32,9 @@ INDEX = "model.safetensors.index.json"
 DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 HEAD = "lm_head.weight"
 EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight", "word_embeddings.weight")
-NOT_USED_FOR_TEXT = re.compile(
-    r"^(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector|v_head\.summary)\."
-)
-"""The last is the value head that PPO trains. Only images and audio pass through the others, and those are refused."""
+_TOWERS = "visual|vision_(tower|embedder|model)|embed_vision|multi_modal_projector|connector"
+NOT_USED_FOR_TEXT = re.compile(rf"^({_TOWERS}|audio_(tower|embedder)|embed_audio|v_head\.summary)\.")
+"""The last is the value head that PPO trains. Only images and audio pass through the others."""
 _DERIVED_BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
 """Older checkpoints store the causal mask, the rotary frequencies and the positions, which follow from the config."""
 _NESTED_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
@@ -43,7 +42,7 @@ _NESTED_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkp
 _TRAINER_PREFIXES = re.compile(r"^((module|_forward_module|pretrained_model|base_model\.model)\.)+")
 """These come from DistributedDataParallel and DeepSpeed, Lightning, TRL's model with a value head, and peft."""
 _CLASS_PREFIXES = re.compile(
-    r"^((base_model|model|language_model|transformer|gpt_neox|bert|roberta|mpnet|distilbert|nomic_bert)\.)+"
+    r"^((base_model|model|language_model|text_model|transformer|gpt_neox|bert|roberta|mpnet|distilbert|nomic_bert)\.)+"
 )
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _OLD_HEAD_NAME = re.compile(r"^embed_out\.")
@@ -136,6 +135,8 @@ class Checkpoint:
         if scheme:
             return self._quantized.read(scheme, layout)
         extent = self.take(layout.stored_name)
+        if layout.stored_shape:
+            extent = replace(extent, shape=layout.whole_shape)
         expert = layout.expert if layout.stacked else None
         if layout.transposed:
             return extent.read(expert).T[layout.rows]
@@ -177,7 +178,7 @@ class Checkpoint:
             return scheme.format
         extent = self.take(layout.stored_name)
         name = self._used[plain_name(layout.stored_name)].name
-        expected = layout.whole_shape[::-1] if layout.transposed else layout.whole_shape
+        expected = layout.stored_shape or (layout.whole_shape[::-1] if layout.transposed else layout.whole_shape)
         if layout.stacked:
             expected = (layout.experts, *expected)
         if extent.dtype not in DTYPES:
@@ -261,6 +262,12 @@ def stored_names(folder: Path) -> set[str]:
         return {name for shard in shards(folder) for name in read_extents(folder / shard)}
     except (OSError, StartupError):
         return set()
+
+
+def lacks_tower(folder: Path) -> bool:
+    """Returns whether the safetensors files are there, and hold nothing of a vision tower."""
+    names = stored_names(folder)
+    return bool(names) and not any(re.match(rf"({_TOWERS})\.", plain_name(name)) for name in names)
 
 
 def _stored_extents(folder: Path) -> dict[str, Extent]:

@@ -16,12 +16,14 @@ from forebay.models.weights.quantized.scheme import Scheme
 from forebay.runtime.errors import StartupError
 
 T = TypeVar("T")
-_WRAPPED_PREFIXES = "model.language_model.", "language_model.model."
-"""transformers has had both of these names for the text model within a multimodal one."""
+_WRAPPED_PREFIXES = "model.language_model.", "language_model.model.", "model.text_model."
+"""transformers has had these names for the text model within a multimodal one."""
 
 
 class ModuleRole(Enum):
     EMBEDDING = auto()
+    TOWER = auto()
+    """A product in a vision tower. Most quantizers leave those alone."""
     INPUT_PROJECTION = auto()
     """A product that comes before the blocks."""
     PROJECTION = auto()
@@ -62,7 +64,7 @@ class Method(ABC):
         names = []
         for layout in (weight, *weight.layouts):
             name = layout.name.replace("*", str(weight.expert or 0)).removesuffix(".weight")
-            if not self.multimodal:
+            if not self.multimodal or role is ModuleRole.TOWER:
                 names.append(name)
             elif role is ModuleRole.HEAD:
                 names += [name, f"language_model.{name}"]
@@ -81,6 +83,8 @@ def module_roles(model: Model) -> dict[Weight, ModuleRole]:
             roles[weight] = ModuleRole.ROUTER
         else:
             roles[weight] = ModuleRole.PROJECTION
+    for layer in find_all(model.tower, Linear):
+        roles |= dict.fromkeys(layer.weights, ModuleRole.TOWER)
     if isinstance(model.head, LanguageHead):
         roles |= dict.fromkeys(model.head.output.weights, ModuleRole.HEAD)
     tables = find_all(model.embedding, Linear)

@@ -33,7 +33,7 @@ class StoredTensors(Protocol):
 
 def expected_formats(method: Method, model: Model) -> dict[Weight, WeightFormat]:
     """Returns the format of each weight that the config leads one to expect quantized."""
-    modules = {weight: method.module(weight, role) for weight, role in module_roles(model).items()}
+    modules = {weight: method.module(weight, role) for weight, role in module_roles(model.without_tower).items()}
     schemes = {weight: method.scheme(module) for weight, module in modules.items() if not method.skips(module)}
     return {weight: scheme.format for weight, scheme in schemes.items() if scheme}
 
