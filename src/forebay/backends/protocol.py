@@ -82,6 +82,27 @@ class SampleRow:
         return bool(penalizes or params.logit_bias or self.banned or self.favoured)
 
 
+class ImageGrid(NamedTuple):
+    """The tokens of one view of an image, which run row by row from the position `start` of a sequence."""
+
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+    @property
+    def rotary_shift(self) -> int:
+        """What the view adds to the rotary positions of all later tokens, under M-RoPE. It is never positive."""
+        return max(self.rows, self.columns) - self.rows * self.columns
+
+    def within(self, start: int, end: int) -> range:
+        """Return those of the view's positions that lie from `start` up to `end`."""
+        return range(max(self.start, start), min(self.end, end))
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """A request to compute tokens[start:end] of one sequence."""
@@ -105,6 +126,12 @@ class Chunk:
     """A row of float32 for each of the `embedded_positions`, which replaces the embedding of the token there."""
     bidirectional: Sequence[tuple[int, int]] = ()
     """The first position and the end of each image, if `CostModel.bidirectional_images`. Each is whole in the chunk."""
+    image_grids: Sequence[ImageGrid] = ()
+    """The views that have tokens in the chunk."""
+    rotary_offset: int = 0
+    """The sum of `rotary_shift` over the views that end at or before `start`. Only a `Rotary` with axes reads it."""
+    deepstack: bytes = b""
+    """If the model has DeepStack, float32 [levels, hidden] for each of the chunk's tokens in the `image_grids`."""
     follows: int | None = None
     """The index of a chunk in the previous step. The token sampled there replaces this chunk's last, a placeholder."""
     lora: int | None = None

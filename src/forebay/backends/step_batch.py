@@ -5,6 +5,7 @@ A row is one token of the step. Rows follow the order of the chunks, and of the 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from forebay.backends.page_layout import PageLayout
 from forebay.backends.protocol import Chunk, ChunkOutput, SampleRow
+from forebay.backends.rotary_positions import rotary_positions
 from forebay.models.pooling import HeadTensors, PoolingHead
 
 
@@ -109,6 +111,27 @@ class StepBatch:
     def embeddings(self) -> NDArray[np.float32]:
         """The prompt embeddings of the `embedded_rows`, end to end."""
         return np.frombuffer(b"".join(chunk.embeddings for chunk in self.chunks), np.float32)
+
+    @cached_property
+    def rotary_positions(self) -> NDArray[np.int64]:
+        """[axes, rows]. A `Rotary` with axes takes these in place of `positions`."""
+        return rotary_positions(self.chunks, self.bounds, self.positions)
+
+    @property
+    def deepstack_rows(self) -> list[int]:
+        """The rows to which DeepStack adds features."""
+        return [
+            first + position - chunk.start
+            for chunk, first in zip(self.chunks, self.bounds, strict=False)
+            if chunk.deepstack
+            for grid in chunk.image_grids
+            for position in grid.within(chunk.start, chunk.end)
+        ]
+
+    @property
+    def deepstack(self) -> NDArray[np.float32]:
+        """The features of the `deepstack_rows`, end to end."""
+        return np.frombuffer(b"".join(chunk.deepstack for chunk in self.chunks), np.float32)
 
     @property
     def loras(self) -> list[int | None]:

@@ -152,6 +152,14 @@ class Standardization:
     scale: Weight | None = None
 
 
+class Axis(IntEnum):
+    """The axes on which a token has rotary positions. In a vision tower, a patch has its row and its column."""
+
+    TIME = 0
+    ROW = 1
+    COLUMN = 2
+
+
 @dataclass(frozen=True)
 class Rotary:
     """Rotary embeddings: dimensions i and i + len(frequencies) of a head rotate by position * frequencies[i].
@@ -161,6 +169,8 @@ class Rotary:
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
+    axes: tuple[Axis, ...] = ()
+    """The axis whose position each frequency takes. With none, the position is the token's index in its sequence."""
 
 
 @dataclass(frozen=True)

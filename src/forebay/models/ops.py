@@ -33,6 +33,10 @@ class Ops(Protocol[T]):
         """Looks up the step's tokens in a second table. An embedding that a request brings counts as `stand_in`."""
         ...
 
+    def add_deepstack(self, x: T, level: int, levels: int) -> T:
+        """Adds one level of the step's DeepStack features to the rows of images. It may change x in place."""
+        ...
+
     def multiply(self, x: T, factors: T, first_column: int) -> T:
         """Multiplies each value of x by one of `factors`, whose columns from `first_column` on are used."""
         ...

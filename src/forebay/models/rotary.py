@@ -5,6 +5,7 @@ a last bit is worth 0.006 radians.
 """
 
 import math
+from collections.abc import Sequence
 from ctypes import c_float
 from typing import Annotated, Any, ClassVar, Self
 
@@ -12,7 +13,7 @@ import msgspec
 
 from forebay.models.config import Count, Positive, Probability, unsupported
 from forebay.models.files import parse
-from forebay.models.layers import Rotary
+from forebay.models.layers import Axis, Rotary
 
 
 class RotaryFields(msgspec.Struct, kw_only=True):
@@ -31,6 +32,8 @@ class RotaryFields(msgspec.Struct, kw_only=True):
     """The family's own names for types of scaling."""
     allows_partial_rotary: ClassVar[bool] = False
     """Whether the family follows `partial_rotary_factor`. Runtimes disagree about it in others, which refuse it."""
+    default_mrope_section: ClassVar[tuple[int, int, int] | None] = None
+    """A family with interleaved M-RoPE sets this. In any other, `mrope_section` changes nothing."""
 
 
 class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -44,8 +47,9 @@ class Unscaled(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     divisors: list[Positive] | None = None
     """GGUF stores what Llama 3's scaling does to each frequency, and not its rule."""
     mrope_section: list[int] | None = None
+    """The number of frequencies for each `Axis`."""
     mrope_interleaved: bool = False
-    """These two share out the frequencies among an image's three positions, which are all equal for text."""
+    """transformers goes by the family, and not by this field."""
 
     def scaled(self, frequency: float, index: int, half: int) -> float:
         interpolation = self.interpolation(frequency, index, half)
@@ -240,4 +244,22 @@ def read_rotary(config: RotaryFields, head_size: int) -> tuple[Rotary, int]:
         wavelength = c_float(scaling.rope_theta ** c_float(2 * index / size).value).value
         frequency = c_float(1 / wavelength).value
         frequencies.append(scaling.scaled(frequency, index, half) / divisors[index])
-    return Rotary(tuple(frequencies), scaling.magnitude()), scaling.max_context(context)
+    axes: tuple[Axis, ...] = ()
+    if config.default_mrope_section:
+        axes = _interleaved_axes(scaling.mrope_section or config.default_mrope_section, half)
+    return Rotary(tuple(frequencies), scaling.magnitude(), axes), scaling.max_context(context)
+
+
+def _interleaved_axes(section: Sequence[int], half: int) -> tuple[Axis, ...]:
+    """The axes take frequencies in turn. Time gets the turns of an axis that has had its share."""
+    if len(section) < len(Axis):
+        raise unsupported("mrope_section", section, "It must have 3 numbers.")
+    return tuple(Axis(index % 3) if index // 3 < section[index % 3] else Axis.TIME for index in range(half))
+
+
+def axial_rotary(theta: float, head_size: int, axes: tuple[Axis, Axis]) -> Rotary:
+    """Returns a vision tower's rotary embeddings. Each of the two axes has half the pairs, and the same frequencies."""
+    if head_size % 4:
+        raise unsupported("the vision tower's head size", head_size, "It must be a multiple of 4.")
+    frequencies = read_rotary(RotaryFields(rope_theta=theta), head_size // 2)[0].frequencies
+    return Rotary(2 * frequencies, axes=tuple(axis for axis in axes for _ in frequencies))

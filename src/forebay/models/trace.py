@@ -49,6 +49,9 @@ class ShapeTracer:
     def embed_again(self, table: Linear, stand_in: int, residual: int) -> int:
         return residual
 
+    def add_deepstack(self, x: int, level: int, levels: int) -> int:
+        return x
+
     def multiply(self, x: int, factors: int, first_column: int) -> int:
         return x
 

@@ -137,11 +137,13 @@ class AttentionRecorder:
             half = len(rotary.frequencies)
             out = self._workspace.zeros((self._max_rows, host().padded(2 * half) + host().panel))
             self._cos_sin[rotary] = out
+            positions = self._batch.rotary_positions() if rotary.axes else self._batch.positions
             self._program.add(
                 "rotary angles",
                 "angles",
                 Grid(rows=8),
-                positions=self._batch.positions,
+                positions=positions,
+                axis_starts=np.array(rotary.axes or [0] * half, np.int64) * positions.shape[-1],
                 frequencies=np.array(rotary.frequencies, np.float32),
                 half=half,
                 magnitude=float(rotary.magnitude),

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.attention_plan import AttentionJobs, AttentionPlan
+from forebay.backends.cpu.target import host
 from forebay.backends.page_layout import PageLayout
 from forebay.backends.step_batch import LogitRow, StepBatch, run_bounds
-from forebay.models.layers import HeadShape
+from forebay.models.layers import Axis, HeadShape
 
 
 class Mask(NamedTuple):
@@ -19,6 +20,13 @@ class Mask(NamedTuple):
     cache_group: int
     radius: int | None
     bidirectional_images: bool
+
+
+class DeepStackInputs(NamedTuple):
+    sources: NDArray[np.int64]
+    """For each row of the step, its row of `features`, or -1 if it has none."""
+    features: NDArray[np.float32]
+    """[rows, levels * hidden]"""
 
 
 class CpuBatch:
@@ -37,6 +45,8 @@ class CpuBatch:
         self._last_by_table: list[NDArray[np.int64]] = [self._last_visible] * len(layout.groups) + [self._last_encoded]
         self._last_by_radius: dict[int, NDArray[np.int64]] = {}
         self._arena = arena
+        self._rotary_positions: NDArray[np.int64] | None = None
+        self._deepstack: DeepStackInputs | None = None
         self.slots, self.table_origins = arena.zeros((2, layout.tables, step_tokens), np.int64)
         self.page_tables = arena.zeros((layout.max_table_entries(sequences, context, step_tokens),), np.int64)
         self._new_plan = partial(
@@ -56,6 +66,20 @@ class CpuBatch:
         if radius not in self._last_by_radius:
             self._last_by_radius[radius] = self._arena.zeros(self.positions.shape, np.int64)
         return self._last_by_radius[radius]
+
+    def rotary_positions(self) -> NDArray[np.int64]:
+        """Return each row's positions as [axes, rows]. From now on, every step fills them."""
+        if self._rotary_positions is None:
+            self._rotary_positions = self._arena.zeros((len(Axis), len(self.positions)), np.int64)
+        return self._rotary_positions
+
+    def deepstack(self, width: int) -> DeepStackInputs:
+        """Return the buffers for DeepStack's features. From now on, every step fills them."""
+        if self._deepstack is None:
+            rows = len(self.positions)
+            features = self._arena.zeros((rows, width + host().panel))[:, :width]
+            self._deepstack = DeepStackInputs(self._arena.zeros((rows,), np.int64), features)
+        return self._deepstack
 
     def plan_for(self, mask: Mask, shape: HeadShape, window: int) -> AttentionPlan:
         """Return the plan that all such layers follow. From now on, every step fills it."""
@@ -83,6 +107,14 @@ class CpuBatch:
             self.ids[step.embedded_rows] = -1
             self.second_ids[step.embedded_rows] = self.stand_in
             self.embeddings[step.embedded_rows] = step.embeddings.reshape(len(step.embedded_rows), -1)
+        if self._rotary_positions is not None:
+            self._rotary_positions[:, :rows] = step.rotary_positions
+        if self._deepstack:
+            sources, features = self._deepstack
+            sources[:rows] = -1
+            if image_rows := step.deepstack_rows:
+                sources[image_rows] = range(len(image_rows))
+                features[: len(image_rows)] = step.deepstack.reshape(len(image_rows), -1)
         return self._plan(step.bounds)
 
     def select(self, step: StepBatch, rows: list[LogitRow]) -> AttentionJobs:
@@ -92,6 +124,8 @@ class CpuBatch:
         self._last_visible[: len(rows)] = step.last_visible[indices]
         self._last_in_image[: len(rows)] = step.last_in_image[indices]
         self.table_origins[:, : len(rows)] = step.table_origins[:, indices]
+        if self._rotary_positions is not None:
+            self._rotary_positions[:, : len(rows)] = step.rotary_positions[:, indices]
         return self._plan(run_bounds(rows))
 
     def _plan(self, bounds: list[int]) -> AttentionJobs:

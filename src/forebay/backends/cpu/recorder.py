@@ -87,6 +87,21 @@ class Recorder:
         self._batch.stand_in = stand_in
         return self._embed(self._batch.second_ids, table, residual)
 
+    def add_deepstack(self, x: CpuValue, level: int, levels: int) -> CpuValue:
+        sources, features = self._batch.deepstack(levels * x.width)
+        self.program.add(
+            f"DeepStack level {level}",
+            "add_rows",
+            Grid(rows=16),
+            x=x.buffer,
+            stride=x.stride,
+            width=x.width,
+            rows=sources,
+            terms=features[:, level * x.width :],
+            term_stride=features.strides[0] // features.itemsize,
+        )
+        return x
+
     def multiply(self, x: CpuValue, factors: CpuValue, first_column: int) -> CpuValue:
         return self._times("per-layer embedding", x, factors.buffer[:, first_column:], factors.stride)
 

@@ -33,6 +33,7 @@ class Qwen35Config(llama.LlamaConfig, kw_only=True):
     output_gate_type: str = "silu"
 
     allows_partial_rotary: ClassVar[bool] = True
+    default_mrope_section: ClassVar[tuple[int, int, int] | None] = (11, 11, 10)
 
 
 class Qwen35MoeConfig(Qwen35Config, kw_only=True):
@@ -50,6 +51,8 @@ class Qwen3NextConfig(Qwen35MoeConfig, kw_only=True):
     norm_topk_prob: bool = True
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
+
+    default_mrope_section: ClassVar[tuple[int, int, int] | None] = None
 
 
 Projection = Callable[[str, DeltaRule, int], tuple[Weight, ...]]

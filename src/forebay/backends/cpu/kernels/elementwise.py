@@ -39,3 +39,13 @@ def gather(job: KernelJob, x: Floats, stride: int, width: int, rows: Ints, out: 
     for row in range(job.first, job.last):
         for i in range(0, width, PANEL):
             store(out + row * stride + i, load(x + rows[row] * stride + i))
+
+
+@kernel()
+def add_rows(job: KernelJob, x: Floats, stride: int, width: int, rows: Ints, terms: Floats, term_stride: int) -> None:
+    """Add the listed row of `terms` to each row of x, in place. A row that lists -1 stays as it is."""
+    for row in range(job.first, job.last):
+        if rows[row] >= 0:
+            for i in range(0, width, PANEL):
+                term = load(terms + rows[row] * term_stride + i)
+                store_first(x + row * stride + i, load(x + row * stride + i) + term, width - i)

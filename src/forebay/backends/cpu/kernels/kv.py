@@ -43,12 +43,22 @@ ROWS_AHEAD = 2
 
 @kernel()
 def angles(
-    job: KernelJob, positions: Ints, frequencies: Floats, half: int, magnitude: float, out: Floats, stride: int
+    job: KernelJob,
+    positions: Ints,
+    axis_starts: Ints,
+    frequencies: Floats,
+    half: int,
+    magnitude: float,
+    out: Floats,
+    stride: int,
 ) -> None:
-    """Write each token's row: the cosines of its angles, then their sines."""
+    """Write each token's row: the cosines of its angles, then their sines.
+
+    The positions that go with frequency i begin at axis_starts[i].
+    """
     for row in range(job.first, job.last):
         for i in range(half):
-            angle = np.float32(positions[row]) * frequencies[i]
+            angle = np.float32(positions[axis_starts[i] + row]) * frequencies[i]
             out[row * stride + i] = math.cos(angle) * magnitude
             out[row * stride + half + i] = math.sin(angle) * magnitude
 
