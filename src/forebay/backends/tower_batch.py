@@ -14,6 +14,7 @@ from forebay.backends.encoder_batch import Span, Tiles, gather_tiles
 from forebay.backends.page_layout import PageLayout
 from forebay.backends.protocol import Chunk, ViewChunk
 from forebay.backends.step_batch import StepBatch
+from forebay.models.layers import Axis
 from forebay.models.vision import PatchEmbedding, Size, VisionShape
 
 SPARE_PATCHES = 1024
@@ -56,7 +57,9 @@ class TowerBatch(NamedTuple):
             chunks.append(
                 Chunk(range(length), patches.start, patches.stop, (), encoder_table=view.table, encoder_length=length)
             )
-        return StepBatch(chunks, self.layout)
+        step = StepBatch(chunks, self.layout)
+        step.rotary_positions[Axis.ROW :] = self.coordinates()
+        return step
 
     def coordinates(self) -> NDArray[np.int64]:
         """Return each patch's row and column in its view, as [2, rows]."""

@@ -154,6 +154,9 @@ class Forward:
         self.on_launch(f"{name_of(*table.weights)}: look-up")
         return TorchValue(rows)
 
+    def add_deepstack(self, x: TorchValue, level: int, levels: int) -> TorchValue:
+        raise NotImplementedError("The PyTorch back end does not add DeepStack's features yet")
+
     def multiply(self, x: TorchValue, factors: TorchValue, first_column: int) -> TorchValue:
         own = factors.summed().narrow(1, first_column, x.rows.shape[1])
         out = torch.mul(x.summed(), own, out=self._new(x.rows))
