@@ -51,7 +51,10 @@ class Weight:
     expert: int | None = None
     """The one of the `experts` that is to be read."""
     layouts: tuple["Weight", ...] = ()
-    """Other ways in which checkpoints store the same values. The first whose name is in the file is read."""
+    """Other ways in which checkpoints store the same values. The first whose name is in the file is read.
+
+    Among layouts of one name, the stored shape decides.
+    """
     row_order: tuple[int, ...] = ()
     """If this is set, each group of len(row_order) rows, such as a head's, is read in this order."""
 

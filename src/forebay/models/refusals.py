@@ -18,7 +18,7 @@ _REASONS = {
         "The nearest that runs is Granite 4 H (granitemoehybrid), which has Mamba-2 layers."
     ),
     r"gemma3n|recurrent_gemma": "The nearest that runs is Gemma 4.",
-    r"qwen.*(_vl|_omni)": "The nearest that runs is Qwen3.5, for text.",
+    r"qwen2.*_vl|qwen.*_omni": "Its vision tower is not implemented. The nearest that run are Qwen3-VL and Qwen3.5.",
     r"qwen2_moe|olmoe|phimoe": "The nearest that runs is Qwen3's mixture (qwen3_moe).",
     r"t5$|t5encoder": "T5 runs only from safetensors, and only with its decoder.",
     r"t5gemma|longt5|switch_transformers|mbart|marian|pegasus|m2m_100|nllb|led$|blenderbot|plbart|encoder-decoder": (

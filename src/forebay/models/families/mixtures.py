@@ -18,6 +18,7 @@ class ExpertLayout(NamedTuple):
     gate: str
     up: str
     down: str
+    transposed: bool = False
 
 
 def one_by_one(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> ExpertLayout:
@@ -50,9 +51,9 @@ def experts(
     ups = []
     for layout in layouts:
         other_half = inner if layout.gate == layout.up else 0
-        gates.append(Weight(layout.gate, (inner, hidden), after=other_half, experts=count))
-        ups.append(Weight(layout.up, (inner, hidden), before=other_half, experts=count))
-    downs = [Weight(layout.down, (hidden, inner), experts=count) for layout in layouts]
+        gates.append(Weight(layout.gate, (inner, hidden), layout.transposed, after=other_half, experts=count))
+        ups.append(Weight(layout.up, (inner, hidden), layout.transposed, before=other_half, experts=count))
+    downs = [Weight(layout.down, (hidden, inner), layout.transposed, experts=count) for layout in layouts]
     return Experts(
         routing=routing,
         first=Linear((_in_any_layout(gates), _in_any_layout(ups)), activation=act, gated=True),
@@ -88,6 +89,7 @@ def mixture(
     *,
     shared: Mlp | None = None,
     shared_gate: str | None = None,
+    may_transpose: bool = False,
 ) -> Mixture:
     """Returns a layer's mixture, under the names that Qwen and GLM use. `shared_gate` is a module's name within it."""
     name = f"model.layers.{layer}.mlp"
@@ -96,6 +98,8 @@ def mixture(
     if shared_gate:
         logits = Linear(logits.weights + router([f"{name}.{shared_gate}"], 1, hidden).weights)
     layouts = [one_by_one(f"{name}.experts"), fused(f"{name}.experts")]
+    if may_transpose:
+        layouts.append(layouts[-1]._replace(transposed=True))
     act = activation("hidden_act", config.hidden_act)
     return Mixture(logits, experts(routing, layouts, hidden, inner, act), shared)
 

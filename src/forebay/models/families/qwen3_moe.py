@@ -1,5 +1,7 @@
 """Qwen3 MoE, which includes Qwen3-Coder: Qwen3 with a mixture of experts in place of some or all of its MLPs."""
 
+from typing import ClassVar
+
 from forebay.models.config import Count
 from forebay.models.experts import Routing
 from forebay.models.families import Family, llama, mixtures, qwen
@@ -20,13 +22,18 @@ class Qwen3MoeConfig(llama.LlamaConfig, kw_only=True):
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
 
+    may_transpose_experts: ClassVar[bool] = False
+    """Whether checkpoints may store the fused experts as [experts, inputs, outputs]."""
+
 
 def _feed_forward(config: Qwen3MoeConfig, layer: int) -> Sublayer:
     experts = config.num_experts if config.num_local_experts is None else config.num_local_experts
     if experts <= 0 or layer in (config.mlp_only_layers or ()) or (layer + 1) % config.decoder_sparse_step:
         return llama.mlp(config, layer)
     routing = Routing(experts=experts, top_k=config.num_experts_per_tok, normalize=config.norm_topk_prob)
-    return mixtures.mixture(config, layer, routing, config.moe_intermediate_size)
+    return mixtures.mixture(
+        config, layer, routing, config.moe_intermediate_size, may_transpose=config.may_transpose_experts
+    )
 
 
 def build_qwen3_moe(config: Qwen3MoeConfig) -> Model:

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 
 from forebay.models.config import Count, unsupported
 from forebay.models.experts import Routing
-from forebay.models.families import Family, hybrids, llama, mixtures
+from forebay.models.families import Family, hybrids, llama, mixtures, qwen_tower
 from forebay.models.layers import Linear, Weight
 from forebay.models.model import Block, Model, Recurrent, SelfAttention, Sublayer
 from forebay.models.recurrent import DeltaRule
@@ -179,9 +179,23 @@ def build_qwen3_next(config: Qwen3NextConfig) -> Model:
 
 
 FAMILIES = [
-    Family("qwen3_5", "Qwen3_5ForConditionalGeneration", Qwen35Config, build_qwen3_5, IGNORED_TENSORS),
+    Family(
+        "qwen3_5",
+        "Qwen3_5ForConditionalGeneration",
+        Qwen35Config,
+        build_qwen3_5,
+        IGNORED_TENSORS,
+        with_tower=qwen_tower.with_tower,
+    ),
     Family("qwen3_5_text", "Qwen3_5ForCausalLM", Qwen35Config, build_qwen3_5, IGNORED_TENSORS),
-    Family("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", Qwen35MoeConfig, build_qwen3_5_moe, IGNORED_TENSORS),
+    Family(
+        "qwen3_5_moe",
+        "Qwen3_5MoeForConditionalGeneration",
+        Qwen35MoeConfig,
+        build_qwen3_5_moe,
+        IGNORED_TENSORS,
+        with_tower=qwen_tower.with_tower,
+    ),
     Family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", Qwen35MoeConfig, build_qwen3_5_moe, IGNORED_TENSORS),
     Family("qwen3_next", "Qwen3NextForCausalLM", Qwen3NextConfig, build_qwen3_next, IGNORED_TENSORS),
 ]

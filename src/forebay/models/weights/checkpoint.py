@@ -156,7 +156,12 @@ class Checkpoint:
         return self._used[plain].extent
 
     def _holds(self, tensor: Weight, layout: Weight) -> bool:
-        return bool(self.find(layout.stored_name) or self._quantized.scheme(tensor, layout))
+        extent = self.find(layout.stored_name)
+        if extent and extent.shape != _stored_shape(layout):
+            namesakes = (other for other in tensor.layouts if other.name == layout.name)
+            if extent.shape in map(_stored_shape, namesakes):
+                return False
+        return bool(extent or self._quantized.scheme(tensor, layout))
 
     def _check(self, tensor: Weight, layout: Weight) -> WeightFormat:
         """Checks every stored tensor that holds a part of the weight, and returns a format that holds them all."""
@@ -178,9 +183,7 @@ class Checkpoint:
             return scheme.format
         extent = self.take(layout.stored_name)
         name = self._used[plain_name(layout.stored_name)].name
-        expected = layout.stored_shape or (layout.whole_shape[::-1] if layout.transposed else layout.whole_shape)
-        if layout.stacked:
-            expected = (layout.experts, *expected)
+        expected = _stored_shape(layout)
         if extent.dtype not in DTYPES:
             raise StartupError(
                 f"{name} is stored as {extent.dtype}. Use weights in {', '.join(DTYPES)}, or a quantization_config "
@@ -192,6 +195,11 @@ class Checkpoint:
                 "Check that config.json belongs to these weights."
             )
         return DTYPES[extent.dtype]
+
+
+def _stored_shape(layout: Weight) -> tuple[int, ...]:
+    shape = layout.stored_shape or (layout.whole_shape[::-1] if layout.transposed else layout.whole_shape)
+    return (layout.experts, *shape) if layout.stacked else shape
 
 
 def open_weights(folder: Path, model: Model, declared: bool = False) -> WeightSource:
