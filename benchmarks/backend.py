@@ -23,10 +23,11 @@ def open_backend(
     cache_bytes: int = 0,
     max_model_len: int | None = None,
     lora_rank: int = 0,
+    max_view_tokens: int = 0,
     **precision: str,
 ) -> Iterator[CpuBackend]:
     folder = locate(str(name), None)
-    model = read_model(folder, max_model_len)
+    model = read_model(folder, max_model_len, max_view_tokens)
     sizes = {"threads": threads or usable_cores(), "sequences": 64, "max_kv_bytes": 1 << 30, "lora_rank": lora_rank}
     backend = CpuBackend(model, open_weights(folder, model), precision=Precision(**precision), **sizes)
     backend.load(cache_bytes=cache_bytes)

@@ -346,7 +346,7 @@ class Model:
         return [weight for layer in self.adaptable_layers for weight in layer.weights]
 
 
-def tensors(model: Model) -> list[Weight]:
+def tensors(model: Model | Tower) -> list[Weight]:
     """Returns every checkpoint tensor that the model needs, once each."""
     return find_all(model, Weight)
 

@@ -29,6 +29,8 @@ class AttentionRecorder:
         self._workspace = workspace
         self._max_rows = max_rows
         self._cos_sin: dict[Rotary, Rows] = {}
+        self._has_angles: set[Rotary] = set()
+        """The rotaries whose cosines and sines the program computes already."""
         self._biases: dict[PositionBias, dict[str, Argument]] = {}
 
     def record(self, qkv: Rows, values: Rows, layer: Attention, out: Rows) -> None:
@@ -94,6 +96,10 @@ class AttentionRecorder:
             **common,
         )
 
+    def forget_angles(self) -> None:
+        """Let the next layer with rotary embeddings compute their angles again."""
+        self._has_angles.clear()
+
     def _locate(self, layer: Attention, rows: Rows, stride: int) -> tuple[int, dict[str, Argument]]:
         """Return the index of the layer's page table, and the arguments that writing and attending both take."""
         cos_sin = self._angles(layer.rotary) if layer.rotary else rows
@@ -133,10 +139,12 @@ class AttentionRecorder:
 
     def _angles(self, rotary: Rotary) -> Rows:
         """Return each token's cosines and sines, which are computed once for all layers with the same frequencies."""
+        half = len(rotary.frequencies)
         if rotary not in self._cos_sin:
-            half = len(rotary.frequencies)
-            out = self._workspace.zeros((self._max_rows, host().padded(2 * half) + host().panel))
-            self._cos_sin[rotary] = out
+            self._cos_sin[rotary] = self._workspace.zeros((self._max_rows, host().padded(2 * half) + host().panel))
+        if rotary not in self._has_angles:
+            self._has_angles.add(rotary)
+            out = self._cos_sin[rotary]
             positions = self._batch.rotary_positions() if rotary.axes else self._batch.positions
             self._program.add(
                 "rotary angles",

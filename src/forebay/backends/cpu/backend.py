@@ -1,7 +1,7 @@
 """The CPU back end. Creating it records the model and touches no memory, so its size is known before it loads."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -19,12 +19,13 @@ from forebay.backends.cpu.recorder import Recorder
 from forebay.backends.cpu.recurrent import CpuStates
 from forebay.backends.cpu.sampler import CpuSampler
 from forebay.backends.cpu.target import PAGE, host
+from forebay.backends.cpu.tower import CpuTower
 from forebay.backends.cpu.weight_cache import fill_or_map
 from forebay.backends.cpu.weights import CpuWeights, OperandChoice
-from forebay.backends.encoder_batch import EncoderBatch, encoder_batches
+from forebay.backends.encoder_batch import encoder_batches
 from forebay.backends.loading import StepWork
 from forebay.backends.page_layout import PageLayout
-from forebay.backends.protocol import Chunk, ChunkOutput, Collect, CostModel, EncoderChunk, TimedOperation
+from forebay.backends.protocol import Chunk, ChunkOutput, Collect, CostModel, EncoderChunk, TimedOperation, ViewChunk
 from forebay.backends.scores import MAX_ALTERNATIVES, record_size
 from forebay.backends.state_layout import min_page_bytes, stateful_layers
 from forebay.backends.step_batch import LogitRow, StepBatch
@@ -43,6 +44,7 @@ STEP_TOKENS = 512
 """Products reach their full rate well below this, so a longer step would only add workspace."""
 LOGIT_ROWS = 48
 """Logits are computed this many rows at a time, so that scoring a whole prompt needs no more workspace."""
+Encode = Callable[[ThreadPool, list[TimedOperation] | None], None]
 
 
 class CpuBackend:
@@ -77,7 +79,9 @@ class CpuBackend:
         stateful = stateful_layers(model)
         self.kv = CpuKvCache(layout, operands.for_kv, max_kv_bytes, min_page_bytes(stateful, host().panel))
         self.page_bytes = self.kv.page_bytes
-        headers = header_sizes(checkpoint, operands.to_compress(find_all(model, Linear)), threads, budget)
+        # Arithmetic limits a tower's speed, not the reading of its weights, so compressing those would only slow it.
+        compressed = operands.to_compress(find_all(model.without_tower, Linear))
+        headers = header_sizes(checkpoint, compressed, threads, budget)
         self._weights = CpuWeights(checkpoint, operands.for_weight, headers)
         self._head_tensors = {each: self._weights.plain(each) for each in model.head_tensors}
         self._checkpoint_files = checkpoint.files
@@ -117,13 +121,21 @@ class CpuBackend:
         self._sampler = CpuSampler(self.logits.buffer, self.logits.width)
         programs = [body.program, head.program, self._sampler.sample_program, self._sampler.score_program]
         self._sequences = sequences
-        self._encoder_batches: list[EncoderBatch] = []
-        """The encoder's work for the next step."""
+        self._encodings: list[Encode] = []
+        """The work of the encoder or the vision tower for the next step."""
         if model.encoder:
             batch = new_batch()
             passes = Recorder(self._weights, self.kv, batch, self._workspace, self._loras, self.step_tokens)
             self._encoder = CpuEncoder(model.encoder, passes, batch, self.kv, self._loras)
             programs += self._encoder.programs
+        self.tower_pages = 0
+        tower_bytes = 0
+        if model.tower and self.shape.vision:
+            tower_kv = operands.for_tower_kv
+            self._tower = CpuTower(model.tower, self.shape.vision, self._weights, tower_kv, self._workspace, threads)
+            self.tower_pages = self._tower.pages
+            tower_bytes = self._tower.temporary_bytes
+            programs += self._tower.programs
         scratch_floats = max(program.scratch_floats for program in programs)
         self._scratch = self._workspace.zeros((threads, host().padded(scratch_floats)))
         self._kernels = self._weights.kernels.union(*(program.kernels for program in programs))
@@ -131,7 +143,7 @@ class CpuBackend:
         mixtures = (*trace.body.mixtures, *trace.head.mixtures)
         dense = [*trace.body.linears, *trace.head.linears]
         self._products = [*dense, *(linear for mixture in mixtures for linear in mixture.linears)]
-        self._products += (linear for part in trace.encoder for linear in part.linears)
+        self._products += (linear for part in (*trace.encoder, *trace.tower) for linear in part.linears)
         self.bytes_read = self._weights.bytes_by_operand(dense)
         """The bytes of packed weights that a step of one token reads, for each operand."""
         for layer in mixtures:
@@ -145,7 +157,7 @@ class CpuBackend:
         temporary += self.step_tokens * (8 * max(trace.hidden_widths) + 6 * record_size(MAX_ALTERNATIVES))
         self.footprint = Footprint(
             weights=self._weights.arena.used,
-            workspace=self._workspace.used + temporary,
+            workspace=self._workspace.used + temporary + tower_bytes,
             starting=max(library.memory_to_prepare(self._kernels), self._weights.loading_peak(threads)),
             page=self.kv.page_bytes,
             layout=KvLayout(
@@ -176,15 +188,25 @@ class CpuBackend:
         numa.place(matrices, self._threads.helper_ids, numa.divide_threads(self._threads.size))
 
     def encode(self, chunks: Sequence[EncoderChunk]) -> None:
-        self._encoder_batches += encoder_batches(chunks, self.kv.layout, self.step_tokens, self._sequences)
+        batches = encoder_batches(chunks, self.kv.layout, self.step_tokens, self._sequences)
+        if batches:
+            self._encodings.append(partial(self._encoder.run, batches))
+
+    def encode_views(self, chunks: Sequence[ViewChunk]) -> None:
+        if chunks:
+            self._encodings.append(partial(self._tower.run, self._tower.batches(chunks)))
+
+    def read_view(self, size: tuple[int, int], table: Sequence[int]) -> bytes:
+        self._complete_step()
+        return self._tower.read(size, table)
 
     def submit(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> Collect:
         """The helpers begin the body at once, and the caller's thread joins them when it collects the step."""
         self._complete_step()
         collect: Collect
-        if self._encoder_batches:
-            collect = partial(self._encode_and_run, self._encoder_batches, chunks, timings)
-            self._encoder_batches = []
+        if self._encodings:
+            collect = partial(self._encode_and_run, self._encodings, chunks, timings)
+            self._encodings = []
         else:
             collect = self._start(chunks, timings)
         self._uncollected = cache(collect)
@@ -194,11 +216,12 @@ class CpuBackend:
         return self.submit(chunks, timings)()
 
     def _encode_and_run(
-        self, batches: list[EncoderBatch], chunks: Sequence[Chunk], timings: list[TimedOperation] | None
+        self, encodings: list[Encode], chunks: Sequence[Chunk], timings: list[TimedOperation] | None
     ) -> list[ChunkOutput]:
         """The caller's thread prepares each of the encoder's batches, so such a step begins when it is collected."""
         self._uncollected = None
-        self._encoder.run(batches, self._threads, timings)
+        for encode in encodings:
+            encode(self._threads, timings)
         return self._start(chunks, timings)() if chunks else []
 
     def _start(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None) -> Collect:

@@ -22,12 +22,12 @@ class CpuEncoder:
         self._loras = loras
         self._saved = kv.hidden_states()
         h = encoder.first_pass(recorder)
-        self.programs = [recorder.program.take()]
+        self.programs = [recorder.take()]
         self._results = [h.buffer[:, : h.width]]
         """The place where each pass leaves the hidden state, and the next pass expects it."""
         for index in range(1, encoder.passes):
             h = encoder.later_pass(recorder, index, h)
-            self.programs.append(recorder.program.take())
+            self.programs.append(recorder.take())
             self._results.append(h.buffer[:, : h.width])
 
     def run(self, batches: Sequence[EncoderBatch], threads: ThreadPool, timings: list[TimedOperation] | None) -> None:

@@ -72,6 +72,11 @@ class Recorder:
         weakref.finalize(value, free.append, buffer).atexit = False
         return value
 
+    def take(self) -> Program:
+        """Return what has been recorded so far as a program of its own. Later programs may run over other rows."""
+        self._attention.forget_angles()
+        return self.program.take()
+
     def embed_tokens(self, table: Linear, embeds_scale: float = 1.0) -> CpuValue:
         out = self._embed(self._batch.ids, table, None, embeds_scale)
         self._batch.embeddings = out.buffer[:, : out.width]

@@ -37,9 +37,12 @@ class OperandChoice:
 
     @property
     def for_kv(self) -> Operand:
+        return operand(INT8, self._rounding) if self._precision.kv_cache_dtype == "int8" else self.for_tower_kv
+
+    @property
+    def for_tower_kv(self) -> Operand:
+        """A vision tower's KV is not kept, so --kv-cache-dtype would cost it accuracy and save no room."""
         precision = self._precision
-        if precision.kv_cache_dtype == "int8":
-            return operand(INT8, self._rounding)
         wide = precision.quantize == "none" and FLOATS.get(precision.dtype, self._checkpoint.format) is FLOAT32
         return operand(FLOAT32 if wide else INT16, self._rounding)
 

@@ -35,6 +35,8 @@ EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight", "word_embe
 _TOWERS = "visual|vision_(tower|embedder|model)|embed_vision|multi_modal_projector|connector"
 NOT_USED_FOR_TEXT = re.compile(rf"^({_TOWERS}|audio_(tower|embedder)|embed_audio|v_head\.summary)\.")
 """The last is the value head that PPO trains. Only images and audio pass through the others."""
+_TOWER_BLOCKS = re.compile(rf"({_TOWERS})\.(.*\.)?(layers|blocks)\.\d")
+"""A tower that is served must use all of these. It may have other tensors to spare, such as SigLIP's pooling head."""
 _DERIVED_BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
 """Older checkpoints store the causal mask, the rotary frequencies and the positions, which follow from the config."""
 _NESTED_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
@@ -322,7 +324,8 @@ def _find_layouts(needed: list[Weight], holds: Callable[[Weight, Weight], bool])
 
 def _is_ignored(name: str, model: Model) -> bool:
     """Returns whether the tensor with this plain name cannot change the model's answers."""
-    if NOT_USED_FOR_TEXT.match(name) or _DERIVED_BUFFERS.search(name):
+    left_out = NOT_USED_FOR_TEXT.match(name) and not (model.tower and _TOWER_BLOCKS.match(name))
+    if left_out or _DERIVED_BUFFERS.search(name):
         return True
     return any(re.search(pattern, name) for pattern in model.ignored_tensors)
 
