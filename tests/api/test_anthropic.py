@@ -12,6 +12,7 @@ from forebay.api.anthropic.blocks import AnthropicMessage, TextBlock, ToolResult
 from forebay.api.chats import ATTACHMENT_NOTE
 from forebay.api.transport.http.responses import KEEP_ALIVE_SECONDS
 from forebay.runtime.errors import EngineFailure
+from forebay.serving.image_loader import TEXT_ONLY_NOTE
 from forebay.serving.output import SequenceOutput
 from tests.support.server import HELLO, PATIENCE
 from tests.support.tool_templates import PAIR
@@ -158,7 +159,7 @@ def test_what_the_model_reads_of_each_block(client, prompts):
 def test_a_tool_that_returns_an_image_or_a_pdf_does_not_end_the_conversation(client, prompts):
     result = {"type": "tool_result", "tool_use_id": "a", "content": [text("Saved."), IMAGE, PDF]}
     client.messages.count_tokens(model="fake", messages=user(result))
-    assert f"Saved.\n\n{ATTACHMENT_NOTE}\n\n{ATTACHMENT_NOTE}" in prompts[-1]
+    assert f"Saved.\n{TEXT_ONLY_NOTE}\n{ATTACHMENT_NOTE}" in prompts[-1]
 
 
 def test_claude_codes_turns_hit_the_prefix_cache(agent, client, prompts):
@@ -237,7 +238,7 @@ def test_an_overflow_is_worded_as_claude_code_expects(agent, client):
         ({"messages": []}, "messages is invalid"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         ({"messages": user({"type": "video"})}, "messages[0].content[0].type"),
-        ({"messages": user(text("See"), IMAGE)}, "messages[0].content[1] is an image"),
+        ({"messages": user(text("See"), IMAGE)}, "takes no images"),
         ({"messages": user(PDF)}, "messages[0].content[0] is a PDF"),
         ({"messages": user(PDF | {"citations": {"enabled": True}})}, "citations"),
         ({"messages": user({"type": "tool_use", "id": "a", "name": "b", "input": {}})}, "the assistant's message"),

@@ -9,9 +9,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from forebay.api.chats import ATTACHMENT_NOTE
 from forebay.api.openai.responses.tools import custom_input
 from forebay.api.transport.http.responses import KEEP_ALIVE_SECONDS
+from forebay.serving.image_loader import TEXT_ONLY_NOTE
 from tests.support.server import CONTEXT, EOS, HELLO, refusal
 from tests.support.tool_templates import function
 
@@ -186,7 +186,7 @@ def test_an_agents_history_keeps_each_output_after_its_calls_turn(narrow):
         {"role": "assistant", "content": "b"},
         {"type": "custom_tool_call_output", "call_id": "c", "output": [{"type": "input_image", "image_url": "data:,"}]},
     ]
-    assert template_gets(narrow, "messages | map(attribute='content') | list", input=items) == ["a\nb", ATTACHMENT_NOTE]
+    assert template_gets(narrow, "messages | map(attribute='content') | list", input=items) == ["a\nb", TEXT_ONLY_NOTE]
     function = template_gets(narrow, "messages[0].tool_calls[0].function", input=items)
     assert function == {"name": "mcp__files__patch", "arguments": {"input": "x"}}
 

@@ -38,6 +38,7 @@ SETTINGS = {
     "chat_template": Path("my: own.jinja"),
     "chat_template_content_format": "openai",
     "tool_call_parser": "hermes",
+    "allowed_media_domains": ("images.example.com",),
     "reasoning_parser": "qwen3",
     "language_model_only": True,
     "limit_mm_per_prompt": '{"image": 4}',

@@ -11,8 +11,8 @@ from forebay.inputs.tools import Tools
 from forebay.serving.request import Chat
 
 INVALID_KEY = "INVALID_JSON"
-ATTACHMENT_NOTE = "[The tool returned an image or a file, which you cannot see.]"
-"""This stands in for such a part of a tool's result. An agent would send a refused result again in every later turn."""
+ATTACHMENT_NOTE = "[The tool returned a file, which you cannot see.]"
+"""This stands in for a file in a tool's result. An agent would send a refused result again in every later turn."""
 
 
 def chat_with_prefill(

@@ -98,7 +98,7 @@ def serve(
 def _refuse_second_values(words: list[str], models: tuple[str, ...]) -> None:
     """vLLM takes several values after these flags. Here the second would be a MODEL, and a key would go to the hub."""
     for word, second_value in zip(words, words[2:], strict=False):
-        if word in ("--api-key", "--lora-modules") and second_value in models:
+        if word in ("--api-key", "--lora-modules", "--allowed-media-domains") and second_value in models:
             raise StartupError(f"{word} takes one value. Repeat it for each, and put the models before the flags.")
 
 
@@ -108,6 +108,7 @@ def chat(
     question: str | None = None,
     *,
     system: str | None = None,
+    image: Annotated[tuple[Path, ...], UNSPLIT] = (),
     options: Annotated[ModelOptions | None, FLAT] = None,
 ) -> None:
     """Chat with a model in the terminal, or answer one question or piped text and exit.
@@ -120,10 +121,12 @@ def chat(
         A question to answer. It follows any text that is piped in.
     system
         A system prompt.
+    image
+        An image file to send with the question, or with the first message. It may be given more than once.
     """
     from forebay.cli.terminal import run
 
-    run(model, Options(**vars(options or ModelOptions()), max_num_seqs=1), question, system)
+    run(model, Options(**vars(options or ModelOptions()), max_num_seqs=1), question, system, image)
 
 
 @app.command

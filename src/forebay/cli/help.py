@@ -33,7 +33,13 @@ GROUPS = {
         *("chat_template", "chat_template_content_format", "trust_request_chat_template"),
         *("tool_call_parser", "reasoning_parser", "enable_auto_tool_choice"),
     ],
-    "Images": ["language_model_only", "limit_mm_per_prompt", "image_max_tokens", "image_max_pixels"],
+    "Images": [
+        "allowed_media_domains",
+        "language_model_only",
+        "limit_mm_per_prompt",
+        "image_max_tokens",
+        "image_max_pixels",
+    ],
     "Speculation and caches": [
         *("speculate", "draft_model", "kv_cache_dir", "kv_cache_dir_size", "weight_cache", "release_after")
     ],

@@ -4,13 +4,18 @@ import asyncio
 import io
 import os
 import re
+import shlex
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from forebay.config.options import Options
 from forebay.config.sizes import format_size
+from forebay.inputs.chat.image_parts import Part, image_part, images_then_text
+from forebay.inputs.images.local import read_image
 from forebay.outputs.parser import BlockEvent
 from forebay.runtime.errors import InvalidRequest
 from forebay.serving.request import Chat, ModelRequest
@@ -25,11 +30,14 @@ MAX_PIPED_BYTES = 16 << 20
 Message = dict[str, Any]
 
 
-def run(model: str, options: Options, question: str | None, system: str | None) -> None:
+def run(
+    model: str, options: Options, question: str | None, system: str | None, image_files: Sequence[Path] = ()
+) -> None:
     """The input is read first, so that a bad one is refused before a model is downloaded or loaded."""
     opening = [{"role": "system", "content": _decode(os.fsencode(system), "--system")}] if system else []
     is_conversation = question is None and sys.stdin is not None and sys.stdin.isatty()
-    message = None if is_conversation else read_message(question)
+    images = list(map(_read_image_file, image_files))
+    message = None if is_conversation else read_message(question, may_be_empty=bool(images))
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
@@ -39,22 +47,23 @@ def run(model: str, options: Options, question: str | None, system: str | None) 
         try:
             if service.prompts.templates.default is None:
                 raise InvalidRequest(f"{model} has no chat template. Give one with --chat-template FILE.")
+            service.limits.check_images(len(images), "--image")
             if message is None:
-                _converse(runner, service, opening)
+                _converse(runner, service, opening, images)
             else:
-                runner.run(_answer(service, opening, [], message))
+                runner.run(_answer(service, opening, [], images_then_text(images, message)))
         finally:
             runner.run(stack.aclose())
 
 
-def read_message(question: str | None) -> str:
+def read_message(question: str | None, may_be_empty: bool = False) -> str:
     """Return any piped text, followed by the question."""
     piped = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(MAX_PIPED_BYTES + 1)
     if len(piped) > MAX_PIPED_BYTES:
         raise InvalidRequest(f"Standard input is longer than {format_size(MAX_PIPED_BYTES)}. Send a part of it.")
     parts = _decode(piped, "Standard input").strip("\r\n"), _decode(os.fsencode(question or ""), "The question")
     message = "\n\n".join(part for part in parts if part.strip())
-    if not message:
+    if not (message or may_be_empty):
         raise InvalidRequest("There is nothing to answer. Give a question after MODEL, or pipe a text in.")
     return message
 
@@ -68,22 +77,45 @@ def _decode(data: bytes, name: str) -> str:
         ) from None
 
 
-def _converse(runner: asyncio.Runner, service: ModelService, opening: list[Message]) -> None:
+def _read_image_file(path: Path) -> Part:
+    return image_part(read_image(path, str(path)), str(path))
+
+
+def _typed_path(text: str) -> Path:
+    """A terminal quotes or escapes the path of a file that is dropped on it, and a person types spaces as they are."""
+    with suppress(ValueError):
+        [unquoted] = shlex.split(text)
+        return Path(unquoted)
+    return Path(text)
+
+
+def _converse(runner: asyncio.Runner, service: ModelService, opening: list[Message], images: list[Part]) -> None:
+    """The `images` go with the next message."""
     with suppress(ImportError):
         import readline  # noqa: F401  (importing it gives input() line editing and history)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     print("Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
+    if service.limits.images:
+        print("/image FILE adds an image to your next message.", file=sys.stderr)
     turns: list[Message] = []
     while (line := _read_line()) is not None:
-        if line == "/clear":
-            turns.clear()
-        elif line:
-            try:
-                runner.run(_answer(service, opening, turns, line))
-            except KeyboardInterrupt:
-                print(flush=True)
-            except InvalidRequest as error:
-                print(error, file=sys.stderr)
+        command, _, argument = line.partition(" ")
+        try:
+            if line == "/clear":
+                turns.clear()
+                images.clear()
+            elif command == "/image":
+                service.limits.check_images(len(images) + 1, "/image")
+                images.append(_read_image_file(_typed_path(argument.strip())))
+                print("(The image goes with your next message.)", file=sys.stderr)
+            elif line:
+                content = images_then_text(images, line)
+                images.clear()
+                runner.run(_answer(service, opening, turns, content))
+        except KeyboardInterrupt:
+            print(flush=True)
+        except InvalidRequest as error:
+            print(error, file=sys.stderr)
 
 
 def _read_line() -> str | None:
@@ -94,14 +126,19 @@ def _read_line() -> str | None:
         return None
 
 
-async def _answer(service: ModelService, opening: list[Message], turns: list[Message], text: str) -> None:
-    """Print the answer to a text as it comes, and add both to the `turns`."""
-    question = {"role": "user", "content": text}
+async def _answer(
+    service: ModelService, opening: list[Message], turns: list[Message], content: str | list[Part]
+) -> None:
+    """Print the answer to a message as it comes, and add both to the `turns`."""
+    question = {"role": "user", "content": content}
     answer = {"role": "assistant", "content": ""}
     # Old turns are dropped once less than a quarter of the context is left for the answer.
     for dropped in range(0, len(turns) + 1, 2):
         chat = Chat([*opening, *turns[dropped:], question])
-        [prompt] = await service.tokenize([chat])
+        try:
+            [prompt] = await service.tokenize([chat])
+        except InvalidRequest:  # There may be too many images. Any other fault is raised again by `submit`.
+            continue
         if len(prompt.ids) <= service.limits.max_model_len * 3 // 4:
             break
     with await service.submit(ModelRequest(inputs=[chat], task=Sampling())) as generation:

@@ -204,6 +204,8 @@ class Options(ModelOptions):
     """Most tokens in a soft prompt. The default is half the context."""
     trust_request_chat_template: bool = False
     """Let a request bring its own chat template."""
+    allowed_media_domains: tuple[str, ...] = ()
+    """A host to fetch image URLs from, as NAME or NAME:PORT. It may be given more than once. The default is none."""
     lora_modules: tuple[str, ...] = ()
     """A LoRA adapter, as NAME=FOLDER or NAME=HUB_ID, to be asked for as a model. It may be given more than once."""
     allow_lora_loading: bool = False
@@ -213,6 +215,14 @@ class Options(ModelOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        hosts = " ".join(self.allowed_media_domains).replace(",", " ").lower().split()
+        object.__setattr__(self, "allowed_media_domains", tuple(hosts))
+        for host in hosts:
+            if not re.fullmatch(r"([\w.-]+|\[[\da-f:.]+\])(:[1-9]\d{0,4})?", host, re.ASCII):
+                raise StartupError(
+                    f"--allowed-media-domains has {host!r}. Give whole hosts, such as images.example.com or "
+                    "10.0.0.5:9000, with no scheme, path or wildcard."
+                )
         for given in self.lora_modules:
             if not all(given.partition("=")):
                 raise StartupError(f"--lora-modules is {given!r}. Write it as NAME=FOLDER or NAME=HUB_ID.")

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from forebay.config.validation import check_text, typed
+from forebay.inputs.chat.image_parts import images_then_text
 from forebay.inputs.chat.messages import Turn, as_messages, map_strings, replace_surrogates
 from forebay.inputs.tools import Choice, read_tools
+from forebay.library.images import ImagesInMessages, read_images
 from forebay.library.perf_metrics import CallTimes
 from forebay.runtime.errors import InvalidRequest
 from forebay.serving.request import Chat, CheckedRequest, ModelInput, ModelRequest, Prompt
@@ -39,6 +41,7 @@ def read_texts(given: object) -> tuple[list[ModelInput], bool]:
 def read_chats(
     given: object,
     *,
+    images: object = None,
     add_generation_prompt: bool | None = None,
     continue_final_message: bool = False,
     chat_template_kwargs: object = None,
@@ -48,11 +51,17 @@ def read_chats(
     split_special_tokens: object = True,
 ) -> tuple[list[Chat], bool]:
     """Return the chats, and whether they came as a list. A text stands for a chat of one message from the user."""
-    value = typed("messages", given, str | list[Any])
+    if images is not None:
+        if not isinstance(given, str):
+            raise InvalidRequest("images goes with one text. In messages, give each image as a part.", "images")
+        given = [user_message(given, images)]
+    objects = ImagesInMessages()
+    value = typed("messages", objects.take_out(given), str | list[Any])
     many = isinstance(value, list) and (not value or isinstance(value[0], str | list))
     chats = [[user_message(chat)] if isinstance(chat, str) else chat for chat in (value if many else [value])]
     for chat in chats:
         typed("messages", chat, list[Turn])
+        objects.put_back(chat)
     common = Chat(
         messages=[],
         add_generation_prompt=not continue_final_message if add_generation_prompt is None else add_generation_prompt,
@@ -69,8 +78,8 @@ def read_chats(
     return [replace(common, messages=as_messages(chat)) for chat in chats], many
 
 
-def user_message(text: str) -> dict[str, Any]:
-    return {"role": "user", "content": text}
+def user_message(text: str, images: object = None) -> dict[str, Any]:
+    return {"role": "user", "content": images_then_text(read_images(images), text)}
 
 
 def read_one(given: object) -> ModelInput:

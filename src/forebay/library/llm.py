@@ -101,6 +101,7 @@ class LLM(RetrievalCalls):
         messages: str | Messages,
         sampling: Sampling | None = None,
         *,
+        images: Any = None,
         streamer: Streamer | None = None,
         prefix_id: str | None = None,
         add_generation_prompt: bool | None = None,
@@ -135,6 +136,7 @@ class LLM(RetrievalCalls):
         messages: str | Messages | Sequence[str | Messages],
         sampling: Samplings = None,
         *,
+        images: Any = None,
         streamer: Streamers = None,
         prefix_id: str | None = None,
         add_generation_prompt: bool | None = None,
@@ -146,9 +148,13 @@ class LLM(RetrievalCalls):
         split_special_tokens: bool = True,
         progress: bool | None = None,
     ) -> Output | list[Output]:
-        """Answer a user's text or a list of messages, or each in a list of those. Otherwise it is like `generate`."""
+        """Answer a user's text or a list of messages, or each in a list of those. Otherwise it is like `generate`.
+
+        `images` go with a single text. Each is a path, a file's bytes, a pillow image or an array of uint8 pixels.
+        """
         chats = inputs.read_chats(
             messages,
+            images=images,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
@@ -332,10 +338,12 @@ class Conversation:
         self._llm = llm
         self._lock = threading.Lock()
 
-    def send(self, text: str, sampling: Sampling | None = None, *, streamer: Streamer | None = None) -> Output:
+    def send(
+        self, text: str, sampling: Sampling | None = None, *, images: Any = None, streamer: Streamer | None = None
+    ) -> Output:
         """Answer a message. It and its answer join the history, unless the streamer cancels or anything is raised."""
         with self._lock:
-            question = inputs.user_message(text)
+            question = inputs.user_message(text, images)
             output = self._llm.chat([*self.history, question], sampling, streamer=streamer)
             if output.finish_reason != "cancelled":
                 self.history += [question, {"role": "assistant", "content": output.text}]

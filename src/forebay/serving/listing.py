@@ -23,6 +23,8 @@ class ListedModel:
     task: str | None = None
     max_model_len: int | None = None
     """This is known once the model has been loaded, and is kept when it is unloaded."""
+    takes_images: bool = False
+    """This is known and kept likewise."""
     active: int = 0
     """The requests that hold the service."""
     waiting: int = 0
@@ -80,6 +82,7 @@ class ListedModel:
         self.error = None
         self.task = service.task
         self.max_model_len = service.limits.max_model_len
+        self.takes_images = service.limits.images is not None
 
     def fail(self, error: str) -> None:
         self.state = "failed"

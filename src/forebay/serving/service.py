@@ -6,7 +6,9 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from forebay.config.sizes import format_size
 from forebay.engine.messages import Ids
@@ -18,6 +20,7 @@ from forebay.runtime.spans import current_span
 from forebay.serving.client import CLIENT
 from forebay.serving.dispatcher import Dispatcher
 from forebay.serving.generation import Generation
+from forebay.serving.image_loader import ImageLoader
 from forebay.serving.limits import check_fits
 from forebay.serving.metrics import Metrics
 from forebay.serving.output import SequenceOutput
@@ -33,6 +36,9 @@ from forebay.serving.sampling import sampling_params
 from forebay.serving.spans import describe_request, follow_generation
 from forebay.serving.supervision.engine_client import EngineClient
 from forebay.serving.supervision.replay import REPLAY_LOG
+
+if TYPE_CHECKING:
+    from forebay.serving.image_fetcher import ImageFetcher
 
 OVERFLOW_FRACTION = 8
 """A full queue still takes an eighth more sequences, from small requests whose clients have few others in it."""
@@ -53,6 +59,7 @@ class ModelService:
         adapters: Adapters,
         grammars: Grammars,
         capacity: int,
+        fetcher: "ImageFetcher | None" = None,
     ) -> None:
         self.name = name
         self.source = source
@@ -63,6 +70,8 @@ class ModelService:
         self.prompts = prompts
         self._pooling_prompts = PoolingPrompts(prompts, ledger["queue"])
         self.limits = prompts.limits
+        reserve_images = partial(self.reserve_in_queue, what="images", account="images")
+        self._image_loader = ImageLoader(self.limits, fetcher, reserve_images)
         self.tokenizer = prompts.tokenizer
         self.soft_prompts = adapters.soft_prompts
         self.loras = adapters.loras
@@ -144,7 +153,9 @@ class ModelService:
         if isinstance(batch[0], Chat):
             adapter = self._find_lora(lora)
             templates = adapter.templates if adapter else self.prompts.templates
-            return [await self.prompts.from_chat(chat, templates) for chat in batch]
+            with ExitStack() as fetched:
+                chats = [await self._image_loader.load(chat, fetched) for chat in batch]
+                return [await self.prompts.from_chat(chat, templates) for chat in chats]
         return [Prompt(ids, field) for ids in batch]
 
     async def find_soft_prompt(self, id: str | None) -> SoftPrompt | None:

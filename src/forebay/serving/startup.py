@@ -172,6 +172,11 @@ class Startup:
         )
         self._restarter = EngineRestarter([source, options.draft_model], options.revision, settings)
         self._transport.start(settings)
+        self._fetcher = None
+        if options.allowed_media_domains:  # The import comes before the runtime's memory is measured.
+            from forebay.serving.image_fetcher import ImageFetcher
+
+            self._fetcher = ImageFetcher(options.allowed_media_domains, options.client_timeout)
 
         resident_before = heap.resident()
         self._tokenizer = Tokenizer(folder)
@@ -252,6 +257,7 @@ class Startup:
             adapters=self._planner.adapters.open(plan.max_model_len, ledger, engine, self._templates, stack),
             grammars=stack.enter_context(closing(Grammars(ledger, engine))),
             capacity=options.max_num_seqs + max_queued,
+            fetcher=self._fetcher,
         )
         stack.callback(asyncio.create_task(engine.supervise()).cancel)
         if service.loras:

@@ -12,7 +12,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from forebay.api.chats import ATTACHMENT_NOTE
-from forebay.inputs.chat.content import join_contents
+from forebay.inputs.chat.content import as_parts, as_string, join_contents
+from forebay.inputs.chat.image_parts import ImageSource, Part, image_part, is_image
 from forebay.inputs.chat.messages import Message
 from forebay.runtime.errors import InvalidRequest
 
@@ -25,8 +26,16 @@ class TextBlock(Struct, tag="text"):
     text: str
 
 
+class ImageBlockSource(Struct):
+    """The file's own bytes tell its format, so `media_type` is not read."""
+
+    type: str
+    data: str = ""
+    url: str = ""
+
+
 class ImageBlock(Struct, tag="image"):
-    """An image is refused, unless it is in a tool's result."""
+    source: ImageBlockSource
 
 
 class DocumentSource(Struct):
@@ -98,6 +107,8 @@ class AnthropicMessage(Struct):
 
 _Located = tuple[str, Block, str]
 """A block, after its message's role, and before the field by which errors name it."""
+_Piece = str | Part
+"""The model reads a block as texts and images."""
 
 
 def to_chat_messages(system: str | list[TextBlock] | None, messages: list[AnthropicMessage]) -> list[Message]:
@@ -106,7 +117,11 @@ def to_chat_messages(system: str | list[TextBlock] | None, messages: list[Anthro
     for index, message in enumerate(messages):
         blocks += [(message.role, *each) for each in _located(message.content, f"messages[{index}].content")]
     opening = list(takewhile(lambda each: each[0] == "system", blocks))
-    instructions = join_contents(*(_without_billing_header(_text(block, field)) for _, block, field in opening))
+    instructions = _content(
+        _without_billing_header(piece) if isinstance(piece, str) else piece
+        for _, block, field in opening
+        for piece in _pieces(block, field)
+    )
     chat: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
     for is_reply, turn in groupby(blocks[len(opening) :], lambda each: each[0] == "assistant"):
         translate = _assistant_turn if is_reply else _user_turn
@@ -127,7 +142,7 @@ def _located(content: str | Iterable[Block] | None, field: str) -> Iterator[tupl
 
 
 def _assistant_turn(blocks: Iterable[_Located]) -> list[Message]:
-    texts = []
+    pieces: list[_Piece] = []
     thoughts = []
     calls = []
     for _, block, field in blocks:
@@ -137,9 +152,9 @@ def _assistant_turn(blocks: Iterable[_Located]) -> list[Message]:
             function = {"name": block.name, "arguments": block.input}
             calls.append({"id": block.id, "type": "function", "function": function})
         elif not isinstance(block, RedactedThinkingBlock):
-            texts.append(_text(block, field))
+            pieces += _pieces(block, field)
     thought = join_contents(*thoughts) or None
-    return [{"role": "assistant", "content": join_contents(*texts), "reasoning_content": thought, "tool_calls": calls}]
+    return [{"role": "assistant", "content": _content(pieces), "reasoning_content": thought, "tool_calls": calls}]
 
 
 def _user_turn(blocks: Iterable[_Located]) -> list[Message]:
@@ -149,58 +164,73 @@ def _user_turn(blocks: Iterable[_Located]) -> list[Message]:
     beginning on every turn, and many templates refuse them where they are. So each joins the message before it, or the
     next one if it follows the assistant's.
     """
-    turn: list[tuple[Message, list[str]]] = []
-    leading: list[str] = []
+    turn: list[tuple[Message, list[_Piece]]] = []
+    leading: list[_Piece] = []
     for role, block, field in blocks:
         if role == "user" and isinstance(block, ToolResultBlock):
-            text = _result_text(block, field)
-            result = {"role": "tool", "tool_call_id": block.tool_use_id}
-            turn.append((result, [f"Error: {text}" if block.is_error else text]))
+            turn.append(({"role": "tool", "tool_call_id": block.tool_use_id}, _result_pieces(block, field)))
             continue
         if role == "user" and not (turn and turn[-1][0]["role"] == "user"):
             turn.append(({"role": "user"}, []))
-        texts = turn[-1][1] if turn else leading
-        texts.append(_text(block, field))
+        pieces = turn[-1][1] if turn else leading
+        pieces += _pieces(block, field)
     turn = turn or [({"role": "user"}, [])]
-    _, first_texts = turn[0]
-    first_texts[:0] = leading
-    return [message | {"content": join_contents(*texts)} for message, texts in turn]
+    _, first_pieces = turn[0]
+    first_pieces[:0] = leading
+    return [message | {"content": _content(pieces)} for message, pieces in turn]
 
 
-def _result_text(result: ToolResultBlock, field: str) -> str:
-    blocks = _located(result.content, f"{field}.content")
-    return join_contents(*(ATTACHMENT_NOTE if _is_attachment(block) else _text(block, at) for block, at in blocks))
+def _content(pieces: Iterable[_Piece]) -> str | list[Part]:
+    """Join neighbouring texts. The content is one string unless it has an image."""
+    parts: list[Part] = []
+    for piece_type, run in groupby(filter(None, pieces), type):
+        alike: list[Any] = list(run)
+        parts += as_parts(join_contents(*alike)) if piece_type is str else alike
+    return parts if any(map(is_image, parts)) else as_string(parts)
 
 
-def _is_attachment(block: Block) -> bool:
+def _result_pieces(result: ToolResultBlock, field: str) -> list[_Piece]:
+    pieces: list[_Piece] = []
+    for block, at in _located(result.content, f"{field}.content"):
+        pieces += [ATTACHMENT_NOTE] if _is_unreadable(block) else filter(None, _pieces(block, at))
+    if result.is_error:
+        first_text = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+        pieces.insert(0, f"Error: {first_text}")
+    return pieces
+
+
+def _is_unreadable(block: Block) -> bool:
+    """Whether the block is a PDF, or a file that only Anthropic's servers have."""
     if isinstance(block, DocumentBlock):
         return block.source.type not in ("text", "content")
-    return isinstance(block, ImageBlock)
+    return isinstance(block, ImageBlock) and block.source.type not in ("base64", "url")
 
 
-def _joined_text(content: str | Iterable[Block] | None, field: str) -> str:
-    return join_contents(*(_text(*each) for each in _located(content, field)))
+def _inner_pieces(content: str | Iterable[Block], field: str) -> list[_Piece]:
+    return [piece for each in _located(content, field) for piece in _pieces(*each)]
 
 
-def _text(block: Block, field: str) -> str:
+def _pieces(block: Block, field: str) -> list[_Piece]:
     """Return what the model reads of a block."""
     match block:
         case TextBlock(text):
-            return text
+            return [text]
         case ToolReferenceBlock(name):
-            return f"The tool {name} is available."
+            return [f"The tool {name} is available."]
+        case ImageBlock(image) if not _is_unreadable(block):
+            return [image_part(ImageSource(image.url if image.type == "url" else image.data), field)]
         case ImageBlock():
-            raise InvalidRequest(f"{field} is an image, and Forebay reads only text. Leave it out.", field)
+            raise InvalidRequest(f'Forebay stores no files. Give {field} a source of type "base64".', field)
         case DocumentBlock(citations=CitationSwitch(True)) | SearchResultBlock(citations=CitationSwitch(True)):
             raise InvalidRequest(f"Forebay does not implement citations. Turn them off in {field}.", field)
-        case DocumentBlock(source) if not _is_attachment(block):
-            body = source.data or _joined_text(source.content, f"{field}.source.content")
-            return join_contents(block.title or "", block.context or "", body)
+        case DocumentBlock(source) if not _is_unreadable(block):
+            body = _inner_pieces(source.data or source.content, f"{field}.source.content")
+            return [block.title or "", block.context or "", *body]
         case DocumentBlock():
             raise InvalidRequest(
-                f'{field} is a PDF, a URL or a file, and Forebay reads only text. Send a source of type "text".', field
+                f'{field} is a PDF, a URL or a file, which Forebay does not read. Send a source of type "text".', field
             )
         case SearchResultBlock():
-            return join_contents(block.title, block.source, _joined_text(block.content, f"{field}.content"))
+            return [block.title, block.source, *_inner_pieces(block.content, f"{field}.content")]
     role = "user" if isinstance(block, ToolResultBlock) else "assistant"
     raise InvalidRequest(f"{field} is a {block.__struct_config__.tag} block. Move it to the {role}'s message.", field)

@@ -30,6 +30,7 @@ DECISIVE_OPTIONS = (
     "chat_template_content_format",
     "tool_call_parser",
     "reasoning_parser",
+    "image_max_tokens",
 )
 """These options change a finished answer, as --max-model-len does for some models. The others change only its speed,
 or which requests fit."""

@@ -39,6 +39,7 @@ class Listed(Struct):
     aliases: tuple[str, ...]
     adapters: list[str]
     task: str | None
+    takes_images: bool
     state: State | Literal["down"]
     error: str | None
     used_bytes: int
@@ -176,6 +177,7 @@ def _listed(model: ListedModel) -> Listed:
         aliases=model.spec.aliases,
         adapters=model.adapters,
         task=None if is_guess else model.task,
+        takes_images=model.takes_images,
         state="down" if fault else model.state,
         error=fault or model.error,
         used_bytes=model.used_bytes,

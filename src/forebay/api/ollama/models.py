@@ -85,7 +85,7 @@ async def show(service: ModelService, body: OllamaShow, held: ExitStack) -> Json
 async def _capabilities(service: ModelService) -> list[str]:
     if service.limits.pooling:
         return ["embedding"] if service.task == "embedding" else []
-    capabilities = ["completion"]
+    capabilities = ["completion", "vision"] if service.limits.images else ["completion"]
     with suppress(InvalidRequest):  # The model has no usable chat template.
         chat = Chat([{"role": "user", "content": "Hi"}], variables={"enable_thinking": True})
         reply_format = (await service.prompts.render(chat, service.prompts.templates)).reply_format

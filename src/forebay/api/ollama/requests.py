@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from forebay.api.chats import chat_with_prefill
 from forebay.api.ollama.options import OllamaOptions
 from forebay.api.openai.fields import TopCount, chat_logprobs, refuse
+from forebay.inputs.chat.image_parts import ImageSource, Part, image_part, images_then_text
 from forebay.inputs.chat.messages import Message
 from forebay.inputs.tools import read_tools
 from forebay.runtime.errors import InvalidRequest
@@ -89,22 +90,23 @@ class OllamaGenerate(GeneratingBody, kw_only=True):
 
     @property
     def is_empty(self) -> bool:
-        return not self.prompt
+        return not (self.prompt or self.images)
 
     def refuse_unimplemented(self) -> None:
-        _refuse_images(self.images, "images")
         refuse("suffix", self.suffix, "")
         refuse("template", self.template, "")
         refuse("context", self.context, [])
         if self.raw and self.system:
             raise InvalidRequest("A raw prompt has no place for system. Write it into the prompt.", "system")
+        if self.raw and self.images:
+            raise InvalidRequest("Images need the chat template, which places them. Leave raw out.", "images")
 
     def to_input(self, has_template: bool) -> ModelInput:
         """A model that has no chat template continues the prompt as it is."""
-        if self.raw or not (has_template or self.system):
+        if self.raw or not (has_template or self.system or self.images):
             return self.prompt or ""
-        texts = {"system": self.system, "user": self.prompt}
-        messages = [{"role": role, "content": text} for role, text in texts.items() if text]
+        contents = {"system": self.system, "user": _content(self.prompt, self.images, "images")}
+        messages = [{"role": role, "content": content} for role, content in contents.items() if content]
         return Chat(messages, variables=self.template_variables())
 
 
@@ -137,10 +139,6 @@ class OllamaChat(GeneratingBody, kw_only=True):
     def is_empty(self) -> bool:
         return not self.messages
 
-    def refuse_unimplemented(self) -> None:
-        for index, message in enumerate(self.messages or ()):
-            _refuse_images(message.images, f"messages[{index}].images")
-
     def to_chat(self) -> Chat:
         return chat_with_prefill(
             _chat_messages(self.messages or []),
@@ -157,8 +155,9 @@ def _chat_messages(given: list[OllamaMessage]) -> list[Message]:
     numbers = count()
     unanswered: defaultdict[str | None, deque[str]] = defaultdict(deque)
     messages = []
-    for each in given:
-        message: Message = {"role": each.role.lower(), "content": each.content or ""}
+    for index, each in enumerate(given):
+        content = _content(each.content, each.images, f"messages[{index}].images")
+        message: Message = {"role": each.role.lower(), "content": content}
         if each.thinking:
             message["reasoning_content"] = each.thinking
         if each.tool_calls:
@@ -178,6 +177,6 @@ def _chat_messages(given: list[OllamaMessage]) -> list[Message]:
     return messages
 
 
-def _refuse_images(images: list[str] | None, field: str) -> None:
-    if images:
-        raise InvalidRequest(f"Forebay reads only text. Leave {field} out.", field)
+def _content(text: str | None, images: list[str] | None, field: str) -> str | list[Part]:
+    parts = [image_part(ImageSource(image), f"{field}[{index}]") for index, image in enumerate(images or ())]
+    return images_then_text(parts, text or "")

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from forebay.inputs.chat.image_parts import ImageSource, image_part
+from forebay.inputs.images import Image
 from forebay.runtime.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -21,6 +23,7 @@ class Part(Struct):
     text: str | None = None
     refusal: str | None = None
     thinking: str | list[dict[str, Any]] | None = None
+    image_url: str | dict[str, Any] | None = None
 
 
 class Turn(Struct):
@@ -47,7 +50,10 @@ def as_messages(given: list[Message]) -> list[Message]:
 
 
 def read_parts(parts: list[dict[str, Any]], field: str) -> list[dict[str, Any]]:
-    """Copies whose type is "text", "refusal" or "thinking", each with a string in the field of that name."""
+    """Copies whose type is "text", "refusal" or "thinking", each with a string in the field of that name.
+
+    An image, in any of the forms that clients send, becomes an `image_part`.
+    """
     return [_read_part(part, f"{field}[{place}]") for place, part in enumerate(parts)]
 
 
@@ -62,7 +68,21 @@ def _read_part(given: dict[str, Any], field: str) -> dict[str, Any]:
             texts = [chunk.get("text") if isinstance(chunk, dict) else None for chunk in chunks]
             if all(isinstance(text, str) for text in texts):
                 return part | {"thinking": "".join(filter(None, texts))}
-    raise InvalidRequest(f'{field} is not text. Send parts as {{"type": "text", "text": ...}}.', field)
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} as image}:
+            return image_part(ImageSource(url), field, image.get("detail"))
+        case (
+            {"type": "image_url" | "input_image", "image_url": str(url)}
+            | {"type": "image", "image": str(url)}
+            | {"type": "image", "url": str(url)}
+        ):
+            return image_part(ImageSource(url), field, part.get("detail"))
+        case {"type": "image", "image": ImageSource() | Image() as image}:  # No JSON can hold one of these.
+            return image_part(image, part.get("field", field), part.get("detail"))
+        case {"type": "image_url" | "input_image" | "image"}:
+            raise InvalidRequest(
+                f"{field} has no image_url, and Forebay stores no files. Give a data URL there.", field
+            )
+    raise InvalidRequest(f'{field} is neither text nor an image. Send parts as {{"type": "text", "text": ...}}.', field)
 
 
 def normalize(messages: list[Message], keep_developer_role: bool) -> list[Message]:

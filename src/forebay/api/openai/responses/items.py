@@ -10,14 +10,15 @@ from forebay.api.openai.fields import convert
 from forebay.api.openai.responses.tools import function_name
 from forebay.api.transport.routes import Json
 from forebay.inputs.chat.content import as_parts, as_string
+from forebay.inputs.chat.image_parts import is_image
 from forebay.inputs.chat.messages import Message, Part, Turn, read_parts
 from forebay.runtime.errors import InvalidRequest
+from forebay.serving.image_loader import TEXT_ONLY_NOTE
 
 _PROTOCOL_FIELDS = {"id", "status", "annotations", "logprobs", "phase"}
 """These fields of items and parts say nothing to a template."""
 _HOSTED_CALLS = "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"
 """A conversation that began on another server may record these. They are left out, as their tools are."""
-_ATTACHMENTS = "input_image", "input_file"
 
 
 class Item(Struct):
@@ -41,12 +42,17 @@ def is_reference(item: Json) -> bool:
     return item.get("type") == "item_reference" or (item.get("type") is None and item.keys() - {"type"} == {"id"})
 
 
-def without_attachments(item: Json) -> Json:
-    """Put a note in place of each image or file in a tool's output, so that neither is stored."""
-    if not isinstance(item.get("output"), list):
-        return item
-    note = {"type": "text", "text": ATTACHMENT_NOTE}
-    return item | {"output": [note if part["type"] in _ATTACHMENTS else part for part in item["output"]]}
+def without_attachments(item: Json, takes_images: bool) -> Json:
+    """Put a note in place of whatever the model cannot see of a tool's output, so that the store need not keep it."""
+
+    def visible(part: Json) -> Json:
+        if part["type"] == "input_file" or (part["type"] == "input_image" and not part.get("image_url")):
+            return {"type": "text", "text": ATTACHMENT_NOTE}
+        if part["type"] == "input_image" and not takes_images:
+            return {"type": "text", "text": TEXT_ONLY_NOTE}
+        return part
+
+    return item | {"output": list(map(visible, item["output"]))} if isinstance(item.get("output"), list) else item
 
 
 def to_messages(items: Iterable[tuple[str, Json]]) -> list[Message]:
@@ -75,6 +81,8 @@ def _add_item(turns: list[Message], item: Json, field: str) -> None:
         case "reasoning":
             source = "content" if item.get("content") else "summary"
             text = required(source) if item.get(source) else ""
+            if isinstance(text, list) and any(map(is_image, text)):
+                raise InvalidRequest(f"{field}.{source} has an image. Move it to a message.", f"{field}.{source}")
             if text:
                 thought = text if isinstance(text, str) else "\n".join(part[part["type"]] for part in text)
                 _assistant_turn(turns, "reasoning", "content", "tool_calls")["reasoning"] = thought

@@ -71,11 +71,11 @@ class CreateResponse(GenerationBody, kw_only=True):
     def chat_tools(self) -> Tools | None:
         return Toolbox(self.tools or []).for_chat(self.tool_choice, self.parallel_tool_calls)
 
-    def input_items(self) -> list[tuple[str, Json]]:
+    def input_items(self, takes_images: bool) -> list[tuple[str, Json]]:
         """Return each item of the input, after the name of its field."""
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         convert(items, list[Item], "input")
-        return [(f"input[{index}]", without_attachments(item)) for index, item in enumerate(items)]
+        return [(f"input[{index}]", without_attachments(item, takes_images)) for index, item in enumerate(items)]
 
     def as_chat(self, conversation: Iterable[tuple[str, Json]]) -> Chat:
         """`conversation` is `input_items`, with the stored items that the request refers to."""

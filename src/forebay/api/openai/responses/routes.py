@@ -76,7 +76,8 @@ class ResponsesApi:
     async def _respond(self, service: ModelService, body: CreateResponse, held: ExitStack) -> Answer:
         try:
             with ExitStack() as recalled:
-                return await self._submit(service, body, await self._conversation(body, recalled), held)
+                items = await self._conversation(body, service.limits.images is not None, recalled)
+                return await self._submit(service, body, items, held)
         except InvalidRequest as error:
             error.field = FIELD_NAMES.get(str(error.field).partition("[")[0], error.field)
             if body.stream and error.code is Code.CONTEXT_LENGTH_EXCEEDED:
@@ -90,6 +91,10 @@ class ResponsesApi:
         if body.store:
             self._need_store("store")
         store = None if body.store is False else self._store
+        stored_input = [encode(item) for _, item in items] if store else []
+        if store and not store.could_hold(stored_input):  # A large image would be kept in the queue for nothing.
+            store = None
+            stored_input = []
         chat = body.as_chat(items)
         toolbox = Toolbox(body.tools or [])
         kept = Kept(
@@ -98,13 +103,13 @@ class ResponsesApi:
             echoed={name: encode(value) for name, value in body.echoed_fields(toolbox).items()},
             origins=toolbox.origins(),
             store=store,
-            input=[encode(item) for _, item in items] if store else [],
+            input=stored_input,
         )
         kept_bytes = sum(map(sys.getsizeof, [*kept.echoed.values(), *kept.input, kept.input]))
         request = body.to_request([chat], service.name, kept_bytes + origins_size(kept.origins))
         return ResponseAnswer(held.enter_context(await service.submit(request)), kept)
 
-    async def _conversation(self, body: CreateResponse, held: ExitStack) -> list[tuple[str, Json]]:
+    async def _conversation(self, body: CreateResponse, takes_images: bool, held: ExitStack) -> list[tuple[str, Json]]:
         """Return the items of any previous response and of the input, with stored items in place of references.
 
         Each comes after the name of its field. The stored ones are charged until `held` is closed.
@@ -114,7 +119,7 @@ class ResponsesApi:
             field = "previous_response_id"
             previous = self._need_store(field).find(body.previous_response_id, field)
             items += [(field, item) for item in (*previous.input, *previous.output)]
-        for field, item in body.input_items():
+        for field, item in body.input_items(takes_images):
             if is_reference(item):
                 items.append((field, self._need_store(field).find_item(item.get("id") or "", field)))
             else:

@@ -125,6 +125,10 @@ class ResponseStore:
         finally:
             self._release(client, pieces)
 
+    def could_hold(self, input: Sequence[bytes]) -> bool:
+        """Whether a response with this input has any chance of being stored."""
+        return _size(set(input)) <= self._account.limit // 2
+
     async def save(
         self, id: str, fields: dict[str, bytes], input: Sequence[bytes], output: Callable[[], Iterable[Json]]
     ) -> bool:

@@ -4,9 +4,11 @@ import { chartModel } from "./activity.js";
 import { call, events } from "./api.js";
 import { byId, duration, html, number, offer, showChoice } from "./dom.js";
 import { generates, keyOf } from "./history.js";
+import { acceptImages, hasImages, restoreImages, takeImages, thumbnail } from "./images.js";
 
 const [turns, message, speaker] = ["turns", "message", "speaker"].map(byId);
 let tasks = new Map();
+let visionModels = new Set();
 let conversation = [];
 let underWay = null;
 
@@ -18,10 +20,13 @@ export function showPlayground({ models }) {
   tasks = new Map(able.flatMap(({ name, adapters, task }) => [name, ...adapters].map((each) => [each, task ?? "chat"])));
   byId("playground").hidden = !tasks.size;
   offer(speaker, [...tasks].map(([name, task]) => [name, task === "chat" ? name : `${name} (completes text)`]));
+  visionModels = new Set(able.flatMap(({ name, adapters, takes_images }) => (takes_images ? [name, ...adapters] : [])));
+  acceptImages(visionModels.has(speaker.value));
 }
 
 function showSpeaker() {
   showChoice(speaker);
+  acceptImages(visionModels.has(speaker.value));
   chartModel(keyOf(speaker.value));
 }
 
@@ -42,7 +47,7 @@ function setUnderWay(controller) {
 function request(question) {
   const [temperature, max_tokens] = ["temperature", "most"].map((id) => (byId(id).value ? byId(id).valueAsNumber : null));
   const body = { model: speaker.value, temperature, max_tokens, stream: true, stream_options: { include_usage: true } };
-  if (tasks.get(speaker.value) !== "chat") return ["v1/completions", { ...body, prompt: question.content }];
+  if (tasks.get(speaker.value) !== "chat" && !Array.isArray(question.content)) return ["v1/completions", { ...body, prompt: question.content }];
   const system = byId("system").value.trim() ? [{ role: "system", content: byId("system").value }] : [];
   return ["v1/chat/completions", { ...body, messages: [...system, ...conversation, question] }];
 }
@@ -84,21 +89,31 @@ async function stream([path, body], signal, { thought, answer }) {
   ].filter(Boolean).join(" · ");
 }
 
-async function ask(content) {
+async function withImages(text, images) {
+  const urls = await Promise.all(images.map(({ url }) => url));
+  const parts = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  return text.trim() ? [...parts, { type: "text", text }] : parts;
+}
+
+async function ask(content, images) {
   const [question, reply] = [{ role: "user", content }, { thought: new Text(), answer: new Text() }];
   const [note, own] = [html("small", {}), conversation];
   const turn = html("div", { class: "turn assistant", "aria-busy": true }, html("p", { class: "thought" }, reply.thought), html("p", { class: "answer" }, reply.answer), note);
-  turns.append(html("p", { class: "turn user" }, content), turn);
+  turns.append(html("p", { class: "turn user" }, images.length > 0 && html("span", { class: "images" }, images.map(thumbnail)), content), turn);
   turns.scrollTop = turns.scrollHeight;
   setUnderWay(new AbortController());
   let outcome = "Stopped";
   try {
+    if (images.length) question.content = await withImages(content, images);
     outcome = await stream(request(question), underWay.signal, reply);
   } catch (error) {
     if (!underWay.signal.aborted) {
       outcome = error.status ? error.message : "The connection to the server was lost.";
       note.className = "error";
-      if (!reply.answer.data) message.value ||= content;
+      if (!reply.answer.data) {
+        message.value ||= content;
+        restoreImages(images);
+      }
     }
   }
   if (reply.answer.data) own.push(question, { role: "assistant", content: reply.answer.data });
@@ -111,9 +126,9 @@ async function ask(content) {
 byId("compose").onsubmit = (event) => {
   event.preventDefault();
   const content = message.value;
-  if (underWay || !content.trim()) return;
+  if (underWay || !(content.trim() || hasImages())) return;
   message.value = "";
-  ask(content);
+  ask(content, takeImages());
 };
 byId("compose").addEventListener("invalid", () => (byId("settings").open = true), true);
 message.onkeydown = (event) => {
@@ -127,6 +142,7 @@ byId("stop").onclick = () => underWay?.abort();
 byId("clear").onclick = () => {
   underWay?.abort();
   conversation = [];
+  takeImages();
   turns.replaceChildren();
   message.focus();
 };
