@@ -253,7 +253,9 @@ def _gemma3(resample: int, config: dict[str, Any], tokens: dict[str, str]) -> Im
 def _gemma4(
     settings: Gemma4Preprocessor, config: dict[str, Any], tokens: dict[str, str], max_tokens: int | None
 ) -> ImageProcessor:
-    budgets = [budget for budget in GEMMA4_BUDGETS if budget <= (max_tokens or settings.max_soft_tokens)]
+    budget = settings.max_soft_tokens
+    if max_tokens:
+        budget = max((each for each in GEMMA4_BUDGETS if each <= max_tokens), default=min(budget, GEMMA4_BUDGETS[0]))
     image_token = tokens.get("image_token", "<|image|>")
     return Gemma4Processor(
         placeholder=image_token,
@@ -261,5 +263,5 @@ def _gemma4(
         text=tokens.get("boi_token", "<|image>") + image_token + tokens.get("eoi_token", "<image|>"),
         resample=settings.resample,
         token_side=_vision(config, "patch_size", 16) * _vision(config, "pooling_kernel_size", 3),
-        max_tokens=max(budgets, default=GEMMA4_BUDGETS[0]),
+        max_tokens=budget,
     )

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, cast
 
 from forebay.runtime.errors import InvalidRequest
 
@@ -23,8 +24,13 @@ MAX_SIDE = 65_535
 MAX_HEADER_READS = 50_000
 """pillow parses headers in Python, some a byte at a time. This many reads take it about 50 ms."""
 MAX_PNG_CHUNKS = 200_000
+MAX_JPEG_SCANS = 100
+"""A progressive JPEG has about ten. Each is a pass over the whole picture, and may take only a few bytes."""
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _ORIENTATION_TAG = 0x0112
 _TILE_WIDTH_TAG, _TILE_LENGTH_TAG = 322, 323
+_TIFF_EXTENT_TAGS = (273, 279), (324, 325)
+"""These hold the offsets and the lengths of a TIFF's strips, and of its tiles."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +49,7 @@ PNG = Format("PNG", "Png", rb"\x89PNG\r\n\x1a\n", 8)
 WEBP = Format("WebP", "WebP", rb"RIFF....WEBP", 21)
 GIF = Format("GIF", "Gif", rb"GIF8[79]a", 4)
 AVIF = Format("AVIF", "Avif", rb"....ftyp(.{4}){0,12}avi[fs]", 28)
-BMP = Format("BMP", "Bmp", rb"BM....\0\0\0\0", 4)
+BMP = Format("BMP", "Bmp", rb"BM.{13}\0\0\0", 4)
 TIFF = Format("TIFF", "Tiff", rb"II[*+]\0|MM\0[*+]", 16)
 FORMATS = (JPEG, PNG, WEBP, GIF, AVIF, BMP, TIFF)
 _OTHER_FORMATS = {
@@ -54,6 +60,7 @@ _OTHER_FORMATS = {
     "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
     "HTML": rb"(?i)\s*<(!doctype )?html",
 }
+_CUT_SHORT = "the file is cut short"
 _REMEDY = "Send a JPEG, PNG, WebP, GIF, AVIF, BMP or TIFF file."
 
 
@@ -78,13 +85,14 @@ def read_header(data: bytes) -> Header:
         _refuse_size(width, height)
         if picture.mode in ("I", "F"):
             raise InvalidRequest("The image has signed or 32-bit samples, which define no white. Save it with 8 bits.")
-        if kind is JPEG and picture.fp and data.find(b"\xff\xd9", picture.fp.tell()) < 0:
-            raise EOFError("the file is cut short")
+        if _is_cut_short(picture, kind, data):
+            raise EOFError(_CUT_SHORT)
+        decoder_bytes = _decoder_bytes(picture, kind, data)
         orientation = 1 if kind is TIFF else _orientation(picture)  # pillow turns a TIFF by itself.
         if orientation >= 5:
             width, height = height, width
         is_plain_rgb = picture.mode == "RGB" and "transparency" not in picture.info
-        return Header(kind, width, height, orientation, _decoder_bytes(picture, kind), is_plain_rgb)
+        return Header(kind, width, height, orientation, decoder_bytes, is_plain_rgb)
 
 
 def open_picture(data: bytes, kind: Format, stream: type[BytesIO] = BytesIO) -> "ImageFile":
@@ -153,17 +161,45 @@ def _orientation(picture: "ImageFile") -> int:
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
-def _decoder_bytes(picture: "ImageFile", kind: Format) -> int:
+def _is_cut_short(picture: "ImageFile", kind: Format, data: bytes) -> bool:
+    """Returns whether the first frame's data runs past the file's end. The other formats find out as they open."""
+    if kind is GIF:
+        position = picture.tile[0].offset
+        while position < len(data) and data[position]:  # Each block starts with its length, and the last is empty.
+            position += 1 + data[position]
+        return position >= len(data)
+    if kind is BMP and picture.tile[0].codec_name == "raw":
+        _, row_bytes, _ = cast(tuple[str, int, int], picture.tile[0].args)
+        return picture.tile[0].offset + row_bytes * (picture.height - 1) >= len(data)
+    tags = getattr(picture, "tag_v2", {})
+    extents = (zip(tags.get(offsets, ()), tags.get(sizes, ()), strict=False) for offsets, sizes in _TIFF_EXTENT_TAGS)
+    return any(offset + size > len(data) for offset, size in chain(*extents))
+
+
+def _decoder_bytes(picture: "ImageFile", kind: Format, data: bytes) -> int:
     width, height = picture.size
     pixels = (width + 32) * (height + 32)  # Decoders work on whole blocks, and keep some rows beside the picture.
     total = pixels * kind.bytes_per_pixel
-    if kind is JPEG:  # A file of several scans, such as a progressive one, keeps 16 bits for every sample.
+    if kind is JPEG and _has_several_scans(picture, data):  # The decoder then keeps 16 bits for every sample.
         total += pixels * 2 * len(picture.getbands())
     if tags := getattr(picture, "tag_v2", None):  # A TIFF's tile may be larger than the picture.
         tile = int(tags.get(_TILE_WIDTH_TAG, 0)), int(tags.get(_TILE_LENGTH_TAG, 0))
         _refuse_size(*tile)
         total += tile[0] * tile[1] * 8
     return total
+
+
+def _has_several_scans(picture: "ImageFile", data: bytes) -> bool:
+    """Takes a JPEG that has just been opened, and so has been read up to the data of its first scan."""
+    assert picture.fp
+    start = picture.fp.tell()
+    end = data.find(_END_OF_IMAGE, start)
+    if end < 0:
+        raise EOFError(_CUT_SHORT)
+    if data.count(_START_OF_SCAN, start, end) > MAX_JPEG_SCANS:
+        raise ValueError(f"it has over {MAX_JPEG_SCANS} scans")
+    scan_header_bytes = 8 + 2 * len(picture.getbands())  # It is shorter if the scan lacks a channel.
+    return "progressive" in picture.info or not data.startswith(_START_OF_SCAN, start - scan_header_bytes)
 
 
 def _essential_png(data: bytes) -> bytes:
@@ -177,7 +213,7 @@ def _essential_png(data: bytes) -> bytes:
     start = 8
     for _ in range(MAX_PNG_CHUNKS):
         if start + 12 > len(data):
-            raise EOFError("the file is cut short")
+            raise EOFError(_CUT_SHORT)
         length, name = struct.unpack_from(">I4s", data, start)
         chunk = view[start : start + 12 + length]
         start += 12 + length
@@ -200,7 +236,7 @@ def _gif_size(data: bytes) -> tuple[int, int]:
             while stream.read(int.from_bytes(stream.read(1))):
                 pass
         elif not introducer:
-            raise EOFError("the file is cut short")
+            raise EOFError(_CUT_SHORT)
     left, top, frame_width, frame_height = struct.unpack("<4H", stream.read(8))
     return max(width, left + frame_width), max(height, top + frame_height)
 
