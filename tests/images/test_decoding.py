@@ -43,7 +43,7 @@ def saved(picture, format, **options):
 
 def pixels(data):
     image = Image.from_bytes(data)
-    decoded = np.asarray(decode(image))
+    decoded = np.asarray(decode(image, (image.width, image.height), PIL.Image.LANCZOS))
     assert decoded.shape == (image.height, image.width, 3)
     return decoded
 
@@ -153,7 +153,18 @@ def test_an_animation_gives_its_first_frame(format):
     np.testing.assert_array_equal(pixels(data), as_rgb(GREY))
 
 
-def test_base64_in_every_spelling():
+@pytest.mark.parametrize("orientation", STORED)
+def test_a_picture_of_several_strips_is_resized_as_a_whole_one_is(monkeypatch, orientation):
+    monkeypatch.setattr("forebay.inputs.images.decoding.STRIP_PIXELS", 280)
+    image = Image.from_bytes(saved(STORED[orientation](RGB), "PNG", exif=exif(orientation)))
+    for size in [(35, 13), (35, 14), (50, 25), *np.random.default_rng(orientation).integers(1, 70, (40, 2)).tolist()]:
+        expected = PIL.Image.fromarray(RGB).resize(size, PIL.Image.LANCZOS)
+        np.testing.assert_array_equal(decode(image, tuple(size), PIL.Image.LANCZOS), expected)
+
+
+@pytest.mark.parametrize("slice_characters", [1, 7, 10_000])
+def test_base64_in_every_spelling(monkeypatch, slice_characters):
+    monkeypatch.setattr("forebay.inputs.images.image.SLICE_CHARACTERS", slice_characters)
     for extra in (b"", b"\0", b"\0\0"):  # Each length has its own padding.
         data = saved(RGB, "PNG") + extra
         text = base64.b64encode(data).decode()

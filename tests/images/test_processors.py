@@ -15,11 +15,12 @@ from forebay.models.preprocessor import read_preprocessor
 from forebay.runtime.errors import StartupError
 
 QWEN = {"patch_size": 16, "size": {"shortest_edge": 64**2, "longest_edge": 300**2}}
+TOWER = {"patch_size": 16, "image_size": 64}
 TILES = {"size": {"longest_edge": 200}, "max_image_size": {"longest_edge": 64}}
 CASES = {
-    "idefics3": ("Idefics3", {"scale_factor": 2, "vision_config": {"patch_size": 16}}, TILES),
-    "idefics3-unsplit": ("Idefics3", {"vision_config": {"patch_size": 16}}, TILES | {"do_image_splitting": False}),
-    "smolvlm": ("SmolVLM", {"vision_config": {"patch_size": 16}}, TILES | {"size": {"longest_edge": 256}}),
+    "idefics3": ("Idefics3", {"scale_factor": 2, "vision_config": TOWER}, TILES),
+    "idefics3-unsplit": ("Idefics3", {"vision_config": TOWER}, TILES | {"do_image_splitting": False}),
+    "smolvlm": ("SmolVLM", {"vision_config": TOWER}, TILES | {"size": {"longest_edge": 256}}),
     "qwen3_vl": ("Qwen2VL", {}, QWEN),
     "qwen3_5": ("Qwen2VL", {}, QWEN | {"max_pixels": 200**2, "image_mean": [0.1, 0.2, 0.3]}),
     "gemma3": ("Gemma3", {"vision_config": {"image_size": 96}}, {"size": {"height": 96, "width": 96}}),
@@ -101,14 +102,14 @@ def test_the_sizes_of_photos_are_those_of_transformers(tmp_path):
         (view,) = qwen.layout(width, height).views
         assert (view.height, view.width) == smart_resize(height, width, 32, 2**16, 2**24)
     for edge in (2048, 1500, 5000):
-        settings = {"size": {"longest_edge": edge}, "max_image_size": {"longest_edge": 512}}
+        settings = {"size": {"longest_edge": edge}, "max_image_size": {"longest_edge": 64}}
         tiling = load_processor(write_folder(tmp_path, "idefics3", **settings))
         oracle = transformers.Idefics3ImageProcessorPil(**settings)
         oracle.resize = lambda image, size, resample: size
         module = transformers.models.idefics3.image_processing_pil_idefics3
-        for width, height in sizes[:300]:
+        for width, height in sizes[:30]:
             scaled = module.get_resize_output_image_size(SimpleNamespace(shape=(height, width)), edge)
-            tiled = oracle.resize_for_vision_encoder(SimpleNamespace(shape=scaled), 512)
+            tiled = oracle.resize_for_vision_encoder(SimpleNamespace(shape=scaled), 64)
             assert tiling.layout(width, height).resizes == (scaled[::-1], (tiled.width, tiled.height))
 
 

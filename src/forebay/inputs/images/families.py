@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forebay.inputs.images.processor import ImageProcessor, Layout, Size, View
+from forebay.inputs.images.decoding import Size
+from forebay.inputs.images.processor import ImageProcessor, Layout, View
 from forebay.models.files import read_settings
 from forebay.models.preprocessor import (
+    PREPROCESSOR_CONFIG,
     Gemma4Preprocessor,
     Idefics3Preprocessor,
     QwenPreprocessor,
@@ -106,7 +108,8 @@ class SingleViewProcessor(ImageProcessor):
         return self.max_tokens
 
     def _layout_of(self, rows: int, columns: int) -> Layout:
-        return Layout(self.text, (View(columns * self.token_side, rows * self.token_side, (rows, columns)),))
+        size = (columns * self.token_side, rows * self.token_side)
+        return Layout(self.text, (View(*size, (rows, columns)),), (size,))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +122,7 @@ class QwenProcessor(SingleViewProcessor):
     def layout(self, width: int, height: int, low_detail: bool = False) -> Layout:
         side = self.token_side
         max_tokens = min(self.max_tokens, QWEN_LOW_DETAIL_TOKENS) if low_detail else self.max_tokens
-        max_pixels = min(self.max_pixels, max_tokens * side**2)
+        max_pixels = max_tokens * side**2 if max_tokens < self.max_pixels // side**2 else self.max_pixels
         rows = round(height / side)
         columns = round(width / side)
         is_too_large = rows * columns * side**2 > max_pixels
@@ -203,7 +206,14 @@ def _idefics3(
     settings: Idefics3Preprocessor, config: dict[str, Any], tokens: dict[str, str], max_tokens: int | None
 ) -> ImageProcessor:
     tile = settings.max_image_size.longest_edge
-    tokens_per_side = tile // _vision(config, "patch_size", 32) // int(config.get("scale_factor", 2))
+    patch = _vision(config, "patch_size", 32)
+    tower_side = _vision(config, "image_size", 224)
+    if tile // patch != tower_side // patch:
+        raise StartupError(
+            f"The model's image processor makes tiles of {tile} pixels, but its vision tower takes {tower_side}. "
+            f"Set max_image_size in {PREPROCESSOR_CONFIG} to that, or add --language-model-only."
+        )
+    tokens_per_side = tile // patch // int(config.get("scale_factor", 2))
     max_views = max(1, max_tokens // tokens_per_side**2) if max_tokens else IDEFICS3_MAX_SIDE**2
     image_token = tokens.get("image_token", "<image>")
     return Idefics3Processor(

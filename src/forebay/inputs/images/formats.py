@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BytesIO
+from io import SEEK_CUR, BytesIO
 from itertools import chain
 from typing import TYPE_CHECKING, cast
 
@@ -28,6 +28,7 @@ MAX_JPEG_SCANS = 100
 """A progressive JPEG has about ten. Each is a pass over the whole picture, and may take only a few bytes."""
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _ORIENTATION_TAG = 0x0112
+_SIDEWAYS = (5, 6, 7, 8)
 _TILE_WIDTH_TAG, _TILE_LENGTH_TAG = 322, 323
 _TIFF_EXTENT_TAGS = (273, 279), (324, 325)
 """These hold the offsets and the lengths of a TIFF's strips, and of its tiles."""
@@ -42,15 +43,17 @@ class Format:
     """A regular expression for the start of a file."""
     bytes_per_pixel: int
     """The most memory that decoding takes, the decoded picture included."""
+    file_copies: int
+    """The most copies of the file that decoding makes."""
 
 
-JPEG = Format("JPEG", "Jpeg", rb"\xff\xd8\xff", 4)
-PNG = Format("PNG", "Png", rb"\x89PNG\r\n\x1a\n", 8)
-WEBP = Format("WebP", "WebP", rb"RIFF....WEBP", 21)
-GIF = Format("GIF", "Gif", rb"GIF8[79]a", 4)
-AVIF = Format("AVIF", "Avif", rb"....ftyp(.{4}){0,12}avi[fs]", 28)
-BMP = Format("BMP", "Bmp", rb"BM.{13}\0\0\0", 4)
-TIFF = Format("TIFF", "Tiff", rb"II[*+]\0|MM\0[*+]", 16)
+JPEG = Format("JPEG", "Jpeg", rb"\xff\xd8\xff", 4, 0)
+PNG = Format("PNG", "Png", rb"\x89PNG\r\n\x1a\n", 4, 2)
+WEBP = Format("WebP", "WebP", rb"RIFF....WEBP", 21, 3)
+GIF = Format("GIF", "Gif", rb"GIF8[79]a", 4, 0)
+AVIF = Format("AVIF", "Avif", rb"....ftyp(.{4}){0,12}avi[fs]", 28, 2)
+BMP = Format("BMP", "Bmp", rb"BM.{13}\0\0\0", 4, 0)
+TIFF = Format("TIFF", "Tiff", rb"II[*+]\0|MM\0[*+]", 16, 2)
 FORMATS = (JPEG, PNG, WEBP, GIF, AVIF, BMP, TIFF)
 _OTHER_FORMATS = {
     "HEIC": rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
@@ -74,8 +77,10 @@ class Header:
     """EXIF's number for the turn that makes the decoded picture upright. 1 is none."""
     decoder_bytes: int
     """The most memory that the format's decoder takes, the decoded picture included."""
-    is_plain_rgb: bool
-    """Whether the decoded picture needs no conversion of its colours."""
+
+    @property
+    def is_on_its_side(self) -> bool:
+        return self.orientation in _SIDEWAYS
 
 
 def read_header(data: bytes) -> Header:
@@ -89,10 +94,9 @@ def read_header(data: bytes) -> Header:
             raise EOFError(_CUT_SHORT)
         decoder_bytes = _decoder_bytes(picture, kind, data)
         orientation = 1 if kind is TIFF else _orientation(picture)  # pillow turns a TIFF by itself.
-        if orientation >= 5:
+        if orientation in _SIDEWAYS:
             width, height = height, width
-        is_plain_rgb = picture.mode == "RGB" and "transparency" not in picture.info
-        return Header(kind, width, height, orientation, decoder_bytes, is_plain_rgb)
+        return Header(kind, width, height, orientation, decoder_bytes)
 
 
 def open_picture(data: bytes, kind: Format, stream: type[BytesIO] = BytesIO) -> "ImageFile":
@@ -168,6 +172,8 @@ def _is_cut_short(picture: "ImageFile", kind: Format, data: bytes) -> bool:
         while position < len(data) and data[position]:  # Each block starts with its length, and the last is empty.
             position += 1 + data[position]
         return position >= len(data)
+    if kind is AVIF:
+        return _ends_within_box(data)
     if kind is BMP and picture.tile[0].codec_name == "raw":
         _, row_bytes, _ = cast(tuple[str, int, int], picture.tile[0].args)
         return picture.tile[0].offset + row_bytes * (picture.height - 1) >= len(data)
@@ -176,10 +182,21 @@ def _is_cut_short(picture: "ImageFile", kind: Format, data: bytes) -> bool:
     return any(offset + size > len(data) for offset, size in chain(*extents))
 
 
+def _ends_within_box(data: bytes) -> bool:
+    """An AVIF file is a row of boxes, each of which starts with its length and name. The pixels are in `mdat`."""
+    stream = _HeaderStream(data)
+    while len(start := stream.read(8)) == 8:
+        length, name = struct.unpack(">I4s", start)
+        if name == b"mdat" or length < 8:
+            return stream.tell() - 8 + length > len(data)
+        stream.seek(length - 8, SEEK_CUR)
+    return False
+
+
 def _decoder_bytes(picture: "ImageFile", kind: Format, data: bytes) -> int:
     width, height = picture.size
     pixels = (width + 32) * (height + 32)  # Decoders work on whole blocks, and keep some rows beside the picture.
-    total = pixels * kind.bytes_per_pixel
+    total = pixels * kind.bytes_per_pixel + len(data) * kind.file_copies
     if kind is JPEG and _has_several_scans(picture, data):  # The decoder then keeps 16 bits for every sample.
         total += pixels * 2 * len(picture.getbands())
     if tags := getattr(picture, "tag_v2", None):  # A TIFF's tile may be larger than the picture.

@@ -2,14 +2,19 @@
 
 import binascii
 import hashlib
+import re
 from dataclasses import dataclass, field
-from urllib.parse import unquote_to_bytes
+from io import BytesIO
 
 from forebay.inputs.images.formats import Header, read_header
 from forebay.runtime.errors import InvalidRequest
 
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = b" \t\r\n"
+_URL_ESCAPES = {b"%2B": b"+", b"%2F": b"/", b"%3D": b"=", b"%0A": b"", b"%0D": b""}
+_DATA_URL = re.compile(r"\s{0,99}data:(?P<type>[^,]{0,999}),?", re.IGNORECASE)
+SLICE_CHARACTERS = 1 << 18
+"""Decoding in slices bounds both the copies of the text and the time for which a thread holds the GIL."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,18 +56,28 @@ def decode_base64(text: str, field: str | None = None) -> bytes:
 
     The base64 may have line breaks, lack its padding, or use the URL-safe alphabet.
     """
-    encoded = text.encode(errors="replace").lstrip()
-    if encoded[:5].lower() == b"data:":
-        media_type, _, encoded = encoded.partition(b",")
-        if not media_type.rstrip().lower().endswith(b";base64"):
-            raise InvalidRequest("The image's data URL must look like data:image/png;base64,DATA.", field)
-        for escape in (b"%2B", b"%2F", b"%3D", b"%0A", b"%0D"):  # A URL encoder may have been through it.
-            character = unquote_to_bytes(escape)
-            encoded = encoded.replace(escape, character).replace(escape.lower(), character)
-    encoded = encoded.translate(_URL_SAFE_TO_STANDARD, _WHITESPACE).rstrip(b"=")
+    url = _DATA_URL.match(text)
+    if url and not url["type"].rstrip().lower().endswith(";base64"):
+        raise InvalidRequest("The image's data URL must look like data:image/png;base64,DATA.", field)
+    decoded = BytesIO()
+    pending = b""
     try:
-        return binascii.a2b_base64(encoded + b"=" * (-len(encoded) % 4), strict_mode=True)
-    except binascii.Error:
+        for start in range(url.end() if url else 0, len(text), SLICE_CHARACTERS):
+            pending = _standardize(pending + text[start : start + SLICE_CHARACTERS].encode("ascii"))
+            whole = max(0, len(pending) - 6) // 4 * 4  # The rest may hold padding, and half of a URL's escape.
+            decoded.write(binascii.a2b_base64(pending[:whole], strict_mode=True))
+            pending = pending[whole:]
+        pending = pending.rstrip(b"=")
+        decoded.write(binascii.a2b_base64(pending + b"=" * (-len(pending) % 4), strict_mode=True))
+    except ValueError:
         raise InvalidRequest(
             "The image is not valid base64. Send the file's bytes in base64, not its name.", field
         ) from None
+    return decoded.getvalue()
+
+
+def _standardize(encoded: bytes) -> bytes:
+    if b"%" in encoded:  # A URL encoder has been through it.
+        for escape, character in _URL_ESCAPES.items():
+            encoded = encoded.replace(escape, character).replace(escape.lower(), character)
+    return encoded.translate(_URL_SAFE_TO_STANDARD, _WHITESPACE)

@@ -12,14 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.inputs.images.decoding import decode, decoding_bytes, picture_bytes
+from forebay.inputs.images.decoding import Size, decode, decoding_bytes, resizing_bytes
 from forebay.inputs.images.image import Image
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
-
-Size = tuple[int, int]
-"""A width and a height, in pixels."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +49,7 @@ class Layout:
     Tokenize it with the text around it, since newlines merge. Then repeat each image token `View.tokens` times.
     """
     views: tuple[View, ...]
-    resizes: tuple[Size, ...] = ()
+    resizes: tuple[Size, ...]
     """The sizes that the picture goes through, in order, before the views are taken from it."""
 
     @property
@@ -95,21 +92,21 @@ class ImageProcessor(ABC):
 
         Raises InvalidRequest if the file's pixels are damaged.
         """
-        picture = decode(image)
-        for size in layout.resizes:
+        picture = decode(image, layout.resizes[0], self.resample)
+        for size in layout.resizes[1:]:
             picture = picture.resize(size, self.resample)
         views = layout.views if indices is None else [layout.views[index] for index in indices]
         return [np.asarray(self._take(picture, view)) for view in views]
 
     def peak_bytes(self, image: Image, layout: Layout) -> int:
         """Returns an upper bound on the memory that `pixels` takes, its result included."""
-        peak = decoding_bytes(image)
-        size = (image.width, image.height)
-        for target in layout.resizes:
-            peak = max(peak, _resizing_bytes(size, target))
+        size = layout.resizes[0]
+        peak = decoding_bytes(image, size)
+        for target in layout.resizes[1:]:
+            peak = max(peak, resizing_bytes(size, target))
             size = target
         # NumPy gets a view's bytes in pieces, which pillow then joins.
-        taking = max(_resizing_bytes(size, (view.width, view.height)) + view.nbytes for view in layout.views)
+        taking = max(resizing_bytes(size, (view.width, view.height)) + view.nbytes for view in layout.views)
         return max(peak, taking + sum(view.nbytes for view in layout.views))
 
     def _take(self, picture: "Picture", view: View) -> "Picture":
@@ -117,10 +114,3 @@ class ImageProcessor(ABC):
             return picture.resize((view.width, view.height), self.resample)
         left, top = view.corner
         return picture.crop((left, top, left + view.width, top + view.height))
-
-
-def _resizing_bytes(source: Size, target: Size) -> int:
-    """pillow resizes one axis at a time, and holds up to seven weights, as doubles, for each pixel along an axis."""
-    between = max(picture_bytes(target[0], source[1]), picture_bytes(source[0], target[1]))
-    weights = 64 * (sum(source) + sum(target))
-    return picture_bytes(*source) + between + picture_bytes(*target) + weights + (8 << 20)
