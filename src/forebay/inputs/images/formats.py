@@ -188,7 +188,7 @@ def _ends_within_box(data: bytes) -> bool:
     while len(start := stream.read(8)) == 8:
         length, name = struct.unpack(">I4s", start)
         if name == b"mdat" or length < 8:
-            return stream.tell() - 8 + length > len(data)
+            return stream.tell() - 8 + int(length) > len(data)
         stream.seek(length - 8, SEEK_CUR)
     return False
 
