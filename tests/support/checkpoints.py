@@ -197,3 +197,9 @@ def scatter(model):
             buffer.normal_(0, 0.2)
         elif name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1)
+        elif name.endswith(("put_max", "std_scale")):  # Each of Gemma 4's clamps has its own bounds, and they act.
+            buffer.uniform_(0.7, 2)
+        elif name.endswith("put_min"):
+            buffer.uniform_(-2, -0.7)
+        elif name.endswith("std_bias"):
+            buffer.normal_(0, 5)

@@ -326,9 +326,10 @@ class Model:
         """The tensors of the layers that follow a pooling head's pooling, which stay on the host as float32."""
         return find_all(self.head.layers, Weight) if isinstance(self.head, PoolingHead) else []
 
-    @property
-    def min_step_tokens(self) -> int:
-        """The number of tokens that a step must be able to hold."""
+    def min_step_tokens(self, sequences: int) -> int:
+        """Returns the tokens that a step must be able to hold. A whole image leaves room for every stream's token."""
+        if self.shape.vision and self.bidirectional_images:
+            return self.shape.vision.max_tokens + sequences
         return 1 if self.causal else self.shape.context
 
     @property

@@ -77,5 +77,5 @@ class Ops(Protocol[T]):
         ...
 
     def write_kv(self, kv: T, layer: Attention) -> None:
-        """Stores rows of keys and then values, for a layer whose own input holds only queries."""
+        """Stores rows of keys and then values, after the layer's norms and rotation. Its own input is only queries."""
         ...

@@ -83,7 +83,7 @@ _BY_MODEL_TYPE: dict[str, type[Preprocessor]] = {
     **dict.fromkeys(("idefics3", "smolvlm"), Idefics3Preprocessor),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), QwenPreprocessor),
     "gemma3": Gemma3Preprocessor,
-    "gemma4": Gemma4Preprocessor,
+    **dict.fromkeys(("gemma4", "gemma4_unified"), Gemma4Preprocessor),
 }
 
 

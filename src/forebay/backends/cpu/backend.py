@@ -75,7 +75,7 @@ class CpuBackend:
         self._head = model.head
         self.cache_groups = layout.groups
         self.costs = CostModel.of(model)
-        self.step_tokens = max(STEP_TOKENS, 2 * sequences, model.min_step_tokens)
+        self.step_tokens = max(STEP_TOKENS, 2 * sequences, model.min_step_tokens(sequences))
         stateful = stateful_layers(model)
         self.kv = CpuKvCache(layout, operands.for_kv, max_kv_bytes, min_page_bytes(stateful, host().panel))
         self.page_bytes = self.kv.page_bytes

@@ -108,7 +108,7 @@ class Recorder:
         return x
 
     def multiply(self, x: CpuValue, factors: CpuValue, first_column: int) -> CpuValue:
-        return self._times("per-layer embedding", x, factors.buffer[:, first_column:], factors.stride)
+        return self._times("elementwise product", x, factors.buffer[:, first_column:], factors.stride)
 
     def scale(self, x: CpuValue, factor: Weight) -> CpuValue:
         return self._times(factor.name, x, self._weights.vector(factor, 1), 0)
@@ -235,20 +235,25 @@ class Recorder:
     def attention(self, qkv: CpuValue, layer: Attention) -> CpuValue:
         keys = qkv.buffer[:, layer.first_key :]
         values = qkv.buffer[:, layer.first_value :]
-        if layer.value_norm_eps is not None:
+        if layer.writes_kv and layer.value_norm_eps is not None:
             # The keys' norm works in place, so values that are taken from the keys need a buffer of their own.
             normed = self.value(qkv.width) if layer.kv_source is KvSource.KEYS_AS_VALUES else None
             values = self._norm_values(values, qkv.stride, layer, normed.buffer if normed else values)
         if layer.query_norm:
             self._norm(qkv.buffer, qkv.stride, layer.query_norm, layer.heads, qkv.buffer, run_stride=layer.query_stride)
-        if layer.key_norm:
+        if layer.writes_kv and layer.key_norm:
             self._norm(keys, qkv.stride, layer.key_norm, layer.kv_heads, keys)
         out = self.value(layer.heads * layer.head_size)
         self._attention.record(qkv.buffer, values, layer, out.buffer)
         return out
 
     def write_kv(self, kv: CpuValue, layer: Attention) -> None:
-        self._attention.write(kv.buffer, kv.buffer[:, layer.kv_heads * layer.head_size :], kv.stride, layer)
+        values = kv.buffer[:, layer.kv_heads * layer.head_size :]
+        if layer.value_norm_eps is not None:
+            self._norm_values(values, kv.stride, layer, values)
+        if layer.key_norm:
+            self._norm(kv.buffer, kv.stride, layer.key_norm, layer.kv_heads, kv.buffer)
+        self._attention.write(kv.buffer, values, kv.stride, layer)
 
     def _can_fuse(self, norm: Norm, layer: Linear) -> bool:
         """Adapters and reordering read the normalized rows before the product does."""

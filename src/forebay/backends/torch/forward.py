@@ -160,7 +160,7 @@ class Forward:
     def multiply(self, x: TorchValue, factors: TorchValue, first_column: int) -> TorchValue:
         own = factors.summed().narrow(1, first_column, x.rows.shape[1])
         out = torch.mul(x.summed(), own, out=self._new(x.rows))
-        self.on_launch("per-layer embedding")
+        self.on_launch("elementwise product")
         return TorchValue(out)
 
     def scale(self, x: TorchValue, factor: Weight) -> TorchValue:

@@ -118,7 +118,7 @@ class Sizes:
         self.context = min(config.max_model_len or self.shape.context, self.shape.context)
         self.invariant = config.options.batch_invariant
         self.quantize = config.options.quantize
-        self.step_tokens = max(step_tokens, 2 * self.sequences, model.min_step_tokens)
+        self.step_tokens = max(step_tokens, 2 * self.sequences, model.min_step_tokens(self.sequences))
         self.table_entries = self.layout.max_table_entries(self.sequences, self.context, self.step_tokens)
         self.hidden_widths = trace.hidden_widths
         self.head_attends = bool(trace.head.attentions)

@@ -1,19 +1,24 @@
 """Gemma 2 and 3: Llama with a norm after each body too, gains that are stored less one, and mostly windowed layers.
 
 Gemma 3 also norms each head's queries and keys, and its windowed layers have rotary frequencies of their own.
+Its vision tower is SigLIP's, and a token's embedding is a projection of the mean of its patches.
 EmbeddingGemma is Gemma 3 with attention in both directions, and each window split between the two sides.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
+from math import isqrt
 from typing import Any
 
 import msgspec
 
-from forebay.models.config import Count, Positive, activation
-from forebay.models.families import Family, llama
-from forebay.models.layers import LocalMask, Norm
-from forebay.models.model import Block, Model, Residual
+from forebay.models.config import Count, Positive, activation, unsupported
+from forebay.models.families import Family, llama, towers
+from forebay.models.files import parse
+from forebay.models.layers import Linear, LocalMask, Norm, Weight
+from forebay.models.model import Block, Model, Residual, SelfAttention
 from forebay.models.rotary import RotaryFields, read_rotary
+from forebay.models.vision import Connector, Projector, Tower
 
 
 class Gemma2Config(llama.WindowedConfig, kw_only=True):
@@ -60,6 +65,11 @@ class Gemma3Config(Gemma2Config, kw_only=True):
             raise ValueError("use_bidirectional_attention cannot be combined with attn_logit_softcapping")
         if self.rope_scaling:  # In this family alone, the scaling adds to the parameters and does not replace them.
             self.rope_scaling = (self.rope_parameters or {}) | self.rope_scaling
+
+
+class Gemma3TowerConfig(towers.MultimodalConfig, kw_only=True):
+    vision_config: towers.SiglipConfig
+    mm_tokens_per_image: Count = 256
 
 
 def _norm(config: Gemma2Config, layer: int, name: str, width: int | None = None) -> Norm:
@@ -129,8 +139,54 @@ def build_gemma3(config: Gemma3Config) -> Model:
     return _decoder(config, block)
 
 
+def with_bidirectional_images(model: Model, only_windowed: bool = False) -> Model:
+    """Returns the model with an image's tokens seeing each other in every layer, or only in those with a window."""
+
+    def changed(residual: Residual) -> Residual:
+        body = residual.body
+        if not isinstance(body, SelfAttention) or (only_windowed and body.attention.window is None):
+            return residual
+        return replace(residual, body=replace(body, attention=replace(body.attention, bidirectional_images=True)))
+
+    return replace(model, blocks=tuple(tuple(map(changed, block)) for block in model.blocks))
+
+
+def with_gemma3_tower(model: Model, fields: dict[str, Any]) -> Model:
+    config = parse(fields, Gemma3TowerConfig)
+    vision = config.vision_config
+    tokens = config.mm_tokens_per_image
+    merge = vision.side // isqrt(tokens)
+    if tokens * merge**2 != vision.side**2:
+        remedy = f"It must be a square whose side divides the {vision.side} patches on an image's side."
+        raise unsupported("mm_tokens_per_image", tokens, remedy)
+    name = "model.vision_tower"
+    width = vision.hidden_size
+    gain = Weight("model.multi_modal_projector.mm_soft_emb_norm.weight", (width,))
+    projection = Weight(
+        "model.multi_modal_projector.mm_input_projection_weight",
+        (model.shape.hidden, width),
+        transposed=True,
+        quantizable=False,
+    )
+    connector = Connector(
+        after=vision.num_hidden_layers,
+        norm=towers.siglip_norm(vision, name),
+        averages=True,
+        projector=Projector(Norm(gain, vision.layer_norm_eps, base=1.0), (Linear((projection,)),)),
+    )
+    tower = Tower(
+        patch=vision.patch_size,
+        merge=merge,
+        max_tokens=tokens,
+        embedding=towers.siglip_embedding(vision, name, config.pixel_scaling),
+        blocks=towers.siglip_blocks(vision, name),
+        connectors=(connector,),
+    )
+    return with_bidirectional_images(model).with_tower(tower)
+
+
 FAMILIES = [
     Family("gemma2", "Gemma2ForCausalLM", Gemma2Config, build_gemma2),
     Family("gemma3_text", "Gemma3ForCausalLM", Gemma3Config, build_gemma3),
-    Family("gemma3", "Gemma3ForConditionalGeneration", Gemma3Config, build_gemma3),
+    Family("gemma3", "Gemma3ForConditionalGeneration", Gemma3Config, build_gemma3, with_tower=with_gemma3_tower),
 ]

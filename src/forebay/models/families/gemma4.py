@@ -12,10 +12,13 @@ import msgspec
 
 from forebay.models.config import Count, Positive, activation, unsupported
 from forebay.models.experts import Routing
-from forebay.models.families import Family, llama, mixtures
+from forebay.models.families import Family, gemma4_vision, llama, mixtures
+from forebay.models.families.gemma import with_bidirectional_images
+from forebay.models.files import parse
 from forebay.models.layers import KvSource, Norm, Weight
 from forebay.models.mixture import MixtureBesideMlp
 from forebay.models.model import Block, Mlp, Model, PerLayerEmbedding, Residual, SelfAttention
+from forebay.models.vision import Tower
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 FULL = "full_attention"
@@ -240,9 +243,32 @@ def build_gemma4(config: Gemma4Config) -> Model:
     )
 
 
+def _with_images(model: Model, tower: Tower, fields: dict[str, Any], by_default: str | None) -> Model:
+    """Unlike Gemma 3's, the layers with full attention stay causal within an image."""
+    if (fields.get("text_config") or {}).get("use_bidirectional_attention", by_default) == "vision":
+        model = with_bidirectional_images(model, only_windowed=True)
+    return model.with_tower(tower)
+
+
+def with_tower(model: Model, fields: dict[str, Any]) -> Model:
+    tower = gemma4_vision.build_tower(parse(fields, gemma4_vision.Gemma4TowerConfig), model.shape.hidden)
+    return _with_images(model, tower, fields, by_default=None)
+
+
+def with_unified_tower(model: Model, fields: dict[str, Any]) -> Model:
+    tower = gemma4_vision.build_unified_tower(parse(fields, gemma4_vision.UnifiedTowerConfig), model.shape.hidden)
+    return _with_images(model, tower, fields, by_default="vision")
+
+
 FAMILIES = [
     Family("gemma4_text", "Gemma4ForCausalLM", Gemma4Config, build_gemma4),
-    Family("gemma4", "Gemma4ForConditionalGeneration", Gemma4Config, build_gemma4),
+    Family("gemma4", "Gemma4ForConditionalGeneration", Gemma4Config, build_gemma4, with_tower=with_tower),
     Family("gemma4_unified_text", "Gemma4UnifiedForCausalLM", Gemma4UnifiedConfig, build_gemma4),
-    Family("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", Gemma4UnifiedConfig, build_gemma4),
+    Family(
+        "gemma4_unified",
+        "Gemma4UnifiedForConditionalGeneration",
+        Gemma4UnifiedConfig,
+        build_gemma4,
+        with_tower=with_unified_tower,
+    ),
 ]

@@ -49,6 +49,12 @@ _CLASS_PREFIXES = re.compile(
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _OLD_HEAD_NAME = re.compile(r"^embed_out\.")
 """GPT-NeoX's checkpoints have this name for the module that transformers now calls lm_head."""
+_OTHER_TOWER_PREFIXES = {
+    "vision_tower.vision_model.": "vision_tower.",
+    "vision_embedder.": "embed_vision.",
+    "embed_vision.multimodal_embedder.": "embed_vision.",
+}
+"""Gemma's published checkpoints and transformers' classes differ in these."""
 _SCORING_HEADS = re.compile(r"^(score|classifier|qa_outputs|v_head|value_head|reward_head)\.")
 _LORA_MATRICES = re.compile(r"\.lora_(embedding_)?[AB]\.")
 
@@ -137,7 +143,7 @@ class Checkpoint:
         if scheme:
             return self._quantized.read(scheme, layout)
         extent = self.take(layout.stored_name)
-        if layout.stored_shape:
+        if layout.stored_shape is not None:
             extent = replace(extent, shape=layout.whole_shape)
         expert = layout.expert if layout.stacked else None
         if layout.transposed:
@@ -200,7 +206,9 @@ class Checkpoint:
 
 
 def _stored_shape(layout: Weight) -> tuple[int, ...]:
-    shape = layout.stored_shape or (layout.whole_shape[::-1] if layout.transposed else layout.whole_shape)
+    if layout.stored_shape is not None:
+        return layout.stored_shape
+    shape = layout.whole_shape[::-1] if layout.transposed else layout.whole_shape
     return (layout.experts, *shape) if layout.stacked else shape
 
 
@@ -232,6 +240,9 @@ def unwrapped_name(name: str) -> str:
 def plain_name(name: str) -> str:
     """Returns a name that is the same whichever of transformers' classes saved the tensor."""
     name = _OLD_HEAD_NAME.sub("lm_head.", _CLASS_PREFIXES.sub("", unwrapped_name(name)))
+    for old, new in _OTHER_TOWER_PREFIXES.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
     for old, new in _OLD_NORM_NAMES.items():
         if name.endswith(old):
             return name.removesuffix(old) + new

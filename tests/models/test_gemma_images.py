@@ -1,0 +1,157 @@
+"""Gemma 3 and 4 with images on the CPU back end: transformers' numbers, and the same bits however the work is cut."""
+
+import copy
+import io
+import re
+import shutil
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+
+from benchmarks.backend import page_tables
+from forebay.backends.choice import open_model
+from forebay.backends.protocol import Chunk
+from forebay.backends.scores import Scores
+from forebay.inputs.images import Image, load_processor
+from forebay.models.model import tensors
+from forebay.models.registry import all_families, build_model
+from forebay.runtime.errors import StartupError
+from tests.models.test_against_transformers import WIDE
+from tests.support.engines import open_backend
+from tests.support.gemmas import GEMMAS, SOFT_TOKENS, oracle_inputs, save_gemma
+from tests.support.towers import IMAGE_TOKEN, assert_same_bits_however_cut, random_view, run_tower
+
+PICTURES = [PIL.Image.fromarray(random_view(*size)) for size in ((37, 91), (130, 50))]
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    spans: list[tuple[int, int]]
+    views: list[np.ndarray]
+
+
+@pytest.fixture(scope="module", params=GEMMAS)
+def saved(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return folder, save_gemma(folder, request.param)
+
+
+def prompt_for(folder):
+    """The pictures go through Forebay's own processor. The second image lies across two of attention's spans."""
+    processor = load_processor(folder)
+    rng = np.random.default_rng(0)
+    prompt = Prompt([], [], [])
+    for picture, text in zip(PICTURES, (5, 150), strict=True):
+        file = io.BytesIO()
+        picture.save(file, "png")
+        image = Image.from_bytes(file.getvalue(), "image")
+        layout = processor.layout(image.width, image.height)
+        prompt.ids.extend(rng.integers(3, 200, text).tolist())
+        prompt.spans.append((len(prompt.ids), len(prompt.ids) + layout.views[0].tokens))
+        prompt.ids.extend([IMAGE_TOKEN] * layout.views[0].tokens)
+        prompt.views.extend(processor.pixels(image, layout, [0]))
+    prompt.ids.extend(rng.integers(3, 200, 6).tolist())
+    return prompt
+
+
+def logprobs(backend, prompt, embeddings, cuts=()):
+    """Returns the log probability of each of the prompt's tokens but the first. Chunks end at the `cuts`."""
+    ids = prompt.ids
+    positions = np.flatnonzero(np.equal(ids, IMAGE_TOKEN))
+    spans = prompt.spans if backend.costs.bidirectional_images else []
+    scores = bytearray()
+    for start, end in pairwise([0, *cuts, len(ids) - 1]):
+        own = (start <= positions) & (positions < end)
+        chunk = Chunk(
+            ids,
+            start,
+            end,
+            page_tables(backend, len(ids)),
+            scored=range(start, end),
+            embedded_positions=positions[own].tolist(),
+            embeddings=embeddings[own].tobytes(),
+            bidirectional=[span for span in spans if start <= span[0] < end],
+        )
+        scores += backend.run([chunk])[0].scores
+    return np.array([score.logprob for score in Scores(0, scores)])
+
+
+def expected_logprobs(oracle, prompt):
+    """The masks are those of `generate`. Left to itself, `gemma4_unified`'s `forward` makes different ones."""
+    inputs = oracle_inputs(oracle, prompt.ids, PICTURES)
+    types = {name: value for name, value in inputs.items() if name.endswith("token_type_ids")}
+    length = len(prompt.ids)
+    masks = oracle.create_masks_for_generate(
+        oracle.config, torch.zeros(1, length, 1), None, None, torch.arange(length)[None], **types
+    )
+    with torch.no_grad():
+        logits = oracle(**inputs, attention_mask=masks).logits[0]
+    return logits.log_softmax(-1)[range(length - 1), prompt.ids[1:]].numpy()
+
+
+def test_two_images_give_transformers_scores_at_every_position(saved):
+    folder, oracle = saved
+    prompt = prompt_for(folder)
+    with open_backend(folder, activations="float32", max_view_tokens=SOFT_TOKENS) as backend:
+        found = logprobs(backend, prompt, np.vstack(run_tower(backend, prompt.views)))
+        assert backend.costs.bidirectional_images != folder.name.startswith("gemma4-clamped")
+    assert np.abs(found - expected_logprobs(oracle, prompt)).max() < WIDE
+
+
+def test_the_same_bits_however_the_tower_and_the_prompt_are_cut(saved):
+    folder, _ = saved
+    prompt = prompt_for(folder)
+    with open_backend(folder, threads=1, max_view_tokens=SOFT_TOKENS) as backend:
+        outputs = [run_tower(backend, [view])[0] for view in prompt.views]
+        whole = logprobs(backend, prompt, np.vstack(outputs))
+    with open_backend(folder, threads=3, max_view_tokens=SOFT_TOKENS) as backend:
+        assert_same_bits_however_cut(backend, prompt.views, outputs)
+        uncut = prompt.spans if backend.costs.bidirectional_images else []
+        allowed = [cut for cut in range(1, len(prompt.ids) - 1) if not any(a < cut < b for a, b in uncut)]
+        for cuts in np.ravel(prompt.spans).tolist(), allowed[::7]:
+            assert np.array_equal(logprobs(backend, prompt, np.vstack(outputs), cuts), whole)
+
+
+def test_a_tower_loads_under_the_names_of_either_version_of_transformers(saved, tmp_path):
+    folder, oracle = saved
+    copied = shutil.copytree(folder, tmp_path / "model")
+    stored = load_file(folder / "model.safetensors")
+    published = {
+        re.sub(r"vision_tower\.(?=(emb|enc|post))", "vision_tower.vision_model.", name): stored[name] for name in stored
+    }
+    in_memory = {name: tensor.numpy().copy() for name, tensor in oracle.state_dict().items()}
+    model, source = open_model(folder, max_view_tokens=SOFT_TOKENS)
+    for weights in [in_memory, published] if oracle.config.model_type == "gemma3" else [in_memory]:
+        save_file(weights, copied / "model.safetensors")
+        _, other = open_model(copied, max_view_tokens=SOFT_TOKENS)
+        assert all(np.array_equal(other.read(each)[:], source.read(each)[:]) for each in tensors(model.tower))
+
+
+def with_tower(config, max_view_tokens=280):
+    added = {"max_view_tokens": max_view_tokens, "pixel_scaling": ((1, 1, 1), (0, 0, 0))}
+    return all_families()[config["model_type"]].with_tower(build_model(config), config | added)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma4", "gemma4_unified"])
+def test_a_field_that_config_json_leaves_out_has_transformers_default(model_type):
+    vision = {"image_size": 512} if model_type == "gemma3" else {}
+    given = {"model_type": model_type, "text_config": {}, "vision_config": vision}
+    assert with_tower(given) == with_tower(transformers.AutoConfig.for_model(**copy.deepcopy(given)).to_dict())
+
+
+def test_a_step_holds_the_largest_image_beside_every_streams_token():
+    config = {"model_type": "gemma4", "text_config": {"use_bidirectional_attention": "vision"}, "vision_config": {}}
+    assert with_tower(config, 1120).min_step_tokens(sequences=8) == 1128
+    assert with_tower(config | {"text_config": {}}, 1120).min_step_tokens(sequences=8) == 1
+    assert not build_model(config).bidirectional_images
+
+
+def test_an_image_that_is_longer_than_the_position_table_is_refused_at_startup():
+    with pytest.raises(StartupError, match=r"position_embedding_size to 800.*840 positions.*--image-max-tokens"):
+        with_tower({"model_type": "gemma4", "vision_config": {"position_embedding_size": 800}})
