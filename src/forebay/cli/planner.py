@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from forebay.backends.choice import check_for_torch, choose, has_driver, open_model
 from forebay.backends.loading import BackendConfig, ModelFiles
@@ -24,7 +25,7 @@ from forebay.serving.disk_cache import disk_cache_config
 from forebay.serving.resources.adapters import AdapterPlan
 from forebay.serving.shared_models import GPU_SHARE
 from forebay.serving.shared_options import fit_shared_options
-from forebay.serving.startup import Planner, backend_config, context_of
+from forebay.serving.startup import Planner, backend_config, context_of, image_processor
 
 # These sizes of a server's runtime are fitted to what servers measure.
 SERVER_BYTES = 78 * MIB
@@ -39,19 +40,25 @@ BATCH_TOKENS = 16
 """The plan of a mixture gives the weights that a step of this many tokens reads, as an example."""
 
 
-def declare(name: str, options: Options) -> tuple[ModelFiles, ModelFiles | None, BackendConfig]:
+def declare(
+    name: str, options: Options, budget: int | None = None, default_gpu_memory: str | None = None
+) -> tuple[ModelFiles, ModelFiles | None, BackendConfig]:
     """Open the model and its draft, so that a back end can tell its sizes. No safetensors file is downloaded.
 
     The files' headers count if they are all here, since a config need not list the layers that its quantizer skipped.
     """
 
-    def open_config(source: str, revision: str | None) -> ModelFiles:
-        folder = locate(source, revision, config_only=True)
-        return open_model(folder, options.max_model_len, declared=not stored_names(folder))
+    def open_config(folder: Path, max_view_tokens: int = 0) -> ModelFiles:
+        return open_model(
+            folder, options.max_model_len, declared=not stored_names(folder), max_view_tokens=max_view_tokens
+        )
 
-    model = open_config(name, options.revision)
-    draft = open_config(options.draft_model, None) if options.draft_model else None
-    return model, draft, backend_config(options, min(read_budget(options.memory), usable_memory()))
+    folder = locate(name, options.revision, config_only=True)
+    memory = min(budget or read_budget(options.memory), usable_memory())
+    config = backend_config(options, memory, default_gpu_memory, image_processor(folder, options))
+    model = open_config(folder, config.max_view_tokens)
+    draft = open_config(locate(options.draft_model, None, config_only=True)) if options.draft_model else None
+    return model, draft, config
 
 
 def run(specs: Sequence[ModelSpec], options: Options, grpc: bool, span_bytes: int = 0) -> None:
@@ -65,7 +72,8 @@ def run(specs: Sequence[ModelSpec], options: Options, grpc: bool, span_bytes: in
         models[0].describe(planner.plan(models[0].footprint, server_runtime + models[0].runtime))
     else:
         on_demand = any(spec.on_demand for spec in specs)
-        shared = plan_shared(read_budget(options.memory), server_runtime, grpc, None, span_bytes, on_demand)
+        images = any(spec.takes_images for spec in specs)
+        shared = plan_shared(read_budget(options.memory), server_runtime, grpc, None, span_bytes, on_demand, images)
         models = _plan_several(specs, shared)
     if any(model.footprint.gpu for model in models):
         print("The runtimes, workspaces and graphs are estimates here; a server measures its own.")
@@ -100,8 +108,7 @@ class _DeclaredModel:
 
     def __init__(self, spec: ModelSpec, budget: int, default_gpu_memory: str | None = None) -> None:
         options = spec.options
-        files, draft, _ = declare(spec.source, options)
-        config = backend_config(options, min(budget, usable_memory()), default_gpu_memory)
+        files, draft, config = declare(spec.source, options, budget, default_gpu_memory)
         self.spec = spec
         self._model = files.model
         self._disk_cache = disk_cache_config(options, files.model)
@@ -117,6 +124,7 @@ class _DeclaredModel:
             adapters=AdapterPlan(options, files.model, None),
             grpc=False,
             http=False,
+            takes_images=config.max_view_tokens > 0,
         )
 
     def needs(self) -> ModelNeeds:

@@ -38,6 +38,8 @@ class ModelSpec:
     """The options that were set for this model alone. It has the others from the server."""
     task: str | None = None
     """What the model's config says that it does, where that has been read. A loaded model knows more exactly."""
+    takes_images: bool = False
+    """Whether the model will be served with a vision tower, where its config has been read."""
 
     @property
     def names(self) -> tuple[str, ...]:

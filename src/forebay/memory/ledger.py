@@ -7,7 +7,7 @@ from typing import Protocol
 
 from forebay.memory import heap
 from forebay.memory.accounts import Account
-from forebay.memory.limits import MIB
+from forebay.memory.limits import MIB, WHOLE_ACCOUNTS
 from forebay.memory.repository_accounts import RepositoryAccount
 
 REVIEW_SECONDS = 2
@@ -51,6 +51,8 @@ class Ledger(Account):
     ) -> None:
         super().__init__(sum(limits.values()))
         self.accounts = {name: Account(limit, self) for name, limit in limits.items()}
+        for name in limits.keys() & WHOLE_ACCOUNTS:
+            self.accounts[name].largest = limits[name]
         self.borrowed = 0
         """What the server lends to this model beyond its own budget. It all goes to the KV pool."""
         self._repository: RepositoryAccount | None = None

@@ -26,6 +26,8 @@ TOKENIZING_EXPANSION = 512
 """Bytes for each byte of text. Prose takes 120, and 490 is the worst we found: a word in every byte, with offsets."""
 JSON_EXPANSION = 10
 """Bytes for each byte of a body that is mostly text."""
+BASE64_EXPANSION = 2.5
+"""Bytes for each byte of an image in a body: its string, and its file as that is decoded in pieces and joined."""
 PROTOBUF_EXPANSION = 40
 """Bytes for each byte of a message that is all empty parts."""
 REPLY_COPIES = 4
@@ -77,8 +79,15 @@ GRPC_ACCOUNTS = {
     "messages": Share(1.5, 8, 256, 3 * 2 * TEXT_PER_TOKEN),
     "replies": Share(2, 22, 512, 128 * REPLY_COPIES),
 }
-WAITING = HTTP_ACCOUNTS["parsing"]
-"""Decoded requests whose model is loading. Whatever fits in `parsing` must fit here."""
+IMAGE_BODY = Share(3, 12, 64)
+"""The limit on a body, if a model takes images. A phone's photo is 4 to 8 MiB in base64."""
+IMAGE_FILES = Share(5, 32, 1024)
+DECODING = Share(28, 192, 384), Share(6, 0, 2048)
+"""The larger of these applies. 192 MiB decode a photo of 12 megapixels, and 320 MiB one of 48."""
+DECODING_BYTES_PER_PIXEL = 7
+"""--image-max-pixels sets this much aside. It covers a baseline JPEG, with its file and the first resized copy."""
+WHOLE_ACCOUNTS = ("decoding",)
+"""One charge may take all of such an account. Its holders soon finish, so small charges need no room of their own."""
 GRPC_CONNECTIONS = Share(2, 16, 128)
 MIN_DEFAULT_TENSOR_BODY = 64 * MIB
 MAX_TENSOR_BODY = 2047 * MIB
@@ -97,6 +106,18 @@ class RepositorySizes:
 
 
 @dataclass(frozen=True)
+class ImageSizes:
+    """Says that a model takes images, with what flags give it for them."""
+
+    max_pixels: int | None = None
+
+    def accounts(self, spare: int) -> dict[str, int]:
+        asked = DECODING_BYTES_PER_PIXEL * (self.max_pixels or 0)
+        decoding = max(asked, *(share.of(spare, 0) for share in DECODING))
+        return {"images": max(IMAGE_FILES.of(spare, 0), IMAGE_BODY.of(spare, 0)), "decoding": decoding}
+
+
+@dataclass(frozen=True)
 class MemoryLimits:
     """Each account's limit, and the limits on requests. They are bytes, except for counts of connections and calls."""
 
@@ -108,15 +129,26 @@ class MemoryLimits:
     tensor_body: int = 0
     """The largest inference request to a repository, over HTTP and over gRPC."""
     connection: int = CONNECTION_BYTES
+    image_body: int = 0
+    """The largest body that is mostly images, or 0 if no model takes any."""
 
     @property
     def body(self) -> int:
+        return max(self.text_body, self.image_body)
+
+    @property
+    def text_body(self) -> int:
+        """The limit on all of a body but its images."""
         wanted = max(DEFAULT_MAX_BODY, self.length * _JSON_PER_TOKEN)
         return min(wanted, self._largest("bodies") // 3, self._largest("parsing") // JSON_EXPANSION)
 
     @property
     def text(self) -> int:
         return self._largest("tokenizing") // TOKENIZING_EXPANSION
+
+    @property
+    def max_jpeg_pixels(self) -> int:
+        return self.accounts["decoding"] // DECODING_BYTES_PER_PIXEL
 
     @property
     def connections(self) -> int:
@@ -145,13 +177,27 @@ class MemoryLimits:
 
 
 def choose_limits(
-    spare: int, length: int, http: bool, grpc: bool, further: dict[str, int], repository: RepositorySizes | None
+    spare: int,
+    length: int,
+    http: bool,
+    grpc: bool,
+    further: dict[str, int],
+    repository: RepositorySizes | None,
+    images: ImageSizes | None = None,
 ) -> MemoryLimits:
     """Size the accounts from the `spare` bytes of the budget. `length` is the context, or 0 with no language model."""
     shares = (HTTP_ACCOUNTS if http else {}) | (MODEL_ACCOUNTS if length else {}) | (GRPC_ACCOUNTS if grpc else {})
     accounts = {name: share.of(spare, length) for name, share in shares.items()}
+    image_body = IMAGE_BODY.of(spare, 0) if images and http else 0
+    if image_body:  # Three quarters of each account hold one such body. Its text gets the rest of `parsing`'s part.
+        accounts["bodies"] = max(accounts["bodies"], image_body * 3 // 2 + 4)
+        accounts["parsing"] = max(accounts["parsing"], image_body * 7 // 2)
+    if images and length:
+        accounts |= images.accounts(spare)
     body = 0
     if repository:
         largest_held = (repository.memory or spare // 2) // TENSOR_COPIES
         body = repository.request or min(max(largest_held, MIN_DEFAULT_TENSOR_BODY), MAX_TENSOR_BODY)
-    return MemoryLimits(accounts | further, GRPC_CONNECTIONS.of(spare, length) if grpc else 0, length, body)
+    return MemoryLimits(
+        accounts | further, GRPC_CONNECTIONS.of(spare, length) if grpc else 0, length, body, image_body=image_body
+    )

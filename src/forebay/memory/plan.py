@@ -13,7 +13,7 @@ from forebay.config.sizes import format_size
 from forebay.memory.disk_buffers import disk_cache_bytes
 from forebay.memory.gpu import GpuPlan
 from forebay.memory.kv_layout import KvLayout
-from forebay.memory.limits import MIB, MemoryLimits, RepositorySizes, choose_limits
+from forebay.memory.limits import MIB, ImageSizes, MemoryLimits, RepositorySizes, choose_limits, largest
 from forebay.runtime.errors import StartupError
 
 MIN_REPOSITORY = 96 * MIB
@@ -63,6 +63,7 @@ class PlanInputs:
     disk_cache: bool = False
     span_bytes: int = 0
     """The OpenTelemetry spans that wait for export."""
+    images: ImageSizes | None = None
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,9 @@ class MemoryPlan(BasePlan):
         inputs = self.inputs
         adapters = inputs.adapters(self.max_model_len)
         spare = self._spare - sum(adapters.values())
-        return choose_limits(spare, self.max_model_len, inputs.http, inputs.grpc, adapters, inputs.repository)
+        return choose_limits(
+            spare, self.max_model_len, inputs.http, inputs.grpc, adapters, inputs.repository, inputs.images
+        )
 
     @property
     def fixed(self) -> dict[str, int]:
@@ -209,6 +212,9 @@ class MemoryPlan(BasePlan):
         notes = dict.fromkeys(("KV floor", "KV"), f"{self.blocks(pages) * self.layout.page_tokens:,} tokens")
         notes["disk"] = "the buffers of --kv-cache-dir"
         notes["tokenizing"] = f"each text up to {format_size(limits.text)}"
+        if self.inputs.images:
+            notes["images"] = f"each request's files up to {format_size(largest(limits.accounts['images']))}"
+            notes["decoding"] = f"a JPEG of up to about {limits.max_jpeg_pixels // 10**6} megapixels"
         if gpu:
             lines = [
                 *self._rows(self.fixed | {"KV records": pages * self.page_bytes} | limits.accounts, notes),
@@ -285,6 +291,8 @@ def _shortfall(plan: MemoryPlan, longest: int) -> str:
         remedies.append(f"set --max-model-len {_longest_fitting(plan.budget, inputs, longest) or longest}")
     if adapters and plan.starts:
         remedies.append("lower --prompt-cache-size-mb")
+    if inputs.images:
+        remedies.append("serve only text with --language-model-only")
     if inputs.repository and plan.starts:
         remedies.append("lower --repository-memory")
     return f"The model does not fit in {format_size(plan.budget)}: {figures}. {', or '.join(remedies)}."

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from forebay.config.sizes import format_size
 from forebay.memory.ledger import Ledger
-from forebay.memory.limits import MIB, WAITING, MemoryLimits, RepositorySizes, choose_limits
+from forebay.memory.limits import MIB, ImageSizes, MemoryLimits, RepositorySizes, choose_limits
 from forebay.memory.plan import RUNTIME_SLACK, BasePlan, MemoryPlan, PlanInputs, plan_memory
 from forebay.runtime.errors import EngineFailure, StartupError
 
@@ -45,12 +45,17 @@ class SharedPlan(BasePlan):
     span_bytes: int
     on_demand: bool
     """Whether any of the models loads on first use."""
+    images: bool = False
+    """Whether any of the models takes images."""
 
     @property
     def limits(self) -> MemoryLimits:
         spare = self.budget - self.runtime
-        waiting = {"waiting": WAITING.of(spare, 0)} if self.on_demand else {}
-        return choose_limits(spare, 0, True, self.grpc, waiting, self.repository)
+        limits = choose_limits(spare, 0, True, self.grpc, {}, self.repository, ImageSizes() if self.images else None)
+        if not self.on_demand:
+            return limits
+        # Requests whose model is loading move from `parsing` to `waiting`, so the two have the same size.
+        return replace(limits, accounts=limits.accounts | {"waiting": limits.accounts["parsing"]})
 
     @property
     def fixed(self) -> dict[str, int]:
@@ -80,9 +85,15 @@ class SharedPlan(BasePlan):
 
 
 def plan_shared(
-    budget: int, runtime: int, grpc: bool, repository: RepositorySizes | None, span_bytes: int, on_demand: bool
+    budget: int,
+    runtime: int,
+    grpc: bool,
+    repository: RepositorySizes | None,
+    span_bytes: int,
+    on_demand: bool,
+    images: bool = False,
 ) -> SharedPlan:
-    plan = SharedPlan(budget, runtime, grpc, repository, span_bytes, on_demand)
+    plan = SharedPlan(budget, runtime, grpc, repository, span_bytes, on_demand, images)
     left = plan.fixed["models"]
     if left < MIN_FOR_MODELS:
         remedy = "Raise --memory, or lower --repository-memory" if repository else "Raise --memory"

@@ -9,6 +9,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from functools import partial
 
 from forebay.engine.messages import Cancel, EngineReport, SequenceUpdate
 from forebay.runtime.errors import EngineFailure, ForebayError
@@ -16,6 +17,7 @@ from forebay.serving.generation import Generation
 from forebay.serving.metrics import Metrics
 from forebay.serving.output import SequenceOutput
 from forebay.serving.pacing import UpdatePacer
+from forebay.serving.pixels import PixelSource
 from forebay.serving.preparer import RequestPreparer
 from forebay.serving.supervision.crash_isolation import CrashRecord
 from forebay.serving.supervision.engine_client import EngineClient
@@ -28,12 +30,15 @@ MIN_PREPARING_SECONDS = 0.5
 
 
 class Dispatcher:
-    def __init__(self, engine: EngineClient, preparer: RequestPreparer, metrics: Metrics) -> None:
+    def __init__(
+        self, engine: EngineClient, preparer: RequestPreparer, metrics: Metrics, pixels: PixelSource | None = None
+    ) -> None:
         self.sequences = 0
         """The number of unfinished sequences, in the engine or waiting for it."""
         self._engine = engine
         self._preparer = preparer
         self._metrics = metrics
+        self._pixels = pixels
         self._in_engine: dict[int, tuple[SequenceOutput, Generation]] = {}
         """The sequences that the engine has been given and has not finished, by id."""
         self._pacer = UpdatePacer(self._on_update)
@@ -108,6 +113,11 @@ class Dispatcher:
                     self._metrics.on_prefill(output, computed - output.request.soft_prompt_length)
         for update in report.updates:
             self._pacer.add(update)
+        for request in report.pixel_requests:
+            if self._pixels and request.sequence in self._in_engine:
+                output, generation = self._in_engine[request.sequence]
+                prompt = generation.request.prompts[output.prompt_index]
+                self._pixels.answer(request, prompt, generation, partial(self._fail, generation))
         for generation in list(self._overdue):
             self._expire(generation, queue_waits=bool(report.step and report.waiting))
         isolated = self._isolated
@@ -144,6 +154,8 @@ class Dispatcher:
         if not generation.unfinished:
             self._overdue.discard(generation)
             self._preparer.abandon(generation)
+            if self._pixels:
+                self._pixels.abandon(generation)
             generation.while_running.close()
             if generation.crash_record:
                 self._suspended.pop(generation, None)

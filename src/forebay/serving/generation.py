@@ -102,6 +102,16 @@ class Generation:
             self._started = True
             await self._runner.start(self)
 
+    async def start_stream(self) -> None:
+        """Like `start`, but a request with images also waits for its first event.
+
+        A file can be damaged behind a sound header. Only decoding shows that, and the engine decides when to decode.
+        """
+        await self.start()
+        if self.request.image_bytes:
+            while not (self._unread or self._replayed) and await self._wait():
+                pass
+
     def __aiter__(self) -> Self:
         return self
 

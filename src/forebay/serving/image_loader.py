@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from forebay.config.sizes import format_size
 from forebay.inputs.chat.content import as_string
-from forebay.inputs.chat.image_parts import ImageSource, Part, is_image
+from forebay.inputs.chat.image_parts import ImageSource, Part, image_parts, is_image
 from forebay.inputs.chat.messages import Message
 from forebay.inputs.images import Image
 from forebay.memory.accounts import Charge
@@ -43,10 +43,10 @@ class ImageLoader:
 
     async def load(self, chat: Chat, held: ExitStack) -> Chat:
         """Return the chat with an `Image` in each image part. Fetched files are charged until `held` is closed."""
-        if not any(_image_parts(chat.messages)):
+        if not image_parts(chat.messages):
             return chat
         messages = chat.messages if self._limits.images else list(map(_without_tool_images, chat.messages))
-        parts = list(_image_parts(messages))
+        parts = image_parts(messages)
         if parts:
             self._limits.check_images(len(parts), parts[0].get("field", "messages"))
             images = await self._load_all(parts, held)
@@ -123,14 +123,8 @@ def _is_remote(source: ImageSource) -> bool:
     return scheme != "data"
 
 
-def _image_parts(messages: list[Message]) -> Iterator[Part]:
-    for message in messages:
-        if isinstance(message.get("content"), list):
-            yield from filter(is_image, message["content"])
-
-
 def _without_tool_images(message: Message) -> Message:
-    if message["role"] not in ("tool", "function") or not any(_image_parts([message])):
+    if message["role"] not in ("tool", "function") or not image_parts([message]):
         return message
     parts = [{"type": "text", "text": TEXT_ONLY_NOTE} if is_image(part) else part for part in message["content"]]
     return message | {"content": as_string(parts)}

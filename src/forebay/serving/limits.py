@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from forebay.backends.scores import record_size
 from forebay.config.sizes import format_size
 from forebay.engine.messages import Beams, Ids
+from forebay.inputs.images import Image, ImageProcessor, Layout
 from forebay.memory.accounts import Account
 from forebay.memory.kv_layout import MAX_LENGTH, KvLayout
 from forebay.models.config import GenerationConfig
@@ -37,6 +38,10 @@ GRAMMAR_CHARACTER_BYTES = 16
 """A grammar's text is held as it was given, as one grammar, and as llguidance's definition, with escapes."""
 OUTPUTS_PER_BEAM = 3
 """For each beam, the engine holds an output that goes on, the one that replaces it in a step, and a finished one."""
+SPAN_BYTES = 1024
+"""A view of an image takes this much for its records in the two processes, without its pixels."""
+VIEW_COPIES = 5
+"""A view's pixels are copied as they are encoded, framed and written to the engine's socket."""
 _UNPLANNED = KvRoom(KvLayout(1, 1), MAX_LENGTH)
 _NO_SOFT_PROMPT = SoftPrompt("", ())
 
@@ -50,6 +55,22 @@ class ImageLimits:
     """The most pixels in one image's file."""
     max_bytes: int
     """The most that all the files may take together."""
+    max_decoding_bytes: int
+
+    def check_size(self, image: Image, decoding_bytes: int, field: str) -> None:
+        size = f"{image.width} x {image.height} pixels"
+        if image.width * image.height > self.max_pixels:
+            raise InvalidRequest(
+                f"The image has {size}, but the limit is {self.max_pixels:,} in all. Scale it down, or raise "
+                "--image-max-pixels.",
+                field,
+            )
+        if decoding_bytes > self.max_decoding_bytes:
+            raise InvalidRequest(
+                f"The image has {size}, and decoding it could take {format_size(decoding_bytes)}. This server has "
+                f"{format_size(self.max_decoding_bytes)} for that. Scale it down, or raise --memory.",
+                field,
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +148,7 @@ class ModelLimits:
                 f"At most {self.images.max_count} image(s) may be provided in one prompt, and this one has {count}. "
                 "Send fewer, or raise --limit-mm-per-prompt.",
                 field,
+                Code.CONTEXT_LENGTH_EXCEEDED,  # Agents then shorten their history.
             )
 
     def check_ids(self, ids: Sequence[int], field: str) -> None:
@@ -237,6 +259,9 @@ class ModelLimits:
         needed = max(sampling.min_tokens, min(ceiling, 1))
         if needed > room:
             size = f"{len(prompt.ids)} prompt tokens" + (f" after a prefix of {prefix}" if prefix else "")
+            if prompt.images:
+                tokens = sum(each.layout.tokens for each in prompt.images)
+                size += f", including {describe_images(len(prompt.images), tokens)},"
             setting = "min_tokens" if room > 0 else None
             raise self.too_long(
                 f"{size} and needs room for {needed + opening_length} more", prompt.field, setting
@@ -294,6 +319,19 @@ def check_fits(account: Account, size: int, what: str) -> None:
         )
 
 
+def decoding_charge(processor: ImageProcessor, image: Image, layout: Layout) -> int:
+    """Return the most memory that decoding an image and sending its views to the engine take.
+
+    The file counts too, since a decoder's thread may hold it after its request has been cancelled.
+    """
+    sending = VIEW_COPIES * sum(view.nbytes for view in layout.views)
+    return len(image.data) + max(processor.peak_bytes(image, layout), sending)
+
+
+def describe_images(count: int, tokens: int) -> str:
+    return f"{tokens} tokens for {count} image{'s' if count > 1 else ''}"
+
+
 def _grammar(prompt: Prompt, constraint: Constraint | None) -> Grammar | None:
     grammar = prompt.reply_format.grammar(constraint) if prompt.reply_format else Grammar.of(constraint)
     if grammar and grammar.length > MAX_GRAMMAR_LENGTH:
@@ -317,6 +355,7 @@ def _queue_bytes(
     settings = len(sampling.logit_bias) + len(sampling.stop_token_ids) + max(len(each.draft) for each in prompts)
     settings += sum(map(len, (*sampling.stop_words_ids, *sampling.bad_words_ids)))
     sequence_bytes += SETTING_BYTES * settings + 12 * len(sampling.cache_salt)
+    sequence_bytes += SPAN_BYTES * max(len(each.spans) if each.images else 0 for each in prompts)
     sequence_bytes += 3 * (max(stops, default=0) + 8 * len(stops))
 
     shared = sum(stops)

@@ -152,6 +152,7 @@ class Metrics:
 
         self._disk_cache = _DiskCacheMetrics(gauge, counter) if plan.inputs.disk_cache else None
         self.restarts = counter("engine_restarts", "Engines that replaced another.", "forebay")
+        self._tower_runs = counter("vision_tower_runs", "Views of images that the vision tower has encoded.", "forebay")
         self._preemptions = counter("num_preemptions", "Sequences that gave up their pages to resume later.")
         self._prompt = counter("prompt_tokens", "Prompt tokens taken in, once for all of a prompt's choices.")
         self._prompt_counted: WeakKeyDictionary[SequenceOutput, int] = WeakKeyDictionary()
@@ -187,6 +188,8 @@ class Metrics:
         if report.preemptions > self._report.preemptions:
             self._preemptions.inc(report.preemptions - self._report.preemptions)
         self._report = report
+        if report.tower_runs:
+            self._tower_runs.inc(report.tower_runs)
         if self._disk_cache and report.disk_cache:
             self._disk_cache.add(report.disk_cache)
         for update in report.updates:

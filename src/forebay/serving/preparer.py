@@ -133,6 +133,10 @@ class RequestPreparer:
         bad_words = tuple(map(tuple, sampling.bad_words_ids))
         first_scored = 0 if quirks.score_soft_prompt else request.soft_prompt_length
         prompts = [output.padded_prompt() for output in generation.outputs[:: sampling.n]]
+        spans = [
+            tuple(replace(span, start=request.soft_prompt_length + span.start) for span in prompt.spans)
+            for prompt in request.prompts
+        ]
         params = sampling_params(sampling, self.limits.defaults)
 
         def task(output: SequenceOutput) -> Generate | Pool:
@@ -174,6 +178,7 @@ class RequestPreparer:
                 cache_salt=sampling.cache_salt,
                 embeddings=embeds[output.prompt_index],
                 adapter=lora,
+                images=spans[output.prompt_index],
                 branch_points=tuple(
                     request.soft_prompt_length + point for point in request.prompts[output.prompt_index].branch_points
                 ),

@@ -4,13 +4,17 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from forebay.engine.messages import Ids
 from forebay.inputs.chat.control_tokens import ESCAPE, ControlTokens
+from forebay.inputs.chat.image_parts import image_parts
+from forebay.inputs.chat.image_tags import TaggedChat
 from forebay.inputs.chat.templates import ChatTemplates
+from forebay.inputs.images import ImageProcessor
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.memory.accounts import Account
 from forebay.memory.limits import TOKENIZING_EXPANSION
@@ -20,6 +24,7 @@ from forebay.runtime.errors import InvalidRequest
 from forebay.runtime.threads import in_thread
 from forebay.serving.branch_points import branch_points, unchanged_length
 from forebay.serving.client import CLIENT
+from forebay.serving.image_prompts import PlannedImage, plan_images, with_images
 from forebay.serving.limits import ModelLimits
 from forebay.serving.request import Chat, Prompt
 
@@ -50,6 +55,8 @@ class Rendering(NamedTuple):
     """The number of characters that later prompts of the chat will repeat."""
     reply_format: ReplyFormat | None
     controls: ControlTokens | None
+    images: list[PlannedImage]
+    """The expanded images in the order of the text, which has one image token for each of their views."""
 
 
 class PromptBuilder:
@@ -63,11 +70,13 @@ class PromptBuilder:
         account: Account,
         trust_templates: bool,
         finds_branch_points: bool = False,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
         """Branch points take a second rendering of each chat, and only a model with recurrent layers needs them."""
         self.tokenizer = tokenizer
         self.templates = templates
         self.limits = limits
+        self.image_processor = image_processor
         self._account = account
         self._trust_templates = trust_templates
         self._finds_branch_points = finds_branch_points
@@ -121,7 +130,8 @@ class PromptBuilder:
             return await self._encode_part(texts, encode, field, keep, "first", size)
         return [result for result, _ in await self.tokenize_each(texts, encode, field)]
 
-    async def render(self, chat: Chat, templates: ChatTemplates) -> Rendering:
+    async def render(self, chat: Chat, templates: ChatTemplates, expand_images: bool = False) -> Rendering:
+        """Each image is its placeholder in the text, unless `expand_images` is set. Only then must it be loaded."""
         if chat.template is not None and not self._trust_templates:
             raise InvalidRequest(
                 "This server does not run a request's own chat_template. Leave it out, "
@@ -137,19 +147,23 @@ class PromptBuilder:
         size = chat_size(chat, max_size)
         if size > max_size:
             raise self._too_much_text("messages")
-        render = partial(self._render, chat, templates)
+        render = partial(self._render, chat, templates, expand_images)
         renderings = 2 if self._finds_branch_points else 1
         return await self._run(renderings * size, RENDERING_BYTES * size, render)
 
     async def from_chat(self, chat: Chat, templates: ChatTemplates) -> Prompt:
-        text, unchanged, reply_format, controls = await self.render(chat, templates)
+        text, unchanged, reply_format, controls, images = await self.render(chat, templates, expand_images=True)
         self._check_characters(len(text) - len(ESCAPE) * text.count(ESCAPE), "messages")
         encode = controls.encode if controls else self.tokenizer.encode
+        processor = self.image_processor
 
         def as_prompt(text: str) -> Prompt:
             ids = Ids(encode(text, chat.add_special_tokens))
             points = branch_points(len(ids), text[unchanged:], encode)
-            return Prompt(ids, "messages", reply_format=reply_format, branch_points=points)
+            prompt = Prompt(ids, "messages", reply_format=reply_format, branch_points=points)
+            if not (images and processor):
+                return prompt
+            return with_images(prompt, images, processor, self.tokenizer.added_ids[processor.image_token])
 
         [prompt] = await self.tokenize_each([text], as_prompt, "messages")
         return prompt
@@ -174,8 +188,23 @@ class PromptBuilder:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _render(self, chat: Chat, templates: ChatTemplates) -> Rendering:
-        controls = None
+    def _render(self, chat: Chat, templates: ChatTemplates, expand_images: bool) -> Rendering:
+        parts = image_parts(chat.messages)
+        self.limits.check_images(len(parts), "messages")
+        processor = self.image_processor
+        if not (parts and processor):
+            return self._render_text(chat, templates)
+        planned = plan_images(parts, processor, self.limits) if expand_images else []
+        texts = [each.layout.text for each in planned] or [processor.placeholder] * len(parts)
+        tagged = TaggedChat(chat.messages)
+        controls = templates.image_control_tokens(self.tokenizer)
+        rendering = self._render_text(replace(chat, messages=tagged.messages), templates, controls)
+        text, order, unchanged = tagged.place(rendering.text, processor, texts, rendering.unchanged)
+        images = [planned[index] for index in order] if planned else []
+        return rendering._replace(text=text, unchanged=unchanged, images=images)
+
+    def _render_text(self, chat: Chat, templates: ChatTemplates, controls: ControlTokens | None = None) -> Rendering:
+        """`controls` are the tokens that the chat may not write even if it asks for its control tokens to count."""
         if chat.split_special_tokens:
             controls = templates.control_tokens(self.tokenizer, chat.template, chat.tools)
         text = templates.render(
@@ -192,7 +221,7 @@ class PromptBuilder:
         tools = chat.expected_tools
         thinking, formats = templates.expected_reply(text, continued, chat.template, tools)
         reply_format = ReplyFormat.of(thinking, formats.reasoning, tools, formats.tools, self.tokenizer.added_ids)
-        return Rendering(text, unchanged, reply_format, controls)
+        return Rendering(text, unchanged, reply_format, controls, [])
 
     async def _encode_part(
         self,

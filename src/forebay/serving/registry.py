@@ -201,7 +201,8 @@ class ModelRegistry:
         if not self.listed:
             self._adopt(plan_repository(budget, heap.resident(), grpc, repository or RepositorySizes(), span_bytes))
             return
-        plan = plan_shared(budget, heap.resident(), grpc, repository, span_bytes, on_demand)
+        images = any(model.spec.takes_images for model in self.listed)
+        plan = plan_shared(budget, heap.resident(), grpc, repository, span_bytes, on_demand, images)
         self._adopt(plan)
         self._shared = SharedModels(self.listed, plan, self.ledger, self._loader, self.on_load)
         await self._shared.start(stack)

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.engine.messages import Beams, Ids
+from forebay.engine.messages import Beams, Ids, ImageSpan
+from forebay.inputs.images import Image, Layout
 from forebay.inputs.tools import Tools
 from forebay.models.adapters.prefix_store import PrefixVersion
 from forebay.outputs.grammars import Constraint, Grammar
@@ -165,6 +166,18 @@ class PromptEmbeds:
 
 
 @dataclass(frozen=True)
+class PromptImage:
+    """An image in a prompt. It stays compressed, since the engine may ask for its pixels again."""
+
+    image: Image
+    layout: Layout
+    field: str
+    """Errors call the image by this name."""
+    spans: tuple[ImageSpan, ...]
+    """The place of each of the layout's views in the prompt's ids."""
+
+
+@dataclass(frozen=True)
 class Prompt:
     """A tokenized input."""
 
@@ -182,6 +195,17 @@ class Prompt:
     """The position from which a pair's tokens have the token type 1."""
     pooled_from: int = 0
     """Pooling leaves out the tokens before this position."""
+    images: tuple[PromptImage, ...] = ()
+
+    @property
+    def spans(self) -> list[ImageSpan]:
+        return [span for image in self.images for span in image.spans]
+
+    def find_views(self, spans: Sequence[int]) -> tuple[PromptImage, list[int]]:
+        """Return the image that these indices into `spans` belong to, and their indices among its views."""
+        index = self.spans[spans[0]].image
+        first = sum(len(image.spans) for image in self.images[:index])
+        return self.images[index], [span - first for span in spans]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,6 +238,11 @@ class CheckedRequest:
     @property
     def sequence_count(self) -> int:
         return len(self.prompts) * self.sampling.n
+
+    @property
+    def image_bytes(self) -> int:
+        """The size of the images' files. A prompt's equal images share one."""
+        return sum({id(each.image): len(each.image.data) for prompt in self.prompts for each in prompt.images}.values())
 
     @property
     def soft_prompt_length(self) -> int:

@@ -24,6 +24,7 @@ from forebay.serving.image_loader import ImageLoader
 from forebay.serving.limits import check_fits
 from forebay.serving.metrics import Metrics
 from forebay.serving.output import SequenceOutput
+from forebay.serving.pixels import PixelSource
 from forebay.serving.pooling_prompts import PoolingPrompts
 from forebay.serving.preparer import RequestPreparer
 from forebay.serving.prompts import PromptBuilder
@@ -60,6 +61,7 @@ class ModelService:
         grammars: Grammars,
         capacity: int,
         fetcher: "ImageFetcher | None" = None,
+        pixels: PixelSource | None = None,
     ) -> None:
         self.name = name
         self.source = source
@@ -78,7 +80,7 @@ class ModelService:
         self.capacity = capacity
         self.metrics = Metrics(name, plan, ledger, self.soft_prompts, lambda: self._dispatcher.outside_engine)
         preparer = RequestPreparer(engine, ledger["output"], adapters, grammars, self.limits)
-        self._dispatcher: Dispatcher = Dispatcher(engine, preparer, self.metrics)
+        self._dispatcher: Dispatcher = Dispatcher(engine, preparer, self.metrics, pixels)
         if self.loras:
             self.metrics.watch_loras(capacity, self._dispatcher.unfinished)
         engine.on_restart.append(self.metrics.restarts.inc)
@@ -87,6 +89,8 @@ class ModelService:
         self._queue = ledger["queue"]
         self._room_freed = asyncio.Event()
         self._queue.on_release.append(self._room_freed.set)  # Every request holds a charge there until it is closed.
+        if pixels:
+            ledger["images"].on_release.append(self._room_freed.set)
         engine.on_shutdown.append(lambda _: self._room_freed.set())
 
     @property
@@ -196,13 +200,15 @@ class ModelService:
 
     async def reserve_in_queue(self, size: int, what: str, account: str = "queue") -> Charge:
         """Charge `queue` or `images`. This refuses instead of waiting, since callers still hold a decoded request."""
-        client = CLIENT.get().id
+        self._check_room(size, what, account)
+        return await self.ledger[account].reserve(size, client=CLIENT.get().id)
+
+    def _check_room(self, size: int, what: str, account: str) -> None:
         queue = self.ledger[account]
         check_fits(queue, size, what)
-        if not queue.has_room(size, client):
+        if not queue.has_room(size, CLIENT.get().id):
             contents = "requests" if queue is self._queue else account
             raise Overloaded(f"The queue is full, with {format_size(queue.used)} of {contents} in it. Retry shortly.")
-        return await queue.reserve(size, client=client)
 
     async def _tokenize_for_pooling(self, request: ModelRequest, task: Pooling) -> list[Prompt]:
         """The charge for a request's body covers its instruction only once, so the copies are charged to the queue."""
@@ -229,16 +235,18 @@ class ModelService:
 
     async def _enqueue(self, request: CheckedRequest) -> Generation:
         self.check_capacity(request.sequence_count)
-        charge = await self.reserve_in_queue(request.queue_bytes, "prompts and settings")
-        try:
-            self.check_capacity(request.sequence_count)  # The charge may have waited for the KV pool to shrink.
+        image_bytes = request.image_bytes
+        if image_bytes:  # Releasing the queue's charge for lack of this room would wake every request that waits.
+            self._check_room(image_bytes, "images", "images")
+        with ExitStack() as charges:
+            charges.enter_context(await self.reserve_in_queue(request.queue_bytes, "prompts and settings"))
+            if image_bytes:
+                charges.enter_context(await self.reserve_in_queue(image_bytes, "images", "images"))
+            self.check_capacity(request.sequence_count)  # The charges may have waited for the KV pool to shrink.
             generation = self._new_generation(request)
-        except BaseException:
-            charge.release()
-            raise
+            generation.while_open.push(charges.pop_all())
         self._dispatcher.sequences += generation.unfinished
         self._requests_by_client[generation.client.id] += 1
-        generation.while_open.enter_context(charge)
         generation.while_open.callback(self._forget_request, generation.client.id)
         span = current_span()
         if span:
@@ -275,6 +283,7 @@ class ModelService:
         yield ascii((self.name, request.task, request.constraint, request.quirks)).encode()
         for prompt in request.prompts:
             yield Ids(prompt.ids).tobytes()
+            yield from (span.digest for span in prompt.spans)
 
     def _find_lora(self, name: str | None) -> NamedLora | None:
         if name is None:

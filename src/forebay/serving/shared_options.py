@@ -12,7 +12,7 @@ from forebay.config.catalog import ModelSpec, check_names
 from forebay.config.options import Options, changed, flag
 from forebay.models.hub import locate
 from forebay.models.model import LanguageHead, Model
-from forebay.models.registry import read_model
+from forebay.models.registry import has_tower, read_model
 from forebay.models.weights.checkpoint import open_weights
 from forebay.models.weights.quantized.config import read_method
 from forebay.runtime.errors import StartupError
@@ -57,6 +57,7 @@ def _inspect(spec: ModelSpec) -> tuple[ModelSpec, set[str]]:
         generates = isinstance(model.head, LanguageHead)
         if generates:  # Some can be stretched past their trained length.
             model = read_model(folder, options.max_model_len)
+        takes_images = bool(options.max_images) and has_tower(folder)
         if {"quantize", "dtype"} & _shared(spec) and _is_quantized(folder, model):
             unfit |= {"quantize", "dtype"}
     except StartupError as error:
@@ -70,7 +71,8 @@ def _inspect(spec: ModelSpec) -> tuple[ModelSpec, set[str]]:
         unfit.update(FOR_DECODERS)
     if (options.max_model_len or 0) > context_of(model, options):
         unfit.add("max_model_len")
-    return replace(spec, task="completion" if isinstance(model.head, LanguageHead) else model.head.task), unfit
+    task = "completion" if isinstance(model.head, LanguageHead) else model.head.task
+    return replace(spec, task=task, takes_images=takes_images), unfit
 
 
 def _is_quantized(folder: Path, model: Model) -> bool:

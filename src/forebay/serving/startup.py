@@ -1,6 +1,7 @@
 """Starts a model, from its name and options to a service. Nothing large is loaded until the plan shows that it fits."""
 
 import asyncio
+import importlib
 import logging
 import os
 import re
@@ -16,10 +17,12 @@ from forebay.engine.messages import Measured, Start, TraceConfig
 from forebay.inputs.chat.detection import Parsers
 from forebay.inputs.chat.template_files import ENCODER_DECODER_TEMPLATE
 from forebay.inputs.chat.templates import ChatTemplates
+from forebay.inputs.images import ImageProcessor, load_processor
+from forebay.inputs.images.formats import MAX_PIXELS
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.memory import heap
 from forebay.memory.ledger import Ledger
-from forebay.memory.limits import MIB, RepositorySizes
+from forebay.memory.limits import MIB, ImageSizes, RepositorySizes
 from forebay.memory.machine import choose_budget, usable_cores, usable_cpus
 from forebay.memory.plan import Footprint, MemoryPlan, PlanInputs, plan_memory
 from forebay.memory.sharing import ModelNeeds
@@ -28,13 +31,14 @@ from forebay.models.files import read_settings
 from forebay.models.hub import locate
 from forebay.models.model import Model
 from forebay.models.pooling import PoolingHead
-from forebay.models.registry import read_model
+from forebay.models.registry import has_tower, read_model
 from forebay.models.weights.gguf.index import widening_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.beams import KvRoom
 from forebay.serving.config_rules import usable_config
 from forebay.serving.disk_cache import disk_cache_config
-from forebay.serving.limits import ModelLimits
+from forebay.serving.limits import ImageLimits, ModelLimits
+from forebay.serving.pixels import PixelSource
 from forebay.serving.prompts import PromptBuilder
 from forebay.serving.resources.adapters import AdapterPlan, load_given
 from forebay.serving.resources.grammars import Grammars
@@ -53,13 +57,21 @@ POOLING_QUEUE_FACTOR = 8
 TRACE_VARIABLES = "FOREBAY_PROFILE_START_STOP", "TLLM_PROFILE_START_STOP", "TLLM_GPTM_PROFILE_START_STOP"
 
 
-def backend_config(options: Options, memory: int, default_gpu_memory: str | None = None) -> BackendConfig:
+def image_processor(folder: Path, options: Options) -> ImageProcessor | None:
+    """Return the model's image processor, or None if it is served without a vision tower."""
+    return load_processor(folder, options.image_max_tokens) if options.max_images and has_tower(folder) else None
+
+
+def backend_config(
+    options: Options, memory: int, default_gpu_memory: str | None = None, images: ImageProcessor | None = None
+) -> BackendConfig:
     return BackendConfig(
         options=options.placement,
         threads=options.threads or usable_cores(),
         sequences=options.max_num_seqs,
         memory=memory,
         max_model_len=options.max_model_len,
+        max_view_tokens=images.max_view_tokens if images else 0,
         default_gpu_memory=default_gpu_memory,
         lora_rank=options.max_lora_rank if options.uses_lora else 0,
         lora_bytes=options.prompt_cache_size_mb * MIB if options.uses_lora else 0,
@@ -86,6 +98,7 @@ class Planner:
     http: bool = True
     repository: RepositorySizes | None = None
     span_bytes: int = 0
+    takes_images: bool = False
 
     def plan(self, footprint: Footprint, runtime: int) -> MemoryPlan:
         return plan_memory(self.budget, self.needs(footprint, runtime).inputs, self.context, self.options.max_model_len)
@@ -100,6 +113,7 @@ class Planner:
             repository=self.repository,
             span_bytes=self.span_bytes,
             disk_cache=self.options.kv_cache_dir is not None,
+            images=ImageSizes(self.options.image_max_pixels) if self.takes_images else None,
         )
         return ModelNeeds(inputs, self.context, self.options.max_model_len, own_budget)
 
@@ -134,8 +148,7 @@ class Startup:
         self._client: EngineClient | None = None
         self._measured: Measured | None = None
         budget = budget or choose_budget(options.memory)
-        config = backend_config(options, budget, default_gpu_memory)
-        self.threads = config.threads
+        self.threads = backend_config(options, budget).threads
         cpus = usable_cpus()
         if self.threads > cpus:
             log.warning(
@@ -146,7 +159,9 @@ class Startup:
 
         self._transport = stack.enter_context(closing(new_engine()))
         folder = locate(source, options.revision)
-        model = read_model(folder, options.max_model_len)
+        self._images = image_processor(folder, options)
+        config = backend_config(options, budget, default_gpu_memory, self._images)
+        model = read_model(folder, options.max_model_len, config.max_view_tokens)
         draft_folder = locate(options.draft_model, None) if options.draft_model else None
         for note in filter(None, (widening_note(each) for each in (folder, draft_folder) if each)):
             log.warning("%s", note)
@@ -159,6 +174,7 @@ class Startup:
             http=not guest,
             repository=repository,
             span_bytes=span_bytes,
+            takes_images=self._images is not None,
         )
         settings = Start(
             folder=str(folder),
@@ -181,6 +197,11 @@ class Startup:
         resident_before = heap.resident()
         self._tokenizer = Tokenizer(folder)
         self._limits = _model_limits(model, folder, self._tokenizer)
+        if self._images:
+            _check_image_tokens(self._images, self._tokenizer, source)
+            importlib.import_module("PIL.JpegImagePlugin")  # The plan then counts pillow as part of the runtime.
+        elif not options.max_images and has_tower(folder):
+            self._limits = replace(self._limits, tower_is_off=True)
         if draft_folder and not self._tokenizer.agrees_with(Tokenizer(draft_folder)):
             raise StartupError(
                 f"{options.draft_model} has another tokenizer than {source}, so its draft tokens would be wrong. "
@@ -193,6 +214,7 @@ class Startup:
             options.chat_template_content_format,
             Parsers(options.tool_call_parser, options.reasoning_parser),
             fallback=ENCODER_DECODER_TEMPLATE if model.encoder else None,
+            images=self._images,
         )
         if guest:
             heap.trim()
@@ -238,6 +260,10 @@ class Startup:
         engine = EngineClient(self._transport, plan, ready.step_seconds, boot, self._new_engine)
         self._client = stack.enter_context(closing(engine))
         ledger = Ledger(plan.limits.accounts, plan.margin // 2, engine, self._resident_bytes)
+        pixels = None
+        if self._images:
+            pixels = stack.enter_context(closing(PixelSource(self._images, ledger["decoding"], engine)))
+            limits = replace(limits, images=_image_limits(options, ledger))
         prompts = PromptBuilder(
             self._tokenizer,
             self._templates,
@@ -245,6 +271,7 @@ class Startup:
             ledger["tokenizing"],
             options.trust_request_chat_template,
             finds_branch_points=plan.layout.state_pages > 0,
+            image_processor=self._images,
         )
         max_queued = options.max_queued * POOLING_QUEUE_FACTOR if limits.pooling else options.max_queued
         service = ModelService(
@@ -258,6 +285,7 @@ class Startup:
             grammars=stack.enter_context(closing(Grammars(ledger, engine))),
             capacity=options.max_num_seqs + max_queued,
             fetcher=self._fetcher,
+            pixels=pixels,
         )
         stack.callback(asyncio.create_task(engine.supervise()).cancel)
         if service.loras:
@@ -317,6 +345,24 @@ def _model_limits(model: Model, folder: Path, tokenizer: Tokenizer) -> ModelLimi
         decoder_start=model.shape.decoder_start,
         drops_first_space=model.encoder is not None and tokenizer.drops_first_space,
     )
+
+
+def _image_limits(options: Options, ledger: Ledger) -> ImageLimits:
+    return ImageLimits(
+        max_count=options.max_images,
+        max_pixels=options.image_max_pixels or MAX_PIXELS,
+        max_bytes=ledger["images"].largest,
+        max_decoding_bytes=ledger["decoding"].largest,
+    )
+
+
+def _check_image_tokens(images: ImageProcessor, tokenizer: Tokenizer, source: str) -> None:
+    for token in images.placeholder, images.image_token:
+        if token not in tokenizer.added_ids:
+            raise StartupError(
+                f"The tokenizer of {source} lacks {token}, which stands for an image. Restore its tokenizer's files, "
+                "or add --language-model-only."
+            )
 
 
 def _vocabulary(tokenizer: Tokenizer, limits: ModelLimits) -> list[bytes]:

@@ -160,7 +160,7 @@ class ControlHandlers:
         max_bytes = limits.tensor_body
         remedy = RAISE_REQUEST_SIZE
         if not self._repository.options.allow_model_upload:
-            max_bytes = min(max_bytes, limits.body)
+            max_bytes = min(max_bytes, limits.text_body)
             remedy = ""
         return await read_control(
             await receive_body(request, charge, max_bytes, self._timeout, remedy), body_type, charge

@@ -11,6 +11,8 @@ from typing import Any, Self, SupportsIndex
 from jinja2 import nodes
 
 Part = dict[str, str]
+WRITTEN_TYPES = "text", "image"
+"""The types of the parts that make up a message's string. `image_tags.py` explains an image's tag."""
 
 
 def as_parts(content: str | list[Part]) -> list[Part]:
@@ -18,10 +20,10 @@ def as_parts(content: str | list[Part]) -> list[Part]:
 
 
 def as_string(content: str | list[Part]) -> str:
-    """Parts of other types than "text" are left out. `layout.parts_as_text` turns them into text where needed."""
+    """An image is its tag. Other parts that are not text are left out, unless `layout.parts_as_text` has run."""
     if isinstance(content, str):
         return content
-    return "\n".join(part["text"] for part in content if part["type"] == "text")
+    return "\n".join(part[part["type"]] for part in content if part["type"] in WRITTEN_TYPES)
 
 
 def join_contents(*contents: str | list[Part]) -> str:

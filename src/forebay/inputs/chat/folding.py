@@ -15,6 +15,7 @@ from typing import Literal
 
 from forebay.inputs.chat import layout as turns
 from forebay.inputs.chat import tool_prompts as tools
+from forebay.inputs.chat.image_tags import images_to_user
 from forebay.inputs.chat.layout import SYSTEM_ROLES, ChatLayout, Rewrite
 from forebay.inputs.chat.messages import Message
 from forebay.inputs.formats.reasoning import HARMONY_MESSAGES
@@ -22,9 +23,11 @@ from forebay.runtime.errors import InvalidRequest
 
 # A tag in the Python repr of a whole part does not count: the model would read its text quoted and escaped.
 _TAG = re.compile(r"7305918(?<!'text': 'Text 7305918)(\d+)4620")
+_WITNESS = re.compile(r"7305919(\d+)4620")
 # Rewrites are tried and applied in this order, which ends with those that change a chat most.
 _REWRITES: tuple[Rewrite, ...] = (
     turns.parts_as_text,
+    images_to_user,
     tools.shorten_ids,
     tools.name_in_ids,
     tools.null_content,
@@ -72,7 +75,7 @@ def choose_rewrites(layout: ChatLayout, render: Callable[[ChatLayout], str]) -> 
     @cache
     def lost(rewrites: frozenset[Rewrite]) -> list[_Tag] | None:
         try:
-            prompt = render(rewritten(probe.layout, rewrites))
+            prompt = render(probe.with_witnesses(rewritten(probe.layout, rewrites)))
         except Exception:  # A template can make Python raise anything.
             return None
         return probe.lost_from(prompt, thoughts_moved=turns.parts_as_text in rewrites)
@@ -137,7 +140,8 @@ def _required_rewrites(layout: ChatLayout) -> frozenset[Rewrite]:
     return frozenset(required)
 
 
-_Kind = Literal["text", "thought", "call"]
+_Kind = Literal["text", "thought", "call", "image"]
+_KIND_OF_PART: dict[str, _Kind] = {"thinking": "thought", "image": "image"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,18 +165,38 @@ class _Probe:
             is_system_prompt = index == 0 and message["role"] in SYSTEM_ROLES
             messages.append(self._tagged(message, index, None if is_system_prompt else rank))
         self.layout = layout.with_messages(messages)
+        self._images = [number for number, tag in enumerate(self.tags) if tag.kind == "image"]
+
+    def with_witnesses(self, layout: ChatLayout) -> ChatLayout:
+        """Puts a numbered text after each image's part. Placeholders are all alike, so only these show their order."""
+
+        def with_witness(part: dict[str, str]) -> list[dict[str, str]]:
+            if part["type"] != "image":
+                return [part]
+            return [part, {"type": "text", "text": part["image"].replace("7305918", "7305919", 1)}]
+
+        def rewrite(message: Message) -> Message:
+            if isinstance(message["content"], str):
+                return message
+            return message | {"content": [each for part in message["content"] for each in with_witness(part)]}
+
+        return layout.map(rewrite) if self._images else layout
 
     def lost_from(self, prompt: str, thoughts_moved: bool) -> list[_Tag]:
         """The tags that are missing or out of order. A template may drop thoughts that it got in its own way."""
         places: defaultdict[str, list[int]] = defaultdict(list)
         for match in _TAG.finditer(prompt):
             places[match[1]].append(match.start())
+        has_images = self._has_placeholders(prompt, [each for each in self._images if not places[str(each)]])
         lost = []
         rank = 0
         start = 0
         end = 0
         for number, tag in enumerate(self.tags):
             if tag.kind == "thought" and thoughts_moved:
+                continue
+            if tag.kind == "image":
+                lost += [] if has_images else [tag]
                 continue
             found = places[str(number)]
             if tag.rank is not None:
@@ -185,6 +209,18 @@ class _Probe:
                 lost.append(tag)
         return lost
 
+    def _has_placeholders(self, prompt: str, images: list[int]) -> bool:
+        """Whether the template wrote one placeholder for each of these images, in order, and no other.
+
+        The rest of the images are in the prompt as their tags.
+        """
+        placeholder = self.layout.image_placeholder
+        if not (self._images and placeholder):
+            return False
+        wanted = set(images)
+        written = [number for number in map(int, _WITNESS.findall(prompt)) if number in wanted]
+        return written == images and prompt.count(placeholder) == len(images)
+
     def _tagged(self, message: Message, index: int, rank: int | None) -> Message:
         def tag(kind: _Kind) -> str:
             self.tags.append(_Tag(kind, index, rank if kind == "text" else None))
@@ -195,7 +231,7 @@ class _Probe:
 
         def tagged_part(part: dict[str, str]) -> dict[str, str]:
             key = part["type"]
-            return part | {key: tagged_text(part[key], "thought" if key == "thinking" else "text")}
+            return part | {key: tagged_text(part[key], _KIND_OF_PART.get(key, "text"))}
 
         def tagged_arguments(arguments: object) -> object:
             if isinstance(arguments, dict):

@@ -24,6 +24,12 @@ def is_image(part: Part) -> bool:
     return bool(part["type"] == "image")
 
 
+def image_parts(messages: list[dict[str, Any]]) -> list[Part]:
+    """Returns the parts that hold images, in the chat's order."""
+    lists = (message["content"] for message in messages if isinstance(message.get("content"), list))
+    return [part for parts in lists for part in parts if is_image(part)]
+
+
 def images_then_text(images: list[Part], text: str) -> str | list[Part]:
     """The content of a message from an API that lists images apart from the text. Models are trained on this order."""
     if not images:

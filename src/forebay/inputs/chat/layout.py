@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 from typing import Any, Self
 
-from forebay.inputs.chat.content import as_parts, as_string, join_contents
+from forebay.inputs.chat.content import WRITTEN_TYPES, as_parts, as_string, join_contents
 from forebay.inputs.chat.messages import Message, thought_of, with_thought, without_thought
 from forebay.inputs.chat.sandbox import CompiledTemplate
 from forebay.inputs.formats.description import ReasoningFormat, ToolCallFormat
@@ -43,6 +43,8 @@ class ChatLayout:
     variables: dict[str, Any]
     tools: list[dict[str, Any]] | None
     may_call: bool
+    image_placeholder: str | None = None
+    """What the template writes for an image's part, if the model takes images."""
     null_content: bool = False
     """Whether the template gets None for the empty content of a message with calls."""
 
@@ -102,7 +104,9 @@ def parts_as_text(layout: ChatLayout) -> ChatLayout:
         if thoughts and takes_thoughts and message["role"] == "assistant":
             message = with_thought(message, thought_of(message) or "\n".join(thoughts))
             parts = [part for part in parts if part["type"] != "thinking"]
-        texts = [part if part["type"] == "text" else {"type": "text", "text": part[part["type"]]} for part in parts]
+        texts = [
+            part if part["type"] in WRITTEN_TYPES else {"type": "text", "text": part[part["type"]]} for part in parts
+        ]
         return message | {"content": texts or ""}
 
     return layout.map(rewrite)

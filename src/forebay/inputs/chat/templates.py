@@ -38,6 +38,7 @@ from forebay.inputs.chat.sandbox import (
 from forebay.inputs.chat.template_files import DEFAULT, TOOL_USE, read_override, stored_templates
 from forebay.inputs.formats.description import ReasoningFormat, Thinking
 from forebay.inputs.formats.markup import write
+from forebay.inputs.images import ImageProcessor
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.inputs.tools import Tools
 from forebay.runtime.errors import InvalidRequest, StartupError
@@ -64,8 +65,12 @@ class ChatTemplates:
         content_format: ContentFormat = "auto",
         parsers: Parsers | None = None,
         fallback: str | None = None,
+        images: ImageProcessor | None = None,
     ) -> None:
-        """`fallback` is the source of the template to use if the folder has none."""
+        """`fallback` is the source of the template to use if the folder has none. A vision model gives `images`."""
+        self._images = images
+        self._image_tokens = {images.placeholder, images.image_token} if images else set()
+        self._image_controls: ControlTokens | None = None
         self._parsers = parsers or Parsers()
         self._formats: WeakKeyDictionary[CompiledTemplate, TemplateFormats] = WeakKeyDictionary()
         self._sources = stored_templates(folder) or ({DEFAULT: fallback} if fallback else {})
@@ -96,7 +101,13 @@ class ChatTemplates:
         """The templates that a trainer saved beside a LoRA adapter replace the model's, but not the operator's."""
         if self._overridden:
             return self
-        own = ChatTemplates(folder, self._special_tokens, content_format=self._content_format, parsers=self._parsers)
+        own = ChatTemplates(
+            folder,
+            self._special_tokens,
+            content_format=self._content_format,
+            parsers=self._parsers,
+            images=self._images,
+        )
         if not own._sources or own._sources == self._sources:
             return self
         return self._of_adapters.setdefault(frozenset(own._sources.items()), own)
@@ -115,6 +126,7 @@ class ChatTemplates:
         """`template` is the name of a stored template, or else Jinja source.
 
         With `controls`, the chat's strings are escaped, and the prompt is for `controls.encode`.
+        Messages with images must come from a `TaggedChat`, which then places the images in the prompt.
         """
         variables = variables or {}
         _check_request(messages, add_generation_prompt, continue_final_message, variables)
@@ -130,6 +142,7 @@ class ChatTemplates:
             variables=variables,
             tools=tools.given if tools else None,
             may_call=bool(tools and tools.callable),
+            image_placeholder=self._images.placeholder if self._images else None,
         )
         _check_calls(layout)
         try:
@@ -161,10 +174,15 @@ class ChatTemplates:
             except Exception:  # A template can make Python raise anything.
                 plain_prompt = compiled.source
             markup = find_reply_markup(tokenizer, tokens, formats, plain_prompt)
-            controls = ControlTokens(tokenizer, tokens, markup)
+            controls = ControlTokens(tokenizer, tokens | self._image_tokens, markup - self._image_tokens)
             if compiled.source in self._sources.values():  # Requests' own templates would fill the memory.
                 self._controls[compiled.source] = controls
         return controls
+
+    def image_control_tokens(self, tokenizer: Tokenizer) -> ControlTokens:
+        """The tokens of images alone. Even a client that may write other control tokens may not write these."""
+        self._image_controls = self._image_controls or ControlTokens(tokenizer, self._image_tokens, set())
+        return self._image_controls
 
     def expected_reply(
         self, prompt: str, continued: Message | None, template: str | None, tools: Tools | None
@@ -269,7 +287,8 @@ class ChatTemplates:
         *earlier, last = folded.messages
         prompt = self._run(folded.with_messages([*earlier, _with_end_mark(last)]), add_generation_prompt)
         final_part = as_parts(layout.messages[-1]["content"])[-1]
-        return _cut_at_end_mark(prompt, replace_surrogates(as_string([final_part])))
+        final_text = "" if final_part["type"] == "image" else as_string([final_part])
+        return _cut_at_end_mark(prompt, replace_surrogates(final_text))
 
     def _run(self, layout: ChatLayout, add_generation_prompt: bool) -> str:
         compiled = layout.template
@@ -390,6 +409,8 @@ def _with_end_mark(message: Message) -> Message:
         return message | {"content": content + _END_MARK}
     *earlier, last = content
     text_field = last["type"]
+    if text_field == "image":
+        return message | {"content": [*content, {"type": "text", "text": _END_MARK}]}
     return message | {"content": [*earlier, last | {text_field: last[text_field] + _END_MARK}]}
 
 

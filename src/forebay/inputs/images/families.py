@@ -119,6 +119,10 @@ class QwenProcessor(SingleViewProcessor):
     min_pixels: int
     max_pixels: int
 
+    @property
+    def marker(self) -> str:
+        return f"<|vision_start|>{self.placeholder}<|vision_end|>"
+
     def layout(self, width: int, height: int, low_detail: bool = False) -> Layout:
         side = self.token_side
         max_tokens = min(self.max_tokens, QWEN_LOW_DETAIL_TOKENS) if low_detail else self.max_tokens

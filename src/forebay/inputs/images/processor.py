@@ -68,6 +68,11 @@ class ImageProcessor(ABC):
     """pillow's number for the filter."""
 
     @property
+    def marker(self) -> str:
+        """The placeholder, with any tokens that the chat template writes around it."""
+        return self.placeholder
+
+    @property
     @abstractmethod
     def max_view_tokens(self) -> int:
         """No view has more tokens than this."""

@@ -18,7 +18,7 @@ from forebay.api.openai.responses.request import CreateResponse, DeletedResponse
 from forebay.api.openai.responses.store import ResponseStore
 from forebay.api.openai.responses.tools import Toolbox, origins_size
 from forebay.api.transport.access import AccessLevel
-from forebay.api.transport.http.bodies import MAX_CONTAINERS, text_size, weigh_outside_strings
+from forebay.api.transport.http.bodies import MAX_CONTAINERS, text_size, weigh_outside_strings, without_images
 from forebay.api.transport.http.json_post import LLM_REQUEST, Answer, ModelApi, json_post
 from forebay.api.transport.http.responses import EVENT_STREAM, encode, json_response, send_events, send_json
 from forebay.api.transport.http.router import HttpRoute
@@ -169,8 +169,9 @@ async def _reserve_decoded(parsing: Account, items: list[bytes]) -> Charge:
     size = 0
     containers = 0
     for item in items:
-        item_containers, value_bytes = weigh_outside_strings(item)
-        size += text_size(item) + value_bytes
+        rest, image_bytes = without_images(item)
+        item_containers, value_bytes = weigh_outside_strings(rest)
+        size += image_bytes + text_size(rest) + value_bytes
         containers += item_containers
         if size > parsing.largest or containers > MAX_CONTAINERS:
             raise InvalidRequest(

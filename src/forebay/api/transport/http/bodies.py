@@ -16,10 +16,11 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from forebay.api.transport.client_timer import client_timeout
+from forebay.api.transport.http.base64_strings import MIN_LENGTH, split_off_base64
 from forebay.api.transport.http.exchange import SOCKET_BUFFER_BYTES, TAKE_BODY
 from forebay.config.sizes import format_size
 from forebay.memory.accounts import Account, Charge
-from forebay.memory.limits import JSON_EXPANSION, MIN_BYTES_PER_SECOND
+from forebay.memory.limits import BASE64_EXPANSION, JSON_EXPANSION, MIN_BYTES_PER_SECOND
 from forebay.runtime.errors import Code, ForebayError, InvalidRequest
 from forebay.runtime.threads import in_thread
 from forebay.serving.client import CLIENT
@@ -47,24 +48,28 @@ class BodyReader:
     parsing: Account
     max_bytes: int
     timeout: float
+    max_text_bytes: int | None = None
+    """A lower limit on the part of a body that is not images."""
 
     async def read(self, request: Request, body_type: type[T], held: ExitStack) -> tuple[T, Charge]:
         """Return the body and its charge, which lasts until `held` closes and has room for rendering its text."""
         with ExitStack() as raw:
             body = await self._receive(request, raw)
-            text_bytes = text_size(body)
-            containers, value_bytes = weigh(body)
+            rest, image_bytes = without_images(body, self.max_text_bytes)
+            text_bytes = image_bytes + text_size(rest)
+            containers, value_bytes = weigh(rest)
+            del rest  # It is a copy, which no charge covers during the wait.
             max_charge = self.parsing.largest
             size = min(text_bytes + value_bytes, max_charge)
             charge = held.enter_context(await self.parsing.reserve(size, client=CLIENT.get().id))
             if containers > MAX_CONTAINERS or text_bytes + value_bytes > max_charge:
                 # The quick estimate counted the punctuation inside strings too.
-                containers, value_bytes = weigh_outside_strings(body)
+                containers, value_bytes = weigh_outside_strings(without_images(body)[0])
                 if containers > MAX_CONTAINERS:
                     raise _too_large(f"has over {MAX_CONTAINERS} arrays and objects")
                 if text_bytes + value_bytes > max_charge:
                     raise _too_large(f"has more values than fit in {format_size(max_charge)} once decoded")
-            return await decode(body, body_type, explain=True), charge
+            return await decode(body, body_type, explain=not image_bytes), charge
 
     async def _receive(self, request: Request, held: ExitStack) -> bytearray:
         """A body that fits in its connection's buffer needs no charge, so it never waits behind a slow upload."""
@@ -120,6 +125,16 @@ def check_length(length: int, max_bytes: int, remedy: str = "") -> None:
 
 def _too_large(problem: str, remedy: str = "") -> ForebayError:
     return ForebayError(f"The request body {problem}. Send less at once{remedy}.", code=Code.BODY_TOO_LARGE)
+
+
+def without_images(source: bytes | bytearray, max_bytes: int | None = None) -> tuple[bytes | bytearray, int]:
+    """Return some JSON with its long base64 strings emptied, and the bytes that those take as they are decoded."""
+    if len(source) <= MIN_LENGTH:
+        return source, 0
+    rest, base64_bytes = split_off_base64(source)
+    if max_bytes and len(source) - base64_bytes > max_bytes:
+        raise _too_large(f"has over {format_size(max_bytes)} that is not images")
+    return b"".join(rest) if base64_bytes else source, int(BASE64_EXPANSION * base64_bytes)
 
 
 def text_size(source: bytes | bytearray) -> int:

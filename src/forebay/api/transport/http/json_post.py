@@ -70,7 +70,8 @@ class ModelApi:
     def __init__(self, registry: ModelRegistry, client_timeout: float) -> None:
         self.registry = registry
         ledger = registry.ledger
-        self.bodies = BodyReader(ledger["bodies"], ledger["parsing"], registry.limits.body, client_timeout)
+        limits = registry.limits
+        self.bodies = BodyReader(ledger["bodies"], ledger["parsing"], limits.body, client_timeout, limits.text_body)
 
 
 def json_post(
@@ -123,7 +124,7 @@ async def _send_answer(answer: Answer | Json | str, held: ExitStack, send: Send)
         await send_json(send, answer)
     elif isinstance(answer, StreamableAnswer) and answer.stream:
         # An early failure still gets its own status, and a long wait for memory gets the stream's keep-alives.
-        started = asyncio.create_task(answer.generation.start())
+        started = asyncio.create_task(answer.generation.start_stream())
         held.callback(started.cancel)
         await asyncio.wait([started], timeout=KEEP_ALIVE_SECONDS)
         if started.done():
