@@ -39,7 +39,7 @@ class Ours:
         self._streams = max(load.streams for load in loads)
 
         def config_for(budget: int) -> BackendConfig:
-            return BackendConfig(options, usable_cores(), self._streams, budget, None, str(budget))
+            return BackendConfig(options, usable_cores(), self._streams, budget, default_gpu_memory=str(budget))
 
         needs = sizes_of([model], config_for(0), gpu=True)[0].bytes
         loader = TorchLoader([model], config_for(needs.weights + self._pages * needs.page + SPARE), device)

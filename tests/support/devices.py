@@ -46,14 +46,32 @@ def triton_device():
 
 
 def loader_for(
-    folder, device, draft=None, sequences=8, max_model_len=None, threads=1, lora_rank=0, lora_bytes=1 << 20, **options
+    folder,
+    device,
+    draft=None,
+    sequences=8,
+    max_model_len=None,
+    threads=1,
+    lora_rank=0,
+    lora_bytes=1 << 20,
+    max_view_tokens=0,
+    **options,
 ):
     # Several back ends may be open at once, and each counts memory from when its device was opened.
     device, default_memory = (Cuda(0), "3GiB") if isinstance(device, Cuda) else (device, None)
     config = BackendConfig(
-        Placement(**options), threads, sequences, 1 << 28, max_model_len, default_memory, lora_rank, lora_bytes
+        Placement(**options),
+        threads,
+        sequences,
+        1 << 28,
+        max_model_len,
+        max_view_tokens,
+        default_memory,
+        lora_rank,
+        lora_bytes,
     )
-    return TorchLoader([open_model(each) for each in (folder, draft) if each], config, device)
+    drafts = [open_model(draft)] if draft else []
+    return TorchLoader([open_model(folder, max_view_tokens=max_view_tokens), *drafts], config, device)
 
 
 def load_torch(folder, device, **options):

@@ -49,7 +49,7 @@ class FollowerThreads:
 
 
 @contextmanager
-def open_ranks(folder, ranks, **options):
+def open_ranks(folder, ranks, max_view_tokens=0, **options):
     """Yield the back end that the scheduler would get, and each rank's own."""
     barrier = threading.Barrier(ranks)
     tensors = [None] * ranks
@@ -58,7 +58,8 @@ def open_ranks(folder, ranks, **options):
     for rank in range(ranks):
         config = BackendConfig(placement, 1, 8, 1 << 26, 256, lora_rank=8, lora_bytes=1 << 22, rank=rank)
         group = ThreadGroup(Shard(rank, ranks), barrier, tensors)
-        backends.append(TorchLoader([open_model(folder)], config, Device(), group).load().backend)
+        files = open_model(folder, max_view_tokens=max_view_tokens)
+        backends.append(TorchLoader([files], config, Device(), group).load().backend)
     followers = FollowerThreads(ranks - 1)
 
     def run(backend, inbox):

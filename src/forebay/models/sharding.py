@@ -2,7 +2,8 @@
 
 Every matrix is cut by its outputs, and the ranks gather their results. No sum is ever split among ranks, so an output
 takes the same arithmetic at any number of them. Attention and the gated delta rule are cut by heads, with their KV and
-state. Everything else, such as a norm or a router, is repeated on every rank. All ranks' shards have the same shapes.
+state. Everything else, such as a norm or a router, is repeated on every rank. All ranks' shards have the same shapes,
+except that rank 0 alone has any vision tower, which is not cut. The other ranks get its outputs with their chunks.
 """
 
 from collections.abc import Sequence
@@ -73,9 +74,9 @@ class Shard(NamedTuple):
 def shard_model(model: Model, shard: Shard) -> Model:
     if shard.ranks == 1:
         return model
-    _check_heads(find_all(model, Attention), shard.ranks)
-    result: Model = _cut(model, shard)
-    return result
+    _check_heads(find_all(model.without_tower, Attention), shard.ranks)
+    result: Model = _cut(model.without_tower, shard)
+    return replace(result, tower=model.tower) if shard.rank == 0 else result
 
 
 def _check_heads(layers: list[Attention], ranks: int) -> None:

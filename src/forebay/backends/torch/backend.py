@@ -2,7 +2,8 @@
 
 A step runs the model's body over all its tokens, and then the head and the sampler for each group of rows of logits.
 All heads, and bodies up to the largest bucket, are graphs, which allocate nothing. An encoder's batches come before the
-body. One of that size is a graph too if it takes all the encoder's passes, as short inputs do.
+body. One of that size is a graph too if it takes all the encoder's passes, as short inputs do. A vision tower's
+batches come before the body too, and are never graphs.
 """
 
 import logging
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 
 from forebay.backends.encoder_batch import EncoderBatch, encoder_batches
-from forebay.backends.protocol import Chunk, ChunkOutput, Collect, EncoderChunk, TimedOperation
+from forebay.backends.protocol import Chunk, ChunkOutput, Collect, EncoderChunk, TimedOperation, ViewChunk
 from forebay.backends.step_batch import LogitRow, StepBatch
 from forebay.backends.torch.batch import StepPacker, TorchBatch, flat_length, padding
 from forebay.backends.torch.devices import Device, DeviceEvent, Graphed, Work, out_of_memory
@@ -27,7 +28,9 @@ from forebay.backends.torch.recurrent import StatePieces, TorchStates
 from forebay.backends.torch.sampler import TorchSampler
 from forebay.backends.torch.sizes import BUCKETS, HISTORY_GROUP, PAGE, Sizes, StepShape, bucket
 from forebay.backends.torch.staging import Staging
+from forebay.backends.torch.tower import TorchTower
 from forebay.backends.torch.weights import TorchWeights
+from forebay.backends.tower_batch import TowerBatch
 from forebay.models.model import Model
 from forebay.models.pooling import PoolingHead
 
@@ -51,6 +54,7 @@ class TorchBackend:
         self.shape = model.shape
         self.cache_groups = sizes.layout.groups
         self.state_pages = sizes.states.pages
+        self.tower_pages = sizes.tower.pages if sizes.tower else 0
         self.costs = sizes.step_work.costs
         self.step_tokens = sizes.step_tokens
         self.page_bytes = sizes.bytes.page
@@ -66,10 +70,11 @@ class TorchBackend:
             group=group,
             dtype=dtype,
             weights=weights,
-            kv=TorchKvCache(device, sizes, dtype, 0),
+            kv=self._new_kv(dtype, 0),
             states=TorchStates(sizes, device),
             page_tables=zeros(sizes.table_entries, dtype=torch.int64),
             embeddings=zeros(tokens, self.shape.hidden),
+            deepstack=zeros(tokens + 1, sizes.deepstack_width),
             previous_tokens=zeros(tokens, dtype=torch.int64),
             logits=zeros(sizes.logit_rows, self.shape.vocab),
             loras=TorchLoras(model, sizes, device, group.shard.rank) if sizes.lora_bytes else None,
@@ -84,6 +89,10 @@ class TorchBackend:
         self._graphs: dict[GraphKey, Work] = {}
         self._encoder_batches: list[EncoderBatch] = []
         """The encoder's work for the next step."""
+        self._tower = None
+        if model.tower and sizes.tower:
+            self._tower = TorchTower(model.tower, sizes.tower, device, self.buffers, self._staging)
+        self._tower_batches: list[TowerBatch] = []
         self._piece_tokens = self.step_tokens
         self._shrunk_at = 0.0
         self._events: list[tuple[str, DeviceEvent]] | None = None
@@ -93,7 +102,7 @@ class TorchBackend:
         """Replace the KV pool. Graphs hold the old pool's address, so they go with it."""
         self._graphs = {}
         self._device.empty_cache()
-        self.buffers.kv = TorchKvCache(self._device, self._sizes, self.buffers.dtype, pages)
+        self.buffers.kv = self._new_kv(self.buffers.dtype, pages)
 
     def capture(self) -> None:
         """Capture the graphs. They are fed padding meanwhile, so no page is touched."""
@@ -116,6 +125,12 @@ class TorchBackend:
     def encode(self, chunks: Sequence[EncoderChunk]) -> None:
         self._encoder_batches += encoder_batches(chunks, self._sizes.layout, self.step_tokens, self._sizes.sequences)
 
+    def encode_views(self, chunks: Sequence[ViewChunk]) -> None:
+        self._tower_batches += self.tower.batches(chunks)
+
+    def read_view(self, size: tuple[int, int], table: Sequence[int]) -> bytes:
+        return self.tower.read(size, table)
+
     def submit(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> Collect:
         began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         events = None if timings is None else [("", self._device.record_event())]
@@ -124,6 +139,9 @@ class TorchBackend:
         for batch in self._encoder_batches:
             self._launch_encoder(batch)
         self._encoder_batches = []
+        for tower_batch in self._tower_batches:
+            self.tower.launch(tower_batch, self._on_launch)
+        self._tower_batches = []
         outputs, deliveries = self._launch_step(chunks) if chunks else ([], [])
         done = self._device.record_event()
         self._events = None
@@ -189,6 +207,16 @@ class TorchBackend:
             raise ValueError("The back end was opened with no room for adapters")
         return self.buffers.loras
 
+    @property
+    def tower(self) -> TorchTower:
+        if not self._tower:
+            raise ValueError("The back end was opened without a vision tower")
+        return self._tower
+
+    def _new_kv(self, dtype: torch.dtype, pages: int) -> TorchKvCache:
+        sizes = self._sizes
+        return TorchKvCache(self._device, sizes.layout, sizes.page_bytes, dtype, pages, sizes.states.pages)
+
     def _launch_encoder(self, batch: EncoderBatch) -> None:
         """Running out of memory here restarts the engine: passes overwrite what they read, so they cannot run again."""
         step, passes = batch
@@ -200,7 +228,7 @@ class TorchBackend:
         deliveries = self._launch_in_pieces(self._send_step(step))
         if isinstance(self._model.head, PoolingHead):
             states = self._staging.fetch(self.buffers.embeddings[: step.rows])
-            deliveries.append(partial(step.pool, self._model.head, self.buffers.weights.head_tensors, states))
+            deliveries.append(partial(step.pool, self._model.head, self.buffers.weights.host_tensors, states))
         self.buffers.previous_tokens.copy_(self._sampled_tokens)
         self._previous_rows = [stop - 1 for stop in accumulate(len(c.scored) + len(c.samples) for c in chunks)]
         return step.outputs, deliveries
@@ -210,6 +238,8 @@ class TorchBackend:
         self._staging.send(step.page_tables, self.buffers.page_tables)
         if step.embedded_rows:
             self._staging.send(step.embeddings, self.buffers.embeddings.view(-1))
+        if any(chunk.deepstack for chunk in step.chunks):
+            self._staging.send(step.deepstack, self.buffers.deepstack.view(-1))
         return StepPacker(step, self._sizes, self._previous_rows)
 
     def _send_rows(self, packer: StepPacker, first: int, stop: int) -> StepShape:

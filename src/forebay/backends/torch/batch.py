@@ -11,11 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forebay.backends.step_batch import LogitRow, StepBatch, run_bounds
-from forebay.backends.torch.sizes import BUCKETS, MIN_SPLIT, SPLITS, Sizes, StepShape, bucket
-from forebay.models.layers import Attention
+from forebay.backends.torch.sizes import MIN_SPLIT, SPLITS, Sizes, StepShape, TowerSizes
+from forebay.models.layers import Attention, Axis
 
-COLUMNS = 8
-"""Each token has a value in the first eight fields of `TorchBatch`, then a slot and an origin for each page table."""
+SINGLE_COLUMNS = 9
+COLUMNS = SINGLE_COLUMNS + len(Axis)
+"""Each token has a value in the first nine fields of `TorchBatch`, and a rotary position on each axis.
+
+A slot and an origin for each page table follow those.
+"""
 ITEM = 5
 """The numbers in one of attention's work items."""
 NONE = -1
@@ -30,11 +34,14 @@ class TorchBatch(NamedTuple):
     """The row of the previous step's logits whose sampled token replaces the id, or NONE."""
     embedded: Tensor
     """The row of the step's prompt embeddings that replaces the id's own, or NONE."""
+    deepstack: Tensor
+    """The row of the step's DeepStack features that the token gains, or NONE."""
     positions: Tensor
     last_visible: Tensor
     last_in_image: Tensor
     last_encoded: Tensor
     segments: Tensor
+    rotary_positions: Tensor
     slots: Tensor
     table_origins: Tensor
     items: Tensor
@@ -51,16 +58,19 @@ class TorchBatch(NamedTuple):
     def within(cls, flat: Tensor, shape: StepShape) -> "TorchBatch":
         columns, items, merges = _sections(flat, shape)
         columns = columns[:, : shape.tokens]
-        ids, followed, embedded, positions, last_visible, last_in_image, last_encoded, segments = columns[:COLUMNS]
+        ids, followed, embedded, deepstack, positions, *visible, segments = columns[:SINGLE_COLUMNS]
+        last_visible, last_in_image, last_encoded = visible
         return cls(
             ids=ids,
             followed=followed,
             embedded=embedded,
+            deepstack=deepstack,
             positions=positions,
             last_visible=last_visible,
             last_in_image=last_in_image,
             last_encoded=last_encoded,
             segments=segments,
+            rotary_positions=columns[SINGLE_COLUMNS:COLUMNS],
             slots=columns[COLUMNS : COLUMNS + shape.tables],
             table_origins=columns[COLUMNS + shape.tables :],
             items=items,
@@ -76,20 +86,21 @@ class TorchBatch(NamedTuple):
 class StepPacker:
     """Packs a step, or a piece of one, into the array."""
 
-    def __init__(self, step: StepBatch, sizes: Sizes, previous_rows: Sequence[int]) -> None:
+    def __init__(self, step: StepBatch, sizes: Sizes | TowerSizes, previous_rows: Sequence[int]) -> None:
         """`previous_rows` has, for each chunk of the previous step, the row of logits that it sampled last."""
         self.step = step
         self._sizes = sizes
         self._bounds = np.array(step.bounds)
-        followed, embedded = np.full((2, step.rows), NONE)
+        followed, embedded, deepstack = np.full((3, step.rows), NONE)
         followed[self._bounds[1:] - 1] = [
             NONE if chunk.follows is None else previous_rows[chunk.follows] for chunk in step.chunks
         ]
         embedded[step.embedded_rows] = range(len(step.embedded_rows))
+        deepstack_rows = step.deepstack_rows
+        deepstack[deepstack_rows] = range(len(deepstack_rows))
         visible = step.last_visible, step.last_in_image, step.last_encoded
-        self._columns = np.vstack(
-            [step.ids, followed, embedded, step.positions, *visible, step.segments, step.slots, step.table_origins]
-        )
+        single = step.ids, followed, embedded, deepstack, step.positions, *visible, step.segments
+        self._columns = np.vstack([*single, step.rotary_positions, step.slots, step.table_origins])
         self._last_keys = np.maximum(step.last_in_image, step.last_encoded)
         """Self-attention and cross-attention take the same items, so the longer context decides a tile's parts."""
 
@@ -106,7 +117,7 @@ class StepPacker:
         """Pack some rows as a step of their own, padded if a graph can take them."""
         count = stop - first
         bounds = self._bounds.clip(first, stop) - first
-        shape = self._sizes.step_shape(bucket(count) if count <= BUCKETS[-1] else count, int(np.diff(bounds).max()))
+        shape = self._sizes.batch_shape(count, int(np.diff(bounds).max()))
         flat = padding(shape, spare_slot)
         columns, items, merges = _sections(flat, shape)
         columns[:, :count] = self._columns[:, first:stop]
@@ -156,7 +167,7 @@ def padding(shape: StepShape, spare_slot: int) -> NDArray[np.int64]:
     """Return a step that attends to nothing, and writes its KV where nobody reads it."""
     flat = np.zeros(flat_length(shape), np.int64)
     columns, _, _ = _sections(flat, shape)
-    columns[1:3] = NONE  # These are `followed` and `embedded`.
+    columns[1:4] = NONE  # These are `followed`, `embedded` and `deepstack`.
     columns[COLUMNS : COLUMNS + shape.tables] = spare_slot
     return flat
 

@@ -1,12 +1,13 @@
 """The operations protocol in PyTorch: each operation launches its kernels, and nothing reads a result on the host."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from forebay.backends.page_layout import PageLayout
 from forebay.backends.torch.batch import TorchBatch
 from forebay.backends.torch.devices import Device
 from forebay.backends.torch.experts import ExpertsPass
@@ -23,6 +24,7 @@ from forebay.models.layers import (
     Alibi,
     Attention,
     Clamp,
+    KvSource,
     Linear,
     Norm,
     QueryScaling,
@@ -53,11 +55,13 @@ class TorchValue:
 class TorchKvCache:
     """KV storage. A page holds the keys and values of one cache group's layers, and has room for its tokens' ids."""
 
-    def __init__(self, device: Device, sizes: Sizes, dtype: torch.dtype, pages: int) -> None:
+    def __init__(
+        self, device: Device, layout: PageLayout, page_bytes: int, dtype: torch.dtype, pages: int, state_pages: int = 0
+    ) -> None:
         """One more page follows the others, for what padding writes, and then the pages of a spare recurrent state."""
-        self._layout = sizes.layout
-        self._page_bytes = sizes.page_bytes
-        self.spare_state = range(pages + 1, pages + 1 + sizes.states.pages)
+        self.layout = layout
+        self._page_bytes = page_bytes
+        self.spare_state = range(pages + 1, pages + 1 + state_pages)
         memory, self._release = device.pool(self.spare_state.stop * self._page_bytes)
         self.pages = memory.view(dtype).view(self.spare_state.stop, -1)
         self.token_ids = torch.empty((pages + 1) * PAGE, dtype=torch.int32, device=device.torch_device)
@@ -65,14 +69,14 @@ class TorchKvCache:
 
     def locate(self, layer: Attention) -> tuple[int, Tensor]:
         """Return the index of the layer's table, and its part of every page as [pages, 2, kv_heads, PAGE, size]."""
-        table, offset = self._layout.locate(layer, layer_items)
+        table, offset = self.layout.locate(layer, layer_items)
         own = self.pages[:, offset : offset + layer_items(layer.head_shape)]
         return table, own.view(len(own), 2, layer.kv_heads, PAGE, layer.head_size)
 
     @property
     def hidden_states(self) -> Tensor:
         """[pages, PAGE, hidden]. The float32 states that an encoder keeps in its input's pages between two passes."""
-        own = self.pages.narrow(1, self._layout.hidden_offset(layer_items), PAGE * self._layout.hidden_bytes // 2)
+        own = self.pages.narrow(1, self.layout.hidden_offset(layer_items), PAGE * self.layout.hidden_bytes // 2)
         return own.view(torch.float32).view(len(own), PAGE, -1)
 
     def page_parts(self, page: int, host: memoryview) -> list[tuple[Tensor, Tensor]]:
@@ -101,6 +105,8 @@ class StaticBuffers:
     states: TorchStates
     page_tables: Tensor
     embeddings: Tensor
+    deepstack: Tensor
+    """The step's DeepStack features. A last row of zeros serves the tokens that have none."""
     previous_tokens: Tensor
     """The token sampled from each row of the previous step's logits."""
     logits: Tensor
@@ -109,7 +115,7 @@ class StaticBuffers:
 
 @dataclass
 class Forward:
-    """One pass over a model's body or head, or some of an encoder's passes."""
+    """One pass over a model's body or head, or some of the passes of an encoder or a vision tower."""
 
     buffers: StaticBuffers
     on_launch: Callable[[str], None]
@@ -121,12 +127,18 @@ class Forward:
 
     def run_encoder(self, encoder: Encoder, passes: range) -> None:
         """Run an `EncoderBatch`. Each pass ends with its sum, so it takes the same kernels wherever a batch begins."""
-        saved = self.buffers.kv.hidden_states
-        h = saved[self._encoder_places] if passes.start else encoder.first_pass(self).summed()
+        h = self.load_hidden_states() if passes.start else encoder.first_pass(self).summed()
         for index in range(max(passes.start, 1), passes.stop):
             h = encoder.later_pass(self, index, TorchValue(h)).summed()
         if passes.stop < encoder.passes:
-            saved[self._encoder_places] = h
+            self.save_hidden_states(h)
+
+    def load_hidden_states(self) -> Tensor:
+        """Return the rows as an encoder's or a tower's earlier pass left them."""
+        return self.buffers.kv.hidden_states[self._encoder_places]
+
+    def save_hidden_states(self, h: Tensor) -> None:
+        self.buffers.kv.hidden_states[self._encoder_places] = h
 
     def embed_tokens(self, table: Linear, embeds_scale: float = 1.0) -> TorchValue:
         buffers = self.buffers
@@ -155,7 +167,9 @@ class Forward:
         return TorchValue(rows)
 
     def add_deepstack(self, x: TorchValue, level: int, levels: int) -> TorchValue:
-        raise NotImplementedError("The PyTorch back end does not add DeepStack's features yet")
+        features = self.buffers.deepstack.chunk(levels, 1)[level][self.batch.deepstack]
+        self.on_launch(f"DeepStack level {level}")
+        return TorchValue(x.summed(), features)
 
     def multiply(self, x: TorchValue, factors: TorchValue, first_column: int) -> TorchValue:
         own = factors.summed().narrow(1, first_column, x.rows.shape[1])
@@ -277,9 +291,9 @@ class Forward:
         return TorchValue(out)
 
     def write_kv(self, kv: TorchValue, layer: Attention) -> None:
-        _, stored = self.buffers.kv.locate(layer)
-        pages, slots = self._encoder_places
-        stored[pages, :, :, slots] = kv.rows.view(len(pages), 2, layer.kv_heads, layer.head_size)
+        table, stored = self.buffers.kv.locate(layer)
+        operands = self._operands(replace(layer, heads=0, kv_source=KvSource.PROJECTED))
+        self.buffers.kernels.write_kv(kv.rows[:, :0], stored, kv.rows, self.batch.slots[table], operands)
         self.on_launch(f"layer {layer.layer}: KV write")
 
     def attention(self, qkv: TorchValue, layer: Attention) -> TorchValue:
@@ -287,21 +301,9 @@ class Forward:
         batch = self.batch
         queries = self._new(qkv.rows, layer.heads * layer.head_size)
         out = self._new(queries)
-        weights = buffers.weights
-        bias = layer.position_bias
-        operands = AttentionOperands(
-            layer=layer,
-            group=buffers.sizes.layout.queries_per_kv_head,
-            cos_sin=self._angles(layer.rotary) if layer.rotary else None,
-            query_norm=weights.norms[layer.query_norm] if layer.query_norm else None,
-            key_norm=weights.norms[layer.key_norm] if layer.key_norm else None,
-            query_factors=self._factors(layer.query_scaling) if layer.query_scaling else None,
-            sinks=weights.vectors[layer.sinks] if layer.sinks else None,
-            biases=weights.biases.get(bias),
-            slopes=weights.slopes[bias] if isinstance(bias, Alibi) else None,
-        )
+        operands = self._operands(layer)
         table, kv = buffers.kv.locate(layer)
-        if table == len(buffers.sizes.layout.groups):
+        if table == len(buffers.kv.layout.groups):
             batch = batch._replace(last_visible=batch.last_encoded)
         if layer.radius is not None:
             batch = batch._replace(last_visible=torch.minimum(batch.last_visible, batch.positions + layer.radius))
@@ -313,6 +315,21 @@ class Forward:
             out.view(gates.shape).mul_(torch.sigmoid(gates, out=queries.view(gates.shape)))
         self.on_launch(f"layer {layer.layer}: attention")
         return TorchValue(out)
+
+    def _operands(self, layer: Attention) -> AttentionOperands:
+        weights = self.buffers.weights
+        bias = layer.position_bias
+        return AttentionOperands(
+            layer=layer,
+            group=self.buffers.kv.layout.queries_per_kv_head,
+            cos_sin=self._angles(layer.rotary) if layer.rotary else None,
+            query_norm=weights.norms[layer.query_norm] if layer.query_norm else None,
+            key_norm=weights.norms[layer.key_norm] if layer.key_norm else None,
+            query_factors=self._factors(layer.query_scaling) if layer.query_scaling else None,
+            sinks=weights.vectors[layer.sinks] if layer.sinks else None,
+            biases=weights.biases.get(bias),
+            slopes=weights.slopes[bias] if isinstance(bias, Alibi) else None,
+        )
 
     @cached_property
     def _encoder_places(self) -> tuple[Tensor, Tensor]:
@@ -357,7 +374,10 @@ class Forward:
 
     def _angles(self, rotary: Rotary) -> Tensor:
         if rotary not in self._cos_sin:
-            angles = self.batch.positions[:, None] * self.buffers.weights.frequencies[rotary]
+            batch = self.batch
+            weights = self.buffers.weights
+            positions = batch.rotary_positions.T[:, weights.axes[rotary]] if rotary.axes else batch.positions[:, None]
+            angles = positions * weights.frequencies[rotary]
             self._cos_sin[rotary] = torch.cat([angles.cos(), angles.sin()], 1) * rotary.magnitude
         return self._cos_sin[rotary]
 

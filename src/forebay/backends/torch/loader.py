@@ -131,6 +131,10 @@ class TorchLoader:
                 )
             if backend.costs.encoder_passes:
                 backend.encode(inputs)
+            if sizes.tower:
+                for batch in backend.tower.trial_batches():
+                    backend.tower.launch(batch, lambda _: None)
+                    backend.submit([])()
             backend.submit(chunks)()
 
     def _best_seconds(self, work: Callable[[], object]) -> float:

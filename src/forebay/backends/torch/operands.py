@@ -140,7 +140,10 @@ class Kernels(Protocol):
         """If x is twice as wide as `out`, its second half multiplies the result. So does `scale`, before rounding."""
 
     def write_kv(self, queries: Tensor, kv: Tensor, qkv: Tensor, slots: Tensor, operands: AttentionOperands) -> None:
-        """Normalize, rotate and scale the queries as the layer asks, and likewise store any keys and values."""
+        """Normalize, rotate and scale the queries as the layer asks, and likewise store any keys and values.
+
+        A layer with no `heads` has only keys and values.
+        """
 
     def attend(
         self,

@@ -40,6 +40,11 @@ class WeightReader:
             self._fill(joined[first : first + weight.shape[0]], weight)
         return joined
 
+    def on_host(self, weight: Weight) -> NDArray[np.float32]:
+        values = np.empty(weight.shape, np.float32)
+        self._fill(torch.from_numpy(values), weight)
+        return values
+
     def matrix(self, layout: MatrixLayout, dtype: torch.dtype) -> Matrix:
         if not layout.format:
             return self.plain(layout.weights, dtype)

@@ -13,6 +13,8 @@ from forebay.runtime.errors import StartupError
 
 GATHERED_COPIES = 3
 """A gathered result exists in the library's own buffer, by rank, and in the order of its columns."""
+MESSAGE_COPIES = 3
+"""A rank holds a step's rows of images as a call's arguments, as a message and as a frame."""
 
 
 def shard_models(models: list[ModelFiles], config: BackendConfig) -> list[ModelFiles]:
@@ -40,15 +42,23 @@ class RankPlan:
         gpu = own.gpu
         if gpu and ranks > 1:
             gpu = replace(gpu, name=f"{gpu.name} of each of the {ranks} ranks", workspace=gpu.workspace + gathering)
+        every = [own] * ranks
+        messages = 0
+        vision = self.sizes[0].shape.vision
+        if vision and ranks > 1:  # Rank 0 has the vision tower, and so differs from the others.
+            others = shard_models(models, replace(config, rank=0 if config.rank else 1))
+            other = estimate(sizes_of(others, self.config, card is not None), self.config, card)
+            every = [other, *every[1:]] if config.rank else [own, *[other] * (ranks - 1)]
+            messages = MESSAGE_COPIES * 4 * self.sizes[0].step_tokens * vision.output_width
         self.footprint = Footprint(
-            weights=ranks * own.weights,
-            workspace=ranks * (own.workspace + (0 if gpu else gathering)),
-            starting=ranks * own.starting,
+            weights=sum(each.weights for each in every),
+            workspace=sum(each.workspace + messages + (0 if gpu else gathering) for each in every),
+            starting=sum(each.starting for each in every),
             page=ranks * own.page,
             layout=own.layout,
             gpu=gpu,
         )
-        """The host's memory is that of all ranks together. The GPU's plan holds for each rank's GPU."""
+        """The host's memory is that of all ranks together. The GPU's plan is that of this rank's GPU."""
 
 
 def _gathering_bytes(files: ModelFiles, sizes: Sizes, ranks: int) -> int:

@@ -12,6 +12,7 @@ from forebay.backends.scores import MAX_ALTERNATIVES, record_size
 from forebay.backends.state_batch import max_states
 from forebay.backends.state_layout import StateLayout, min_page_bytes, stateful_layers
 from forebay.backends.torch.weight_layout import WeightLayout
+from forebay.backends.tower_batch import outputs_per_page, pool_pages
 from forebay.memory.gpu import Card, GpuPlan
 from forebay.memory.kv_layout import KvLayout
 from forebay.memory.limits import MIB
@@ -22,6 +23,7 @@ from forebay.models.experts import Experts
 from forebay.models.layers import HeadShape
 from forebay.models.model import InputEmbedding, LanguageHead, Residual, find_all
 from forebay.models.trace import ModelTrace
+from forebay.models.vision import Tower, VisionShape
 
 PAGE = 64
 """Attention takes one page at a time, and the matrix units want that many keys."""
@@ -49,6 +51,8 @@ LIBRARY_BYTES = 1536 * MIB
 """These estimate the graphs on the GPU, and what cuBLAS and Triton add to the process, until loading measures them."""
 SPLIT_PRODUCT_BYTES = 8 * MIB
 """The partial sums of a product whose inputs are split among programs take at most this."""
+HOST_COPIES = 4
+"""Scaling a batch's pixels and interpolating its position embeddings takes so many times their final size."""
 WIDENED_BYTES = 128 * MIB
 """The plain kernels' float64 copies take this much, besides the copies of one sequence's KV."""
 
@@ -60,6 +64,11 @@ def bucket(count: int) -> int:
 def layer_items(shape: HeadShape) -> int:
     """Return the 16-bit numbers that one layer's keys and values take in a page."""
     return 2 * shape.kv_heads * PAGE * shape.size
+
+
+def encoder_page_bytes(layout: PageLayout) -> int:
+    """Return what an encoder or a vision tower keeps in a page between two passes."""
+    return 2 * layout.hidden_offset(layer_items) + PAGE * layout.hidden_bytes
 
 
 def mask_words(vocab: int) -> int:
@@ -91,6 +100,36 @@ class MemoryNeeds(NamedTuple):
     staging: int
     """The pinned memory for one step."""
     loading: int
+    host: int
+    """What the host holds for the model beside the pinned memory, wherever the model runs."""
+
+
+class TowerSizes:
+    """The dimensions of a vision tower's own pool and batches."""
+
+    def __init__(self, tower: Tower, vision: VisionShape, trace: ModelTrace, step_tokens: int) -> None:
+        self.vision = vision
+        self.layout = PageLayout.of_tower(tower, PAGE)
+        self.page_bytes = encoder_page_bytes(self.layout)
+        self.pages = pool_pages(vision, PAGE)
+        self.batch_rows = max(min(step_tokens, self.pages * PAGE), vision.tile_patches)
+        inputs = self.batch_rows * (512 + 4 * (tower.embedding.linear.inputs + tower.width))
+        self.staging_bytes = inputs
+        """A step whose batches have more inputs than the largest one sends the rest from unpinned memory."""
+        outputs = 4 * self.pages * outputs_per_page(vision, PAGE) * vision.output_width
+        widest = max(8 * tower.width, *(part.widest for part in trace.tower))
+        merged = max(part.widest for part in trace.connectors if part.linears) // vision.group
+        activations = 4 * self.batch_rows * (widest + merged)
+        partial_results = _partial_results_bytes(self.layout)
+        self.workspace_bytes = (self.pages + 1) * self.page_bytes + outputs + inputs + activations + partial_results
+        largest_output = 4 * vision.max_tokens * vision.output_width
+        self.host_bytes = 4 * tower.embedding.positions.table.size + max(HOST_COPIES * inputs, largest_output)
+        """The position table, and either the making of a batch's inputs or one more copy of an output that is read."""
+
+    def batch_shape(self, rows: int, longest_chunk: int) -> StepShape:
+        """A tower has one tile and splits no keys, since its batches have enough rows to occupy the device."""
+        items = self.pages + rows * self.layout.queries_per_kv_head // TALL_TILE
+        return StepShape(tokens=rows, tables=self.layout.tables, tile=TALL_TILE, items=items, merges=0)
 
 
 class Sizes:
@@ -111,7 +150,7 @@ class Sizes:
         self.weight_layout = WeightLayout(files, config.options, is_draft)
         self.layout = PageLayout.of(model, groups, PAGE)
         stateful = stateful_layers(model)
-        encoding = 2 * self.layout.hidden_offset(layer_items) + PAGE * self.layout.hidden_bytes
+        encoding = encoder_page_bytes(self.layout)
         self.page_bytes = max(2 * self.layout.page_size(layer_items), encoding, min_page_bytes(stateful))
         self.states = StateLayout(stateful, self.page_bytes)
         self.sequences = config.sequences
@@ -120,15 +159,20 @@ class Sizes:
         self.quantize = config.options.quantize
         self.step_tokens = max(step_tokens, 2 * self.sequences, model.min_step_tokens(self.sequences))
         self.table_entries = self.layout.max_table_entries(self.sequences, self.context, self.step_tokens)
+        vision = self.shape.vision
+        self.tower = TowerSizes(model.tower, vision, trace, self.step_tokens) if model.tower and vision else None
+        self.deepstack_width = vision.output_width - self.shape.hidden if vision else 0
+        """The floats that DeepStack adds to an image's token, over all its levels."""
         self.hidden_widths = trace.hidden_widths
         self.head_attends = bool(trace.head.attentions)
         self.stream_norms = {
             *(embedding.norm for embedding in find_all(model, InputEmbedding)),
             *(residual.sum_norm for residual in find_all(model, Residual)),
+            model.tower.embedding.sum_norm if model.tower else None,
             None if isinstance(model.head, LanguageHead) else model.head.norm,
         }
         """The norms whose results are the residual stream itself, which is kept in float32."""
-        self.head_bytes = 4 * sum(tensor.size for tensor in model.head_tensors)
+        self._head_bytes = 4 * sum(tensor.size for tensor in model.head_tensors)
         """The size of a pooling head's layers, which stay on the host."""
         self.logits_layer = model.head.output if isinstance(model.head, LanguageHead) else None
         self.logit_rows = bucket(min(max(self.sequences, 64), 256)) if self.logits_layer else 0
@@ -152,6 +196,10 @@ class Sizes:
             items=tiles + splits,
             merges=min(tiles, splits),
         )
+
+    def batch_shape(self, rows: int, longest_chunk: int) -> StepShape:
+        """Return the shape for that many rows, padded if a graph can take them."""
+        return self.step_shape(bucket(rows) if rows <= BUCKETS[-1] else rows, longest_chunk)
 
     def head_shape(self, rows: int) -> StepShape:
         """Return the shape of the batch for a head of that many rows, each of which may be another sequence's."""
@@ -177,10 +225,8 @@ class Sizes:
             # A scan's result is float32, and one spare state carries a chunk from one piece of a step to the next.
             activations += 4 * self.step_tokens * max((layer.width for layer in trace.body.scans), default=0)
             activations += self.states.pages * self.page_bytes
-        tile_widths = (
-            each.heads // layout.queries_per_kv_head * (each.size + 1) for each in layout.head_shapes.values()
-        )
-        partial_results = 4 * 2 * SPLITS * TALL_TILE * max(tile_widths)
+        deepstack = 4 * self.step_tokens * self.deepstack_width
+        tower = self.tower
         masks = 4 * self.logit_rows * mask_words(shape.vocab)
         logits = 3 * 4 * self.logit_rows * shape.vocab
         return MemoryNeeds(
@@ -190,13 +236,26 @@ class Sizes:
             + activations
             + experts
             + SPLIT_PRODUCT_BYTES
-            + partial_results
+            + _partial_results_bytes(layout)
             + masks
             + self.bounce_bytes
-            + logits,
-            staging=inputs + 2 * masks + self.step_tokens * record_size(MAX_ALTERNATIVES),
+            + logits
+            + deepstack
+            + (tower.workspace_bytes if tower else 0),
+            staging=inputs
+            + 2 * masks
+            + self.step_tokens * record_size(MAX_ALTERNATIVES)
+            + (tower.staging_bytes if tower else 0),
             loading=self.weight_layout.loading_bytes,
+            # DeepStack's features are too large to pin, so they are joined and then copied on their way.
+            host=self._head_bytes + 2 * deepstack + (tower.host_bytes if tower else 0),
         )
+
+
+def _partial_results_bytes(layout: PageLayout) -> int:
+    """Return what attention allocates for the parts of contexts that are split."""
+    widths = (each.heads // layout.queries_per_kv_head * (each.size + 1) for each in layout.head_shapes.values())
+    return 4 * 2 * SPLITS * TALL_TILE * max(widths, default=0)
 
 
 def _bytes_for_experts(layer: Experts) -> int:
@@ -226,14 +285,16 @@ def estimate(sizes: list[Sizes], config: BackendConfig, card: Card | None) -> Fo
         sizes[0].step_work.costs.encoder_passes,
     )
     if not card:
+        contexts = [(each.context, each.layout) for each in sizes]
+        contexts += [(each.tower.vision.max_patches, each.tower.layout) for each in sizes if each.tower]
         attention = max(
-            each.context * 8 * (5 * shape.size + 3 * PAGE) * shape.heads // each.layout.queries_per_kv_head
-            for each in sizes
-            for shape in each.layout.head_shapes.values()
+            context * 8 * (5 * shape.size + 3 * PAGE) * shape.heads // pages.queries_per_kv_head
+            for context, pages in contexts
+            for shape in pages.head_shapes.values()
         )
         return Footprint(
             weights=total.weights,
-            workspace=total.workspace + staging + attention + WIDENED_BYTES,
+            workspace=total.workspace + total.host + staging + attention + WIDENED_BYTES,
             starting=total.weights + total.loading,
             page=total.page,
             layout=layout,
@@ -252,7 +313,7 @@ def estimate(sizes: list[Sizes], config: BackendConfig, card: Card | None) -> Fo
     pinned = 2 * staging  # PyTorch rounds pinned blocks up to a power of two.
     return Footprint(
         weights=0,
-        workspace=pinned + sizes[0].head_bytes + LIBRARY_BYTES,
+        workspace=pinned + total.host + LIBRARY_BYTES,
         starting=total.loading + LIBRARY_BYTES,
         page=0,
         layout=layout,

@@ -36,8 +36,9 @@ class Staging:
     def _take(self, like: Tensor) -> Tensor:
         start = self._used
         half = self._halves[0]
-        self._used += -(-like.nbytes // 64) * 64
-        if self._used > len(half):
-            # Only thousands of biases or many masked draft tokens come here. Unpinned memory works, but its copy waits.
+        if start + like.nbytes > len(half):
+            # Only large images, thousands of biases or many masked draft tokens come here. Unpinned memory works, but
+            # its copy waits.
             return torch.empty(like.shape, dtype=like.dtype)
+        self._used += -(-like.nbytes // 64) * 64
         return half[start : start + like.nbytes].view(like.dtype).view(like.shape)

@@ -42,7 +42,9 @@ class TorchWeights:
         self.linears = {layer: _parts(layer, layout, reader, dtype) for layer in layers}
         self.routers = {layer: _router(layer, reader) for layer in find_all(model, Experts)}
         self.norms = {layer: _norm(layer, reader) for layer in find_all(model, Norm)}
-        self.head_tensors = {each: reader.plain((each,)).cpu().numpy() for each in model.head_tensors}
+        positions = [model.tower.embedding.positions.table] if model.tower else []
+        self.host_tensors = {each: reader.on_host(each) for each in (*model.head_tensors, *positions)}
+        """A pooling head's layers, and a vision tower's position table."""
         sinks = tuple(layer.sinks for layer in model.attentions)
         scales = tuple(residual.scale for residual in model.residuals)
         users = *sinks, *scales, *stateful_layers(model), *find_all(model, Clamp), *find_all(model, Standardization)
@@ -52,6 +54,7 @@ class TorchWeights:
             rotary: torch.tensor(rotary.frequencies, dtype=torch.float32, device=reader.device)
             for rotary in find_all(model, Rotary)
         }
+        self.axes = {each: torch.tensor(each.axes, device=reader.device) for each in self.frequencies if each.axes}
         self.biases: dict[PositionBias | None, Tensor] = {
             bias: reader.plain((bias.table,))[:, list(bias.buckets(bias.max_distance))].contiguous()
             for bias in find_all(model, RelativeBias)

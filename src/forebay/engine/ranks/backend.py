@@ -6,7 +6,7 @@ Every rank gathers the same logits and samples the same tokens, so rank 0's outp
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from forebay.backends.protocol import Backend, Chunk, Collect, EncoderChunk, TimedOperation
+from forebay.backends.protocol import Backend, Chunk, Collect, EncoderChunk, TimedOperation, ViewChunk
 from forebay.engine.ranks.calls import Call, encode_arguments, without_history
 
 NO_DISK_CACHE = "A page is spread over all ranks, so the options refuse --kv-cache-dir"
@@ -26,6 +26,7 @@ class ShardedBackend:
         self.page_tokens = own.page_tokens
         self.cache_groups = own.cache_groups
         self.state_pages = own.state_pages
+        self.tower_pages = own.tower_pages
         self.step_tokens = own.step_tokens
         self.costs = own.costs
         self.shape = own.shape
@@ -44,6 +45,13 @@ class ShardedBackend:
     def encode(self, chunks: Sequence[EncoderChunk]) -> None:
         self._send("encode", chunks)
         self._own.encode(chunks)
+
+    def encode_views(self, chunks: Sequence[ViewChunk]) -> None:
+        """Only rank 0 has the vision tower. Its outputs reach every rank as the embeddings of later chunks."""
+        self._own.encode_views(chunks)
+
+    def read_view(self, size: tuple[int, int], table: Sequence[int]) -> bytes:
+        return self._own.read_view(size, table)
 
     def sample(self, chunk: Chunk, logits: bytes) -> Collect:
         """This changes no page, and the token reaches the followers in the sequence's next chunk."""

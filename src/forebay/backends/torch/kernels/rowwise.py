@@ -162,10 +162,11 @@ def _write_kv(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     q = qkv + token * WIDTH
-    own = queries + token * (HEADS * SIZE)
-    _move_heads(
-        own, SIZE, q, cos_sin, query_gain, query_eps, factors, QUERY_STRIDE, HEADS, SIZE, PADDED_HEADS, PADDED, HALF
-    )
+    if HEADS > 0:
+        own = queries + token * (HEADS * SIZE)
+        _move_heads(
+            own, SIZE, q, cos_sin, query_gain, query_eps, factors, QUERY_STRIDE, HEADS, SIZE, PADDED_HEADS, PADDED, HALF
+        )
     if WRITES:
         slot = tl.load(slots + token)
         k = q + HEADS * QUERY_STRIDE
@@ -187,5 +188,5 @@ def write_kv(queries: Tensor, kv: Tensor, qkv: Tensor, slots: Tensor, operands: 
         *(layer.value_norm_eps, kv.stride(0), qkv.stride(0), layer.query_stride, layer.first_value, layer.writes_kv),
         *(layer.heads, layer.kv_heads, kv.shape[3], layer.head_size, padded_heads, padded_kv_heads, padded),
         0 if cos_sin is None else cos_sin.shape[1] // 2,
-        num_warps=4 if padded_heads * padded <= 8192 else 8,
+        num_warps=4 if max(padded_heads, padded_kv_heads) * padded <= 8192 else 8,
     )
