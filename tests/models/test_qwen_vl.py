@@ -1,0 +1,93 @@
+"""Qwen3-VL and Qwen3.5 with pictures, on the CPU back end: their towers, M-RoPE and DeepStack."""
+
+from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+
+from benchmarks.backend import page_tables, with_state
+from forebay.backends.cpu.backend import LOGIT_ROWS
+from forebay.backends.protocol import Chunk, ImageGrid
+from forebay.backends.rotary_positions import ImageGrids
+from forebay.models.registry import build_model
+from forebay.runtime.errors import StartupError
+from tests.models.test_against_transformers import WIDE, error
+from tests.support.engines import open_backend
+from tests.support.qwen_vl import MAX_VIEW_TOKENS, MODELS, oracle_inputs, prompt_with_pictures, save_qwen_vl
+from tests.support.towers import assert_same_bits_however_cut, run_tower
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def served(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    oracle, processor = save_qwen_vl(folder, request.param)
+    prompt = prompt_with_pictures(folder)
+    inputs = oracle_inputs(processor, prompt)
+    with open_backend(folder, activations="float32", max_view_tokens=MAX_VIEW_TOKENS) as backend:
+        yield SimpleNamespace(folder=folder, oracle=oracle, inputs=inputs, prompt=prompt, backend=backend)
+
+
+def logits_in_chunks(backend, prompt, lengths):
+    """Returns the logits at every position, from chunks whose lengths are drawn from `lengths`."""
+    ids, hidden = prompt.ids, backend.shape.hidden
+    grids = ImageGrids(ImageGrid(span.start, *span.grid) for span in prompt.spans)
+    places = np.concatenate([np.arange(span.start, span.end) for span in prompt.spans])
+    outputs = np.vstack(run_tower(backend, prompt.views))
+    cuts = np.random.default_rng(0).choice(lengths, len(ids)).cumsum()
+    rows = []
+    for start, end in pairwise([0, *cuts[cuts < len(ids)].tolist(), len(ids)]):
+        inside = (start <= places) & (places < end)
+        chunk = replace(
+            grids.attach(Chunk([*ids, 0], start, end, page_tables(backend, len(ids)), scored=range(start, end))),
+            embedded_positions=places[inside].tolist(),
+            embeddings=outputs[inside, :hidden].tobytes(),
+            deepstack=outputs[inside, hidden:].tobytes(),
+        )
+        backend.run([with_state(backend, chunk)])
+        rows.append(backend.logits.buffer[: end - start, : backend.shape.vocab].copy())
+    return np.vstack(rows)
+
+
+def test_logits_are_those_of_transformers_and_the_same_bits_however_cut(served):
+    with torch.no_grad():
+        expected = served.oracle(**served.inputs).logits[0].numpy()
+    found = logits_in_chunks(served.backend, served.prompt, [LOGIT_ROWS])
+    assert np.abs(found - expected).max() < WIDE
+    for lengths in range(1, 2), range(1, 20):
+        assert np.array_equal(logits_in_chunks(served.backend, served.prompt, lengths), found)
+
+
+@pytest.mark.parametrize("served", ["qwen3_vl"], indirect=True)
+def test_the_tower_gives_the_same_bits_however_cut(served):
+    assert_same_bits_however_cut(served.backend, served.prompt.views)
+
+
+@pytest.mark.parametrize("served", ["qwen3_vl_moe"], indirect=True)
+def test_experts_stored_as_published_or_as_transformers_keeps_them(served, tmp_path):
+    stored = load_file(served.folder / "model.safetensors")
+    (tmp_path / "config.json").write_bytes((served.folder / "config.json").read_bytes())
+    for _ in range(2):
+        experts = {name: tensor for name, tensor in stored.items() if ".experts." in name}
+        assert {name.rpartition(".")[2] for name in experts} == {"gate_up_proj", "down_proj"}
+        stored |= {name: np.ascontiguousarray(tensor.swapaxes(1, 2)) for name, tensor in experts.items()}
+        save_file(stored, tmp_path / "model.safetensors")
+        served.oracle.model.rope_deltas = None
+        assert error(tmp_path, served.oracle, served.prompt.ids[:5] * 8) < WIDE
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])
+def test_fields_that_config_json_leaves_out_have_transformers_defaults(model_type):
+    text = {"vocab_size": 211, "hidden_size": 960, "intermediate_size": 83}
+    text |= {"num_hidden_layers": 2, "num_attention_heads": 96}
+    complete = transformers.AutoConfig.for_model(model_type, text_config=dict(text)).to_dict()
+    assert build_model({"model_type": model_type, "text_config": text}) == build_model(complete)
+
+
+def test_qwen2_5_vl_is_refused_with_the_nearest_that_run():
+    with pytest.raises(StartupError, match=r"vision tower is not implemented.*Qwen3-VL"):
+        build_model({"model_type": "qwen2_5_vl"})
