@@ -158,8 +158,7 @@ class FakeBackend:
         assert self._in_flight <= (1 if self.overlaps else 0)
         self.overlapped += self._in_flight
         self._in_flight += 1
-        work = sum(self.costs.encoding(len(c.tokens), self.page_tokens, c.start, c.end) for c in self._encoder_chunks)
-        self._run_encoder()
+        work = self._run_encoder()
         outputs = self.run(list(map(self._resolved, chunks))) if chunks or not self.tiles[-1] else []
         self._previous = outputs
         work += sum(self.costs.work(c.start, c.end - c.start, len(c.samples) + len(c.scored)) for c in chunks)
@@ -217,6 +216,7 @@ class FakeBackend:
         return replace(chunk, tokens=[*chunk.tokens[: chunk.end - 1], sampled[0] if sampled else 0])
 
     def _run_encoder(self):
+        """Returns the work that it did."""
         chunks = self._encoder_chunks
         self._encoder_chunks = []
         self.tiles.append(sum(chunk.end - chunk.start for chunk in chunks))
@@ -228,6 +228,7 @@ class FakeBackend:
             before = self._encoder_pages(chunk.tokens, chunk.table, chunk.start)
             assert before.items() <= self._pages.items(), "the encoder's unfinished work was lost"
             self._pages |= self._encoder_pages(chunk.tokens, chunk.table, chunk.end)
+        return sum(self.costs.encoding(len(c.tokens), self.page_tokens, c.start, c.end) for c in chunks)
 
     def _encoder_pages(self, tokens, table, tiles):
         """What an input's pages hold after so many tiles, apart from those that have yet to be written."""
@@ -326,10 +327,11 @@ def simulate(
     causal=True,
     overlaps=False,
     draft=None,
+    new_backend=FakeBackend,
     **engine_options,
 ):
     """An engine and its fake back end. A `draft` back end joins their clock."""
-    backend = FakeBackend(
+    backend = new_backend(
         page_tokens,
         step_tokens,
         windows=windows,

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from forebay.engine.cache.policies import guaranteed_no_evict, max_utilization
 from forebay.engine.messages import Cancel, EncoderInput, Ids, Resize
 from forebay.engine.state import State
 from forebay.memory.kv_layout import KvLayout
+from tests.engine.image_simulation import PixelServer, VisionBackend, as_seen, audit_views, with_random_images
 from tests.engine.simulation import FakeBackend, expected, simulate
 from tests.support.engines import answer, generate
 
@@ -86,10 +88,10 @@ def audit(scheduler):
             page_start = sequence.computed - sequence.computed % layout.page_tokens
             assert first == (max(0, page_start + 1 - window) // layout.page_tokens if window else 0)
     assert not any(beam.tables or beam.encoding for sequence in scheduler.waiting for beam in sequence.beams)
-    assert len(scheduler.running) + len(scheduler.waiting) == len(scheduler._sequences)
+    assert len(scheduler.running) + len(scheduler.waiting) + len(scheduler.gate) == len(scheduler._sequences)
 
 
-def random_request(rng, earlier, stems, room, drafted, encoded=False):
+def random_request(rng, earlier, stems, room, drafted, encoded=False, view_tokens=0):
     id = len(earlier)
     prompt = (rng.choice(stems)[: rng.randint(0, room)] + rng.choices(range(2), k=rng.randint(1, 4)))[: room - 1]
     request = generate(
@@ -112,9 +114,11 @@ def random_request(rng, earlier, stems, room, drafted, encoded=False):
         source = source[: room - split]
         task = replace(request.task, max_tokens=rng.randint(0, room - len(source) - split + 1), prompt_logprobs=None)
         request = replace(request, prompt=[0] * split, task=task, encoder=EncoderInput(Ids(source)))
+    if view_tokens:
+        request = with_random_images(rng, request, view_tokens)
     if not drafted:
         return request
-    right = expected(request)["tokens"][: rng.choice([0, 0, 3, 30])]
+    right = expected(as_seen(request))["tokens"][: rng.choice([0, 0, 3, 30])]
     return replace(request, task=replace(request.task, draft=(*right, *rng.choices(range(3), k=rng.randint(0, 2)))))
 
 
@@ -127,6 +131,8 @@ def run(
     state_pages=0,
     draft_state_pages=0,
     encoder_passes=0,
+    images=False,
+    bidirectional=False,
 ):
     """Returns counts of the events that show which paths the work has reached."""
     rng = random.Random(seed)
@@ -138,6 +144,11 @@ def run(
     max_running = rng.randint(1, 8)
     step_tokens = max_running + rng.randint(1, 12)
     options = {"windows": windows, "overlaps": overlaps, "state_pages": state_pages, "encoder_passes": encoder_passes}
+    view_tokens = rng.randint(1, step_tokens - max_running) if images else 0
+    if images:
+        options["new_backend"] = partial(
+            VisionBackend, patch_cost=rng.choice([0.1, 5]), view_tokens=view_tokens, bidirectional=bidirectional
+        )
     if speculating:
         mistakes = rng.choice([0, 30])
         draft = FakeBackend(page_tokens, step_tokens, state_pages=draft_state_pages, mistakes=mistakes, time_scale=0.1)
@@ -146,6 +157,9 @@ def run(
     engine, backend = simulate(pages, page_tokens, max_running, step_tokens, policy, **options)
     backend.host_seconds = seed % 3 / 200 if overlaps else 0
     room = min(40, KvLayout(page_tokens, step_tokens, windows, state_pages, encoder_passes).max_length(pages))
+    server = PixelServer(engine, backend, rng) if images else None
+    if images:  # The smallest cache holds just the largest view.
+        engine.tower.views.capacity = rng.choice([1, 2, 5, 50]) * server.view_bytes(view_tokens)
     stems = [rng.choices(range(2), k=room) for _ in range(2)]
     requests = []
     cancelled = set()
@@ -154,7 +168,7 @@ def run(
     for step in range(20_000):
         while step < 80 and rng.random() < 0.35:
             drafted = speculating and not (overlaps and len(requests) % 8)  # No step overlaps while a draft waits.
-            requests.append(random_request(rng, requests, stems, room, drafted, encoded=encoder_passes > 0))
+            requests.append(random_request(rng, requests, stems, room, drafted, encoder_passes > 0, view_tokens))
             if state_pages and rng.random() < 0.3:
                 requests[-1] = replace(requests[-1], branch_points=(rng.randrange(len(requests[-1].prompt)),))
             engine.apply(requests[-1])
@@ -169,6 +183,9 @@ def run(
             assert update.id not in cancelled
             updates[update.id].append(update)
         audit(engine.scheduler)
+        if server:
+            server.serve()
+            audit_views(engine.tower, backend)
         slid += sum(any(sequence.first_held) for sequence in engine.scheduler.running.values())
         if engine.idle:
             if rng.random() < 0.2:
@@ -179,7 +196,7 @@ def run(
     assert not (engine.scheduler.waiting._clients or engine.scheduler.waiting._requests)
     for request in requests:
         if request.id not in cancelled:
-            assert answer(updates[request.id], request) == expected(request)
+            assert answer(updates[request.id], request) == expected(as_seen(request))
     for id, own in updates.items():
         encoder = requests[id].encoder
         assert own[-1].cached_tokens in ((0, len(encoder.tokens)) if encoder else range(len(requests[id].prompt)))
@@ -194,6 +211,7 @@ def run(
         rejected=sum(update.drafted for update in every) - accepted,
         followed=backend.followed,
         slid=slid,
+        views=len(backend.views) if images else 0,
         draft_steps=len(draft.steps) if draft else 0,
     )
 
@@ -256,6 +274,19 @@ def test_random_work_with_an_encoder(policy):
     )
     assert seen["preemptions"] > 0.5 if policy.preempts else seen["preemptions"] == 0
     assert min(seen["cached"], seen["followed"], seen["accepted"]) > 5
+
+
+@pytest.mark.parametrize("policy", [max_utilization, guaranteed_no_evict], ids=["evicting", "guaranteed"])
+@pytest.mark.parametrize("bidirectional", [False, True], ids=["causal", "bidirectional"])
+def test_random_work_with_images(bidirectional, policy):
+    groups = [one_group, mixed_groups, only_windows]
+    options = {"images": True, "bidirectional": bidirectional}
+    seen = averages(
+        run(seed, policy, groups[seed % 3], seed % 2, overlaps=seed % 4 > 1, state_pages=seed % 5 // 3 * 2, **options)
+        for seed in range(20)
+    )
+    assert seen["preemptions"] > 0.5 if policy.preempts else seen["preemptions"] == 0
+    assert min(seen["cached"], seen["followed"], seen["slid"], seen["views"], seen["accepted"]) > 5
 
 
 def test_random_work_with_a_draft_model_that_has_recurrent_states():

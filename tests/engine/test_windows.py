@@ -12,6 +12,7 @@ from forebay.backends.torch.sizes import GPU_STEP_TOKENS
 from forebay.backends.torch.sizes import PAGE as GPU_PAGE_TOKENS
 from forebay.engine.cache.manager import CacheManager
 from forebay.engine.cache.policies import guaranteed_no_evict
+from forebay.engine.prompt_images import PromptImages
 from forebay.engine.sequence import Sequence
 from forebay.memory.kv_layout import KvLayout
 from forebay.models.cache_groups import cache_groups, single_group, windows_of
@@ -136,7 +137,8 @@ def test_a_system_prompt_outlasts_other_traffic_while_a_request_that_shared_it_r
 
 @pytest.mark.parametrize("windows", [(None, 9), (9,), (13, 5), (None, 17, 5)], ids=str)
 def test_a_sequence_resumes_at_the_last_page_where_every_group_has_what_it_sees(windows):
-    sequence = Sequence(generate(0, text(49, 0), 1), 0, None, None)
+    request = generate(0, text(49, 0), 1)
+    sequence = Sequence(request, 0, None, None, PromptImages(request, bidirectional=False))
 
     def visible(page):
         firsts = [max(0, 4 * page + 1 - window) // 4 if window else 0 for window in windows]

@@ -3,6 +3,9 @@
 Its logits are one fixed random row, rotated by a hash of the context, so an answer depends on nothing but the request.
 Sampling honours biases, bans, masks, temperature, seeds, and the frequency and presence penalties. It ignores the other
 settings, such as top_k, and prompt embeddings, so the tests of those need the real back end.
+
+With a vision tower, an answer depends on an image's size but not on its pixels. Tests can
+read `FakeBackend.views`, the size and the pixels of each view that the tower has begun.
 """
 
 import json
@@ -58,6 +61,9 @@ class FakeBackend:
         self.cache_groups = cache_groups(model)
         self.state_pages = state_pages
         self.costs = costs
+        vision = self.shape.vision
+        self.tower_pages = -(-vision.max_patches // self.page_tokens) if vision else 0
+        self.views = []
         self._script = script
         chance = np.random.default_rng(0)
         row = chance.normal(size=VOCAB)
@@ -72,6 +78,12 @@ class FakeBackend:
 
     def encode(self, chunks):
         """As an encoder-decoder, the fake model ignores its input."""
+
+    def encode_views(self, chunks):
+        self.views += [(chunk.size, chunk.pixels) for chunk in chunks if not chunk.start]
+
+    def read_view(self, size, table):
+        return bytes(4 * self.shape.vision.output_width * self.shape.vision.tokens(size))
 
     def limit_threads(self, threads):
         pass

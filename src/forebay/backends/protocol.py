@@ -260,6 +260,8 @@ class CostModel:
     """The cost of attending to one token of the encoder's input, in all the decoder's layers."""
     tower: tuple[tuple[float, float], ...] = ()
     """For each pass of a vision tower, the cost of one patch and that of its attending to one patch."""
+    whole_tokens: int = 0
+    """With `bidirectional_images`, the tokens of the largest view, all of which one chunk must be able to hold."""
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -278,6 +280,7 @@ class CostModel:
             encoder=trace.encoder_costs,
             cross_attention=trace.cross_attention_cost,
             tower=trace.tower_costs,
+            whole_tokens=model.shape.vision.max_tokens if model.shape.vision and model.bidirectional_images else 0,
         )
 
     @property

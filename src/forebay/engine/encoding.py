@@ -1,4 +1,4 @@
-"""The engine's record of one input to an encoder-decoder's encoder. The back end alone knows what its pages hold."""
+"""The engine's record of one input to an encoder or a vision tower. The back end alone knows what its pages hold."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ class Encoding:
     """All running sequences with the same input share this, and whichever of them has its turn advances it for all."""
 
     length: int
-    """The number of tokens in the input."""
+    """The number of tokens in the input, or of patches in a view."""
     table: list[int]
     tiles: int
     """The encoder's whole work, in the unit that `EncoderChunk` describes."""

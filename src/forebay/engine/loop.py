@@ -16,6 +16,7 @@ from forebay.engine.cache.encodings import EncoderCacheManager
 from forebay.engine.cache.manager import CacheManager
 from forebay.engine.cache.policies import AdmissionPolicy, max_utilization
 from forebay.engine.cache.states import HybridCacheManager
+from forebay.engine.images.tower import TowerScheduler
 from forebay.engine.messages import (
     Announce,
     Cancel,
@@ -55,6 +56,8 @@ RESTORING_SHARE = 1 / 4
 """While a prefix is read from the disk, the pause between steps is this share of the last, or one decode step."""
 MAX_WRITE_SECONDS = 1
 """An idle engine keeps its pool for pages that have yet to reach the disk, unless one write takes longer than this."""
+PIXEL_WAIT_SECONDS = 0.05
+"""An engine that can only wait for pixels looks for other work this often. Their arrival wakes it at once."""
 
 Inbox = SimpleQueue[list[Command]]
 SendReport = Callable[[EngineReport], None]
@@ -70,8 +73,9 @@ class _InFlightStep:
 
 def kv_layout(backend: Backend) -> KvLayout:
     windows = windows_of(backend.cache_groups)
+    costs = backend.costs
     return KvLayout(
-        backend.page_tokens, backend.step_tokens, windows, backend.state_pages, backend.costs.encoder_passes
+        backend.page_tokens, backend.step_tokens, windows, backend.state_pages, costs.encoder_passes, costs.whole_tokens
     )
 
 
@@ -109,6 +113,7 @@ class Engine:
         self.step_time = StepTimeModel(backend.costs)
         if store:
             self._cache.tier = DiskCache(store, self._cache, backend, self.step_time, clock)
+        self.tower = TowerScheduler(backend) if backend.shape.vision else None
         self.scheduler = Scheduler(
             self._cache,
             self.step_time,
@@ -117,6 +122,7 @@ class Engine:
             lockstep=lockstep,
             clock=clock,
             vocabulary=vocabulary,
+            tower=self.tower,
         )
         self.profiler = Profiler(None)
         self._post_processing = PostProcessing(self.scheduler, backend, clock)
@@ -151,7 +157,8 @@ class Engine:
             case ProcessedLogits():
                 self._post_processing.answer(command)
             case Pixels():
-                pass
+                assert self.tower
+                self.tower.receive(command)
             case Resize():
                 self._keep_pages(command.pages)
                 self._cache.resize(command.pages, command.guaranteed_pages)
@@ -181,7 +188,7 @@ class Engine:
         self._in_flight = None
         spans = None if in_flight else self.profiler.begin(self._steps)
         plan = in_flight.plan if in_flight else self.scheduler.plan()
-        if plan.empty:  # Every running sequence is waiting for the disk or for its post-processor.
+        if plan.empty:  # Every running sequence is waiting for the disk, for pixels or for its post-processor.
             if send and unsent:
                 send(unsent)
             self._cache.tier.save()
@@ -208,7 +215,11 @@ class Engine:
         waiting_since = self._clock()
         outputs = collect()
         self._collected_at = self._clock()
-        self.step_time.observe(plan.work, self._collected_at - running_since)
+        self.step_time.observe(
+            plan.work, self._collected_at - running_since, bool(plan.view_chunks and not plan.chunks)
+        )
+        if self.tower:
+            self.tower.record(plan.view_chunks)
         layers = {} if spans is None else self.profiler.end(self._steps, spans)
         self._note_step(plan, self._collected_at - began_at, layers)
         updates = self.scheduler.record(plan, outputs)
@@ -237,6 +248,8 @@ class Engine:
         return stats.seconds
 
     def release_memory(self) -> None:
+        if self.tower:
+            self.tower.clear()
         self._keep_pages(0)
 
     def serve(self, inbox: Inbox, send: SendReport, release_after: float) -> NoReturn:
@@ -263,6 +276,8 @@ class Engine:
                 send(report)
                 if not report.step and self._post_processing.blocks_all:
                     self._pause(inbox, MAX_HOLD_SECONDS / 4, send)
+                elif not report.step and self.tower and self.tower.awaits_pixels and not self._cache.tier.restoring():
+                    self._take_commands(inbox, PIXEL_WAIT_SECONDS, send)
 
     def _may_wait_for_next_step(self, report: EngineReport) -> bool:
         """Whether to send a report only once the next step has been started.
@@ -282,17 +297,24 @@ class Engine:
         return not any(sequence.matcher for sequence in self.scheduler.running.values())
 
     def _announcement(self, plan: StepPlan) -> EngineReport | None:
-        """Return a report of the step's start, if the server has asked for that or the step will be long."""
+        """Return a report of the step's start, if the server has asked for that or the step will be long.
+
+        Requests for pixels are reported then too, so that the server decodes while the step runs.
+        """
         seconds = self.step_time.seconds(plan.work)
         if self._announcing:
             reached = plan.reached(zip(plan.sequences, plan.chunks, strict=True))
             paused = [sequence.request.id for sequence in self.scheduler.waiting if sequence.preemptions]
             return self._report([], StepStarted(self._steps, reached, paused), seconds)
-        return self._report([], None, seconds) if seconds > LONG_STEP_SECONDS else None
+        if seconds > LONG_STEP_SECONDS or (self.tower and self.tower.has_unsent_requests):
+            return self._report([], None, seconds)
+        return None
 
     def _submit(self, plan: StepPlan, spans: list[TimedOperation] | None = None) -> Collect:
         if plan.encoder_chunks:
             self._backend.encode(list(plan.encoder_chunks.values()))
+        if plan.view_chunks:
+            self._backend.encode_views(list(plan.view_chunks.values()))
         return self._backend.submit(plan.chunks, spans)
 
     def _submit_ahead(self, running: StepPlan) -> None:
@@ -307,7 +329,7 @@ class Engine:
         """Keep a finished step's figures for the next report."""
         self._steps += 1
         self._last_step_seconds = seconds
-        prompts = len({*plan.sequences, *plan.encoder_chunks}) - plan.decodes
+        prompts = len(plan.chunks) - plan.decodes + len(plan.encoded.keys() - {s.request.id for s in plan.sequences})
         prompt_tokens = plan.tokens - plan.decodes + sum(map(len, plan.encoded.values()))
         passes = self._draft_model.take_passes() if self._draft_model else []
         self._unreported_stats = StepStats(
@@ -352,7 +374,7 @@ class Engine:
             step=stats,
             applied=self._commands_applied,
             running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting),
+            waiting=len(self.scheduler.waiting) + len(self.scheduler.gate),
             pages_held=self._cache.held,
             pages_touched=len(self._cache.pool.touched),
             preemptions=self.scheduler.preemptions,
@@ -363,4 +385,6 @@ class Engine:
             disk_cache=self._cache.tier.take_stats(),
             logits=self._post_processing.take_logits(),
             set_aside=self._post_processing.take_set_aside(),
+            pixel_requests=self.tower.take_requests() if self.tower else [],
+            tower_runs=self.tower.take_runs() if self.tower else 0,
         )

@@ -17,8 +17,11 @@ from forebay.engine.cache.manager import CacheManager
 from forebay.engine.cache.policies import AdmissionPolicy
 from forebay.engine.fairness import MAX_OVERTAKES, FairQueue, may_precede
 from forebay.engine.grammar import GrammarMatcher
+from forebay.engine.images.gate import TowerGate
+from forebay.engine.images.tower import TowerScheduler
 from forebay.engine.mask_budget import MaskBudget
 from forebay.engine.messages import Generate, SequenceUpdate, Submit
+from forebay.engine.prompt_images import PromptImages
 from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.sequence import Sequence
 from forebay.engine.step_plan import Row, StepPlan, StepPlanner
@@ -43,6 +46,7 @@ class Scheduler:
         lockstep: bool,
         clock: Callable[[], float],
         vocabulary: LLTokenizer | None = None,
+        tower: TowerScheduler | None = None,
     ) -> None:
         """A `lockstep` scheduler admits no sequence until all that were admitted together have finished."""
         self.cache = cache
@@ -50,7 +54,9 @@ class Scheduler:
         self.waiting = FairQueue()
         self.running: dict[int, Sequence] = {}
         self.preemptions = 0
-        self._planner = StepPlanner(cache, step_time, self.waiting, self.masks, decodes_may_wait=policy.preempts)
+        self.gate = TowerGate(max_running, self._needs_tower)
+        self._tower = tower
+        self._planner = StepPlanner(cache, tower, step_time, self.waiting, self.masks, decodes_may_wait=policy.preempts)
         self._policy = policy
         self._max_running = max_running
         self._step_tokens = cache.layout.step_tokens
@@ -76,17 +82,20 @@ class Scheduler:
 
     def add(self, request: Submit, embeds: PromptEmbedsBuffer | None, matcher: GrammarMatcher | None) -> None:
         arrival = next(self._arrivals)
+        images = self._tower.images_of(request) if self._tower else PromptImages(request, bidirectional=False)
         sequence: Sequence
         if isinstance(request.task, Generate) and request.task.beams:
-            sequence = SearchSequence(request, arrival, embeds, self._vocabulary)
+            sequence = SearchSequence(request, arrival, embeds, images, self._vocabulary)
         else:
-            sequence = Sequence(request, arrival, embeds, matcher)
-        self.enqueue(sequence)
+            sequence = Sequence(request, arrival, embeds, matcher, images)
+        self._sequences[request.id] = sequence
+        if not self.gate.detain(sequence):
+            self.waiting.add(sequence)
         if sequence.task.draft:
             self._with_own_draft[request.id] = sequence
 
     def enqueue(self, sequence: Sequence) -> None:
-        """Queue a new sequence, or one that was removed before it had finished."""
+        """Queue a sequence that was removed before it had finished."""
         self._sequences[sequence.request.id] = sequence
         self.waiting.add(sequence)
 
@@ -94,7 +103,7 @@ class Scheduler:
         """Remove a finished or cancelled sequence. A cancellation may cross a finish, so the id may be unknown."""
         self._with_own_draft.pop(request_id, None)
         sequence = self._sequences.pop(request_id, None)
-        if sequence:
+        if sequence and not self.gate.remove(sequence):
             if request_id in self.running:
                 self._vacate(sequence)
             self.waiting.remove(sequence)
@@ -108,6 +117,8 @@ class Scheduler:
     def plan(self) -> StepPlan:
         self._preemption_due = False
         sitting_out = self._extend_running()
+        for sequence in self.gate.release():
+            self.waiting.add(sequence)
         if not (self._lockstep and self.running):
             while self.waiting and (self._admit_follower() or self._admit_one()):
                 pass
@@ -170,6 +181,16 @@ class Scheduler:
                 self.remove(id)
             updates += own
         return updates
+
+    def _needs_tower(self, sequence: Sequence) -> bool:
+        """Whether the prompt has a view that neither the prefix cache nor the tower's outputs cover."""
+        beam = sequence.beams[0]
+        for index, span in reversed(list(enumerate(beam.images.spans))):
+            if span.end <= beam.computed or self.cache.has_cached(beam, span.end - 1):
+                break
+            if self._tower and not self._tower.has_output(beam, index):
+                return True
+        return False
 
     def _beams(self) -> list[Sequence]:
         """The running sequences, with each search replaced by its beams."""

@@ -13,6 +13,7 @@ from forebay.backends.protocol import Chunk, ChunkOutput, EncoderChunk, PoolingP
 from forebay.engine.encoding import Encoding
 from forebay.engine.grammar import GrammarMatcher, allows
 from forebay.engine.messages import Finish, Generate, Ids, Pool, PromptEmbedsRef, SequenceUpdate, Submit
+from forebay.engine.prompt_images import PromptImages
 from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.state import State
 from forebay.engine.words import WordList, repeating_tokens, without_placeholders
@@ -23,7 +24,12 @@ _NO_GENERATION = Generate(max_tokens=0)
 
 class Sequence:
     def __init__(
-        self, request: Submit, arrival: int, embeds: PromptEmbedsBuffer | None, matcher: GrammarMatcher | None
+        self,
+        request: Submit,
+        arrival: int,
+        embeds: PromptEmbedsBuffer | None,
+        matcher: GrammarMatcher | None,
+        images: PromptImages,
     ) -> None:
         task = request.task if isinstance(request.task, Generate) else _NO_GENERATION
         self.request = request
@@ -31,6 +37,7 @@ class Sequence:
         """The settings for generation. A `Pool` task generates nothing, and the model's head gives its vector."""
         self.arrival = arrival
         self.matcher = matcher
+        self.images = images
         self.group = request.id if request.group is None else request.group
 
         self.tokens = Ids(request.prompt)
@@ -74,7 +81,7 @@ class Sequence:
         self._embedded_positions = _embedded_positions(request.embeddings)
         self.encoder_key = _encoder_key(request)
         """A hash of all that decides who may share the encoder's output. It is empty if there is no encoder."""
-        self._root_key = self.encoder_key + _root_key(request, request.embeddings)
+        self._root_key = self.encoder_key + _root_key(request, None)
         self._keys: list[bytes] = []
 
     @property
@@ -107,6 +114,16 @@ class Sequence:
         return self.encoding.length if self.encoding else 0
 
     @property
+    def has_images_ahead(self) -> bool:
+        """Whether some of the tokens that have yet to be computed stand for an image."""
+        return self.computed < self.images.end
+
+    @property
+    def min_chunk(self) -> int:
+        """The fewest tokens that the next chunk can have, which is 1 unless it begins with a bidirectional image."""
+        return self.images.cut_after(self.computed + 1) - self.computed
+
+    @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
@@ -127,14 +144,14 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """How many tokens may come from the cache: those before the first whose logits are needed."""
-        return self._unscored.start if self._unscored else len(self.tokens) - 1
+        return self.images.cut_before(self._unscored.start if self._unscored else len(self.tokens) - 1)
 
     def key(self, index: int, page_tokens: int) -> bytes:
-        """The hash of all tokens up to the end of a page, which must be known."""
+        """The hash of all tokens, images and prompt embeddings up to the end of a page, which must be known."""
         while len(self._keys) <= index:
             start = len(self._keys) * page_tokens
             previous = self._keys[-1] if self._keys else self._root_key
-            self._keys.append(hashlib.sha256(previous + self.tokens[start : start + page_tokens].tobytes()).digest())
+            self._keys.append(hashlib.sha256(previous + self._contents(start, start + page_tokens)).digest())
         return self._keys[index]
 
     def skip_to(self, position: int) -> None:
@@ -167,7 +184,7 @@ class Sequence:
             chunk = replace(chunk, scored=scored, scored_top=self.task.prompt_logprobs or 0)
         if self.request.embeddings and start < len(self.request.prompt):
             chunk = self._with_embeddings(chunk, self.request.embeddings, start, end)
-        return chunk
+        return self.images.attach(chunk) if self.images.spans else chunk
 
     def encoder_chunk(self, tiles: int, page_tokens: int) -> EncoderChunk:
         """The chunk that computes the encoder's next tiles, for all sequences that have this input."""
@@ -266,6 +283,13 @@ class Sequence:
             drafted=len(draft_tokens),
             vector=output.vector,
         )
+
+    def _contents(self, start: int, end: int) -> bytes:
+        """A page's tokens, and the digests of what replaces placeholders from there on. Earlier pages stay shared."""
+        contents = self.tokens[start:end].tobytes()
+        if self.request.embeddings and self._embedded_positions and start <= self._embedded_positions[0] < end:
+            contents += self.request.embeddings.digest
+        return contents + self.images.digests(start, end) if start < self.images.end else contents
 
     def _with_embeddings(self, chunk: AnyChunk, ref: PromptEmbedsRef, start: int, end: int) -> AnyChunk:
         """The chunk with those of the rows that stand at positions from `start` up to `end`."""

@@ -1,16 +1,19 @@
 """Divides a step's budget among the running sequences: first the decodes that it owes, then the others and prompts.
 
 It counts tokens: a decode and a prompt chunk differ only in their length. An encoder-decoder's input is a prompt like
-any other, whose turns go first to the encoder's tiles and then to the decoder's tokens.
+any other, whose turns go first to the encoder's tiles and then to the decoder's tokens. A prompt with images
+spends its turn on the tokens that are ready, and then on the vision tower's tiles for its next views.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
-from forebay.backends.protocol import Chunk, EncoderChunk
+from forebay.backends.protocol import Chunk, EncoderChunk, ViewChunk
 from forebay.engine.cache.manager import CacheManager
 from forebay.engine.fairness import FairQueue
+from forebay.engine.images.tower import TowerScheduler
+from forebay.engine.images.views import View
 from forebay.engine.mask_budget import MaskBudget
 from forebay.engine.sequence import Sequence
 from forebay.engine.step_time import MAX_STREAMING_TIME, StepTimeModel
@@ -29,7 +32,9 @@ class StepPlan:
     encoder_chunks: dict[Sequence, EncoderChunk] = field(default_factory=dict)
     """The encoder's work, which runs before the `chunks`, by the sequence that had the turn."""
     encoded: dict[int, range] = field(default_factory=dict)
-    """The same work as a share of the input's tokens, by the sequence's id."""
+    """The same work as a share of the input's tokens, by the sequence's id. The vision tower's counts as none."""
+    view_chunks: dict[View, ViewChunk] = field(default_factory=dict)
+    """The vision tower's work. Its outputs are for later steps."""
     tokens: int = 0
     work: float = 0
     decodes: int = 0
@@ -41,12 +46,12 @@ class StepPlan:
 
     @property
     def empty(self) -> bool:
-        return not (self.chunks or self.encoder_chunks)
+        return not (self.chunks or self.encoder_chunks or self.view_chunks)
 
     @property
     def abandoned(self) -> bool:
-        """Whether all its sequences have left since it was planned."""
-        return not (self.live() or any(sequence.tables for sequence in self.encoder_chunks))
+        """Whether all its sequences have left since it was planned. The tower's outputs are kept in any case."""
+        return not (self.live() or self.view_chunks or any(sequence.tables for sequence in self.encoder_chunks))
 
     def reached(self, rows: Iterable[tuple[Sequence, Chunk]]) -> dict[int, int]:
         """How many tokens of input and output the step leaves computed, for the encoder's work and for these rows."""
@@ -60,10 +65,17 @@ class StepPlan:
 
 class StepPlanner:
     def __init__(
-        self, cache: CacheManager, step_time: StepTimeModel, queue: FairQueue, masks: MaskBudget, decodes_may_wait: bool
+        self,
+        cache: CacheManager,
+        tower: TowerScheduler | None,
+        step_time: StepTimeModel,
+        queue: FairQueue,
+        masks: MaskBudget,
+        decodes_may_wait: bool,
     ) -> None:
         """Unless `decodes_may_wait`, a step owes every running sequence its next token."""
         self._cache = cache
+        self._tower = tower
         self._step_time = step_time
         self._queue = queue
         self._masks = masks
@@ -77,10 +89,12 @@ class StepPlanner:
         decodes = []
         prompts = []
         for sequence in (*ready, *further_beams):
-            if sequence.gap == 1 and not sequence.encoder_gap:
+            if sequence.gap == 1 and not (sequence.encoder_gap or sequence.has_images_ahead):
                 decodes.append(sequence)
             else:
                 prompts.append(sequence)
+        if self._tower:
+            prompts = self._without_stalled(self._tower, prompts)
         plan = StepPlan()
         self._masks.begin_step(decodes + prompts, MAX_STREAMING_TIME * self._step_time.decode_seconds)
         self._include_decodes(plan, decodes, set(further_beams), beside_prompts=bool(prompts))
@@ -90,8 +104,15 @@ class StepPlanner:
         self._masks.repay(self._step_time.seconds(plan.work))
         return plan
 
+    def _without_stalled(self, tower: TowerScheduler, prompts: list[Sequence]) -> list[Sequence]:
+        """Assign the tower's work, and leave out the prompts that can only wait for it or for pixels."""
+        tower.assign([sequence for sequence in self._cache.leaders(prompts) if sequence.has_images_ahead])
+        return [sequence for sequence in prompts if not sequence.has_images_ahead or tower.can_advance(sequence)]
+
     def _include(self, plan: StepPlan, sequence: Sequence, tokens: int) -> Chunk:
         chunk = sequence.chunk(tokens)
+        if self._tower and sequence.has_images_ahead:
+            chunk = self._tower.with_outputs(sequence, chunk)
         sequence.last_step = self._plans
         self._masks.charge(sequence)
         plan.sequences.append(sequence)
@@ -114,6 +135,21 @@ class StepPlanner:
             plan.encoder_chunks[sequence] = chunk
             plan.encoded[sequence.request.id] = range(encoding.tokens_for(chunk.start), encoding.tokens_for(chunk.end))
             self._cache.commit_encoder(sequence, chunk)
+
+    def _include_views(self, plan: StepPlan, sequence: Sequence, budget: float, min_tiles: int) -> bool:
+        """Include as much as the budget allows of the tower's work for the sequence. Returns whether all of it fit."""
+        if not self._tower:
+            return True
+        for view in self._tower.unfinished(sequence):
+            tiles = max(min_tiles, self._tower.tiles_within(view, budget - plan.work))
+            min_tiles = 0
+            if tiles:
+                plan.work += self._tower.work(view, tiles)
+                plan.view_chunks[view] = self._tower.next_chunk(view, tiles)
+                plan.encoded[sequence.request.id] = range(sequence.computed, sequence.computed)
+            if view.has_tiles_left:
+                return False
+        return True
 
     def _include_decodes(
         self, plan: StepPlan, decodes: list[Sequence], further_beams: set[Sequence], beside_prompts: bool
@@ -153,29 +189,38 @@ class StepPlanner:
         """Give the prompts, in turn, what is left of the step's budget. The first gets a chunk even if none is."""
         budget = self._step_time.work_budget(plan.owed, streaming=bool(plan.chunks))
         writing: set[int] = set()
+        decode_work = plan.work
         prompts = self._in_turn(prompts)
         self._queue.note_prefill(prompts[0])
         for turn, sequence in enumerate(self._cache.leaders(prompts)):
             self._include_encoder(plan, sequence, budget, min_tiles=0 if turn else 1)
             if sequence.encoder_gap:
                 break
-            # Unless the model is causal, every token sees every other, so a sequence cannot be cut.
-            min_tokens = 1 if self._cache.causal else sequence.gap
-            left = budget - plan.work
-            affordable = self._step_time.tokens_within(
-                left, sequence.computed, sequence.scoring, sequence.encoder_length
-            )
-            if not writing:
-                affordable = max(affordable, min_tokens)
-            tokens = min(sequence.gap, self._cache.layout.step_tokens - plan.tokens, affordable)
-            if tokens < min_tokens:
+            ready = self._tower.ready_tokens(sequence) if self._tower else sequence.gap
+            if ready:
+                first = not (writing or plan.view_chunks)
+                tokens = min(ready, self._affordable_tokens(plan, sequence, budget, first))
+                if not tokens:
+                    break
+                if not self._masks.allows(sequence):  # The last token needs a mask.
+                    tokens = min(tokens, sequence.gap - 1)
+                tokens = self._cache.reserve_writes(sequence, tokens, writing)
+                if tokens and self._include(plan, sequence, tokens).samples:
+                    # The step has a first token to deliver, so it is kept as short as one with streams.
+                    budget = self._step_time.work_budget(plan.owed, streaming=True)
+            if not self._include_views(plan, sequence, budget, min_tiles=1 if plan.work == decode_work else 0):
                 break
-            if not self._masks.allows(sequence):  # The last token needs a mask.
-                tokens = min(tokens, sequence.gap - 1)
-            tokens = self._cache.reserve_writes(sequence, tokens, writing)
-            if tokens and self._include(plan, sequence, tokens).samples:
-                # The step has a first token to deliver, so it is kept as short as one with streams.
-                budget = self._step_time.work_budget(plan.owed, streaming=True)
+
+    def _affordable_tokens(self, plan: StepPlan, sequence: Sequence, budget: float, first: bool) -> int:
+        """The longest chunk that the step has room for, or 0. The `first` prompt's shortest may exceed the budget."""
+        # Unless the model is causal, every token sees every other, so a sequence cannot be cut.
+        min_tokens = sequence.min_chunk if self._cache.causal else sequence.gap
+        left = budget - plan.work
+        tokens = self._step_time.tokens_within(left, sequence.computed, sequence.scoring, sequence.encoder_length)
+        if first:
+            tokens = max(tokens, min_tokens)
+        tokens = min(tokens, self._cache.layout.step_tokens - plan.tokens)
+        return tokens if tokens >= min_tokens else 0
 
     def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
         prompts = self._queue.order_prompts(prompts)

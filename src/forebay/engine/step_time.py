@@ -87,9 +87,10 @@ class StepTimeModel:
         if_dense = self._saturation_work * math.cbrt(relative_time**3 - 1)
         return self._most_work(self.relative_time, relative_time, if_dense)
 
-    def observe(self, work: float, seconds: float) -> None:
+    def observe(self, work: float, seconds: float, only_tower: bool = False) -> None:
+        """A step that runs only the vision tower does not read the model's weights, so it times no decode."""
         reading = self._reading(work)
-        if work < self._light_work * reading:
+        if not only_tower and work < self._light_work * reading:
             self._decode_times.append(seconds / reading)
             self.decode_seconds = median(self._decode_times)
         if work > HEAVY_FACTOR * self._light_work:

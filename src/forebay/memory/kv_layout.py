@@ -48,6 +48,8 @@ class KvLayout(msgspec.Struct, frozen=True, dict=True):
     """The pages that hold a sequence's recurrent state, whatever its length."""
     encoder_passes: int = 0
     """An encoder-decoder has some. A sequence's length then counts its input, which has a page table of its own."""
+    whole_tokens: int = 0
+    """The most tokens that must be computed in one chunk, which are those of a bidirectional image."""
 
     @cached_property
     def policies(self) -> list[GroupPolicy]:
@@ -98,5 +100,5 @@ class KvLayout(msgspec.Struct, frozen=True, dict=True):
         return pages + self.state_pages
 
     def _sliding(self, window: int) -> SlidingWindow:
-        chunk = min(self.step_tokens, max(window, MIN_WINDOW_CHUNK))
+        chunk = min(self.step_tokens, max(window, MIN_WINDOW_CHUNK, self.whole_tokens))
         return SlidingWindow(behind=self.pages_for(window - 1), ahead=self.pages_for(chunk - 1) + 1)

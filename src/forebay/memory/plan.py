@@ -36,6 +36,8 @@ class Footprint(msgspec.Struct, frozen=True):
     layout: KvLayout
     gpu: GpuPlan | None = None
     """On a GPU, the weights and the pages are in this plan instead."""
+    image_cache: int = 0
+    """The engine's pixels and vision tower's outputs. The tower itself is in the weights and the workspace."""
 
     def after(self, draft: "Footprint") -> "Footprint":
         """The footprint together with a draft model, which is loaded first and keeps its own KV for every page."""
@@ -45,6 +47,7 @@ class Footprint(msgspec.Struct, frozen=True):
             starting=max(draft.starting, draft.weights + draft.workspace + self.starting),
             page=self.page + draft.page,
             layout=self.layout,
+            image_cache=self.image_cache,
         )
 
 
@@ -143,6 +146,8 @@ class MemoryPlan(BasePlan):
     def fixed(self) -> dict[str, int]:
         footprint = self.inputs.footprint
         parts = {"runtime": self.inputs.runtime, "weights": footprint.weights, "workspace": footprint.workspace}
+        if footprint.image_cache:
+            parts["image cache"] = footprint.image_cache
         if self.inputs.disk_cache:
             parts["disk"] = disk_cache_bytes(self.layout, self.gpu.page if self.gpu else footprint.page)
         parts |= self._overhead(self.inputs.span_bytes)
@@ -193,7 +198,8 @@ class MemoryPlan(BasePlan):
 
     @property
     def _spare(self) -> int:
-        return self.budget - self.inputs.runtime - self.inputs.footprint.weights - self.inputs.footprint.workspace
+        footprint = self.inputs.footprint
+        return self.budget - self.inputs.runtime - footprint.weights - footprint.workspace - footprint.image_cache
 
     def min_budget(self, requests: int) -> int:
         """The smallest budget in which that many full-length requests would fit at once, or all of a GPU's pages."""
@@ -211,6 +217,9 @@ class MemoryPlan(BasePlan):
         gpu = self.gpu
         notes = dict.fromkeys(("KV floor", "KV"), f"{self.blocks(pages) * self.layout.page_tokens:,} tokens")
         notes["disk"] = "the buffers of --kv-cache-dir"
+        if self.inputs.footprint.image_cache:
+            notes["image cache"] = "the vision tower's inputs and outputs"
+            notes |= dict.fromkeys(("weights", "workspace"), "with the vision tower")
         notes["tokenizing"] = f"each text up to {format_size(limits.text)}"
         if self.inputs.images:
             notes["images"] = f"each request's files up to {format_size(largest(limits.accounts['images']))}"

@@ -23,6 +23,7 @@ from forebay.backends.cpu.tower import CpuTower
 from forebay.backends.cpu.weight_cache import fill_or_map
 from forebay.backends.cpu.weights import CpuWeights, OperandChoice
 from forebay.backends.encoder_batch import encoder_batches
+from forebay.backends.image_memory import image_memory
 from forebay.backends.loading import StepWork
 from forebay.backends.page_layout import PageLayout
 from forebay.backends.protocol import Chunk, ChunkOutput, Collect, CostModel, EncoderChunk, TimedOperation, ViewChunk
@@ -161,8 +162,14 @@ class CpuBackend:
             starting=max(library.memory_to_prepare(self._kernels), self._weights.loading_peak(threads)),
             page=self.kv.page_bytes,
             layout=KvLayout(
-                PAGE, self.step_tokens, windows_of(layout.groups), self.state_pages, self.costs.encoder_passes
+                PAGE,
+                self.step_tokens,
+                windows_of(layout.groups),
+                self.state_pages,
+                self.costs.encoder_passes,
+                self.costs.whole_tokens,
             ),
+            image_cache=image_memory(model.shape.vision, self.step_tokens),
         )
 
     @cached_property

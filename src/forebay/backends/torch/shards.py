@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from forebay.backends.image_memory import image_memory
 from forebay.backends.loading import BackendConfig, ModelFiles
 from forebay.backends.torch.sizes import Sizes, estimate, sizes_of
 from forebay.memory.gpu import Card
@@ -57,6 +58,7 @@ class RankPlan:
             page=ranks * own.page,
             layout=own.layout,
             gpu=gpu,
+            image_cache=image_memory(self.sizes[0].shape.vision, own.layout.step_tokens),
         )
         """The host's memory is that of all ranks together. The GPU's plan is that of this rank's GPU."""
 

@@ -283,6 +283,7 @@ def estimate(sizes: list[Sizes], config: BackendConfig, card: Card | None) -> Fo
         windows_of(sizes[0].layout.groups),
         sizes[0].states.pages,
         sizes[0].step_work.costs.encoder_passes,
+        sizes[0].step_work.costs.whole_tokens,
     )
     if not card:
         contexts = [(each.context, each.layout) for each in sizes]

@@ -19,6 +19,7 @@ from forebay.engine.beams.search import BeamSearch, Hypothesis
 from forebay.engine.beams.stops import BeamStops
 from forebay.engine.cache.manager import CacheManager
 from forebay.engine.messages import BeamChoice, BeamUpdate, Finish, Ids, SequenceUpdate, Submit
+from forebay.engine.prompt_images import PromptImages
 from forebay.engine.resources import PromptEmbedsBuffer
 from forebay.engine.sequence import Sequence
 
@@ -27,8 +28,10 @@ NO_BEAM_SCORE = -1e9
 
 
 class Beam(Sequence):
-    def __init__(self, request: Submit, arrival: int, embeds: PromptEmbedsBuffer | None, alternatives: int) -> None:
-        super().__init__(request, arrival, embeds, None)
+    def __init__(
+        self, request: Submit, arrival: int, embeds: PromptEmbedsBuffer | None, images: PromptImages, alternatives: int
+    ) -> None:
+        super().__init__(request, arrival, embeds, None, images)
         self.next_tokens = b""
         """While the beam has no gap, this is a packed score with the alternatives for its next token."""
         self.prompt_scores = bytearray()
@@ -65,13 +68,18 @@ class Beam(Sequence):
 
 class SearchSequence(Sequence):
     def __init__(
-        self, request: Submit, arrival: int, embeds: PromptEmbedsBuffer | None, vocabulary: LLTokenizer | None
+        self,
+        request: Submit,
+        arrival: int,
+        embeds: PromptEmbedsBuffer | None,
+        images: PromptImages,
+        vocabulary: LLTokenizer | None,
     ) -> None:
-        super().__init__(request, arrival, embeds, None)
+        super().__init__(request, arrival, embeds, None, images)
         settings = self.task.beams
         assert settings
         self._search = BeamSearch(self.task, settings, BeamStops(self.task, settings.stop_strings, vocabulary))
-        self._beams = [Beam(request, arrival, embeds, self._search.alternatives_needed)]
+        self._beams = [Beam(request, arrival, embeds, images, self._search.alternatives_needed)]
         self._choices = settings.choices
         self._reported = 0
         """How many settled tokens have been reported. An earlier engine may have given some choices more."""

@@ -87,6 +87,11 @@ class CacheManager:
         ]
         return Allocation(resume_page, runs, keys, self.layout.state_pages)
 
+    def has_cached(self, sequence: Sequence, position: int) -> bool:
+        """Whether the sequence can probably skip the token at this position. Only `look_up` can tell for sure."""
+        index = position // self._page_tokens
+        return index < self._shareable_pages(sequence) and self.pool.is_cached(sequence.key(index, self._page_tokens))
+
     def cost(self, *allocations: Allocation) -> int:
         """How many of the available pages the allocations take together. Those that others hold already are free."""
         keys = [key for each in allocations for run in (*each.keys, each.encoder_keys) for key in run]
@@ -147,6 +152,7 @@ class CacheManager:
             if filled == slot:
                 break
             position += filled - slot
+        position = sequence.images.cut_before(position)
         if position == sequence.computed:
             return False
         sequence.skip_to(position)
@@ -166,7 +172,7 @@ class CacheManager:
     def extend(self, sequence: Sequence) -> bool:
         """Take pages for the known tokens, as far as the policies and the pool allow.
 
-        Returns whether at least the next token has its pages.
+        Returns whether at least the shortest chunk has its pages.
         """
         if not sequence.tables:
             allocation = self.look_up(sequence)
@@ -176,7 +182,7 @@ class CacheManager:
         self._claim(sequence, len(sequence.tokens))
         while sequence.gap > 1 and self.catch_up(sequence):
             self._claim(sequence, len(sequence.tokens))
-        return sequence.computed < self.capacity(sequence)
+        return sequence.computed + sequence.min_chunk <= self.capacity(sequence)
 
     def reserve_draft(self, sequence: Sequence) -> bool:
         """Find a slot for one more token, if there is one without preemption. `commit` returns unused pages."""
@@ -192,16 +198,19 @@ class CacheManager:
     def reserve_writes(self, sequence: Sequence, count: int, writing: set[int]) -> int:
         """How many of its next `count` tokens the sequence may compute in a step that writes to the pages `writing`.
 
-        It stops short of a shared page that another sequence is writing or has begun. Its own pages join the set.
+        It stops short of a shared page that another sequence is writing or has begun, and short of a bidirectional
+        image that it cannot finish. Its own pages join the set.
         """
         start = sequence.computed
-        end = min(start + count, self.capacity(sequence))
+        images = sequence.images
+        end = images.cut_before(min(start + count, self.capacity(sequence)))
         indices = self._indices(start, end)
         for index in indices:
             pages = [table[index] for table in sequence.tables]
-            begun = index > indices.start and self._can_skip_in(sequence, index)
+            page_start = index * self._page_tokens
+            begun = page_start > start and images.can_cut(page_start) and self._can_skip_in(sequence, index)
             if begun or not writing.isdisjoint(pages):
-                return max(0, index * self._page_tokens - start)
+                return max(0, images.cut_before(page_start) - start)
             writing.update(pages)
         return end - start
 
@@ -345,6 +354,7 @@ class CacheManager:
         size = self._page_tokens
         return furthest_page(
             self.layout,
+            sequence.images,
             limit,
             lambda group, index: self.pool.is_cached(sequence.key(index, size) + self.key_suffixes[group]),
             lambda index: self.pool.snapshot(sequence.key(index - 1, size)) is not None,

@@ -89,7 +89,7 @@ def _peak_tokens(cache: CacheManager, running: Collection[Sequence]) -> int:
     steady = []
     others = []
     for sequence in running:
-        if sequence.gap > 1 or sequence.matcher or cache.may_sit_out(sequence):
+        if sequence.gap > 1 or sequence.matcher or sequence.has_images_ahead or cache.may_sit_out(sequence):
             others.append(sequence)
         else:
             steady.append(sequence)

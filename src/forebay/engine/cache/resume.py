@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from forebay.engine.prompt_images import PromptImages
 from forebay.memory.kv_layout import GroupPolicy, KvLayout
 
 HasPage = Callable[[int, int], bool]
@@ -10,10 +11,15 @@ HasSnapshot = Callable[[int], bool]
 """Says whether the cache has the sequence's recurrent state at the start of the page with an index."""
 
 
-def furthest_page(layout: KvLayout, limit: int, has_page: HasPage, has_snapshot: HasSnapshot) -> int:
-    """The furthest index up to `limit` at which each group has the pages that it can see, and any state is there."""
+def furthest_page(
+    layout: KvLayout, images: PromptImages, limit: int, has_page: HasPage, has_snapshot: HasSnapshot
+) -> int:
+    """The furthest index up to `limit` at which each group has the pages that it can see, and any state is there.
+
+    The page does not begin inside a bidirectional image.
+    """
     while True:
-        index = limit
+        index = images.cut_before(limit * layout.page_tokens) // layout.page_tokens
         for group, policy in enumerate(layout.policies):
             index = _furthest_in_group(group, policy, index, has_page)
         if index == limit and layout.state_pages:

@@ -19,7 +19,9 @@ class PromptLookup:
             length = min(last.matched + 1, _MAX_MATCH)
         else:
             source, length = longest_match(draft.sequence.tokens)
-        return Proposal(_KINDS[length], PRIORS[_KINDS[length]], source=source, matched=length) if length else None
+        if not length or draft.sequence.images.overlapping(source, source + 1):  # A placeholder is no use as a draft.
+            return None
+        return Proposal(_KINDS[length], PRIORS[_KINDS[length]], source=source, matched=length)
 
     def relative_time(self, work: float) -> float:
         return 0

@@ -17,6 +17,7 @@ from forebay.engine.cache.disk.store import Entry, PageStore
 from forebay.engine.cache.manager import CacheManager
 from forebay.engine.cache.resume import furthest_page
 from forebay.engine.messages import DiskCacheStats
+from forebay.engine.prompt_images import PromptImages
 from forebay.engine.sequence import Sequence
 from forebay.engine.state import Retention, State
 from forebay.engine.step_time import StepTimeModel
@@ -108,7 +109,8 @@ class Restorer:
         name = first_page, sequence.key(limit - 1, size)
         if name not in self._probes:
             keys = [sequence.key(index, size) for index in range(limit)]
-            self._probes[name] = _DiskProbe(first_page, keys, self._readers.submit(self._probe, first_page, keys))
+            found = self._readers.submit(self._probe, first_page, keys, sequence.images)
+            self._probes[name] = _DiskProbe(first_page, keys, found)
             self._new_probes.append(self._probes[name])
         self._probes[name].sequences[sequence] = None
         self._waiting[sequence] = self._probes[name], sequence.computed
@@ -149,7 +151,7 @@ class Restorer:
         if not self._waiting:
             self._lag = 0
 
-    def _probe(self, first_page: int, keys: list[bytes]) -> _Found:
+    def _probe(self, first_page: int, keys: list[bytes], images: PromptImages) -> _Found:
         """This runs on a reader's thread. The sequence holds the pages that it can see before `first_page`."""
 
         @cache
@@ -161,7 +163,7 @@ class Restorer:
             return index <= first_page or all(self._store.has(Entry(keys[index - 1], part)) for part in parts)
 
         known_pages = next((index for index in range(first_page, len(keys)) if not has_page(0, index)), len(keys))
-        return _Found(furthest_page(self._layout, len(keys), has_page, has_snapshot), known_pages)
+        return _Found(furthest_page(self._layout, images, len(keys), has_page, has_snapshot), known_pages)
 
     def _take_probe(self, probe: _DiskProbe) -> None:
         """Let a finished probe's sequences go on, or have them wait for what it has found."""
