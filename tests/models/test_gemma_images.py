@@ -1,10 +1,11 @@
 """Gemma 3 and 4 with images on the CPU back end: transformers' numbers, and the same bits however the work is cut."""
 
+import base64
 import copy
 import io
 import re
 import shutil
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ from forebay.models.registry import all_families, build_model
 from forebay.runtime.errors import StartupError
 from tests.models.test_against_transformers import WIDE
 from tests.support.engines import open_backend
-from tests.support.gemmas import GEMMAS, SOFT_TOKENS, oracle_inputs, save_gemma
+from tests.support.gemmas import BEGIN_IMAGE, END_IMAGE, GEMMAS, SOFT_TOKENS, oracle_inputs, save_gemma, save_tokenizer
+from tests.support.in_process import InProcessServer
 from tests.support.towers import IMAGE_TOKEN, assert_same_bits_however_cut, random_view, run_tower
 
 PICTURES = [PIL.Image.fromarray(random_view(*size)) for size in ((37, 91), (130, 50))]
@@ -42,15 +44,19 @@ def saved(request, tmp_path_factory):
     return folder, save_gemma(folder, request.param)
 
 
+def png(picture):
+    file = io.BytesIO()
+    picture.save(file, "png")
+    return file.getvalue()
+
+
 def prompt_for(folder):
     """The pictures go through Forebay's own processor. The second image lies across two of attention's spans."""
     processor = load_processor(folder)
     rng = np.random.default_rng(0)
     prompt = Prompt([], [], [])
     for picture, text in zip(PICTURES, (5, 150), strict=True):
-        file = io.BytesIO()
-        picture.save(file, "png")
-        image = Image.from_bytes(file.getvalue(), "image")
+        image = Image.from_bytes(png(picture), "image")
         layout = processor.layout(image.width, image.height)
         prompt.ids.extend(rng.integers(3, 200, text).tolist())
         prompt.spans.append((len(prompt.ids), len(prompt.ids) + layout.views[0].tokens))
@@ -82,17 +88,18 @@ def logprobs(backend, prompt, embeddings, cuts=()):
     return np.array([score.logprob for score in Scores(0, scores)])
 
 
-def expected_logprobs(oracle, prompt):
-    """The masks are those of `generate`. Left to itself, `gemma4_unified`'s `forward` makes different ones."""
-    inputs = oracle_inputs(oracle, prompt.ids, PICTURES)
+def expected_logits(oracle, ids):
+    """The masks are those for a static cache. `gemma4_unified`'s default ones differ from Google's, and Gemma 4's."""
+    inputs = oracle_inputs(oracle, ids, PICTURES)
     types = {name: value for name, value in inputs.items() if name.endswith("token_type_ids")}
-    length = len(prompt.ids)
-    masks = oracle.create_masks_for_generate(
-        oracle.config, torch.zeros(1, length, 1), None, None, torch.arange(length)[None], **types
-    )
+    positions = torch.arange(len(ids))[None]
+    masks = oracle.create_masks_for_generate(oracle.config, torch.zeros(1, len(ids), 1), None, None, positions, **types)
     with torch.no_grad():
-        logits = oracle(**inputs, attention_mask=masks).logits[0]
-    return logits.log_softmax(-1)[range(length - 1), prompt.ids[1:]].numpy()
+        return oracle(**inputs, attention_mask=masks).logits[0]
+
+
+def expected_logprobs(oracle, prompt):
+    return expected_logits(oracle, prompt.ids).log_softmax(-1)[range(len(prompt.ids) - 1), prompt.ids[1:]].numpy()
 
 
 def test_two_images_give_transformers_scores_at_every_position(saved):
@@ -116,6 +123,35 @@ def test_the_same_bits_however_the_tower_and_the_prompt_are_cut(saved):
         allowed = [cut for cut in range(1, len(prompt.ids) - 1) if not any(a < cut < b for a, b in uncut)]
         for cuts in np.ravel(prompt.spans).tolist(), allowed[::7]:
             assert np.array_equal(logprobs(backend, prompt, np.vstack(outputs), cuts), whole)
+
+
+def test_a_chat_gets_transformers_greedy_answer_whatever_prefix_is_cached(saved):
+    folder, oracle = saved
+    save_tokenizer(folder, oracle.config.model_type)
+    first, second = (
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png(each)).decode()}"}}
+        for each in PICTURES
+    )
+    words = list(range(3, 43))
+
+    def chat(*question, **fields):
+        before, after = ({"type": "text", "text": " ".join(map(str, ids))} for ids in (words, question))
+        messages = [{"role": "user", "content": [before, first, second, after]}]
+        return server.chat(messages, ignore_eos=True, logprobs=True, logit_bias={IMAGE_TOKEN: -100}, **fields)
+
+    with InProcessServer(folder, real=True, activations="float32") as server:
+        cold = chat(7, 8, 9)
+        chat(*words, cache_salt="other")
+        warm = chat(7, 8, 9, cache_salt="other")
+    images = ([BEGIN_IMAGE, *[IMAGE_TOKEN] * (end - start), END_IMAGE] for start, end in prompt_for(folder).spans)
+    ids = [*words, *chain(*images), 7, 8, 9]
+    assert cold.prompt_token_ids == ids
+    answer = cold.choices[0].token_ids
+    logits = expected_logits(oracle, ids + answer[:-1])[-8:]
+    logits[:, IMAGE_TOKEN] -= 100
+    assert answer == logits.argmax(-1).tolist()
+    # The last page that the two questions share ends inside the second image.
+    assert warm.usage.prompt_tokens_details.cached_tokens > 0 and warm.choices[0].logprobs == cold.choices[0].logprobs
 
 
 def test_a_tower_loads_under_the_names_of_either_version_of_transformers(saved, tmp_path):

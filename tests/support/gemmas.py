@@ -7,6 +7,8 @@ import numpy as np
 from tests.support.checkpoints import GEMMA, GEMMA4, KEYS_AS_VALUES, PER_LAYER, SHARED_KV
 from tests.support.towers import IMAGE_TOKEN, SIGLIP, save_multimodal
 
+BEGIN_IMAGE = IMAGE_TOKEN - 2
+END_IMAGE = IMAGE_TOKEN - 1
 SOFT_TOKENS = 70
 """This is Gemma 4's smallest budget. Its images and Gemma 3's 64 tokens are longer than the models' window."""
 _TOWER = {"intermediate_size": 75, "num_hidden_layers": 3, "patch_size": 2, "position_embedding_size": 300}
@@ -47,6 +49,30 @@ def save_gemma(folder, name, dtype="float32"):
     return oracle
 
 
+def save_tokenizer(folder, model_type):
+    """Saves a tokenizer whose words are their own ids, as `7 12`, with the family's three tokens for images."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    gemma3 = model_type == "gemma3"
+    markers = (
+        ["<start_of_image>", "<end_of_image>", "<image_soft_token>"]
+        if gemma3
+        else ["<|image>", "<image|>", "<|image|>"]
+    )
+    words = [*map(str, range(BEGIN_IMAGE)), *markers]
+    tokenizer = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, unk_token="0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(markers)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    placeholder = markers[0] if gemma3 else markers[2]
+    template = (
+        "{% for message in messages %}{% for part in message.content %}"
+        f"{{{{ '{placeholder}' if part.type == 'image' else part.text }}}} "
+        "{% endfor %}{% endfor %}"
+    )
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+
+
 def image_processor(oracle):
     """`gemma4_unified`'s own needs torchvision. It is Gemma 4's, with each group of patches joined into one."""
     from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
@@ -61,7 +87,7 @@ def image_processor(oracle):
 
 
 def oracle_inputs(oracle, ids, pictures):
-    """Returns the arguments of `generate` for a prompt whose image tokens stand for these pillow images."""
+    """Returns the model's arguments for a prompt whose image tokens stand for these pillow images."""
     import torch
 
     processed = image_processor(oracle)(images=pictures, return_tensors="pt")
