@@ -82,9 +82,9 @@ GRPC_ACCOUNTS = {
 IMAGE_BODY = Share(3, 12, 64)
 """The limit on a body, if a model takes images. A phone's photo is 4 to 8 MiB in base64."""
 IMAGE_FILES = Share(5, 32, 1024)
-DECODING = Share(28, 192, 384), Share(6, 0, 2048)
+DECODING = Share(25, 192, 320), Share(6, 0, 2048)
 """The larger of these applies. 192 MiB decode a photo of 12 megapixels, and 320 MiB one of 48."""
-DECODING_BYTES_PER_PIXEL = 7
+DECODING_BYTES_PER_PIXEL = 6
 """--image-max-pixels sets this much aside. It covers a baseline JPEG, with its file and the first resized copy."""
 WHOLE_ACCOUNTS = ("decoding",)
 """One charge may take all of such an account. Its holders soon finish, so small charges need no room of their own."""

@@ -75,7 +75,10 @@ class RequestPreparer:
             soft_prompt = await self.adapters.soft_prompts.pin(request.soft_prompt, held)
         lora = None
         if generation.lora_folder and self.adapters.loras:
-            lora = await self.adapters.loras.pin(generation.lora_folder, held, request.sampling.lora_scale)
+            scale = request.sampling.lora_scale
+            lora = await self.adapters.loras.pin(
+                generation.lora_folder, held, scale, for_images=request.image_bytes > 0
+            )
         if not generation.admitted:
             await self._admit(generation, request.output_bytes + matcher_bytes * request.sequence_count)
         embeds = [await self._upload(each.embeds, held) if each.embeds else soft_prompt for each in request.prompts]

@@ -18,7 +18,14 @@ from forebay.models.adapters.lora_layout import layout, pack, padded
 from forebay.models.layers import Weight
 from forebay.models.model import Model, tensors
 from forebay.models.sharding import Shard, rows_of, shard_model, whole_of
-from forebay.models.weights.checkpoint import HEAD, NOT_USED_FOR_TEXT, model_extents, plain_name, unwrapped_name
+from forebay.models.weights.checkpoint import (
+    HEAD,
+    NOT_USED_FOR_TEXT,
+    OF_TOWER,
+    model_extents,
+    plain_name,
+    unwrapped_name,
+)
 from forebay.models.weights.extents import read_extents, same_values
 from forebay.runtime.errors import InvalidRequest, StartupError
 
@@ -57,6 +64,8 @@ class Lora:
     size: int
     """The bytes of its blobs."""
     scales: tuple[float, ...]
+    changes_tower: bool = False
+    """Whether the file has weights for the vision tower. They are left out, which is exact only for text."""
 
 
 class _AdaptedModule(NamedTuple):
@@ -74,7 +83,7 @@ class LoraReader:
         self._shards = [shard_model(model, Shard(rank, shards)).adaptable_weights for rank in range(shards)]
         self._base = base
         self._max_rank = max_rank
-        self._base_tensors = tensors(model)
+        self._base_tensors = tensors(model.without_tower)
         self._base_names = {HEAD, *(plain_name(tensor.name) for tensor in self._base_tensors)}
         self._ignored = model.ignored_tensors
         self._weights = model.adaptable_weights
@@ -118,8 +127,10 @@ class LoraReader:
                 scales = (files.scale,) * len(ranks)
             if max(ranks) > self._max_rank:
                 raise Unreadable(f"has rank {max(ranks)}, but --max-lora-rank is {self._max_rank}. Raise it")
-            self._check_copies(files, [key for key in stored.keys() if plain_name(key) in self._base_names])  # noqa: SIM118
-        return Lora(files, ranks, sum(layout(weights, ranks).size for weights in self._shards), scales)
+            keys = stored.keys()
+            self._check_copies(files, [key for key in keys if plain_name(key) in self._base_names])
+        size = sum(layout(weights, ranks).size for weights in self._shards)
+        return Lora(files, ranks, size, scales, changes_tower=any(OF_TOWER.match(plain_name(key)) for key in keys))
 
     def parts(self, lora: Lora) -> Iterator[bytes]:
         """Yields the blobs in order. The parts are sound only if the iterator is exhausted without an error."""

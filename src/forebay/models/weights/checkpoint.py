@@ -33,6 +33,7 @@ DTYPES = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
 HEAD = "lm_head.weight"
 EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight", "word_embeddings.weight")
 _TOWERS = "visual|vision_(tower|embedder|model)|embed_vision|multi_modal_projector|connector"
+OF_TOWER = re.compile(rf"({_TOWERS})\.")
 NOT_USED_FOR_TEXT = re.compile(rf"^({_TOWERS}|audio_(tower|embedder)|embed_audio|v_head\.summary)\.")
 """The last is the value head that PPO trains. Only images and audio pass through the others."""
 _TOWER_BLOCKS = re.compile(rf"({_TOWERS})\.(.*\.)?(layers|blocks)\.\d")
@@ -288,7 +289,7 @@ def stored_names(folder: Path) -> set[str]:
 def lacks_tower(folder: Path) -> bool:
     """Returns whether the safetensors files are there, and hold nothing of a vision tower."""
     names = stored_names(folder)
-    return bool(names) and not any(re.match(rf"({_TOWERS})\.", plain_name(name)) for name in names)
+    return bool(names) and not any(OF_TOWER.match(plain_name(name)) for name in names)
 
 
 def _stored_extents(folder: Path) -> dict[str, Extent]:

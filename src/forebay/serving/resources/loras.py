@@ -89,12 +89,19 @@ class LoraRegistry:
             )
         self._discard_unnamed()
 
-    async def pin(self, folder: Path, held: ExitStack, scale: float | None = None) -> LoraRef:
+    async def pin(self, folder: Path, held: ExitStack, scale: float | None = None, for_images: bool = False) -> LoraRef:
         """The scale is packed with the matrices, so each scale of an adapter is an entry of its own."""
         while True:
             with suppress(FileReplaced):
                 files = await asyncio.wrap_future(self._find_thread.submit(self._reader.locate, folder, scale))
-                return await self._cache.pin(self._cache.get(files) or await self._measure(files), held)
+                resource = self._cache.get(files) or await self._measure(files)
+                if for_images and resource.metadata.changes_tower:
+                    raise InvalidRequest(
+                        "This LoRA adapter changes the vision tower, which Forebay cannot adapt. Merge it into the "
+                        "model, or send no images.",
+                        "lora",
+                    )
+                return await self._cache.pin(resource, held)
 
     def close(self) -> None:
         for executor in (self._find_thread, self._read_thread):
