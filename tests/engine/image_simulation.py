@@ -7,6 +7,7 @@ token that follows from that output, so its pages and its answer differ between 
 import random
 import zlib
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 from msgspec import structs
@@ -26,10 +27,12 @@ def span(start, length, name, image=0):
     return ImageSpan(start, length, f"{name}/{length}".encode(), (MERGE, MERGE * length), (1, length), image)
 
 
+@cache
 def pixels_of(span):
     return random.Random(span.digest).randbytes(span.pixel_bytes)
 
 
+@cache
 def tokens_of(pixels):
     return [10 + (zlib.crc32(pixels) + index) % 240 for index in range(len(pixels) // (3 * MERGE**2))]
 

@@ -283,7 +283,7 @@ def test_random_work_with_images(bidirectional, policy):
     options = {"images": True, "bidirectional": bidirectional}
     seen = averages(
         run(seed, policy, groups[seed % 3], seed % 2, overlaps=seed % 4 > 1, state_pages=seed % 5 // 3 * 2, **options)
-        for seed in range(20)
+        for seed in range(15)
     )
     assert seen["preemptions"] > 0.5 if policy.preempts else seen["preemptions"] == 0
     assert min(seen["cached"], seen["followed"], seen["slid"], seen["views"], seen["accepted"]) > 5

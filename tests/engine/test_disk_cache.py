@@ -5,6 +5,7 @@ import random
 import shutil
 from collections import Counter, defaultdict
 from concurrent.futures import FIRST_COMPLETED, Future
+from functools import partial
 from itertools import count, islice
 from queue import Empty, SimpleQueue
 
@@ -17,6 +18,7 @@ from forebay.engine.cache.policies import guaranteed_no_evict, max_utilization
 from forebay.engine.messages import AddPromptEmbeds, Cancel, LoraRef, PromptEmbedsRef, Resize
 from forebay.memory.disk_buffers import READERS
 from forebay.memory.kv_layout import KvLayout
+from tests.engine.image_simulation import PixelServer, VisionBackend, as_seen, span, with_images
 from tests.engine.simulation import FakeBackend, expected, simulate, text
 from tests.engine.test_accounting import audit, mixed_groups, one_group, only_windows, random_request
 from tests.support.engines import answer, generate
@@ -341,3 +343,27 @@ def test_a_short_sequence_leaves_the_disk_alone(disk, monkeypatch):
     assert not disk.files()
     disk.finish(text(40, 0), max_tokens=20)
     assert len(disk.files()) == 14 + 2
+
+
+@every_kind
+@pytest.mark.parametrize("bidirectional", [False, True], ids=["causal", "bidirectional"])
+def test_a_new_engine_finds_an_image_on_the_disk_and_never_mistakes_another_for_it(disk, kind, bidirectional):
+    def cached_and_views(name, length):
+        disk.start(new_backend=partial(VisionBackend, view_tokens=30, bidirectional=bidirectional), **kind)
+        server = PixelServer(disk.engine, disk.backend)
+        request = with_images(generate(0, text(length, 0), 1, branch_points=(16, 40)), [span(17, 30, name)])
+        disk.engine.apply(request)
+        updates = []
+        while not disk.engine.idle or disk.jobs:
+            while disk.jobs:
+                disk.run_job()
+            updates += disk.step()
+            server.serve()
+        assert answer(updates, request) == expected(as_seen(request))
+        return updates[0].cached_tokens, len(disk.backend.views)
+
+    assert cached_and_views("cat", 61) == (0, 1)
+    assert cached_and_views("cat", 61) == (60, 0)
+    assert cached_and_views("dog", 61) == (16, 1)
+    cached, views = cached_and_views("cat", 48)  # Its last whole page ends inside the image.
+    assert cached in ((16, 17) if bidirectional else (40, 44)) and views == 1

@@ -26,6 +26,16 @@ def random_inputs(rng):
     return PlanInputs(footprint, rng.randint(100, 400) * MIB, rng.random() < 0.5, adapters)
 
 
+def test_the_image_cache_comes_out_of_the_budget_as_a_workspace_would():
+    def plan(**sizes):
+        return plan_memory(1024 * MIB, PlanInputs(replace(FOOTPRINT, **sizes), 150 * MIB), 2048, None)
+
+    with_images = plan(image_cache=64 * MIB)
+    assert with_images.pages == plan(workspace=FOOTPRINT.workspace + 64 * MIB).pages < plan().pages
+    assert re.search(r"image cache +64 MiB", str(with_images)) and "image cache" not in str(plan())
+    assert with_images.inputs.footprint.after(FOOTPRINT).image_cache == 64 * MIB
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
     [("4GiB", 2**32), (" 4 gib ", 2**32), ("4G", 2**32), ("4Gi", 2**32), ("1.5GB", 15 * 10**8), ("4096", 4096)],

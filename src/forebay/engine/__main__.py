@@ -110,6 +110,7 @@ def listen(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
     try:
         for message in read_frames(connection):
             inbox.put(messages.decode(message))
+            del message  # It may hold an image's pixels, and the next message may be long in coming.
     except msgspec.DecodeError:
         logs.log.exception("The engine cannot read a command.")
     finally:

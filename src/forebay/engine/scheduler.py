@@ -185,8 +185,9 @@ class Scheduler:
     def _needs_tower(self, sequence: Sequence) -> bool:
         """Whether the prompt has a view that neither the prefix cache nor the tower's outputs cover."""
         beam = sequence.beams[0]
-        for index, span in reversed(list(enumerate(beam.images.spans))):
-            if span.end <= beam.computed or self.cache.has_cached(beam, span.end - 1):
+        spans = beam.images.spans
+        for index in reversed(range(beam.images.first_after(beam.computed), len(spans))):
+            if self.cache.has_cached(beam, spans[index].end - 1):
                 break
             if self._tower and not self._tower.has_output(beam, index):
                 return True
