@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.backend import with_state
 from benchmarks.gpu.shapes import SHAPES, Random
 from forebay.backends.loading import BackendConfig, ModelFiles
-from forebay.backends.protocol import Chunk, EncoderChunk, SampleRow, SamplingParams
+from forebay.backends.protocol import Chunk, EncoderChunk, SampleRow, SamplingParams, ViewChunk
 from forebay.backends.torch import kernels
 from forebay.backends.torch.devices import Device
 from forebay.backends.torch.loader import FULL_SAMPLE, TorchLoader
@@ -32,7 +32,7 @@ from forebay.backends.torch.sizes import PAGE
 from forebay.backends.torch.staging import Staging
 from forebay.config.options import Placement
 from forebay.memory.gpu import Card
-from forebay.models.registry import build_model
+from forebay.models.registry import all_families, build_model
 from forebay.models.weights.formats import (
     FLOAT16,
     FP8,
@@ -77,6 +77,9 @@ MAMBA = NARROW | {
 }
 ALIBI = {"model_type": "bloom", "hidden_size": 768, "n_head": 12, "vocab_size": 50_257}
 T5 = {"model_type": "t5", "vocab_size": 1023, "d_model": 1024, "num_layers": 2, "feed_forward_proj": "gated-gelu"}
+QWEN_TOWER = {"model_type": "qwen3_5_moe", "vision_config": {"depth": 1}}
+GEMMA_TOWER = {"model_type": "gemma4", "vision_config": {"num_hidden_layers": 1, "use_clipped_linears": True}}
+"""Their heads have the real sizes, 72 and 64."""
 
 
 class Case(NamedTuple):
@@ -86,6 +89,15 @@ class Case(NamedTuple):
     lora_rank: int = 0
     formats: dict | None = None
     """The weights whose names hold one of these keys are quantized."""
+    tower: dict | None = None
+
+    def build(self):
+        text = self.config | {"num_hidden_layers": 2}
+        model = build_model(text)
+        if not self.tower:
+            return model
+        fields = self.tower | {"text_config": text, "max_view_tokens": 70, "pixel_scaling": ((1, 1, 1), (0, 0, 0))}
+        return all_families()[self.tower["model_type"]].with_tower(model, fields)
 
 
 MODELS = {
@@ -93,7 +105,7 @@ MODELS = {
         Case(MAMBA, "bfloat16", formats={"embed": FP8, "v_proj": replace(Q6_HALVES, reordered=True)}),
         Case(GPT2, "float16", invariant=True, lora_rank=512),
         Case(ALIBI, "float16", invariant=True),
-        Case(WIDE_HEADS, "bfloat16", invariant=True),
+        Case(WIDE_HEADS, "bfloat16", invariant=True, tower=GEMMA_TOWER),
         Case(SINKS, "bfloat16", formats={".experts": MXFP4}),
     ],
     90: [
@@ -101,7 +113,15 @@ MODELS = {
         Case(T5, "float16"),
         Case(BERT, "float16", invariant=True),
         Case(
-            DELTA_NET, "bfloat16", formats={"embed": Q2_HALVES, ".experts": IQ4, "v_proj": replace(IQ4, reordered=True)}
+            DELTA_NET,
+            "bfloat16",
+            formats={
+                "embed_tokens": Q2_HALVES,
+                ".experts": IQ4,
+                "v_proj": replace(IQ4, reordered=True),
+                "linear_fc2": IQ4,
+            },
+            tower=QWEN_TOWER,
         ),
     ],
 }
@@ -160,6 +180,16 @@ def traffic(backend):
             backend.encode([EncoderChunk([0] * n, range(-(-n // PAGE)), 1, passes) for n in counts])
             chunks = [replace(chunk, encoder_table=range(16), encoder_length=1000) for chunk in chunks]
         backend.submit([with_state(backend, chunk) for chunk in chunks])()
+
+
+def image_traffic(backend):
+    vision = backend.shape.vision
+    for rows, columns in (1, 1), (1, 5), (3, 7), (7, 10):
+        size = rows * vision.patch * vision.merge, columns * vision.patch * vision.merge
+        table = range(-(-vision.patches(size) // PAGE))
+        for start, end in (0, 1), (1, vision.tiles(size)), (0, vision.tiles(size)):
+            backend.encode_views([ViewChunk(size, table, start, end, bytes(3 * size[0] * size[1]))])
+            backend.submit([])()
 
 
 def describe(kernel):
@@ -222,13 +252,15 @@ def main(capability):
     Staging.fetch = lambda _, tensor: torch.ones(tensor.shape, dtype=tensor.dtype).numpy()
     PackedMatrix.write = lambda *_: None
     for case in MODELS[capability]:
-        model = ModelFiles(build_model(case.config | {"num_hidden_layers": 2}), Unread(case.formats))
+        model = ModelFiles(case.build(), Unread(case.formats))
         late = False
         options = Placement(dtype=case.dtype, batch_invariant=case.invariant)
         backend_config = BackendConfig(options, 1, 256, 0, lora_rank=case.lora_rank, lora_bytes=1 << 20)
         backend = TorchLoader([model], backend_config, Hollow("meta")).load().backend
         late = True
         traffic(backend)
+        if case.tower:
+            image_traffic(backend)
 
 
 if __name__ == "__main__":

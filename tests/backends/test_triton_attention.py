@@ -28,6 +28,15 @@ def test_gated_and_scaled_queries_with_each_source_of_kv(dtype, source):
     assert kv.isnan().all() != layer.writes_kv
 
 
+def test_a_towers_keys_and_values_are_written_without_queries(dtype):
+    layer = Attention(layer=0, heads=0, kv_heads=3, head_size=72, scale=1, value_norm_eps=0.1)
+    operands = AttentionOperands(layer, 1, torch.randn(3, 72), key_norm=NormWeights(torch.randn(72), None, 1e-6))
+    rows = torch.randn(3, 2 * 3 * 72).to(dtype)
+    kv = nans(2, 2, 3, PAGE, 72, dtype=dtype)
+    compare("write_kv", rows[:, :0], kv, rows, torch.tensor([70, 0, 63]), operands)
+    assert kv.isfinite().sum() == rows.numel()
+
+
 @pytest.mark.parametrize(("size", "spans"), [(10, [(0, 3), (520, 521)]), (512, [(250, 270)])])
 def test_sinks_in_a_layer_whose_group_is_larger_than_a_tiles(dtype, size, spans):
     """The contexts are split. Heads of 512 also take each tile and each page in two blocks."""

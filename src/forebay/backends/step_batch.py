@@ -118,15 +118,19 @@ class StepBatch:
         return rotary_positions(self.chunks, self.bounds, self.positions)
 
     @property
-    def deepstack_rows(self) -> list[int]:
-        """The rows to which DeepStack adds features."""
+    def image_rows(self) -> list[int]:
+        """The rows whose tokens are in their chunks' `image_grids`."""
         return [
             first + position - chunk.start
             for chunk, first in zip(self.chunks, self.bounds, strict=False)
-            if chunk.deepstack
             for grid in chunk.image_grids
             for position in grid.within(chunk.start, chunk.end)
         ]
+
+    @property
+    def deepstack_rows(self) -> list[int]:
+        """The rows to which DeepStack adds features."""
+        return self.image_rows if any(chunk.deepstack for chunk in self.chunks) else []
 
     @property
     def deepstack(self) -> NDArray[np.float32]:

@@ -30,6 +30,7 @@ class TorchBatch(NamedTuple):
     """Views of the array on the device. `StepBatch` describes those that have the same names there."""
 
     ids: Tensor
+    """A token of a soft prompt has NONE, so that penalties do not count it. An image's placeholders do count."""
     followed: Tensor
     """The row of the previous step's logits whose sampled token replaces the id, or NONE."""
     embedded: Tensor
@@ -96,10 +97,13 @@ class StepPacker:
             NONE if chunk.follows is None else previous_rows[chunk.follows] for chunk in step.chunks
         ]
         embedded[step.embedded_rows] = range(len(step.embedded_rows))
-        deepstack_rows = step.deepstack_rows
-        deepstack[deepstack_rows] = range(len(deepstack_rows))
+        ids = step.ids
+        if step.embedded_rows:
+            ids = ids.copy()
+            ids[np.setdiff1d(step.embedded_rows, step.image_rows)] = NONE
+            deepstack[step.deepstack_rows] = range(len(step.deepstack_rows))
         visible = step.last_visible, step.last_in_image, step.last_encoded
-        single = step.ids, followed, embedded, deepstack, step.positions, *visible, step.segments
+        single = ids, followed, embedded, deepstack, step.positions, *visible, step.segments
         self._columns = np.vstack([*single, step.rotary_positions, step.slots, step.table_origins])
         self._last_keys = np.maximum(step.last_in_image, step.last_encoded)
         """Self-attention and cross-attention take the same items, so the longer context decides a tile's parts."""

@@ -146,8 +146,8 @@ class Forward:
         ids = self._token_ids()
         is_token = batch.embedded < 0
         # An encoder's slots in this group lie somewhere in its inputs' pages, whose token ids nothing reads.
-        buffers.kv.token_ids[batch.slots[HISTORY_GROUP]] = torch.where(is_token, ids, -1).int()
-        looked_up = _scale_in_place(self._look_up(table, ids), table.scale)
+        buffers.kv.token_ids[batch.slots[HISTORY_GROUP]] = ids.int()
+        looked_up = _scale_in_place(self._look_up(table, ids.clamp(min=0)), table.scale)
         embeds = _scale_in_place(buffers.embeddings[batch.embedded], embeds_scale)
         rows = torch.where(is_token[:, None], looked_up, embeds)
         self.on_launch(f"{name_of(*table.weights)}: look-up")
