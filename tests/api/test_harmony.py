@@ -7,6 +7,7 @@ import pytest
 from tests.api.test_tools import PICK, PICKED, WORD, add_markers, both_ways
 from tests.support.fake_model import save_fake
 from tests.support.in_process import InProcessServer
+from tests.support.server import HELLO
 from tests.support.tool_templates import HARMONY, HARMONY_MARKERS
 
 IDS = {marker: 3 + number for number, marker in enumerate(HARMONY_MARKERS)}
@@ -43,3 +44,16 @@ def test_the_flag_decides_the_format_and_its_call_token_ends_the_reply(harmony):
     plain = "{% for m in messages %}{{ m.content }}{% endfor %}"
     [choice] = both_ways(harmony, chat_template=plain, logit_bias={IDS["<|call|>"]: 100})
     assert choice.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("fields", [{}, {"output_config": {"format": {"type": "json_schema", "schema": {"const": 1}}}}])
+def test_anthropics_budget_closes_the_reasoning_and_nothing_else(harmony, fields):
+    thinking = {"type": "enabled", "budget_tokens": 5}
+    request = {"messages": HELLO, "max_tokens": 40, "temperature": 0, "thinking": thinking}
+    final = "<|start|>assistant<|channel|>final<|message|>"
+    with harmony.replying(f"<|channel|>analysis<|message|>{' the' * 6}{final}1<|im_end|>"):
+        thought, answer = harmony.post("/v1/messages", **request, **fields)["content"]
+    assert (thought["thinking"].split(), answer["text"]) == (["the"] * 5, "1")
+    with harmony.replying(f"<|channel|>final<|message|>{' the' * 12}<|im_end|>"):
+        [answer] = harmony.post("/v1/messages", **request)["content"]
+    assert answer["text"].split() == ["the"] * 12

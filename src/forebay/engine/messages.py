@@ -8,6 +8,7 @@ import msgspec
 
 from forebay.backends.loading import BackendConfig
 from forebay.backends.protocol import PoolingParams, SamplingParams
+from forebay.engine.reasoning_limit import ReasoningLimit
 from forebay.memory.plan import Footprint
 
 Finish = Literal["stop", "words", "length", "error", "stuck"]
@@ -164,6 +165,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     forced_first: int | None = None
     forced_last: int | None = None
     """The output's first token, and its last if it reaches `max_tokens`. A task with a grammar has neither."""
+    reasoning_limit: ReasoningLimit | None = None
     length_penalty: tuple[int, float] | None = None
     """A length and a factor. For each token past that length, the stop ids are favoured by a further factor."""
     logprobs: int | None = None

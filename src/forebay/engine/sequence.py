@@ -139,6 +139,9 @@ class Sequence:
     @property
     def can_overlap(self) -> bool:
         """Whether the next chunk can be planned without knowing the token before it."""
+        limit = self.task.reasoning_limit
+        if limit and limit.is_near(self.generated):
+            return False
         return not (self._bad_words or self.matcher or self.task.bans_ngrams)
 
     @property
@@ -323,11 +326,15 @@ class Sequence:
             banned += tuple(self._bad_words.endings(self.tokens))
         allowed = b""
         forced = task.forced_at(self.generated)
-        if forced is not None:
-            allowed = (1 << forced).to_bytes(4 * (forced // 32 + 1), "little")
-            banned = ()
-        elif self.matcher:
+        if self.matcher:
             allowed = self.matcher.allowed(self.tokens, len(self.request.prompt), task.stop_ids, banned)
+            banned = ()
+        limit = task.reasoning_limit
+        if limit and limit.is_near(self.generated) and limit.is_reached(self.tokens[len(self.request.prompt) :]):
+            may_close = not self.matcher or (allowed and allows(allowed, limit.closer))
+            forced = limit.closer if may_close else None
+        if forced is not None:
+            allowed = (1 << forced).to_bytes(len(allowed) or 4 * (forced // 32 + 1), "little")
             banned = ()
         return SampleRow(
             task.params,

@@ -221,6 +221,7 @@ class ModelLimits:
             when_full=request.when_full,
             quirks=request.quirks,
             post_processed=request.post_processed,
+            reasoning_budget=request.reasoning_budget,
             beams=beams,
         )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from forebay.engine.messages import Drop, EncoderInput, Generate, GrammarRef, LoraRef, Pool, PromptEmbedsRef, Submit
+from forebay.engine.reasoning_limit import ReasoningLimit
 from forebay.memory.accounts import Account
 from forebay.runtime.errors import EngineFailure
 from forebay.serving.beams import as_searches
@@ -165,6 +166,7 @@ class RequestPreparer:
                 draft=tuple(request.prompts[output.prompt_index].draft),
                 output=output.tokens or None,
                 post_processed=request.post_processed,
+                reasoning_limit=_reasoning_limit(request, output),
             )
             length = self.limits.decoder_length(output.prompt)
             return with_config_rules(generate, sampling, config, length, eos_ids, self.limits.vocab)
@@ -203,3 +205,17 @@ def _with_encoder(sequence: Submit, request: CheckedRequest) -> Submit:
         for_encoder = replace(for_encoder, length=prefix.length) if prefix.length else None
     encoder = EncoderInput(sequence.prompt, for_encoder)
     return replace(sequence, prompt=request.decoder_prompt, embeddings=for_decoder, encoder=encoder)
+
+
+def _reasoning_limit(request: CheckedRequest, output: SequenceOutput) -> ReasoningLimit | None:
+    reply = output.reply_format
+    budget = request.reasoning_budget
+    if budget is None or budget >= output.max_tokens or request.beams:
+        return None
+    if not reply or reply.thinking not in ("possible", "begun"):
+        return None
+    closer = reply.tokens.get(reply.reasoning.closer.strip())
+    if closer is None:
+        return None
+    opener = "" if reply.thinking == "begun" else reply.reasoning.opener.rstrip()
+    return ReasoningLimit(budget, tuple(output.tokenizer.encode(opener, False)), closer)

@@ -119,6 +119,8 @@ class ModelRequest:
     """The caller keeps this much for its answer, such as prompts to echo. It is charged with the request."""
     post_processed: bool = False
     """Whether the caller answers the `Logits` that the engine reports for each token."""
+    reasoning_budget: int | None = None
+    """A chat's reasoning is closed after this many tokens, if the marker that closes it is one token."""
     quirks: Quirks = Quirks()
 
 
@@ -232,6 +234,7 @@ class CheckedRequest:
     when_full: Literal["refuse", "wait"]
     quirks: Quirks
     post_processed: bool = False
+    reasoning_budget: int | None = None
     beams: Beams | None = None
     """The search that each prompt gets, if the request or the model's generation config asks for one."""
 

@@ -50,9 +50,10 @@ class AnthropicToolChoice(Struct):
 
 
 class ThinkingConfig(Struct):
-    """Any type but "disabled" turns thinking on. Only max_tokens limits its length."""
+    """Any type but "disabled" turns thinking on."""
 
     type: str
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
     display: str | None = None
 
 
@@ -130,4 +131,5 @@ class CreateMessage(CountMessageTokens, kw_only=True):
         )
         wanted = (self.output_config and self.output_config.format) or self.output_format
         constraint = make_constraint("json_schema", wanted.schema, "output_config.format") if wanted else None
-        return ModelRequest(inputs=[self.to_chat()], task=sampling, constraint=constraint)
+        budget = self.thinking.budget_tokens if self.thinking else None
+        return ModelRequest(inputs=[self.to_chat()], task=sampling, constraint=constraint, reasoning_budget=budget)
