@@ -86,7 +86,7 @@ def test_lines_are_answered_as_over_http_and_bad_ones_are_reported_by_number(ser
         line("stream", stream=True): "cannot stream",
         line("cold", temperature=-1): "temperature",
         line("other", model="other"): "does not exist",
-        line("long", prompt="a" * MAX_LINE_LENGTH): "16 MiB",
+        line("long", prompt="a" * MAX_LINE_LENGTH): "64 MiB",
     }
     source.write_bytes(b"\n".join([*good[:2], b"", *bad, *good[2:]]))
     flags = "--model", tiny, "--served-model-name", server.name, "--max-num-seqs", 4, "--max-queued", 2

@@ -26,7 +26,7 @@ from forebay.cluster.messages import ForwardedRequest, RoutingHint
 from forebay.cluster.relay import Relay
 from forebay.cluster.routing import prefix_key
 from forebay.memory.ledger import Ledger
-from forebay.memory.limits import DEFAULT_MAX_BODY, MIB, MIN_DEFAULT_TENSOR_BODY
+from forebay.memory.limits import DEFAULT_MAX_BODY, IMAGE_BODY, MIB, MIN_DEFAULT_TENSOR_BODY
 from forebay.runtime.errors import Code, ForebayError, Overloaded
 from forebay.runtime.spans import SPAN
 from forebay.serving.client import CLIENT
@@ -62,6 +62,9 @@ class Gateway:
         self._answer = replicas.options(method_name="answer", stream=True)
         sizes = config.sizes
         self._max_kserve_body = (sizes.request or MIN_DEFAULT_TENSOR_BODY) if sizes else DEFAULT_MAX_BODY
+        # Only a replica knows whether its model takes images, and it applies its own limit too.
+        may_take_images = sizes or any(spec.options.max_images for spec in config.models)
+        self._max_body = IMAGE_BODY.max_mib * MIB if may_take_images else DEFAULT_MAX_BODY
         self._in_flight: set[asyncio.Timeout] = set()
         self._stop_reason = ""
 
@@ -166,7 +169,7 @@ class Gateway:
         account = self.ledger["bodies"]
         client = CLIENT.get()
         largest = min(
-            self._max_kserve_body if path.startswith("/v2") else DEFAULT_MAX_BODY, account.largest // BODY_COPIES
+            self._max_kserve_body if path.startswith("/v2") else self._max_body, account.largest // BODY_COPIES
         )
         async for piece in pieces(request, largest, self._config.options.client_timeout):
             if len(body) + len(piece) > SOCKET_BUFFER_BYTES:

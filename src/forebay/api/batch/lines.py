@@ -11,13 +11,14 @@ from msgspec import Raw
 
 from forebay.api.transport.http.bodies import replace_lone_surrogates
 from forebay.config.sizes import format_size
-from forebay.memory.limits import MIB
+from forebay.memory.limits import IMAGE_BODY, MIB
 
 URLS = (
     *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"),
     *("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/classify"),
 )
-MAX_LINE_LENGTH = 16 * MIB
+MAX_LINE_LENGTH = IMAGE_BODY.max_mib * MIB
+"""Lines are indexed before the model is known, so this is the most that any model takes. Routes apply their own."""
 MAX_ID_LENGTH = 1024
 NULL = Raw(b"null")
 
@@ -41,7 +42,9 @@ class BatchRequest:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode([self.custom_id, self.url]) + self.body).hexdigest()[:32]
+        digest = hashlib.sha256(msgspec.json.encode([self.custom_id, self.url]))
+        digest.update(self.body)
+        return digest.hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,8 @@ def parse(line: BatchLine) -> BatchRequest | LineError:
 def _decode(source: bytes) -> _Envelope:
     """A lone surrogate's escape becomes U+FFFD, as it does over HTTP."""
     try:
-        return msgspec.json.decode(source.decode("utf-8-sig"), type=_Envelope)
+        # A line of ASCII, as one with images usually is, needs no copy to check its encoding.
+        return msgspec.json.decode(source if source.isascii() else source.decode("utf-8-sig"), type=_Envelope)
     except msgspec.DecodeError:
         repaired = bytearray(source.removeprefix(codecs.BOM_UTF8))
     for _ in replace_lone_surrogates(memoryview(repaired)):

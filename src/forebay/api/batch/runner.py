@@ -47,7 +47,9 @@ class BatchRunner:
                     await slots.acquire()
                     held = ExitStack()
                     held.callback(slots.release)
-                    held.enter_context(await connections.reserve(CONNECTION_BYTES + len(request.body)))
+                    size = CONNECTION_BYTES + len(request.body)
+                    charge = held.enter_context(await connections.reserve(min(size, connections.largest)))
+                    charge.resize(size)  # A line with large images may need more than any reservation gets.
                     lines.create_task(self._answer(number, request, held))
         except ExceptionGroup as failures:  # A full disk or a lost engine fails many lines in one way.
             raise failures.exceptions[0] from None
