@@ -87,5 +87,6 @@ def test_memory_follows_neither_the_count_of_lines_nor_an_over_long_one(source, 
     source.write_bytes(b"\n".join(line(f"{i:1000}", stream=True) for i in range(2000)))
     assert peak() < 1 << 20
     with source.open("wb") as file:
+        file.write(b'{"a"')  # A file that begins with zeros is taken for UTF-32.
         file.truncate(4 * MAX_LINE_LENGTH)
     assert peak() < 3 * MAX_LINE_LENGTH and results(target)[0]["error"]["code"] == "line_too_long"

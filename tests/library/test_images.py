@@ -4,11 +4,11 @@ import base64
 import io
 import json
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pytest
 from PIL import Image
-from tests.support.vision import save_fake_vision
 
 from forebay import LLM, InvalidRequest
 from forebay.cli import terminal
@@ -18,6 +18,7 @@ from forebay.serving.startup import Startup
 from tests.support.embedded import greedy
 from tests.support.in_process import EngineThread
 from tests.support.server import run_in_process
+from tests.support.vision import save_fake_vision
 
 PIXELS = np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8)
 QUESTION = "What is it?"
@@ -102,7 +103,9 @@ def test_the_terminal_takes_an_image_by_flag_and_by_command(vlm, folder, monkeyp
 
 
 def test_a_batch_line_may_be_longer_than_a_text_models_body(vlm, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("forebay.cli.batch.open_registry", partial(open_registry, new_engine=FAKE_ENGINE))
+    monkeypatch.setattr(
+        import_module("forebay.cli.batch"), "open_registry", partial(open_registry, new_engine=FAKE_ENGINE)
+    )
     padded = (folder / "a photo.png").read_bytes() + bytes(13 << 20)
     part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(padded).decode()}"}}
     line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": user(part, TEXT)}}

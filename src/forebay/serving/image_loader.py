@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -17,8 +16,7 @@ from forebay.inputs.images import Image
 from forebay.memory.accounts import Charge
 from forebay.memory.limits import KIB
 from forebay.runtime.errors import InvalidRequest, TooLarge
-from forebay.runtime.threads import in_thread
-from forebay.serving.limits import ModelLimits
+from forebay.serving.prompts import PromptBuilder
 from forebay.serving.request import Chat
 
 if TYPE_CHECKING:
@@ -30,14 +28,13 @@ TEXT_ONLY_NOTE = "[The tool returned an image, but this model takes no images.]"
 FETCH_STEP_BYTES = 512 * KIB
 """Fetches are charged in steps of this size, and one step ahead, which covers the connection's buffers."""
 _SCHEME = re.compile(r"\s{0,64}([a-z][a-z0-9+.-]{0,63}):", re.IGNORECASE)
-_THREADS = ThreadPoolExecutor(2, "image-headers")
-"""A request has one job here at a time, so requests take turns."""
 
 
 class ImageLoader:
-    def __init__(self, limits: ModelLimits, fetcher: "ImageFetcher | None", reserve: Reserve) -> None:
+    def __init__(self, prompts: PromptBuilder, fetcher: "ImageFetcher | None", reserve: Reserve) -> None:
         """`reserve` charges the bytes that are fetched, or refuses."""
-        self._limits = limits
+        self._prompts = prompts
+        self._limits = prompts.limits
         self._fetcher = fetcher
         self._reserve = reserve
 
@@ -71,7 +68,7 @@ class ImageLoader:
                         "This server fetches no URLs. Send the image as base64, or list its host in "
                         "--allowed-media-domains."
                     )
-                images[source] = await in_thread(_THREADS, read)
+                images[source] = await self._prompts.on_thread(read)
             except InvalidRequest as error:
                 error.field = part["field"]
                 error.args = (f"{error.field}: {error}",)

@@ -185,6 +185,10 @@ class PromptBuilder:
         size = TOKEN_COST * sum(map(len, prompts))
         return await self._run(size, 0, lambda: [sum(map(len, spell(self.tokenizer, ids))) for ids in prompts])
 
+    async def on_thread(self, work: Callable[[], T]) -> T:
+        """Do other work on an input, in the client's turn at these threads. The caller has charged its memory."""
+        return await self._run(MAX_INLINE_SIZE + 1, 0, work)
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 

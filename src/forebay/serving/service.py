@@ -73,7 +73,7 @@ class ModelService:
         self._pooling_prompts = PoolingPrompts(prompts, ledger["queue"])
         self.limits = prompts.limits
         reserve_images = partial(self.reserve_in_queue, what="images", account="images")
-        self._image_loader = ImageLoader(self.limits, fetcher, reserve_images)
+        self._image_loader = ImageLoader(prompts, fetcher, reserve_images)
         self.tokenizer = prompts.tokenizer
         self.soft_prompts = adapters.soft_prompts
         self.loras = adapters.loras
