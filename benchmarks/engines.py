@@ -177,7 +177,7 @@ def llama_server(server: LlamaServer, gguf: Path, workloads: Sequence[Workload])
 
     @contextmanager
     def start(command: Command) -> Iterator[Engine]:
-        with servers.serve(list(command), port=_free_port()) as running:
+        with servers.serve(list(command), port=free_port()) as running:
             yield HttpEngine(running, NO_EARLY_END)
 
     choices = [Choice(("-fa on", "-fa off")), _batch_sizes("-ub", workloads)]
@@ -215,7 +215,7 @@ def _prompt_tokens(workload: Workload) -> int:
     return workload.shared_tokens + workload.prompt_tokens
 
 
-def _free_port() -> int:
+def free_port() -> int:
     """Not every llama-server can choose its own port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

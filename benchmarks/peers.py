@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -122,6 +122,13 @@ class Peers:
         out = self.folder / f"{name}-{kind}.gguf"
         return _ensure(out, partial(write_gguf, name, kind, out), self)
 
+    def multimodal_gguf(self, model: str, kind: str) -> tuple[Path, Path]:
+        """The text model's file, and the mmproj file with its vision tower."""
+        text, mmproj = (self.folder / f"{prefix}{Path(model).name}-{kind}.gguf" for prefix in ("", "mmproj-"))
+        _ensure(text, partial(convert_to_gguf, locate(model, None), kind, text), self)
+        _ensure(mmproj, partial(convert_to_gguf, locate(model, None), kind, mmproj, flags=["--mmproj"]), self)
+        return text, mmproj
+
     def llama_tool(self, name: str) -> Path:
         return _ensure(self.llama_build, build_llama, self) / f"bin/llama-{name}"
 
@@ -196,10 +203,14 @@ def write_gguf(name: str, kind: str, out: Path, peers: Peers) -> None:
     if name in random_gguf.BLUEPRINTS:
         random_gguf.write_blueprint(out, random_gguf.BLUEPRINTS[name]())
     elif kind == "BF16":
-        converter = _ensure(peers.llama_source, fetch_llama, peers) / "convert_hf_to_gguf.py"
-        _run(peers.openvino_tool("python"), converter, peers.checkpoint(name), "--outtype", "bf16", "--outfile", out)
+        convert_to_gguf(peers.checkpoint(name), kind, out, peers)
     else:
         _run(peers.llama_tool("quantize"), peers.gguf(name, "BF16"), out, kind)
+
+
+def convert_to_gguf(checkpoint: Path, kind: str, out: Path, peers: Peers, flags: Sequence[str] = ()) -> None:
+    converter = _ensure(peers.llama_source, fetch_llama, peers) / "convert_hf_to_gguf.py"
+    _run(peers.openvino_tool("python"), converter, checkpoint, "--outtype", kind.lower(), "--outfile", out, *flags)
 
 
 def install_triton(peers: Peers) -> None:
