@@ -40,7 +40,7 @@ LANDSCAPE = "china.jpg", (0, 0, 640, 427)
 STRIP = "china.jpg", (0, 200, 640, 350)
 PHOTOS = {"landscape": LANDSCAPE, "portrait": ("flower.jpg", (215, 0, 420, 427)), "strip": STRIP}
 """Each is one of scikit-learn's photos, and the box that is cut from it. They have 13, 9 and 5 views."""
-TOWER_RUNS = "forebay_vision_tower_runs_total"
+TOWER_RUNS = "forebay:vision_tower_runs_total"
 
 Messages = list[dict[str, Any]]
 FirstToken = Callable[[bytes], int]
@@ -85,11 +85,11 @@ class Transformers:
         self._processor = transformers.AutoProcessor.from_pretrained(folder)
         self._model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).eval()
 
-    def answer(self, jpeg: bytes, tokens: int) -> tuple[list[int], list[int]]:
-        """Returns the ids of the prompt and of the greedy answer."""
+    def answer(self, jpeg: bytes, tokens: int, **settings: Any) -> tuple[list[int], list[int]]:
+        """Returns the ids of the prompt and of the greedy answer. The `settings` are the image processor's."""
         messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
         text = self._processor.apply_chat_template(messages, add_generation_prompt=True)
-        inputs = self._processor(text=text, images=[PIL.Image.open(io.BytesIO(jpeg))], return_tensors="pt")
+        inputs = self._processor(text=text, images=[PIL.Image.open(io.BytesIO(jpeg))], return_tensors="pt", **settings)
         prompt = inputs["input_ids"][0].tolist()
         with torch.inference_mode():
             output = self._model.generate(**inputs, max_new_tokens=tokens, do_sample=False)

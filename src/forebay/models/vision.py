@@ -69,7 +69,7 @@ class VisionShape:
         """Returns the row and the column of each of these patches, as [2, patches]."""
         token, within = np.divmod(np.arange(patches.start, patches.stop), self.group)
         corners = np.divmod(token, self.grid(size)[1] // self.merge)
-        return np.array(corners) * self.merge + np.array(np.divmod(within, self.merge))
+        return np.array(np.multiply(corners, self.merge) + np.divmod(within, self.merge), np.int64)
 
 
 class PixelScaling(NamedTuple):
@@ -110,7 +110,8 @@ class SquarePositions:
 
     def look_up(self, table: NDArray[np.float32], grid: Size, coordinates: NDArray[np.int64]) -> NDArray[np.float32]:
         assert grid[0] == grid[1] and grid[0] * grid[1] == len(table), "The view does not fit the position table."
-        return table[coordinates[0] * grid[1] + coordinates[1]]
+        rows: NDArray[np.int64] = coordinates[0] * grid[1] + coordinates[1]
+        return table[rows]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,10 +139,13 @@ class PatchEmbedding:
     def inputs(self, patches: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Returns the `pixels` of patches that are given as [patches, rows, columns, channels]."""
         factors, offsets = np.array(self.scaling, np.float32)
-        if self.channels_last:
-            return (patches * factors + offsets).reshape(len(patches), -1)
-        planes = patches.transpose(0, 3, 1, 2).reshape(len(patches), len(factors), -1)
-        scaled = np.tile(planes, self.frames) * factors[:, None] + offsets[:, None]
+        if not self.channels_last:
+            planes = patches.transpose(0, 3, 1, 2).reshape(len(patches), len(factors), -1)
+            patches = np.tile(planes, self.frames)
+            factors, offsets = factors[:, None], offsets[:, None]
+        scaled = patches.astype(np.float32)
+        scaled *= factors
+        scaled += offsets
         return scaled.reshape(len(patches), -1)
 
 

@@ -20,8 +20,8 @@ from forebay.backends.protocol import TimedOperation, ViewChunk
 from forebay.backends.tower_batch import TowerBatch, output_slots, outputs_per_page, pool_pages, tower_batches
 from forebay.models.vision import Size, Tower, VisionShape
 
-BATCH_PATCHES = 576
-"""The most rows in a batch, unless a tile has more. They are three of the products' largest blocks."""
+BATCH_PATCHES = 1024
+"""The most rows in a batch, unless a tile has more. With 576, copying between batches took 4% of the time."""
 MAX_BATCH_VIEWS = 8
 Rows = NDArray[np.float32]
 
@@ -73,12 +73,13 @@ class CpuTower:
 
     @property
     def programs(self) -> list[Program]:
-        return [part.program for each in self._passes for part in (each, *each.connectors)]
+        connectors = [connector.program for each in self._passes for connector in each.connectors]
+        return [*(each.program for each in self._passes), *connectors]
 
     @property
     def temporary_bytes(self) -> int:
         """The memory outside the workspace: the pool, NumPy's copies of a batch's rows, and one view's output."""
-        row_floats = 3 * self._pixels.shape[1] + 6 * self._tower.width
+        row_floats = 3 * self._tower.embedding.linear.inputs + 6 * self._tower.width
         view_floats = 2 * self._vision.max_tokens * self._vision.output_width
         return self._kv.pages.nbytes + 4 * (self._max_rows * row_floats + view_floats)
 

@@ -65,7 +65,7 @@ class Lora:
     """The bytes of its blobs."""
     scales: tuple[float, ...]
     changes_tower: bool = False
-    """Whether the file has weights for the vision tower. They are left out, which is exact only for text."""
+    """Whether training changed the vision tower too. That part is left out, which is exact only for text."""
 
 
 class _AdaptedModule(NamedTuple):
@@ -104,7 +104,7 @@ class LoraReader:
         raise _refusal(folder, f"has no {missing}. Name a folder that peft's save_pretrained wrote")
 
     def measure(self, files: LoraFiles) -> Lora:
-        """Checks the adapter against the model, and returns its ranks and size. It reads none of its matrices."""
+        """Checks the adapter against the model, and returns its ranks and size. It loads none of its matrices."""
         with self._refusing(files):
             if not self._weights:
                 raise Unreadable(f"cannot be used, since an embedding model takes none. Instead, {MERGE}")
@@ -129,8 +129,9 @@ class LoraReader:
                 raise Unreadable(f"has rank {max(ranks)}, but --max-lora-rank is {self._max_rank}. Raise it")
             keys = stored.keys()
             self._check_copies(files, [key for key in keys if plain_name(key) in self._base_names])
+            changes_tower = _changes_tower(files)
         size = sum(layout(weights, ranks).size for weights in self._shards)
-        return Lora(files, ranks, size, scales, changes_tower=any(OF_TOWER.match(plain_name(key)) for key in keys))
+        return Lora(files, ranks, size, scales, changes_tower)
 
     def parts(self, lora: Lora) -> Iterator[bytes]:
         """Yields the blobs in order. The parts are sound only if the iterator is exhausted without an error."""
@@ -235,6 +236,13 @@ class LoraReader:
 
 def _module_of(weight: Weight) -> str:
     return plain_name(weight.name).removesuffix(".weight")
+
+
+def _changes_tower(files: LoraFiles) -> bool:
+    """peft starts every B at zero. Training on text alone leaves the tower's so, even if target_modules matches it."""
+    extents = read_extents(files.folder / WEIGHTS)
+    of_tower = [key for key in extents if OF_TOWER.match(plain_name(key)) and ".lora_A." not in key]
+    return not all(".lora_B." in key and extents[key].is_zero() for key in of_tower)
 
 
 def _check_matrix(stored: Any, key: str, shape: list[int]) -> None:
