@@ -160,8 +160,8 @@ def check_answers(server: LocalServer, oracle: Transformers) -> list[tuple[str, 
         cached_shares.append(100 * usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"])
         repeated_runs += tower_runs(server) - runs
     return [
-        (f"Photos of {len(PHOTOS)} with transformers' prompt ids", same_prompts, Target("≥", len(PHOTOS))),
-        (f"Photos of {len(PHOTOS)} with its greedy answer", same_answers, Target("≥", len(PHOTOS))),
+        ("Photos that get transformers' prompt ids, %", 100 * same_prompts / len(PHOTOS), Target("≥", 100)),
+        ("Photos that get its greedy answer, %", 100 * same_answers / len(PHOTOS), Target("≥", 100)),
         ("Least share of a follow-up's prompt that is cached, %", min(cached_shares), Target("≥", 80)),
         ("Views that the tower runs for the follow-ups", repeated_runs, Target("≤", 0)),
     ]

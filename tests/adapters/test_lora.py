@@ -151,6 +151,15 @@ def test_folders_that_are_refused(reader, folder):
         refused(reader, folder / name, "no adapter_config.json")
 
 
+@pytest.mark.parametrize(
+    ("tensor", "value", "changes"), [("lora_B.weight", 0, False), ("lora_B.weight", 0.1, True), ("weight", 0, True)]
+)
+def test_matrices_for_a_tower_change_it_only_once_they_are_trained(reader, folder, tensor, value, changes):
+    module = "base_model.model.model.vision_model.encoder.layers.0.self_attn.q_proj"
+    retensor(folder, lambda t: t | {f"{module}.lora_A.weight": t[A], f"{module}.{tensor}": np.full_like(t[B], value)})
+    assert reader.measure(reader.locate(folder)).changes_tower == changes
+
+
 def test_the_same_adapter_saved_in_other_ways_gives_the_same_blob(reader, folder):
     expected = blob(reader, folder)
     images = "base_model.model.model.vision_tower.fc1.lora_A.weight"
