@@ -1,25 +1,33 @@
 """Qwen3-VL and Qwen3.5 with pictures, on the CPU back end: their towers, M-RoPE and DeepStack."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, pairwise
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace as replace_fields
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.backend import page_tables, with_state
 from forebay.backends.cpu.backend import LOGIT_ROWS
-from forebay.backends.protocol import Chunk, ImageGrid
+from forebay.backends.protocol import Chunk, ImageGrid, SamplingParams
 from forebay.backends.rotary_positions import ImageGrids
+from forebay.engine.cache.policies import max_utilization
+from forebay.engine.loop import Engine
+from forebay.engine.messages import Ids, Pixels
 from forebay.models.registry import build_model
 from forebay.runtime.errors import StartupError
+from tests.engine.test_beams import search
 from tests.models.test_against_transformers import WIDE, error
-from tests.support.engines import open_backend
+from tests.support.engines import answer, complete, generate, open_backend
 from tests.support.qwen_vl import MAX_VIEW_TOKENS, MODELS, oracle_inputs, prompt_with_pictures, save_qwen_vl
 from tests.support.towers import assert_same_bits_however_cut, run_tower
+
+GREEDY = SamplingParams(temperature=0)
+NEW = 12
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -53,6 +61,25 @@ def logits_in_chunks(backend, prompt, lengths):
     return np.vstack(rows)
 
 
+def run(engine, prompt, requests):
+    """Returns each sequence's updates. The engine gets pixels as soon as it asks."""
+
+    def send_pixels():
+        for asked in engine.tower.take_requests():
+            engine.apply(Pixels(asked.id, [prompt.views[index].tobytes() for index in asked.spans]))
+
+    return complete(engine, requests, after_step=send_pixels)
+
+
+def greedy(prompt, id=0, **fields):
+    return generate(id, Ids(prompt.ids), NEW, GREEDY, logprobs=2, images=prompt.spans, **fields)
+
+
+def transformers_tokens(served, **settings):
+    made = served.oracle.generate(**served.inputs, max_new_tokens=NEW, eos_token_id=None, do_sample=False, **settings)
+    return made[:, len(served.prompt.ids) :].tolist()
+
+
 def test_logits_are_those_of_transformers_and_the_same_bits_however_cut(served):
     with torch.no_grad():
         expected = served.oracle(**served.inputs).logits[0].numpy()
@@ -60,6 +87,34 @@ def test_logits_are_those_of_transformers_and_the_same_bits_however_cut(served):
     assert np.abs(found - expected).max() < WIDE
     for lengths in range(1, 2), range(1, 20):
         assert np.array_equal(logits_in_chunks(served.backend, served.prompt, lengths), found)
+
+
+def test_greedy_tokens_and_beams_are_those_of_transformers(served):
+    prompt = served.prompt
+    beams = replace_fields(search(10, prompt.ids, NEW, 3, 3, params=GREEDY), images=prompt.spans)
+    updates = run(Engine(served.backend, 200, 8), prompt, [greedy(prompt), beams])
+    tokens = [answer(updates[id])["tokens"] for id in sorted(updates)]
+    assert tokens == transformers_tokens(served) + transformers_tokens(served, num_beams=3, num_return_sequences=3)
+
+
+@pytest.mark.parametrize("served", ["qwen3_vl", "qwen3_5"], indirect=True)
+def test_positions_survive_cache_hits_drafts_and_preemption(served, monkeypatch):
+    backend, prompt = served.backend, served.prompt
+    request = greedy(prompt)
+    engine = Engine(backend, 200, 8, lookup=True, clock=count().__next__)
+    alone = answer(run(engine, prompt, [request])[0], request)
+
+    again = run(engine, prompt, [greedy(prompt, draft=(*alone["tokens"][:6], 7, 8))])[0]
+    assert answer(again, request) == alone
+    assert any(span.start < again[-1].cached_tokens < span.end for span in prompt.spans)
+    assert max(len(update.tokens) for update in again) > 1
+
+    monkeypatch.setattr(max_utilization, "admits", lambda cache, _, __, pages: pages <= cache.available)
+    pages = 2 * (-(-len(prompt.ids) // backend.page_tokens) + backend.state_pages)
+    engine = Engine(backend, pages, 8, clock=count().__next__)
+    updates = run(engine, prompt, [greedy(prompt, id, cache_salt=str(id)) for id in range(2)])
+    assert [answer(own, request) for own in updates.values()] == [alone, alone]
+    assert engine.scheduler.preemptions > 0
 
 
 @pytest.mark.parametrize("served", ["qwen3_vl"], indirect=True)
