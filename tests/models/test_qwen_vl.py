@@ -11,7 +11,7 @@ import transformers
 from msgspec.structs import replace as replace_fields
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.backend import page_tables, with_state
+from benchmarks.backend import all_logits, page_tables, with_state
 from forebay.backends.cpu.backend import LOGIT_ROWS
 from forebay.backends.protocol import Chunk, ImageGrid, SamplingParams
 from forebay.backends.rotary_positions import ImageGrids
@@ -28,6 +28,7 @@ from tests.support.towers import assert_same_bits_however_cut, run_tower
 
 GREEDY = SamplingParams(temperature=0)
 NEW = 12
+TEXT = np.random.default_rng(0).integers(3, 200, 40).tolist()
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -93,7 +94,7 @@ def test_greedy_tokens_and_beams_are_those_of_transformers(served):
     prompt = served.prompt
     beams = replace_fields(search(10, prompt.ids, NEW, 3, 3, params=GREEDY), images=prompt.spans)
     updates = run(Engine(served.backend, 200, 8), prompt, [greedy(prompt), beams])
-    tokens = [answer(updates[id])["tokens"] for id in sorted(updates)]
+    tokens = [[token for update in updates[id] for token in update.tokens] for id in sorted(updates)]
     assert tokens == transformers_tokens(served) + transformers_tokens(served, num_beams=3, num_return_sequences=3)
 
 
@@ -118,6 +119,13 @@ def test_positions_survive_cache_hits_drafts_and_preemption(served, monkeypatch)
 
 
 @pytest.mark.parametrize("served", ["qwen3_vl"], indirect=True)
+def test_text_has_the_same_bits_with_and_without_the_tower(served):
+    logits_in_chunks(served.backend, served.prompt, [LOGIT_ROWS])  # No feature or position of this may stay behind.
+    with open_backend(served.folder, activations="float32") as text_only:
+        assert np.array_equal(all_logits(served.backend, TEXT), all_logits(text_only, TEXT))
+
+
+@pytest.mark.parametrize("served", ["qwen3_vl"], indirect=True)
 def test_the_tower_gives_the_same_bits_however_cut(served):
     assert_same_bits_however_cut(served.backend, served.prompt.views)
 
@@ -132,7 +140,7 @@ def test_experts_stored_as_published_or_as_transformers_keeps_them(served, tmp_p
         stored |= {name: np.ascontiguousarray(tensor.swapaxes(1, 2)) for name, tensor in experts.items()}
         save_file(stored, tmp_path / "model.safetensors")
         served.oracle.model.rope_deltas = None
-        assert error(tmp_path, served.oracle, served.prompt.ids[:5] * 8) < WIDE
+        assert error(tmp_path, served.oracle, TEXT) < WIDE
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])
