@@ -18,11 +18,15 @@ from forebay.backends.rotary_positions import ImageGrids
 from forebay.engine.cache.policies import max_utilization
 from forebay.engine.loop import Engine
 from forebay.engine.messages import Ids, Pixels
-from forebay.models.registry import build_model
+from forebay.models.model import tensors
+from forebay.models.registry import build_model, read_model
+from forebay.models.weights.checkpoint import open_weights
+from forebay.models.weights.formats import FP8, dequantize
 from forebay.runtime.errors import StartupError
 from tests.engine.test_beams import search
 from tests.models.test_against_transformers import WIDE, error
 from tests.support.engines import answer, complete, generate, open_backend
+from tests.support.quantized import fp8, quantize_folder
 from tests.support.qwen_vl import MAX_VIEW_TOKENS, MODELS, oracle_inputs, prompt_with_pictures, save_qwen_vl
 from tests.support.towers import assert_same_bits_however_cut, run_tower
 
@@ -141,6 +145,24 @@ def test_experts_stored_as_published_or_as_transformers_keeps_them(served, tmp_p
         save_file(stored, tmp_path / "model.safetensors")
         served.oracle.model.rope_deltas = None
         assert error(tmp_path, served.oracle, TEXT) < WIDE
+
+
+@pytest.mark.parametrize("served", ["qwen3_vl_moe"], indirect=True)
+def test_fp8_experts_as_published_have_transposed_codes_and_scales(served, tmp_path):
+    def pack(rng, name, rows, inputs):
+        parts, values = fp8((16, 32), "_scale_inv")(rng, name, rows, inputs)
+        return {key: part.T for key, part in parts.items()}, values
+
+    settings = {"quant_method": "fp8", "weight_block_size": [16, 32]}
+    plain = quantize_folder(served.folder, tmp_path, settings, {r"\.experts\.": pack})
+    model = read_model(tmp_path)
+    source = open_weights(tmp_path, model)
+    gate, up, down = [weight for weight in tensors(model) if weight.experts][:3]
+    name = "model.language_model.layers.0.mlp.experts"
+    expected = *np.split(plain[f"{name}.gate_up_proj"][3], 2), plain[f"{name}.down_proj"][3]
+    for weight, values in zip((gate, up, down), expected, strict=True):
+        found = dequantize(source.read(weight.of_expert(3))[:], FP8)[:, : weight.shape[1]]
+        np.testing.assert_allclose(found, values, rtol=2e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])

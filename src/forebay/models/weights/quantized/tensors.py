@@ -10,10 +10,11 @@ import numpy as np
 from forebay.models.layers import Weight
 from forebay.models.model import Model
 from forebay.models.weights.extents import FLOAT_TYPES, Extent
-from forebay.models.weights.formats import WeightFormat
+from forebay.models.weights.formats import FP8, WeightFormat
 from forebay.models.weights.quantized.matrix import QuantizedMatrix
 from forebay.models.weights.quantized.method import Method, module_roles
 from forebay.models.weights.quantized.scheme import MatrixPart, Scheme
+from forebay.models.weights.quantized.tiled import TiledScheme
 from forebay.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,10 @@ class QuantizedTensors:
         scheme = self._method.scheme(self._method.module(weight, role)) if role else None
         if not scheme:
             return None
+        if layout.transposed and not weight.transposed:  # Qwen3-VL's experts are published so, in FP8 too.
+            if not (isinstance(scheme, TiledScheme) and scheme.format is FP8):
+                return None
+            scheme = replace(scheme, transposed=True)
         codes = self._stored.find(_parts(scheme, layout)["codes"].names[0])
         return scheme if codes and codes.dtype not in FLOAT_TYPES else None
 

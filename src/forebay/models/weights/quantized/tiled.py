@@ -27,6 +27,8 @@ class TiledScheme(Scheme):
     tile_rows: int = 1
     packed: bool = False
     """Whether integers are packed into 32-bit words. Otherwise each takes a signed byte."""
+    transposed: bool = False
+    """Whether the codes and the scales are stored as [inputs, outputs]. Each code must then be a whole byte."""
 
     def parts(self, name: str, rows: int, inputs: int) -> dict[str, MatrixPart]:
         # A scale for each row, or for the whole matrix, is known by its shape. Older FP8 configs do not say which.
@@ -44,9 +46,14 @@ class TiledScheme(Scheme):
             parts["zeros"] = MatrixPart([f"{name}_zero_point"], ("I8", "I32"), [packed_zeros, *shapes], optional)
         if self.format is NVFP4:
             parts["divisor"] = MatrixPart([f"{name}_global_scale"], FLOAT_DTYPES, _ONE_VALUE)
+        if self.transposed:
+            return {key: part._replace(shapes=[shape[::-1] for shape in part.shapes]) for key, part in parts.items()}
         return parts
 
     def unpack(self, arrays: Arrays, rows: int, inputs: int) -> Unpacked:
+        if self.transposed:
+            arrays = {key: array.T for key, array in arrays.items()}
+
         def codes(index: RowIndex) -> NDArray[np.uint8]:
             stored = arrays["codes"][index]
             return self._unsigned(stored) if stored.dtype == np.int8 else unpack_rows(stored, self.bits, inputs)
