@@ -187,7 +187,7 @@ def test_a_draft_model_shares_the_noise(opened, backend, alone):
         engine._draft_model._run = lambda chunks: (run(chunks)[0], 0.001)
         engine.step_time.observe_host = lambda _: None
         observe = engine.step_time.observe
-        engine.step_time.observe = lambda work, _: observe(work, max(200, work) / 1000)
+        engine.step_time.observe = lambda work, *_: observe(work, max(200, work) / 1000)
         engine.warm_up()
         updates = {request.id: complete(engine, [request])[request.id] for request in REQUESTS}
     assert results(updates) == alone
