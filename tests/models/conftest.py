@@ -9,5 +9,5 @@ def describing_in_process(tmp_path, monkeypatch):
 
     monkeypatch.setattr(folder, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(
-        folder, "_describe", lambda parts: {name: text.encode() for name, text in describe(parts).items()}
+        folder, "_describe", lambda *files: {name: text.encode() for name, text in describe(*files).items()}
     )

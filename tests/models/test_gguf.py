@@ -153,9 +153,9 @@ def test_a_description_that_other_code_wrote_is_not_used(tmp_path, monkeypatch):
     path.touch()
     code = shutil.copytree(Path(models.__file__).parent, tmp_path / "models")
     monkeypatch.setattr(models, "__file__", str(code / "__init__.py"))
-    monkeypatch.setattr(gguf_folder, "_describe", lambda _: dict.fromkeys(gguf_folder.FILES, b"old"))
+    monkeypatch.setattr(gguf_folder, "_describe", lambda *_: dict.fromkeys(gguf_folder.FILES, b"old"))
     locate(str(path), None)
-    monkeypatch.setattr(gguf_folder, "_describe", lambda _: dict.fromkeys(gguf_folder.FILES, b"new"))
+    monkeypatch.setattr(gguf_folder, "_describe", lambda *_: dict.fromkeys(gguf_folder.FILES, b"new"))
     assert (locate(str(path), None) / "config.json").read_bytes() == b"old"
     (code / "families/llama.py").write_text("# Another version.")
     assert (locate(str(path), None) / "config.json").read_bytes() == b"new"

@@ -43,6 +43,7 @@ MODELS = {
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"], "num_local_experts": 3},
     "ministral3": FAMILIES["ministral3"][1],
     "gpt_oss": {"num_local_experts": 6, "head_dim": 16, "sliding_window": 45},
+    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 45, "num_hidden_layers": 7},
     "gemma4_text": FAMILIES["gemma4"][1],
     "gemma4_text-experts": MIXTURES["gemma4"][1],
 }

@@ -17,10 +17,13 @@ import pytest
 
 from forebay.backends.choice import open_model
 from forebay.models.hub import locate_adapter
+from forebay.models.registry import has_tower
 from forebay.runtime.errors import StartupError
 from tests.support.checkpoints import save_encoder, save_pooling, save_random
 from tests.support.gguf_files import write_gguf, write_parts
+from tests.support.mmproj_files import write_mmproj, write_text_model
 from tests.support.server import PATIENCE, environment, forebay, serving
+from tests.support.towers import save_idefics
 
 MODEL = "team/tiny"
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -38,7 +41,7 @@ real_time = time.monotonic
 time.sleep = waits.append
 time.monotonic = lambda: real_time() + sum(waits)
 described = hub.described
-hub.described = lambda file: file
+hub.described = lambda file, mmproj: mmproj.path if mmproj else file
 
 def run(code):
     try:
@@ -308,6 +311,37 @@ def test_a_gguf_file_from_the_hub_is_described(hub, tmp_path):
     planned, loaded = (open_model(each, None, declared=True) for each in (outlined, folder))
     shutil.rmtree(outlined)
     assert planned.model == loaded.model and planned[1].format == loaded[1].format
+
+
+def test_an_mmproj_comes_with_its_model_and_then_needs_no_hub(hub, tmp_path):
+    model = save_idefics(tmp_path / "source")
+    files = [write_text_model(tmp_path / "tiny-F32.gguf", model), write_mmproj(tmp_path / "mmproj-F32.gguf", model)]
+    hub.files[COMMITS["main"]] = {file.name: file.read_bytes() for file in files}
+    wanted = f"locate('{MODEL}/tiny-F32.gguf', None, mmproj='auto'"
+    outlined = Path(hub.evaluate(f"{wanted}, config_only=True)").path)
+    assert has_tower(outlined) and not list(hub.cache.rglob("blobs/*"))
+    shutil.rmtree(outlined)
+    assert name_of(hub.locate(f"{MODEL}/tiny-F32.gguf")) == "tiny-F32.gguf" and not list(hub.cache.rglob("mmproj*"))
+    hub.down = True
+    assert name_of(hub.evaluate(f"{wanted})")) == "tiny-F32.gguf"
+    hub.down = False
+    assert name_of(hub.evaluate(f"{wanted})")) == "mmproj-F32.gguf"
+    hub.asked.clear()
+    assert name_of(hub.evaluate(f"{wanted})")) == "mmproj-F32.gguf" and not hub.asked
+    named = hub.evaluate(f"locate({str(files[0])!r}, None, mmproj='{MODEL}/mmproj-F32.gguf')")
+    assert Path(named.path).is_relative_to(hub.cache)
+
+
+def test_a_copy_that_lacks_its_image_settings_starts_without_the_hub_and_gets_them_later(hub, tmp_path):
+    save_idefics(tmp_path)
+    model = {name: (tmp_path / name).read_bytes() for name in ("config.json", "model.safetensors")}
+    hub.files[COMMITS["main"]] |= model | {"preprocessor_config.json": b"{}"}
+    settings = Path(hub.locate().path, "preprocessor_config.json")
+    settings.resolve().unlink()
+    settings.unlink()
+    for hub.down in (True, False):
+        assert name_of(hub.evaluate(f"locate({MODEL!r}, None, mmproj='auto')")) == COMMITS["main"]
+        assert settings.exists() != hub.down
 
 
 def test_a_gguf_file_that_was_fetched_by_name_is_found_by_its_kind_without_the_hub(hub):

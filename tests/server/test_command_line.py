@@ -41,6 +41,7 @@ SETTINGS = {
     "allowed_media_domains": ("images.example.com",),
     "reasoning_parser": "qwen3",
     "language_model_only": True,
+    "mmproj": "auto",
     "limit_mm_per_prompt": '{"image": 4}',
     "image_max_tokens": 300,
     "image_max_pixels": 1000,

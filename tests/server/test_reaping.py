@@ -109,7 +109,7 @@ def test_a_restart_builds_the_vocabulary_on_another_thread():
     engine = AsyncMock(start=Mock())
     engine.load.return_value.footprint.gpu = None
     required = Start.__struct_fields__[: len(Start.__struct_fields__) - len(Start.__struct_defaults__)]
-    restarter = EngineRestarter([None, None], None, Start(**dict.fromkeys(required)))
+    restarter = EngineRestarter([None, None], None, None, Start(**dict.fromkeys(required)))
     asyncio.run(restarter.boot(lambda: [threading.current_thread()], 16, engine, 0))
     [thread] = engine.load.call_args.args[0]
     assert thread is not threading.current_thread()

@@ -13,6 +13,7 @@ ARCHITECTURES = {
     "ministral3": "mistral3",
     "granitemoehybrid": "granitehybrid",
     "gpt_oss": "gpt-oss",
+    "gemma4_unified_text": "gemma4",
 }
 """Any other architecture's name is the model type without its underscores and without "text"."""
 _KEYS = {
@@ -82,6 +83,11 @@ def metadata_of(config):
         fields["rope.scaling.type"] = "yarn"
         fields["rope.scaling.factor"] = saved["factor"]
         fields["rope.scaling.original_context_length"] = saved["original_max_position_embeddings"]
+    if "mrope_section" in saved:
+        fields["rope.dimension_sections"] = [*saved["mrope_section"], 0]
+    if architecture == "gemma3":
+        fields["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in kinds]
+        fields["rope.freq_base_swa"] = rotary["sliding_attention"]["rope_theta"]
     if architecture == "gpt2":
         fields["feed_forward_length"] = 4 * config.hidden_size
     elif architecture == "gemma4":
@@ -105,7 +111,7 @@ def _gemma4_metadata(config, saved):
     doubled = [config.use_double_wide_mlp and layer >= unshared for layer in range(len(layers))]
     return {
         "attention.key_length": layers[-1].head_dim,
-        "attention.key_length_swa": layers[0].head_dim,
+        "attention.key_length_swa": layers[config.layer_types.index("sliding_attention")].head_dim,
         "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
         "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
         "feed_forward_length": [saved["intermediate_size"] * (2 if wide else 1) for wide in doubled],
@@ -138,7 +144,8 @@ def tensors_of(model):
 def _change_of(architecture, name):
     if name.endswith("A_log"):
         return lambda values: -np.exp(values)
-    if architecture.startswith(("qwen35", "qwen3next")) and name.endswith("norm.weight") and "linear_attn" not in name:
+    adds_one = architecture.startswith(("qwen35", "qwen3next", "gemma3"))
+    if adds_one and name.endswith("norm.weight") and "linear_attn" not in name:
         return lambda values: values + 1
     return None
 

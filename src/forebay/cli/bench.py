@@ -46,7 +46,8 @@ def run(target: str, given: BenchOptions, options: BenchedOptions) -> None:
 
 def open_loader(name: str, options: BenchedOptions) -> tuple[Loader, range]:
     """Returns the back end as a server would set it up, and the token ids that prompts may use."""
-    locate(name, options.revision)  # This fetches the weights, since their files decide how many bytes a step reads.
+    # This fetches the weights, since their files decide how many bytes a step reads.
+    locate(name, options.revision, mmproj=options.wanted_mmproj)
     model, draft, config = declare(name, options)
     vocab = model.model.shape.vocab
     return choose(model, draft, config), IDS if vocab >= IDS.stop else range(vocab)

@@ -36,6 +36,7 @@ GROUPS = {
     "Images": [
         "allowed_media_domains",
         "language_model_only",
+        "mmproj",
         "limit_mm_per_prompt",
         "image_max_tokens",
         "image_max_pixels",

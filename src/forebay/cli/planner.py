@@ -19,7 +19,7 @@ from forebay.memory.plan import Footprint, MemoryPlan
 from forebay.memory.sharing import ModelNeeds, SharedPlan, plan_shared
 from forebay.models.hub import locate
 from forebay.models.weights.checkpoint import stored_names
-from forebay.models.weights.gguf.index import widening_note
+from forebay.models.weights.gguf.index import gguf_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.disk_cache import disk_cache_config
 from forebay.serving.resources.adapters import AdapterPlan
@@ -53,7 +53,7 @@ def declare(
             folder, options.max_model_len, declared=not stored_names(folder), max_view_tokens=max_view_tokens
         )
 
-    folder = locate(name, options.revision, config_only=True)
+    folder = locate(name, options.revision, config_only=True, mmproj=options.wanted_mmproj)
     memory = min(budget or read_budget(options.memory), usable_memory())
     config = backend_config(options, memory, default_gpu_memory, image_processor(folder, options))
     model = open_config(folder, config.max_view_tokens)
@@ -142,8 +142,9 @@ class _DeclaredModel:
             tokens = self._disk_cache.max_bytes // (page * len(plan.layout.windows)) * plan.layout.page_tokens
             size = format_size(self._disk_cache.max_bytes)
             print(f"Prefix cache on disk: up to {size}, or about {tokens:,} tokens' KV.")
-        for source, revision in ((self.spec.source, options.revision), (options.draft_model, None)):
-            note = widening_note(locate(source, revision, config_only=True)) if source else None
+        sources = (self.spec.source, options.revision, options.wanted_mmproj), (options.draft_model, None, None)
+        for source, revision, mmproj in sources:
+            note = gguf_note(locate(source, revision, config_only=True, mmproj=mmproj)) if source else None
             if note:
                 print(note)
         costs = CostModel.of(self._model)

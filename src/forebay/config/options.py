@@ -152,6 +152,8 @@ class ModelOptions(Placement):
     """The format of the model's reasoning, such as qwen3 or mistral, or none. Auto detects it likewise."""
     language_model_only: bool = False
     """Serve a multimodal model without its vision tower, which saves memory. It then takes no images."""
+    mmproj: str = "auto"
+    """A GGUF model's vision tower: a path, or OWNER/NAME/FILE.gguf on the hub. Auto looks beside the model."""
     limit_mm_per_prompt: str = str(MAX_IMAGES)
     """Most images in a request, as 4, image=4 or '{"image": 4}'. With 0, the vision tower is not loaded."""
     image_max_tokens: Annotated[int, Meta(ge=1, le=2**20)] | None = None
@@ -169,12 +171,19 @@ class ModelOptions(Placement):
             object.__setattr__(self, "limit_mm_per_prompt", json.dumps(counts, default=repr, skipkeys=True))
         super().__post_init__()
         read_image_count(self.limit_mm_per_prompt)
+        if self.mmproj != "auto" and not self.wanted_mmproj:
+            raise StartupError("--mmproj must name a file, for a model that takes images. Leave it out, or allow them.")
         if read_size("--kv-cache-dir-size", self.kv_cache_dir_size) < 1 << 20:
             raise StartupError(f"--kv-cache-dir-size is {self.kv_cache_dir_size}, under 1 MiB. Write it as 16GiB.")
         if "kv_cache_dir_size" in changed(self) and self.kv_cache_dir is None:
             raise StartupError("--kv-cache-dir-size is the size of a cache on disk. Add --kv-cache-dir.")
         if self.tensor_parallel_size > 1 and self.kv_cache_dir is not None:
             raise StartupError("--kv-cache-dir cannot be used with --tensor-parallel-size above 1. Leave one out.")
+
+    @property
+    def wanted_mmproj(self) -> str | None:
+        """The value of --mmproj, or None if the vision tower is not loaded."""
+        return self.mmproj if self.max_images else None
 
     @property
     def max_images(self) -> int:

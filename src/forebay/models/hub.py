@@ -19,8 +19,9 @@ from forebay.models.hub_client import (
     explaining_failures,
     is_cached_or_absent,
 )
-from forebay.models.hub_gguf import cached_gguf, download_gguf, first_parts, outlined_gguf
-from forebay.models.registry import is_embedding_model, read_model
+from forebay.models.hub_gguf import cached_gguf, download_gguf, first_parts, mmproj_on_hub, named_mmproj, outlined_gguf
+from forebay.models.preprocessor import PREPROCESSOR_CONFIG, PROCESSOR_CONFIG
+from forebay.models.registry import has_tower, is_embedding_model, read_model
 from forebay.models.weights.ambiguity import (
     ADAPTER_FILES,
     refuse_adapter,
@@ -29,10 +30,12 @@ from forebay.models.weights.ambiguity import (
 )
 from forebay.models.weights.checkpoint import INDEX, SINGLE, shards, stored_names
 from forebay.models.weights.gguf.folder import described
+from forebay.models.weights.gguf.mmproj_files import AUTO, mmproj_beside
 from forebay.models.weights.quantized.config import SETTINGS_FILES
 from forebay.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
+IMAGE_FILES = ("chat_template.json", PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
 SMALL_FILES = [
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
@@ -40,8 +43,8 @@ SMALL_FILES = [
     "config.json",
     "generation_config.json",
     INDEX,
-    "preprocessor_config.json",
-    "processor_config.json",
+    PREPROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -49,32 +52,37 @@ SMALL_FILES = [
     *pooling_files.LAYER_WEIGHTS,
     *SETTINGS_FILES,
 ]
-OPTIONAL_FILES = {"chat_template.json", "processor_config.json", *SETTINGS_FILES}
+OPTIONAL_FILES = {*IMAGE_FILES, *SETTINGS_FILES}
 """transformers does not fetch these for a text model, so a copy is complete without them."""
 ADAPTER_TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
 _GGUF_ON_HUB = re.compile(r"([^/:]+/[^/:]+)(?:/(.+\.gguf)|:([\w.-]+))")
 
 
-def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
-    """Returns the folder for a path or a hub id. With `config_only`, the weights are not downloaded."""
+def locate(model: str, revision: str | None, config_only: bool = False, mmproj: str | None = None) -> Path:
+    """Returns the folder for a path or a hub id. With `config_only`, the weights are not downloaded.
+
+    `mmproj` is the value of --mmproj, or None if the model is to take no images.
+    """
     if not model:
         raise StartupError("The model's name is empty. Give the folder that holds config.json, or a hub id.")
     # Unlike Path's methods, these raise nothing for an unknown user, a name too long or a folder out of bounds.
     folder = Path(os.path.expanduser(model))  # noqa: PTH111
     if os.path.isdir(folder) or _is_gguf(folder):  # noqa: PTH112
-        return _locate_on_disk(model, folder, revision)
+        return _locate_on_disk(model, folder, revision, mmproj)
     file_on_hub = _GGUF_ON_HUB.fullmatch(model)
     if os.path.exists(folder) or model.startswith(("/", ".", "~")) or (model.count("/") > 1 and not file_on_hub):  # noqa: PTH110
         raise StartupError(
             f"{model} is not a folder or a GGUF file. Give the folder that holds config.json, or a hub id."
         )
+    if not file_on_hub:
+        _refuse_mmproj(model, mmproj)
     lacking: list[str] = []
     with explaining_failures(model, lacking):
         if file_on_hub:
             wanted = file_on_hub[1], file_on_hub[2], file_on_hub[3], revision
             file = cached_gguf(*wanted)
             if config_only and not file:
-                return outlined_gguf(*wanted)
+                return outlined_gguf(*wanted, mmproj)
             file = file or download_gguf(*wanted)
         elif config_only:
             return _config_folder(model, revision)
@@ -85,8 +93,12 @@ def locate(model: str, revision: str | None, config_only: bool = False) -> Path:
             names = cached_listing(model, folder.name) or _names_in(folder)
             refuse_adapter(model, names, folder.name)
             refuse_differing_shards(model, folder, names, folder.name)
+            if mmproj:
+                _fetch_image_settings(model, folder, names)
             return folder
-    return described(file)
+    if mmproj == AUTO:
+        return described(file, mmproj_on_hub(file_on_hub[1], file, may_download=not config_only))
+    return described(file, named_mmproj(mmproj) if mmproj else None)
 
 
 def locate_adapter(name: str) -> Path:
@@ -117,21 +129,40 @@ def locate_adapter(name: str) -> Path:
         return copy
 
 
-def _locate_on_disk(model: str, path: Path, revision: str | None) -> Path:
+def _locate_on_disk(model: str, path: Path, revision: str | None, mmproj: str | None) -> Path:
     if path.is_dir() and not os.access(path, os.X_OK):
         raise StartupError(f"Cannot open {model}: Permission denied. Let the server's user read it.")
     if revision:
         kind = "a folder" if path.is_dir() else "a file"
         raise StartupError(f"--revision chooses a version on the hub, but {model} is {kind}. Leave it out.")
     if not path.is_dir():
-        return described(path)
+        if mmproj == AUTO:
+            return described(path, mmproj_beside(path))
+        return described(path, named_mmproj(mmproj) if mmproj else None)
     names = _names_in(path)
     gguf_files = first_parts(sorted(names))
     if gguf_files and "config.json" not in names:
         raise StartupError(f"{model} holds GGUF files. Name one, such as {path / gguf_files[0]}.")
+    _refuse_mmproj(model, mmproj)
     refuse_adapter(model, names)
     refuse_differing_shards(model, path, names)
     return path.resolve()
+
+
+def _refuse_mmproj(model: str, mmproj: str | None) -> None:
+    if mmproj not in (None, AUTO):
+        raise StartupError(f"--mmproj is for a GGUF model, and {model} is not one. Leave it out.")
+
+
+def _fetch_image_settings(model: str, folder: Path, listing: list[str]) -> None:
+    """Completes a copy that was downloaded for text. Without the hub, the family's usual settings serve."""
+    missing = [name for name in IMAGE_FILES if name in listing and not (folder / name).exists()]
+    if missing and has_tower(folder):
+        try:
+            with explaining_failures(model, missing):
+                download_exactly(model, folder.name, missing)
+        except StartupError as error:
+            log.warning("%s Until then, images get the usual settings of the model's family.", error)
 
 
 def _names_in(folder: Path) -> list[str]:
@@ -153,6 +184,8 @@ def _config_folder(model: str, revision: str | None) -> Path:
     if not config:
         # Older quantizers keep their settings out of config.json, and only modules.json shows that a decoder embeds.
         download_snapshot(model, folder.name, [*SETTINGS_FILES, pooling_files.MODULES])
+        if has_tower(folder):  # The largest image decides the tower's memory.
+            download_snapshot(model, folder.name, IMAGE_FILES)
     if is_embedding_model(folder) and _cached(model, revision) != (folder, []):  # Its pooling files set its context.
         download_snapshot(model, folder.name, head_files(folder))
     return folder

@@ -4,7 +4,7 @@
 """
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
@@ -15,6 +15,8 @@ PREPROCESSOR_CONFIG = "preprocessor_config.json"
 PROCESSOR_CONFIG = "processor_config.json"
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
 """These are pillow's numbers for its filters, which checkpoints store."""
+QWEN_MIN_PIXELS, QWEN_MAX_PIXELS = 2**16, 2**24
+"""The checkpoints of Qwen3-VL and Qwen3.5 have this range."""
 
 Size = Annotated[int, Meta(gt=0)]
 Filter = Annotated[int, Meta(ge=0, le=5)]
@@ -89,13 +91,29 @@ _BY_MODEL_TYPE: dict[str, type[Preprocessor]] = {
 
 def read_preprocessor(folder: Path) -> Preprocessor:
     """Returns the settings for the model in the folder, which must have a vision tower."""
-    model_type = str(read_settings(folder / "config.json").get("model_type"))
+    config = read_settings(folder / "config.json")
+    model_type = str(config.get("model_type"))
     if model_type not in _BY_MODEL_TYPE:
         raise StartupError(f"Forebay cannot prepare images for {model_type} models. Add --language-model-only.")
     nested = read_settings(folder / PROCESSOR_CONFIG).get("image_processor")
     settings = nested if isinstance(nested, dict) else read_settings(folder / PREPROCESSOR_CONFIG)
-    given = {name: value for name, value in settings.items() if value is not None}
-    return parse(given, _BY_MODEL_TYPE[model_type], PROCESSOR_CONFIG if nested else PREPROCESSOR_CONFIG)
+    kind = _BY_MODEL_TYPE[model_type]
+    given = {name: value for name, value in settings.items() if value is not None} or _published(kind, config)
+    return parse(given, kind, PROCESSOR_CONFIG if nested else PREPROCESSOR_CONFIG)
+
+
+def _published(kind: type[Preprocessor], config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings of the family's own checkpoints, for a model that a trainer saved without any."""
+    if kind is QwenPreprocessor:
+        return {"image_mean": 0.5, "image_std": 0.5, "min_pixels": QWEN_MIN_PIXELS, "max_pixels": QWEN_MAX_PIXELS}
+    if kind is Idefics3Preprocessor:
+        return tiling_settings((config.get("vision_config") or {}).get("image_size", 224))
+    return {}
+
+
+def tiling_settings(tile: int, longest_edge: int | None = None) -> dict[str, Any]:
+    """Returns Idefics3's settings. The published checkpoints scale a picture to four tiles on its long side."""
+    return {"max_image_size": {"longest_edge": tile}, "size": {"longest_edge": longest_edge or 4 * tile}}
 
 
 def _channels(value: Channels | float) -> Channels:

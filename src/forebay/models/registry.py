@@ -15,7 +15,7 @@ from forebay.models.families.encoder_decoders import EncoderDecoderConfig
 from forebay.models.files import parse, read_json, read_settings
 from forebay.models.heads import CLASSIFIER, asks_for_pooling, with_head
 from forebay.models.model import LanguageHead, Model
-from forebay.models.preprocessor import read_preprocessor
+from forebay.models.preprocessor import Preprocessor, read_preprocessor
 from forebay.models.refusals import why_refused
 from forebay.models.weights.checkpoint import head_is_separate, lacks_tower
 from forebay.models.weights.quantized.config import read_method
@@ -71,10 +71,17 @@ def read_model(folder: Path, max_model_len: int | None = None, max_view_tokens: 
     if family.classifier:
         classifier = partial(family.classifier, parse(family.prepare_config(fields), family.config))
     model = with_head(model, folder, fields, classifier)
-    if max_view_tokens and family.with_tower and has_tower(folder):
-        added = {"max_view_tokens": max_view_tokens, "pixel_scaling": read_preprocessor(folder).normalization()}
-        return family.with_tower(model, config | added)
+    if max_view_tokens and has_tower(folder):
+        return add_tower(model, config, read_preprocessor(folder), max_view_tokens)
     return model
+
+
+def add_tower(model: Model, config: dict[str, Any], preprocessor: Preprocessor, max_view_tokens: int) -> Model:
+    with_tower = _find_family(config).with_tower
+    assert with_tower
+    return with_tower(
+        model, config | {"max_view_tokens": max_view_tokens, "pixel_scaling": preprocessor.normalization()}
+    )
 
 
 def has_tower(folder: Path) -> bool:

@@ -187,7 +187,7 @@ class SharedModels:
         options = model.spec.options
         try:
             # A download can take minutes, so it comes before the model's turn to load.
-            await in_daemon_thread(partial(locate, model.spec.source, options.revision))
+            await in_daemon_thread(partial(locate, model.spec.source, options.revision, mmproj=options.wanted_mmproj))
             if options.draft_model:
                 await in_daemon_thread(partial(locate, options.draft_model, None))
             await self._unload_failed(model)

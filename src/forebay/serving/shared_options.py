@@ -52,7 +52,7 @@ def _inspect(spec: ModelSpec) -> tuple[ModelSpec, set[str]]:
     options = spec.options
     unfit = {"allow_lora_loading"} if spec.on_demand else set()
     try:
-        folder = locate(spec.source, options.revision, config_only=True)
+        folder = locate(spec.source, options.revision, config_only=True, mmproj=options.wanted_mmproj)
         model = read_model(folder)
         generates = isinstance(model.head, LanguageHead)
         if generates:  # Some can be stretched past their trained length.

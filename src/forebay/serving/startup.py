@@ -32,7 +32,7 @@ from forebay.models.hub import locate
 from forebay.models.model import Model
 from forebay.models.pooling import PoolingHead
 from forebay.models.registry import has_tower, read_model
-from forebay.models.weights.gguf.index import widening_note
+from forebay.models.weights.gguf.index import gguf_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.beams import KvRoom
 from forebay.serving.config_rules import usable_config
@@ -158,12 +158,12 @@ class Startup:
             )
 
         self._transport = stack.enter_context(closing(new_engine()))
-        folder = locate(source, options.revision)
+        folder = locate(source, options.revision, mmproj=options.wanted_mmproj)
         self._images = image_processor(folder, options)
         config = backend_config(options, budget, default_gpu_memory, self._images)
         model = read_model(folder, options.max_model_len, config.max_view_tokens)
         draft_folder = locate(options.draft_model, None) if options.draft_model else None
-        for note in filter(None, (widening_note(each) for each in (folder, draft_folder) if each)):
+        for note in filter(None, (gguf_note(each) for each in (folder, draft_folder) if each)):
             log.warning("%s", note)
         self._planner = Planner(
             budget=budget,
@@ -186,7 +186,9 @@ class Startup:
             trace=_requested_trace(self._transport.pid),
             disk_cache=disk_cache_config(options, model),
         )
-        self._restarter = EngineRestarter([source, options.draft_model], options.revision, settings)
+        self._restarter = EngineRestarter(
+            [source, options.draft_model], options.revision, options.wanted_mmproj, settings
+        )
         self._transport.start(settings)
         self._fetcher = None
         if options.allowed_media_domains:  # The import comes before the runtime's memory is measured.

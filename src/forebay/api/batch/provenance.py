@@ -99,10 +99,12 @@ class Provenance:
     @cached_property
     def _base(self) -> Fingerprint:
         options = self._options
-        folder = hub.locate(self.model, options.revision)
+        folder = hub.locate(self.model, options.revision, mmproj=options.wanted_mmproj)
         index = read_index(folder)
         if index:  # A GGUF file holds its config and its tokenizer too.
             weights = [Path(file) for file in index.files]
+            if index.projector_type and options.mmproj == "auto":
+                weights.pop()  # Outputs of format 1 were begun without the mmproj file, and must still resume.
             configuration = []
         else:
             weights = [folder / name for name in shards(folder)]
@@ -140,7 +142,7 @@ class Provenance:
 
     @cached_property
     def _has_encoder(self) -> bool:
-        return is_encoder_decoder(hub.locate(self.model, self._options.revision))
+        return is_encoder_decoder(hub.locate(self.model, self._options.revision, mmproj=self._options.wanted_mmproj))
 
     def _hash_files(self, paths: list[Path]) -> str:
         for path in paths:

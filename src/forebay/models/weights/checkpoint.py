@@ -223,11 +223,13 @@ def open_weights(folder: Path, model: Model, declared: bool = False) -> WeightSo
 def held_bytes(source: WeightSource, tensor: Weight) -> int:
     """Returns the most memory that the result of `source.read` holds, for one expert.
 
-    Rows are read as they are asked for, except from safetensors that are quantized or transposed.
+    Rows are read as they are asked for, except from tensors that are transposed, or quantized in safetensors.
     """
     stored = source.format_of(tensor)
     whole = [each for each in (tensor, *tensor.layouts) if stored.scales or each.transposed]
-    if isinstance(source, GgufWeights) or not whole:
+    if isinstance(source, GgufWeights):
+        return source.held_bytes(tensor)
+    if not whole:
         return 0
     gathered = prod(tensor.shape) if any(each.transposed and each.runs > 1 for each in whole) else 0
     return stored.bytes_to_read(max(prod(each.whole_shape) for each in whole) + gathered)

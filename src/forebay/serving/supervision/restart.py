@@ -33,18 +33,21 @@ class _Fingerprint:
 class _LoadedModel:
     source: str
     revision: str | None
+    mmproj: str | None
     folder: Path
     fingerprint: _Fingerprint
 
 
 class EngineRestarter:
-    def __init__(self, sources: list[str | None], revision: str | None, settings: Start) -> None:
+    def __init__(self, sources: list[str | None], revision: str | None, mmproj: str | None, settings: Start) -> None:
         """`sources` name the model and its draft model, and `settings` started the first engine."""
         self._settings = replace(settings, trace=None)
         folders = settings.folder, settings.draft_folder
         self._models = [
-            _LoadedModel(source, own_revision, Path(folder), _fingerprint(Path(folder)))
-            for source, own_revision, folder in zip(sources, (revision, None), folders, strict=True)
+            _LoadedModel(source, own_revision, own_mmproj, Path(folder), _fingerprint(Path(folder)))
+            for source, own_revision, own_mmproj, folder in zip(
+                sources, (revision, None), (mmproj, None), folders, strict=True
+            )
             if source and folder
         ]
         stored = sum(size for model in self._models for size, _ in model.fingerprint.weights)
@@ -72,7 +75,7 @@ class EngineRestarter:
             if model.folder.is_relative_to(cache_folder()):
                 mark_used(model.folder)  # A GGUF file's description must not expire while it is read.
             if not model.folder.is_dir():  # A cache may have been deleted.
-                locate(model.source, model.revision)
+                locate(model.source, model.revision, mmproj=model.mmproj)
             if _fingerprint(model.folder) != model.fingerprint:
                 raise EngineFailure(
                     f"The engine has ended, and the files of {model.source} have changed. Restart Forebay."

@@ -51,7 +51,8 @@ def refuse_unusable(header: Header) -> None:
     name = str(metadata.get("general.architecture"))
     if name == "clip" or metadata.get("general.type") == "mmproj":
         raise StartupError(
-            "It is the image or audio encoder of a model. Serve the other GGUF file, which lies beside it."
+            "It is the image or audio encoder of a model. Serve the other GGUF file, which lies beside it, "
+            "and give this one with --mmproj."
         )
     if metadata.get("general.type") == "adapter":
         raise StartupError(
@@ -70,10 +71,14 @@ def refuse_unusable(header: Header) -> None:
         raise StartupError(
             "Its weights are rotated (prism.hadamard), which Forebay does not implement. Choose another quantization."
         )
+    refuse_unknown_types(header)
+    vocabulary.refuse_unknown(metadata)
+
+
+def refuse_unknown_types(header: Header) -> None:
     for tensor_name, tensor in header.tensors.items():
         if tensor.kind not in KINDS and tensor.kind not in WIDENED:
             raise StartupError(
                 f"{tensor_name} is stored as {tensor.kind}. Choose another quantization, such as Q4_K_M or Q8_0. "
                 f"Forebay reads {', '.join(KINDS | WIDENED)}."
             )
-    vocabulary.refuse_unknown(metadata)

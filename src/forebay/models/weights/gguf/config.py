@@ -57,10 +57,13 @@ def model_config(metadata: Json, tensors: Mapping[str, StoredTensor], divisors: 
             # whether the others agree.
             config[name] = max(contents.by_layer(key))
     size = fields.get("attention.key_length") or config["hidden_size"] // config["num_attention_heads"]
+    scaling = _rotary_scaling(fields) | ({"divisors": divisors} if divisors else {})
+    if "rope.dimension_sections" in fields:
+        scaling["mrope_section"] = fields["rope.dimension_sections"]
     config |= {
         "head_dim": size,
         "partial_rotary_factor": fields.get("rope.dimension_count", size) / size,
-        "rope_scaling": _rotary_scaling(fields) | ({"divisors": divisors} if divisors else {}),
+        "rope_scaling": scaling,
         "attention_bias": contents.has("attn_q.bias", "attn_qkv.bias"),
         "mlp_bias": contents.has("ffn_up.bias"),
     }

@@ -15,16 +15,24 @@ import msgspec
 
 from forebay import models
 from forebay.models.cache import cache_folder, mark_used, name_for, prune, replacing, state_of
+from forebay.models.weights.gguf.mmproj_files import MmprojFile
 from forebay.models.weights.gguf.parts import PART_SUFFIX, part_names
 from forebay.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
-FILES = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "gguf.json"
+FILES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "gguf.json",
+)
 CHECKSUMS = "sha256"
 MAX_FOLDERS = 64
 
 
-def described(path: Path) -> Path:
+def described(path: Path, mmproj: MmprojFile | None = None) -> Path:
     """Returns the folder that describes the model, and makes it if the cache has no sound one.
 
     `path` is the model's file, or any one of its parts.
@@ -32,12 +40,13 @@ def described(path: Path) -> Path:
     parts = _find_parts(path)
     # The description depends on the families too, so its key covers the whole of this package.
     code = [source.read_bytes() for source in sorted(Path(models.__file__).parent.rglob("*.py"))]
-    folder = cache_folder() / "gguf" / name_for([state_of(part) for part in parts], code)
+    tower = (state_of(mmproj.path), mmproj.is_required) if mmproj else None
+    folder = cache_folder() / "gguf" / name_for([state_of(part) for part in parts], tower, code)
     with suppress(OSError):
         if (folder / CHECKSUMS).read_bytes() == _checksums((folder / name).read_bytes() for name in FILES):
             mark_used(folder)
             return folder
-    files = _describe(parts)
+    files = _describe(parts, mmproj)
     try:
         _write(folder, files | {CHECKSUMS: _checksums(files[name] for name in FILES)})
     except OSError as error:
@@ -62,10 +71,12 @@ def _checksums(contents: Iterable[bytes]) -> bytes:
     return b"".join(hashlib.sha256(content).digest() for content in contents)
 
 
-def _describe(parts: list[Path]) -> dict[str, bytes]:
+def _describe(parts: list[Path], mmproj: MmprojFile | None) -> dict[str, bytes]:
     path = parts[0]
     log.info("Reading the vocabulary of %s", path.name)
     command = [sys.executable, "-P", "-m", __package__, *(str(part.absolute()) for part in parts)]
+    if mmproj:
+        command += ["--mmproj", str(mmproj.path.absolute()), *["--mmproj-required"] * mmproj.is_required]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -28,7 +28,9 @@ class GgufIndex(msgspec.Struct):
     architecture: str
     tensors: dict[str, StoredTensor]
     note: str | None = None
-    """What the user should know about the tensors that take more room in memory than in the file."""
+    """What the user should know: which tensors take more room in memory than in the file, or why there is no tower."""
+    projector_type: str | None = None
+    """This is set if the model has a vision tower. The last of the files is then its mmproj file."""
 
 
 def read_index(folder: Path) -> GgufIndex | None:
@@ -36,6 +38,6 @@ def read_index(folder: Path) -> GgufIndex | None:
     return read_json(folder / INDEX, GgufIndex) if (folder / INDEX).exists() else None
 
 
-def widening_note(folder: Path) -> str | None:
+def gguf_note(folder: Path) -> str | None:
     index = read_index(folder)
     return index.note if index else None

@@ -20,6 +20,8 @@ from forebay.models.weights.gguf.architectures import find_architecture
 from forebay.models.weights.gguf.blocks import KINDS, GgufType
 from forebay.models.weights.gguf.index import INDEX, GgufIndex
 from forebay.models.weights.gguf.placement import Placer, WeightPlacement
+from forebay.models.weights.gguf.projectors import PROJECTOR_TYPES
+from forebay.models.weights.gguf.tower_placement import TowerPlacer
 from forebay.models.weights.gguf.widening import WidenedType
 
 
@@ -27,11 +29,20 @@ def decoder_for(kind: str) -> GgufType | WidenedType:
     return KINDS[kind] if kind in KINDS else WidenedType(kind)
 
 
+@dataclass(frozen=True)
+class _SideBySide:
+    left: FileRows
+    right: FileRows
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        return np.hstack([self.left[rows], self.right[rows]])
+
+
 @dataclass(frozen=True, kw_only=True)
 class _EncodedTensor:
     decoder: GgufType | WidenedType
     format: WeightFormat
-    data: FileRows
+    data: FileRows | _SideBySide | NDArray[np.uint8]
     """The bytes of the weight's rows."""
     placement: WeightPlacement
     row_shape: tuple[int, ...]
@@ -67,16 +78,20 @@ class GgufWeights:
         self._stored = index.tensors
         self.files = {path: state_of(path) for path in self._paths}
         self._placer = Placer(find_architecture(index.architecture), config, index.tensors)
-        self._place = lru_cache(maxsize=1)(self._placer.place)  # Experts are read in a row, and share a placement.
+        self._tower_placer = None
+        if index.projector_type:
+            self._tower_placer = TowerPlacer(PROJECTOR_TYPES[index.projector_type], config, index.tensors)
+        self._place = lru_cache(maxsize=1)(self._locate)  # Experts are read in a row, and share a placement.
         self._decoders = {kind: decoder_for(kind) for kind in {tensor.kind for tensor in index.tensors.values()}}
         self._formats: dict[Weight, WeightFormat] = {}
         self._used: set[str] = set()
         sizes: Counter[WeightFormat] = Counter()
         for tensor in needed:
-            placement = self._placer.place(tensor)  # This is not kept, since it has a number for each row.
+            placement = self._locate(tensor)  # This is not kept, since it has a number for each row.
             self._used.add(placement.name)
             self._formats[tensor] = self._format_at(placement)
-            sizes[self._formats[tensor]] += tensor.size
+            if tensor.quantizable:  # A vision tower has no say in the model's format.
+                sizes[self._formats[tensor]] += tensor.size
         self.format = sizes.most_common(1)[0][0]
 
     def format_of(self, tensor: Weight) -> WeightFormat:
@@ -86,7 +101,7 @@ class GgufWeights:
         """Returns, by name, the tensors that are stored as a checkpoint has them: neither quantized nor changed."""
         found = {}
         for tensor in tensors:
-            placement = self._placer.place(tensor)
+            placement = self._locate(tensor)
             stored = self._stored[placement.name]
             is_whole = stored.size == prod(tensor.whole_shape) and not tensor.experts
             if stored.kind in FLOAT_TYPES and is_whole and placement.source.is_plain and not tensor.transposed:
@@ -97,16 +112,40 @@ class GgufWeights:
         placement = self._place(replace(tensor, expert=None))
         stored = self._stored[placement.name]
         decoder = self._decoders[stored.kind]
-        row_bytes = prod(tensor.shape[1:]) // decoder.weights * decoder.size
-        offset = stored.offset + (tensor.expert or 0) * placement.row_count * row_bytes
         return _EncodedTensor(
             decoder=decoder,
             format=self.format_of(tensor),
-            data=FileRows(self._paths[stored.part], offset, np.dtype(np.uint8), (row_bytes,), placement.rows),
+            data=self._rows_of(tensor, placement),
             placement=placement,
             row_shape=tensor.shape[1:],
             scale=self._overall_scale(placement, tensor.expert or 0),
         )
+
+    def held_bytes(self, tensor: Weight) -> int:
+        """Returns the most memory that `read` takes. Only a transposed matrix is read whole, and then copied."""
+        is_whole = self._place(replace(tensor, expert=None)).source.transposed
+        return 2 * self.format_of(tensor).bytes_to_read(tensor.size) if is_whole else 0
+
+    def _locate(self, tensor: Weight) -> WeightPlacement:
+        in_tower = self._tower_placer.place(tensor) if self._tower_placer else None
+        return in_tower or self._placer.place(tensor)
+
+    def _rows_of(self, tensor: Weight, placement: WeightPlacement) -> FileRows | _SideBySide | NDArray[np.uint8]:
+        stored = self._stored[placement.name]
+        decoder = self._decoders[stored.kind]
+        path = self._paths[stored.part]
+        row_bytes = prod(tensor.shape[1:]) // decoder.weights * decoder.size
+
+        def rows_at(offset: int, size: int) -> FileRows:
+            return FileRows(path, offset, np.dtype(np.uint8), (size,), placement.rows)
+
+        if placement.source.transposed:
+            whole = read_array(path, stored.offset, decoder.format.dtype, stored.shape)
+            return np.ascontiguousarray(whole.T[placement.rows]).view(np.uint8)
+        if placement.source.beside:
+            right = self._stored[placement.source.beside]
+            return _SideBySide(rows_at(stored.offset, row_bytes // 2), rows_at(right.offset, row_bytes // 2))
+        return rows_at(stored.offset + (tensor.expert or 0) * placement.row_count * row_bytes, row_bytes)
 
     def _format_at(self, placement: WeightPlacement) -> WeightFormat:
         """Columns are put back in order if that moves only whole blocks. Otherwise the product reorders its inputs."""

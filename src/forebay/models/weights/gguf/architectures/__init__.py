@@ -2,6 +2,7 @@
 
 from forebay.models.refusals import why_refused
 from forebay.models.weights.gguf.architectures import (
+    gemma3,
     gemma4,
     glm,
     gpt2,
@@ -17,7 +18,7 @@ from forebay.runtime.errors import StartupError
 
 ARCHITECTURES: dict[str, Architecture] = {
     architecture.name: architecture
-    for module in (gemma4, glm, gpt2, gpt_oss, granite, lfm2, llama, qwen, qwen_hybrids)
+    for module in (gemma3, gemma4, glm, gpt2, gpt_oss, granite, lfm2, llama, qwen, qwen_hybrids)
     for architecture in module.ARCHITECTURES
 }
 
@@ -31,8 +32,6 @@ _MODEL_TYPES = {
     "mistral-large4": "mistral4",
     "qwen2moe": "qwen2_moe",
     "qwen2vl": "qwen2_vl",
-    "qwen3vl": "qwen3_vl",
-    "qwen3vlmoe": "qwen3_vl_moe",
 }
 """The model types of the refused architectures whose names differ from them by more than a dash."""
 

@@ -20,7 +20,7 @@ DIVISORS = "rope_freqs.weight"
 class Source:
     """Where a file has one of the checkpoint's tensors, and how to undo what the converter did to it.
 
-    A matrix is always [outputs, inputs] in the file, and experts are always stacked on a first axis.
+    A matrix is [outputs, inputs] in the file, and experts are always stacked on a first axis.
     """
 
     pieces: tuple[str, ...]
@@ -28,6 +28,10 @@ class Source:
     rows: Order | None = None
     columns: Order | None = None
     values: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None
+    transposed: bool = False
+    """Whether the file has the matrix as [inputs, outputs]. Only a vision tower's may be."""
+    beside: str | None = None
+    """A tensor of a vision tower whose columns follow those of the only piece."""
 
     @property
     def is_plain(self) -> bool:
@@ -86,6 +90,11 @@ class Architecture:
 def under(prefix: str, metadata: Json) -> Json:
     """Returns the entries whose keys start with `prefix`, without it."""
     return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+
+
+def less_one(stored: NDArray[np.float32]) -> NDArray[np.float32]:
+    """For a norm that multiplies by 1 + w, a checkpoint holds w, and a file the sum."""
+    return stored - np.float32(1)
 
 
 def a_log(stored: NDArray[np.float32]) -> NDArray[np.float32]:

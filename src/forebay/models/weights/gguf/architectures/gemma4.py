@@ -18,7 +18,7 @@ def _settings(contents: Contents, config: Json) -> Json:
         "layer_types": ["sliding_attention" if is_local else "full_attention" for is_local in slides],
         "head_dim": fields["attention.key_length_swa"],
         "global_head_dim": fields["attention.key_length"],
-        "num_key_value_heads": kv_heads[0],
+        "num_key_value_heads": kv_heads[slides.index(True) if any(slides) else 0],
         "num_global_key_value_heads": kv_heads[first_global],
         "attention_k_eq_v": f"blk.{first_global}.attn_k.weight" in contents.tensors
         and f"blk.{first_global}.attn_v.weight" not in contents.tensors,

@@ -1,4 +1,4 @@
-"""Qwen2, Qwen3 and Qwen3's mixture of experts."""
+"""Qwen2, and Qwen3 and Qwen3-VL with their mixtures of experts."""
 
 from forebay.models.weights.gguf.architectures.base import DECODER, Architecture, Tensors, experts
 
@@ -19,4 +19,6 @@ ARCHITECTURES = [
         fields=EXPERT_FIELDS,
         settings=lambda contents, config: {"norm_topk_prob": True},  # No key records it, and llama.cpp always does it.
     ),
+    Architecture(name="qwen3vl", model_type="qwen3_vl", tensors=DECODER),
+    Architecture(name="qwen3vlmoe", model_type="qwen3_vl_moe", tensors=DECODER | EXPERTS, fields=EXPERT_FIELDS),
 ]

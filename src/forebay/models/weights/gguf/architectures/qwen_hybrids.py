@@ -1,7 +1,6 @@
 """Qwen3-Next and Qwen3.5, most of whose layers are gated delta nets."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forebay.models.weights.gguf.architectures.base import (
     DECODER,
@@ -12,14 +11,10 @@ from forebay.models.weights.gguf.architectures.base import (
     Source,
     Tensors,
     a_log,
+    less_one,
     mlp,
 )
 from forebay.models.weights.gguf.architectures.qwen import EXPERT_FIELDS, EXPERTS
-
-
-def _less_one(stored: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Most norms multiply by 1 + w. A checkpoint holds w, and a file the sum."""
-    return stored - np.float32(1)
 
 
 def _value_heads(config: Json, count: int) -> Indices:
@@ -54,11 +49,11 @@ _SHARED: Tensors = {
     **EXPERTS,
     **mlp("mlp.shared_expert", "_shexp"),
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "norm": Source(("output_norm",), values=_less_one),
-    "input_layernorm": Source(("attn_norm",), values=_less_one),
-    "post_attention_layernorm": Source(("post_attention_norm",), values=_less_one),
-    "self_attn.q_norm": Source(("attn_q_norm",), values=_less_one),
-    "self_attn.k_norm": Source(("attn_k_norm",), values=_less_one),
+    "norm": Source(("output_norm",), values=less_one),
+    "input_layernorm": Source(("attn_norm",), values=less_one),
+    "post_attention_layernorm": Source(("post_attention_norm",), values=less_one),
+    "self_attn.q_norm": Source(("attn_q_norm",), values=less_one),
+    "self_attn.k_norm": Source(("attn_k_norm",), values=less_one),
     "linear_attn.norm": "ssm_norm",
 }
 _QWEN3_NEXT: Tensors = _SHARED | {
