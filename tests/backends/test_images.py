@@ -14,11 +14,11 @@ from forebay.backends.protocol import SamplingParams
 from forebay.backends.torch import sizes
 from forebay.backends.torch.devices import Device
 from forebay.engine.loop import Engine
-from forebay.engine.messages import Ids, ImageSpan, Pixels
+from forebay.engine.messages import Ids, ImageSpan
 from tests.models import test_gemma_images as gemma
 from tests.support import qwen_vl
 from tests.support.devices import DEVICES, DTYPES, GPU, ON_GPU, Metered, loader_for, open_torch, triton_device
-from tests.support.engines import answer, complete, generate, open_backend
+from tests.support.engines import answer, complete_with_views, generate, open_backend
 from tests.support.gemmas import GEMMAS, save_gemma
 from tests.support.ranks import open_ranks
 from tests.support.towers import IMAGE_TOKEN, assert_same_bits_however_cut, random_view, run_tower, save_idefics
@@ -102,12 +102,7 @@ def answers(backend, saved, others=()):
     request = generate(9, Ids(saved.ids), 5, PARAMS, logprobs=0, prompt_logprobs=0, images=saved.spans)
     requests = [*others, request]
     engine = Engine(backend, 80, 8)
-
-    def send_pixels():
-        for asked in engine.tower.take_requests():
-            engine.apply(Pixels(asked.id, [saved.views[index].tobytes() for index in asked.spans]))
-
-    updates = complete(engine, requests, steps_between=1, after_step=send_pixels)
+    updates = complete_with_views(engine, requests, saved.views, steps_between=1)
     return [answer(updates[each.id], each) for each in requests]
 
 

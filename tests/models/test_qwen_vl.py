@@ -17,7 +17,7 @@ from forebay.backends.protocol import Chunk, ImageGrid, SamplingParams
 from forebay.backends.rotary_positions import ImageGrids
 from forebay.engine.cache.policies import max_utilization
 from forebay.engine.loop import Engine
-from forebay.engine.messages import Ids, Pixels
+from forebay.engine.messages import Ids
 from forebay.models.model import tensors
 from forebay.models.registry import build_model, read_model
 from forebay.models.weights.checkpoint import open_weights
@@ -25,7 +25,7 @@ from forebay.models.weights.formats import FP8, dequantize
 from forebay.runtime.errors import StartupError
 from tests.engine.test_beams import search
 from tests.models.test_against_transformers import WIDE, error
-from tests.support.engines import answer, complete, generate, open_backend
+from tests.support.engines import answer, complete_with_views, generate, open_backend
 from tests.support.quantized import fp8, quantize_folder
 from tests.support.qwen_vl import MAX_VIEW_TOKENS, MODELS, oracle_inputs, prompt_with_pictures, save_qwen_vl
 from tests.support.towers import assert_same_bits_however_cut, run_tower
@@ -66,16 +66,6 @@ def logits_in_chunks(backend, prompt, lengths):
     return np.vstack(rows)
 
 
-def run(engine, prompt, requests):
-    """Returns each sequence's updates. The engine gets pixels as soon as it asks."""
-
-    def send_pixels():
-        for asked in engine.tower.take_requests():
-            engine.apply(Pixels(asked.id, [prompt.views[index].tobytes() for index in asked.spans]))
-
-    return complete(engine, requests, after_step=send_pixels)
-
-
 def greedy(prompt, id=0, **fields):
     return generate(id, Ids(prompt.ids), NEW, GREEDY, logprobs=2, images=prompt.spans, **fields)
 
@@ -97,7 +87,7 @@ def test_logits_are_those_of_transformers_and_the_same_bits_however_cut(served):
 def test_greedy_tokens_and_beams_are_those_of_transformers(served):
     prompt = served.prompt
     beams = replace_fields(search(10, prompt.ids, NEW, 3, 3, params=GREEDY), images=prompt.spans)
-    updates = run(Engine(served.backend, 200, 8), prompt, [greedy(prompt), beams])
+    updates = complete_with_views(Engine(served.backend, 200, 8), [greedy(prompt), beams], prompt.views)
     tokens = [[token for update in updates[id] for token in update.tokens] for id in sorted(updates)]
     assert tokens == transformers_tokens(served) + transformers_tokens(served, num_beams=3, num_return_sequences=3)
 
@@ -107,9 +97,9 @@ def test_positions_survive_cache_hits_drafts_and_preemption(served, monkeypatch)
     backend, prompt = served.backend, served.prompt
     request = greedy(prompt)
     engine = Engine(backend, 200, 8, lookup=True, clock=count().__next__)
-    alone = answer(run(engine, prompt, [request])[0], request)
+    alone = answer(complete_with_views(engine, [request], prompt.views)[0], request)
 
-    again = run(engine, prompt, [greedy(prompt, draft=(*alone["tokens"][:6], 7, 8))])[0]
+    again = complete_with_views(engine, [greedy(prompt, draft=(*alone["tokens"][:6], 7, 8))], prompt.views)[0]
     assert answer(again, request) == alone
     assert any(span.start < again[-1].cached_tokens < span.end for span in prompt.spans)
     assert max(len(update.tokens) for update in again) > 1
@@ -117,7 +107,7 @@ def test_positions_survive_cache_hits_drafts_and_preemption(served, monkeypatch)
     monkeypatch.setattr(max_utilization, "admits", lambda cache, _, __, pages: pages <= cache.available)
     pages = 2 * (-(-len(prompt.ids) // backend.page_tokens) + backend.state_pages)
     engine = Engine(backend, pages, 8, clock=count().__next__)
-    updates = run(engine, prompt, [greedy(prompt, id, cache_salt=str(id)) for id in range(2)])
+    updates = complete_with_views(engine, [greedy(prompt, id, cache_salt=str(id)) for id in range(2)], prompt.views)
     assert [answer(own, request) for own in updates.values()] == [alone, alone]
     assert engine.scheduler.preemptions > 0
 

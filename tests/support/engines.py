@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks import backend
 from forebay.backends.scores import Scores
-from forebay.engine.messages import Generate, Submit
+from forebay.engine.messages import Generate, Pixels, Submit
 
 open_backend = partial(backend.open_backend, threads=2)
 
@@ -29,6 +29,16 @@ def complete(engine, requests, steps_between=0, after_step=lambda: None):
         after_step()
         step += 1
     return updates
+
+
+def complete_with_views(engine, requests, views, steps_between=0):
+    """Like `complete`, for requests whose spans stand for these views. The engine gets pixels as soon as it asks."""
+
+    def send_pixels():
+        for asked in engine.tower.take_requests():
+            engine.apply(Pixels(asked.id, [views[index].tobytes() for index in asked.spans]))
+
+    return complete(engine, requests, steps_between, send_pixels)
 
 
 def answer(updates, request=None):
