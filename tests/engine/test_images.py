@@ -127,6 +127,15 @@ def test_a_burst_of_photos_neither_pauses_a_stream_nor_keeps_text_waiting(overla
     assert steps_until(engine, 201, server.serve) <= 3
 
 
+def test_photos_from_many_clients_leave_a_small_pool_to_a_stream():
+    engine, _, server = start(pages=125)
+    for id in range(1, 30):
+        engine.apply(photo(id, id, client=id))
+    engine.step()
+    engine.apply(generate(0, text(8, 1), 150))
+    assert steps_until(engine, 0, server.serve) <= 153 and not engine.scheduler.preemptions
+
+
 def test_clients_take_turns_at_the_tower():
     engine, backend, server = start()
     for id in range(1, 50):
@@ -174,6 +183,19 @@ def test_a_bidirectional_image_may_be_longer_than_a_windows_chunk():
     run(engine, server, with_images(generate(0, text(1400, 0), 2), [span(255, length, "cat")]))
 
 
+def test_a_soft_prompts_rows_come_before_an_images(monkeypatch):
+    engine, backend, server = start()
+    chunks = []
+    monkeypatch.setattr(backend, "_resolved", lambda chunk: chunks.append(chunk) or chunk)
+    run_once = partial(complete, engine, after_step=server.serve)
+    run_once([photo(0, "cat", views=1)])
+    engine.apply(AddPromptEmbeds(7, 2, b"softsoft"))
+    chunks.clear()
+    run_once([photo(1, "cat", views=1, embeddings=PromptEmbedsRef(7, 2, b"prefix"))])
+    assert list(chunks[0].embedded_positions) == [0, 1, *range(20, 20 + VIEW)]
+    assert chunks[0].embeddings[:8] == b"softsoft" and len(chunks[0].embeddings) == 8 + len(chunks[0].deepstack)
+
+
 def test_lookup_drafts_no_placeholder():
     def proposal(spans):
         request = with_images(generate(0, [2, 0, *[1] * VIEW, 2, 0], 9), spans)
@@ -208,3 +230,13 @@ def test_the_loop_reports_its_request_for_pixels_and_goes_on_when_they_come():
     thread.start()
     thread.join(PATIENCE)
     assert answer(updates[0], request) == expected(as_seen(request)) and sum(runs) == 3
+
+
+def test_a_long_text_prompt_goes_before_its_own_clients_burst_of_photos():
+    engine, backend, server = start()
+    for id in range(1, 50):
+        engine.apply(photo(id, id))
+    engine.apply(generate(50, text(8, 1), 10_000))  # A stream keeps the steps short.
+    engine.apply(generate(0, text(200, 1), 1))  # It has more tokens than a photo's prompt, but less work.
+    steps_until(engine, 0, server.serve)
+    assert len(backend.views) <= 3

@@ -215,9 +215,7 @@ class Engine:
         waiting_since = self._clock()
         outputs = collect()
         self._collected_at = self._clock()
-        self.step_time.observe(
-            plan.work, self._collected_at - running_since, bool(plan.view_chunks and not plan.chunks)
-        )
+        self.step_time.observe(plan.work, self._collected_at - running_since, plan.only_tower)
         if self.tower:
             self.tower.record(plan.view_chunks)
         layers = {} if spans is None else self.profiler.end(self._steps, spans)

@@ -54,7 +54,7 @@ class Scheduler:
         self.waiting = FairQueue()
         self.running: dict[int, Sequence] = {}
         self.preemptions = 0
-        self.gate = TowerGate(max_running, self._needs_tower)
+        self.gate = TowerGate(cache, max_running, self._needs_tower)
         self._tower = tower
         self._planner = StepPlanner(cache, tower, step_time, self.waiting, self.masks, decodes_may_wait=policy.preempts)
         self._policy = policy

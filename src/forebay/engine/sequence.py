@@ -57,6 +57,8 @@ class Sequence:
         """For each table, the index of its first page that has not left the group's window."""
         self.encoding: Encoding | None = None
         """While a sequence of an encoder-decoder runs, its input's pages and the encoder's progress."""
+        self.tower_work = 0.0
+        """The vision tower's remaining work for the prompt's next images, where a token's is 1."""
         self.branch_page = 0
         """How many of its first pages the sequence had in common with others when it was first admitted."""
         self.draft_states: list[State] = []
@@ -106,7 +108,9 @@ class Sequence:
 
     @property
     def backlog(self) -> int:
-        """About how many tokens a running sequence must compute before it can sample, the encoder's included."""
+        """A running sequence's work before it can sample, roughly in tokens. An encoder's or a tower's counts too."""
+        if self.has_images_ahead:
+            return self.gap + int(self.tower_work)
         return self.gap + (self.encoding.tokens_for(self.encoding.gap) if self.encoding else 0)
 
     @property

@@ -49,6 +49,10 @@ class StepPlan:
         return not (self.chunks or self.encoder_chunks or self.view_chunks)
 
     @property
+    def only_tower(self) -> bool:
+        return bool(self.view_chunks) and not self.chunks
+
+    @property
     def abandoned(self) -> bool:
         """Whether all its sequences have left since it was planned. The tower's outputs are kept in any case."""
         return not (self.live() or self.view_chunks or any(sequence.tables for sequence in self.encoder_chunks))

@@ -9,16 +9,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
+from forebay.engine.cache.manager import CacheManager
 from forebay.engine.sequence import Sequence
 
 MAX_PASSED = 16
 """The most requests that have passed the gate and still need the tower. They also take at most half the places."""
 MAX_PASSED_PER_CLIENT = 4
+MIN_PASSED = 2
+"""Beyond this many, they take at most half the KV pool. With one, a long request would shut out all other clients."""
 _RANK = attrgetter("rank")
 
 
 class TowerGate:
-    def __init__(self, max_running: int, needs_tower: Callable[[Sequence], bool]) -> None:
+    def __init__(self, cache: CacheManager, max_running: int, needs_tower: Callable[[Sequence], bool]) -> None:
+        self._cache = cache
         self._limit = min(MAX_PASSED, max(1, max_running // 2))
         self._needs_tower = needs_tower
         self._queues: dict[int, list[Sequence]] = {}
@@ -54,7 +58,7 @@ class TowerGate:
         while self._queues and len(self._passed) < self._limit:
             passed = Counter(sequence.request.client for sequence in self._passed.values())
             client = min(self._queues, key=passed.__getitem__)
-            if passed[client] >= MAX_PASSED_PER_CLIENT:
+            if passed[client] >= MAX_PASSED_PER_CLIENT or not self._has_pages_for(self._queues[client][0]):
                 return
             queue = self._queues.pop(client)
             first = queue[0]
@@ -63,3 +67,7 @@ class TowerGate:
             if others := [sequence for sequence in queue if sequence.group != first.group]:
                 self._queues[client] = others
             yield from (sequence for sequence in queue if sequence.group == first.group)
+
+    def _has_pages_for(self, newcomer: Sequence) -> bool:
+        pages = sum(self._cache.layout.peak_pages(len(each.tokens)) for each in (*self._passed.values(), newcomer))
+        return len(self._passed) < MIN_PASSED or 2 * pages <= self._cache.pool.size

@@ -78,6 +78,8 @@ class TowerScheduler:
         self._held = {sequence: self._next_views(sequence) for sequence in prompts}
         self._request_pixels()
         self._hand_out_pages()
+        for sequence, views in self._held.items():
+            sequence.tower_work = sum(view.work_left for view in views)
 
     def can_advance(self, sequence: Sequence) -> bool:
         """Whether a step could do anything for the sequence. One that was not assigned has to wait."""
@@ -213,7 +215,8 @@ class TowerScheduler:
         for index in missing:
             span = images.spans[index]
             output_bytes = 4 * self._vision.output_width * span.length
-            view = View(images.key(index), span, request_id, span.pixel_bytes + output_bytes)
+            work = self._backend.costs.tower_work(self._vision, span.size, 0, self._vision.tiles(span.size))
+            view = View(images.key(index), span, request_id, span.pixel_bytes + output_bytes, work)
             size += view.size
             if views and (span.image != views[0].span.image or 2 * size > self.views.capacity):
                 break

@@ -24,10 +24,18 @@ class View:
     """The `PixelRequest` that asked for the view. Ids rise with time."""
     size: int
     """The bytes that the view takes in the cache."""
+    work: float
+    """The tower's whole work for the view."""
     pixels: bytes = b""
     encoding: Encoding | None = None
     output: bytes = b""
     """A row of float32 for each of the span's tokens, once the tower has finished."""
+
+    @property
+    def work_left(self) -> float:
+        if self.output:
+            return 0
+        return self.work * self.encoding.gap / self.encoding.tiles if self.encoding else self.work
 
     @property
     def needs_pages(self) -> bool:
