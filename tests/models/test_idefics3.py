@@ -12,8 +12,9 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.backend import page_tables
+from benchmarks.backend import all_logits, page_tables
 from forebay.backends.choice import choose, open_model
+from forebay.backends.cpu import weight_cache
 from forebay.backends.loading import BackendConfig
 from forebay.backends.precision import FormatChoice
 from forebay.backends.protocol import Chunk, CostModel
@@ -24,6 +25,7 @@ from forebay.models.registry import all_families, build_model, has_tower, read_m
 from forebay.models.trace import ModelTrace
 from forebay.runtime.errors import StartupError
 from tests.models.test_against_transformers import WIDE
+from tests.support import quantized
 from tests.support.engines import open_backend
 from tests.support.towers import (
     IDEFICS,
@@ -118,6 +120,29 @@ def test_quantizing_leaves_the_tower_in_floats(saved):
     choice = FormatChoice(source, Precision(quantize="int4"))
     assert not any(choice.for_weight(each).scales for layer in find_all(model.tower, Linear) for each in layer.weights)
     assert all(choice.for_weight(each).scales for each in model.adaptable_weights)
+
+
+def test_a_quantized_checkpoint_may_leave_its_tower_in_floats(saved, tmp_path):
+    plain, folder = saved["idefics3"][0], tmp_path / "quantized"
+    settings = quantized.compressed_config("int-quantized", num_bits=8, strategy="channel")
+    packers = {r"text_model.*_proj\.weight$": quantized.compressed_integers(8, None, packed=False)}
+    quantized.quantize_folder(plain, folder, settings, packers)
+    for declared in False, True:
+        model, source = open_model(folder, declared=declared, max_view_tokens=1)
+        assert {each for each in tensors(model) if source.format_of(each).scales} == set(model.adaptable_weights)
+
+
+def test_cached_weights_give_the_same_bits_with_and_without_the_tower(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(weight_cache, "MIN_BYTES", 0)
+    monkeypatch.setattr(weight_cache, "cache_folder", lambda: tmp_path)
+    views = views_of("idefics3", 1)
+    results = []
+    for tokens in 1, 0, 1:
+        with open_backend(saved["idefics3"][0], cache_bytes=1 << 30, max_view_tokens=tokens) as backend:
+            results.append((all_logits(backend, [5, 6, 7]), run_tower(backend, views) if tokens else None))
+    assert len(list(tmp_path.glob("weights/*"))) == 2
+    first, text_only, cached = results
+    assert np.array_equal(first[0], text_only[0]) and all(map(np.array_equal, first, cached))
 
 
 def test_a_checkpoint_that_was_saved_without_its_tower_is_a_text_model(saved, tmp_path):

@@ -20,7 +20,7 @@ IDEFICS = {
     "idefics3": {"scale_factor": 2, "vision_config": SIGLIP | {"image_size": 78}},
     "smolvlm": {"scale_factor": 3, "vision_config": SIGLIP | {"image_size": 82}},
 }
-"""They have 26 and 27 patches on a side, as Idefics3 and SmolVLM 2.2B have, which is more than a batch in all."""
+"""They have 26 and 27 patches on a side, as Idefics3 and SmolVLM 2.2B have. Two views overflow a batch."""
 
 
 def save_multimodal(folder, model_type, text_config=(), dtype="float32", **config):
