@@ -147,3 +147,11 @@ def test_views_with_other_pixels_have_other_digests(tmp_path):
         for layout in (processor.layout(90, 70), processor.layout(90, 70, low_detail=True)):
             digests += [processor.digest(image, layout, index) for index in range(len(layout.views))]
     assert len(set(digests)) == len(digests) > 20
+
+
+def test_a_model_that_was_saved_without_its_processor_gets_its_familys_settings(tmp_path):
+    (write_folder(tmp_path, "qwen3_vl") / "preprocessor_config.json").unlink()
+    assert read_preprocessor(tmp_path).normalization() == ((2 / 255,) * 3, (-1,) * 3)
+    assert load_processor(tmp_path).layout(10, 10).tokens == 64
+    (write_folder(tmp_path, "idefics3") / "preprocessor_config.json").unlink()
+    assert len(load_processor(tmp_path).layout(10, 10).views) == 17

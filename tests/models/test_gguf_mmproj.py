@@ -105,6 +105,7 @@ def test_an_mmproj_keeps_its_type_and_may_have_the_old_names_and_an_audio_encode
         ({"metadata": {"clip.vision.block_count": 2}}, "holds v.blk.2"),
         ({"metadata": {"clip.vision.block_count": 4}}, "lacks v.blk.3"),
         ({"metadata": {"clip.vision.image_size": 18}}, "v.position_embd.weight has shape"),
+        ({"metadata": {"clip.vision.embedding_length": "wide"}}, "It is damaged"),
         (None, "cut off"),
     ],
 )

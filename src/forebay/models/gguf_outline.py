@@ -59,10 +59,11 @@ def outline(
     if mmproj:
         try:
             tower = _outline_tower(mmproj.read_header(), settings, header.metadata["tokenizer.ggml.tokens"])
-        except StartupError as error:
+        except Exception as error:  # Metadata has no schema, so damage shows as whatever then goes wrong.
+            cause = str(error) if isinstance(error, StartupError) else f"It is damaged ({error!r:.200})."
             if mmproj.is_required:
-                raise StartupError(f"--mmproj {mmproj.name} does not suit it. {error}") from None
-            reason = f"{name} takes no images, since Forebay cannot use {mmproj.name} with it. {error}"
+                raise StartupError(f"--mmproj {mmproj.name} does not suit it. {cause}") from None
+            reason = f"{name} takes no images, since Forebay cannot use {mmproj.name} with it. {cause}"
             index.note = " ".join(filter(None, (index.note, reason)))
         else:
             settings = tower.config
