@@ -31,6 +31,7 @@ BUDGET_SECONDS = {
     "backends": 100,
     "cluster": 140,
     "engine": 50,
+    "images": 6,
     "kernels": 40,
     "library": 80,
     "memory": 12,
