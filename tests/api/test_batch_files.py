@@ -84,6 +84,8 @@ def test_memory_follows_neither_the_count_of_lines_nor_an_over_long_one(source, 
         finally:
             tracemalloc.stop()
 
+    source.write_bytes(line("a"))
+    fill(source, target.with_name("first.jsonl"))  # The first run imports modules, which would count.
     source.write_bytes(b"\n".join(line(f"{i:1000}", stream=True) for i in range(2000)))
     assert peak() < 1 << 20
     with source.open("wb") as file:

@@ -294,7 +294,7 @@ def test_the_page_sends_what_is_attached_pasted_and_dropped(vision, server, seen
     with chromium() as browser:
         with visiting(browser, vision.url, viewport={"width": 360, "height": 700}) as page:
             with page.expect_file_chooser() as chooser:
-                page.get_by_role("button", name="Image").click()
+                page.get_by_role("button", name="Attach").click()
             chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": FIRST})
             transfer(page, "paste", "clipboardData")
             transfer(page, "drop", "dataTransfer")

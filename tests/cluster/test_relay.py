@@ -230,6 +230,16 @@ def test_keys_follow_long_openings_and_whole_chats():
     assert prefix_key("/v1/completions", b"[" * 100_000) == prefix_key("/v1/completions", b"{}") == ""
 
 
+def test_keys_follow_a_chats_first_image():
+    def key(fill, *later):
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + fill * 5000}}
+        messages = [{"role": "user", "content": [image]}, *({"role": "assistant", "content": each} for each in later)]
+        return prefix_key("/v1/chat/completions", json.dumps({"messages": messages}).encode())
+
+    assert key("A") == key("A", "A cat.") != key("B")
+    assert len({prefix_key("/api/generate", b'{"prompt": "a", "images": ["%d"]}' % each) for each in (1, 2)}) == 2
+
+
 def test_keys_follow_anthropics_system_prompt_but_not_its_billing_header():
     def key(header, instructions):
         system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {header}", instructions)]

@@ -126,7 +126,7 @@ def test_the_routes_are_a_servers(gateway):
     assert gateway.post("/v2/models/writer/generate", text_input="Once")["text_output"].startswith("Once")
     assert refusal(gateway.http.post("/v1/completions", json={"prompt": "a", "n": 0}))["param"] == "n"
     assert "Deploy them again" in gateway.http.put("/v2/models/writer/limits", json={}).json()["error"]
-    refusal(gateway.http.post("/v1/completions", content=bytes(9 << 20)), 413)
+    assert "64 MiB" in refusal(gateway.http.post("/v1/completions", content=bytes(65 << 20)), 413)["message"]
     assert gateway.http.post("/v1/completions", content=bytes(5 << 20)).status_code in (400, 413)  # From a replica.
 
 
