@@ -111,6 +111,12 @@ class _Downloads:
             self._charged += FETCH_STEP_BYTES
 
 
+def estimate_file_bytes(chat: Chat) -> int:
+    """Return about how large the files are that came with the chat in base64. Equal ones count once."""
+    sources = {part["image"] for part in image_parts(chat.messages) if isinstance(part["image"], ImageSource)}
+    return sum(len(source.text) for source in sources) * 3 // 4
+
+
 def _is_remote(source: ImageSource) -> bool:
     """Whether the source has to be fetched. Base64 has no colon, so it has no scheme either."""
     found = _SCHEME.match(source.text)

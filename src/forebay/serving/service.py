@@ -20,7 +20,7 @@ from forebay.runtime.spans import current_span
 from forebay.serving.client import CLIENT
 from forebay.serving.dispatcher import Dispatcher
 from forebay.serving.generation import Generation
-from forebay.serving.image_loader import ImageLoader
+from forebay.serving.image_loader import ImageLoader, estimate_file_bytes
 from forebay.serving.limits import check_fits
 from forebay.serving.metrics import Metrics
 from forebay.serving.output import SequenceOutput
@@ -232,6 +232,10 @@ class ModelService:
             self.check_capacity(inputs, field)
         else:
             self.check_capacity(inputs * request.task.n, field if inputs > 1 else "n")
+        if self.limits.images:
+            size = sum(estimate_file_bytes(each) for each in request.inputs if isinstance(each, Chat))
+            if 0 < size <= self.limits.images.max_bytes:  # A larger one gets its own error, and no advice to retry.
+                self._check_room(size, "images", "images")
 
     async def _enqueue(self, request: CheckedRequest) -> Generation:
         self.check_capacity(request.sequence_count)

@@ -3,6 +3,7 @@
 import binascii
 import hashlib
 import re
+import time
 from dataclasses import dataclass, field
 from io import BytesIO
 
@@ -13,8 +14,10 @@ _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = b" \t\r\n"
 _URL_ESCAPES = {b"%2B": b"+", b"%2F": b"/", b"%3D": b"=", b"%0A": b"", b"%0D": b""}
 _DATA_URL = re.compile(r"\s{0,99}data:(?P<type>[^,]{0,999}),?", re.IGNORECASE)
-SLICE_CHARACTERS = 1 << 18
+SLICE_CHARACTERS = 1 << 17
 """Decoding in slices bounds both the copies of the text and the time for which a thread holds the GIL."""
+_HANDOVER_SECONDS = 1e-5
+"""A pause after each slice hands the GIL to the event loop, which would otherwise wait 5 ms for it at every socket."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,7 @@ def decode_base64(text: str, field: str | None = None) -> bytes:
             whole = max(0, len(pending) - 6) // 4 * 4  # The rest may hold padding, and half of a URL's escape.
             decoded.write(binascii.a2b_base64(pending[:whole], strict_mode=True))
             pending = pending[whole:]
+            time.sleep(_HANDOVER_SECONDS)
         pending = pending.rstrip(b"=")
         decoded.write(binascii.a2b_base64(pending + b"=" * (-len(pending) % 4), strict_mode=True))
     except ValueError:
