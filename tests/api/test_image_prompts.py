@@ -170,6 +170,11 @@ def test_a_resent_history_is_not_decoded_again(vision):
     assert usage["prompt_tokens_details"]["cached_tokens"] > 0.9 * usage["prompt_tokens"]
 
 
+def test_a_beam_search_gets_its_pixels(vision, views):
+    assert ask(vision, asking(picture(14, detail="low")), beam_width=2, n=2).status_code == 200
+    assert len(views) == 1
+
+
 def test_limits_name_their_cause(vision):
     def error(*parts):
         return refusal(ask(vision, asking(*parts)))
@@ -203,8 +208,9 @@ def test_an_image_is_charged_until_its_decoder_lets_go(vision):
     with decoding_held() as calls:
         with vision.send(CHAT, messages=asking(padded(6, MIB))):
             until(lambda: calls)
-            assert vision.charged()["images"] == MIB
             assert ask(vision, asking(text("Hi"))).status_code == 200
+            until(lambda: "parsing" not in vision.charged())
+            assert vision.charged()["images"] == MIB
         until(lambda: "images" not in vision.charged())
         assert vision.charged()["decoding"] > MIB
 

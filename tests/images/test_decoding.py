@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import numpy as np
@@ -165,6 +166,7 @@ def test_a_picture_of_several_strips_is_resized_as_a_whole_one_is(monkeypatch, o
 @pytest.mark.parametrize("slice_characters", [1, 7, 10_000])
 def test_base64_in_every_spelling(monkeypatch, slice_characters):
     monkeypatch.setattr("forebay.inputs.images.image.SLICE_CHARACTERS", slice_characters)
+    monkeypatch.setattr("forebay.inputs.images.image.time", SimpleNamespace(sleep=lambda _: None))
     for extra in (b"", b"\0", b"\0\0"):  # Each length has its own padding.
         data = saved(RGB, "PNG") + extra
         text = base64.b64encode(data).decode()

@@ -209,3 +209,11 @@ def test_a_folder_that_lacks_a_file(tiny, tmp_path, name):
 def test_chat_takes_no_flag_that_only_a_server_can_use(tiny):
     status, output, errors = forebay("chat", tiny, "--max-queued", 5)
     assert status != 0 and "--max-queued" in output + errors
+
+
+def test_vllms_spellings_of_the_limit_on_images():
+    for given in 4, "4", "image=4,video=0", '{"image": 4}', {"image": {"count": 4}, "audio": 0}:
+        assert Options(limit_mm_per_prompt=given).max_images == 4
+    for given in "four", "-1", "image=", "picture=4", {"image": 1.5}:
+        with pytest.raises(StartupError, match="Write it as 4"):
+            Options(limit_mm_per_prompt=given)

@@ -8,8 +8,12 @@ import pytest
 from forebay.inputs.chat.image_parts import image_part
 from forebay.inputs.chat.image_tags import MOVED_NOTE, TaggedChat
 from forebay.inputs.chat.templates import ChatTemplates
+from forebay.inputs.images import Image
 from forebay.inputs.images.families import QwenProcessor
 from forebay.runtime.errors import InvalidRequest
+from forebay.serving.image_prompts import PlannedImage, with_images
+from forebay.serving.request import Prompt
+from tests.support.vision import file_of, noise
 
 PAD = "<|image_pad|>"
 MARKER = f"<|vision_start|>{PAD}<|vision_end|>"
@@ -101,3 +105,11 @@ def test_a_position_follows_the_text_around_it():
     tagged = TaggedChat([say("user", None, None)])
     placed = tagged.place(f"a{PAD}b{PAD}c", PROCESSOR, ["#", "##"], len(f"a{PAD}"))
     assert placed.prompt[placed.position :] == "b##c"
+
+
+def test_branch_points_move_with_the_tokens_of_earlier_images():
+    image = Image.from_bytes(file_of(noise(64, 64)))
+    planned = PlannedImage(image, PROCESSOR.layout(64, 64), "messages")
+    prompt = with_images(Prompt([1, 9, 2, 9, 3], branch_points=(1, 3, 4)), [planned] * 2, PROCESSOR, 9)
+    assert list(prompt.ids) == [1, 9, 9, 9, 9, 2, 9, 9, 9, 9, 3]
+    assert [span.start for span in prompt.spans] == [1, 6] and prompt.branch_points == (1, 6, 10)

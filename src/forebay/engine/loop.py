@@ -276,6 +276,8 @@ class Engine:
                     self._pause(inbox, MAX_HOLD_SECONDS / 4, send)
                 elif not report.step and self.tower and self.tower.awaits_pixels and not self._cache.tier.restoring():
                     self._take_commands(inbox, PIXEL_WAIT_SECONDS, send)
+                    if self.idle:  # A cancellation has left no step to report it.
+                        send(self._report([]))
 
     def _may_wait_for_next_step(self, report: EngineReport) -> bool:
         """Whether to send a report only once the next step has been started.
