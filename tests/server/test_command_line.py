@@ -1,5 +1,6 @@
 """Flags, their variables, and what is said when starting fails."""
 
+import json
 import os
 import shutil
 from dataclasses import fields
@@ -8,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from forebay.cli import app
+from forebay.config.catalog import read_model_tables
 from forebay.config.options import Options
 from forebay.config.server_options import GrpcOptions, RepositoryOptions
 from forebay.models.hub import locate
+from forebay.pipelines.model_json import read_model_json
 from forebay.runtime.errors import StartupError, respell_options
 from tests.support.in_process import InProcessServer
 from tests.support.server import forebay, refusal, serving
@@ -211,7 +214,11 @@ def test_chat_takes_no_flag_that_only_a_server_can_use(tiny):
     assert status != 0 and "--max-queued" in output + errors
 
 
-def test_vllms_spellings_of_the_limit_on_images():
+def test_vllms_spellings_of_the_limit_on_images(tmp_path):
+    settings = {"model": "m", "limit_mm_per_prompt": {"image": 4}}
+    (tmp_path / "model.json").write_text(json.dumps(settings))
+    assert read_model_json(tmp_path / "model.json").limit_mm_per_prompt == '{"image": 4}'
+    assert read_model_tables({"m": settings}, tmp_path)["m"]["limit_mm_per_prompt"] == '{"image": 4}'
     for given in 4, "4", "image=4,video=0", '{"image": 4}', {"image": {"count": 4}, "audio": 0}:
         assert Options(limit_mm_per_prompt=given).max_images == 4
     for given in "four", "-1", "image=", "picture=4", {"image": 1.5}:

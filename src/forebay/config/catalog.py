@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from forebay.config.options import Options, flag
+from forebay.config.options import Options, flag, limits_as_text
 from forebay.config.validation import typed
 from forebay.runtime.errors import InvalidRequest, StartupError, respell_options
 
@@ -172,6 +172,8 @@ def _read_value(key: str, value: Any, kind: Any) -> Any:
         value = [value]
     if type(value) is int and kind in (str, str | None):
         value = str(value)
+    if key == "limit_mm_per_prompt":
+        value = limits_as_text(value)
     try:
         if key == "lora_modules" and isinstance(value, dict):
             value = [f"{name}={source}" for name, source in typed(key, value, dict[str, str]).items()]

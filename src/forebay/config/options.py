@@ -55,6 +55,11 @@ def read_size(name: str, text: str, whole: int | None = None) -> int:
         raise StartupError(f"{name}: {error}{hint}") from None
 
 
+def limits_as_text(value: object) -> object:
+    """vLLM takes --limit-mm-per-prompt as a mapping from Python and from files. The option is that mapping's JSON."""
+    return json.dumps(value, default=repr, skipkeys=True) if isinstance(value, dict | int) else value
+
+
 def read_image_count(text: str) -> int:
     """Parse --limit-mm-per-prompt. Limits on video and audio change nothing, since no model here takes those."""
     try:
@@ -166,9 +171,7 @@ class ModelOptions(Placement):
     """The most disk space to take in --kv-cache-dir. The least recently used pages are deleted first."""
 
     def __post_init__(self) -> None:
-        counts: object = self.limit_mm_per_prompt
-        if isinstance(counts, dict | int):  # This is how vLLM takes it from Python or YAML.
-            object.__setattr__(self, "limit_mm_per_prompt", json.dumps(counts, default=repr, skipkeys=True))
+        object.__setattr__(self, "limit_mm_per_prompt", limits_as_text(self.limit_mm_per_prompt))
         super().__post_init__()
         read_image_count(self.limit_mm_per_prompt)
         if self.mmproj != "auto" and not self.wanted_mmproj:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 
-from forebay.config.options import Options
+from forebay.config.options import Options, limits_as_text
 from forebay.models.files import read_json
 from forebay.pipelines.problems import refuse
 from forebay.runtime.errors import InvalidRequest, StartupError, quoted
@@ -15,6 +15,7 @@ OPTION_KEYS = (
     "tensor_parallel_size",
     *("quantize", "kv_cache_dtype", "activations", "speculate", "draft_model"),
     *("tool_call_parser", "reasoning_parser"),
+    *("language_model_only", "limit_mm_per_prompt", "image_max_tokens", "image_max_pixels"),
 )
 """These keys are fields of `Options`, and have the same types and defaults."""
 KEYS_WITHOUT_EFFECT = {
@@ -28,7 +29,7 @@ KEYS_WITHOUT_EFFECT = {
     # Logs, and a name that Triton's clients never see.
     *("disable_log_requests", "enable_log_requests", "disable_log_stats", "max_log_len", "served_model_name"),
     # Limits on what a request to this backend is refused anyway.
-    *("enable_lora", "max_loras", "max_cpu_loras", "max_lora_rank", "limit_mm_per_prompt", "max_logprobs"),
+    *("enable_lora", "max_loras", "max_cpu_loras", "max_lora_rank", "max_logprobs"),
     "enable_auto_tool_choice",
     "trust_remote_code",  # A checkpoint's code is never run. One that needs it fails as an unknown architecture.
 }
@@ -72,6 +73,8 @@ def read_model_json(path: Path) -> Any:
     problems = [] if "model" in given else [f"{path.name} names no model. Set model to a hub id or a folder."]
     values = {}
     for key, value in given.items():
+        if key == "limit_mm_per_prompt":
+            value = limits_as_text(value)
         if key in types:
             try:  # Triton's own samples write numbers and booleans as strings.
                 values[key] = msgspec.convert(value, types[key], strict=False)
