@@ -73,7 +73,7 @@ def tokenize_chat(messages, template, split):
 def response_chat(messages, template, split):
     body = {"input": messages, "chat_template": template, "split_special_tokens": split}
     response = msgspec.convert(body, CreateResponse)
-    return response.as_chat(response.input_items())
+    return response.as_chat(response.input_items(takes_images=False))
 
 
 @pytest.mark.parametrize("read", [python_chat, tokenize_chat, response_chat])

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from forebay import __version__
@@ -98,8 +98,7 @@ def _bench_server(name: str, given: BenchOptions, options: BenchedOptions, resul
     gpu = loader.footprint.gpu
     results["machine"] = {"threads": options.threads, "gpu": gpu.name if gpu else None} | limits.machine._asdict()
     log.info("Starting a server for %s. Threads: %d.", name, options.threads)
-    loras = [f"--lora-modules={each}" for each in options.lora_modules]  # A variable would be split at spaces.
-    with local.serve([*local.SERVE, name, *loras], _environment(options)) as server:
+    with local.serve([*local.SERVE, name, *_repeated_flags(options)], _environment(options)) as server:
         for title, workload, result in _measure(server.endpoint, given, token_ids):
             results["workloads"][title] = result | {"peak_mib": server.peak_mib()} | limits.shares(workload, result)
 
@@ -123,9 +122,15 @@ def _workloads(given: BenchOptions) -> dict[str, Workload]:
     return chosen | {"rate": at_rate}
 
 
+def _repeated_flags(options: BenchedOptions) -> list[str]:
+    """Options with several values go as flags, since a variable would be split at spaces."""
+    lists = {name: value for name, value in asdict(options).items() if isinstance(value, tuple)}
+    return [f"{flag(name)}={each}" for name, value in lists.items() for each in value]
+
+
 def _environment(options: BenchedOptions) -> dict[str, str]:
     kept = {
         name: value for name, value in os.environ.items() if name in SERVER_VARIABLES or not name.startswith("FOREBAY_")
     }
-    values = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "lora_modules"}
+    values = {name: value for name, value in asdict(options).items() if not isinstance(value, tuple)}
     return kept | {f"FOREBAY_{name.upper()}": str(value) for name, value in values.items() if value is not None}
