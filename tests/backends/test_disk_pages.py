@@ -22,6 +22,7 @@ from tests.support.checkpoints import FAMILIES, save_random
 from tests.support.devices import GPU, kv_pages, open_torch, triton_device
 from tests.support.engines import answer, complete, generate, open_backend
 from tests.support.server import until
+from tests.support.towers import save_idefics
 
 PAGES = 200
 
@@ -65,8 +66,8 @@ def test_pages_from_the_disk_give_the_same_bits(folders, name, kind, tmp_path, m
         assert run(backend) == (cold, 128)
 
 
-def identity_of(folder, max_model_len=None, one_group=False, **precision):
-    files = open_model(folder, max_model_len)
+def identity_of(folder, max_model_len=None, one_group=False, max_view_tokens=0, **precision):
+    files = open_model(folder, max_model_len, max_view_tokens=max_view_tokens)
     sizes = {"sequences": 1, "max_kv_bytes": 1 << 24, "one_group": one_group}
     return model_identity(folder, files, CpuBackend(*files, precision=Precision(**precision), threads=1, **sizes))
 
@@ -95,6 +96,15 @@ def test_the_identity_changes_with_all_that_changes_a_page(folders, tmp_path, mo
     monkeypatch.setattr(library, "key", lambda: "other kernels")
     found.append(identity_of(folder))
     assert len(set(found)) == len(found)
+
+
+def test_the_identity_changes_with_the_scaling_of_pixels(tmp_path):
+    save_idefics(tmp_path)
+    found = []
+    for mean in 0.5, 0.25, 0.5:
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": mean}))
+        found.append(identity_of(tmp_path, max_view_tokens=1))
+    assert found[0] == found[2] != found[1]
 
 
 def test_the_identity_is_the_same_whether_or_not_this_start_packed_the_weights(folders):

@@ -46,6 +46,7 @@ def save(folder, name):
 
 def assert_same_model(source_folder, folder, atol=1e-6):
     (expected, stored), (model, converted) = (open_model(each, max_view_tokens=70) for each in (source_folder, folder))
+    assert " at 0x" not in repr(model.tower)  # The disk cache's identity hashes this.
     assert (model.shape.vision, tensors(model)) == (expected.shape.vision, tensors(expected))
     for ours, theirs in zip(find_all(model, Attention), find_all(expected, Attention), strict=True):
         rounded = ("query_norm", "key_norm", "value_norm_eps")  # A file has each epsilon as a float32.

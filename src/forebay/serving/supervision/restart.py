@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from forebay.engine.messages import Ready, Start
 from forebay.models.cache import cache_folder, mark_used
 from forebay.models.hub import locate
+from forebay.models.preprocessor import PREPROCESSOR_CONFIG, PROCESSOR_CONFIG
 from forebay.models.weights.gguf.index import read_index
 from forebay.runtime.errors import EngineFailure, StartupError
 from forebay.serving.supervision.engine_client import EngineTransport
@@ -20,11 +21,12 @@ from forebay.serving.supervision.engine_client import EngineTransport
 MAX_START_SECONDS = 900
 MAX_SECONDS_PER_GIB = 60
 """A start gets this much longer for each GiB of weight files, which it may have to read and pack again."""
+CONFIGS = "config.json", PREPROCESSOR_CONFIG, PROCESSOR_CONFIG
 
 
 @dataclass(frozen=True)
 class _Fingerprint:
-    config: bytes
+    configs: list[bytes]
     weights: list[tuple[int, int]]
     """The size and the modification time of each weight file."""
 
@@ -83,11 +85,12 @@ class EngineRestarter:
 
 
 def _fingerprint(folder: Path) -> _Fingerprint:
-    """Return a value that changes if the model's config or weights do."""
+    """Return a value that changes if the model's configs or weights do."""
     try:
         gguf = read_index(folder)
         weights = map(Path, gguf.files) if gguf else sorted(folder.glob("*.safetensors"))
         stats = [path.stat() for path in weights]
-        return _Fingerprint((folder / "config.json").read_bytes(), [(stat.st_size, stat.st_mtime_ns) for stat in stats])
+        configs = [(folder / name).read_bytes() for name in CONFIGS if (folder / name).exists()]
+        return _Fingerprint(configs, [(stat.st_size, stat.st_mtime_ns) for stat in stats])
     except (OSError, StartupError):
-        return _Fingerprint(b"", [])
+        return _Fingerprint([], [])

@@ -24,6 +24,7 @@ def model_identity(folder: Path, files: ModelFiles, backend: Backend) -> str:
             (folder / "config.json").read_bytes(),
             files.model.embedding,
             files.model.blocks,  # With some kinds of rotary scaling, --max-model-len changes these.
+            files.model.tower,  # The image processor's settings, which are not in config.json, scale its pixels.
             [name_for(source.read_bytes()) for source in sources],
             (np.__version__, ml_dtypes.__version__),
             (backend.arithmetic, backend.cache_groups, backend.page_bytes),
