@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from forebay.api.batch.index import LineIndex
+from forebay.api.batch.lines import Addons
 from forebay.api.batch.output import OutputFile
 from forebay.api.batch.provenance import Provenance
 from forebay.config.options import Options
@@ -15,7 +16,10 @@ from forebay.runtime.errors import ForebayError, StartupError
 from tests.support.batches import fill, line
 from tests.support.checkpoints import SMOL, save_random
 from tests.support.gguf_files import write_gguf
+from tests.support.mmproj_files import write_mmproj, write_text_model
 from tests.support.server import forebay
+from tests.support.towers import SIGLIP, save_idefics
+from tests.support.vision import image_url
 
 FORMAT_1 = Path(__file__).with_name("batch_format_1")
 """An input, and the output that commit c971663 wrote for it."""
@@ -136,6 +140,35 @@ def test_a_gguf_file_counts_by_its_content(tmp_path, monkeypatch):
         fill(source, target, file)
 
 
+@pytest.mark.usefixtures("describing_in_process")
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_only_lines_with_images_depend_on_the_towers_own_files(tmp_path, kind):
+    model = tmp_path / "model"
+    saved = save_idefics(model, vision_config=SIGLIP | {"image_size": 12, "hidden_size": 96})
+    if kind == "gguf":
+        model = write_text_model(tmp_path / "model.gguf", saved)
+
+    def set_mean(mean):
+        if kind == "gguf":
+            write_mmproj(tmp_path / "mmproj-F32.gguf", saved, metadata={"clip.vision.image_mean": [mean] * 3})
+        else:
+            (model / "preprocessor_config.json").write_text(json.dumps({"image_mean": mean}))
+
+    def run(name, **options):
+        return fill(tmp_path / f"{name}.jsonl", tmp_path / f"{name}.out", model, **options)
+
+    for name, part in {"text": {"type": "text", "text": '"type": "image"'}, "image": image_url(b"file")}.items():
+        (tmp_path / f"{name}.jsonl").write_bytes(line(name, messages=[{"role": "user", "content": [part]}]))
+    set_mean(0.5)
+    assert (run("text"), run("image")) == (["text"], ["image"])
+    for mean, options in (0.25, {}), (0.5, {"language_model_only": True}):
+        set_mean(mean)
+        assert run("text", **options) == []
+        with pytest.raises(StartupError, match="mmproj file or image processor"):
+            run("image", **options)
+    assert run("image") == []
+
+
 def test_the_hashes_in_an_output_keep_their_meaning(batch):
     """If this fails, outputs that users have stored no longer resume."""
     adapted = json.loads(batch.target.read_bytes().splitlines()[1])
@@ -149,13 +182,13 @@ def test_a_line_may_be_edited_to_use_another_adapter(batch):
 
 def test_files_that_change_during_a_run_stop_it(batch):
     provenance = Provenance(str(batch.root / "model"), Options(lora_modules=(f"tuned={batch.root / 'lora'}",)))
-    provenance.fingerprint("tuned", None)
+    provenance.fingerprint(Addons("tuned"))
     (batch.root / "model/1.safetensors").write_text("retrained")
     with pytest.raises(ForebayError, match=r"1\.safetensors changed"):
         provenance.check_unchanged()
     (batch.root / "lora/adapter_model.safetensors").write_text("retrained")
     with pytest.raises(ForebayError, match=r"adapter_model\.safetensors changed"):
-        provenance.fingerprint("tuned", None)
+        provenance.fingerprint(Addons("tuned"))
 
 
 def test_the_command_exits_1_even_with_nothing_left_to_run(batch):

@@ -18,7 +18,8 @@ from forebay.backends.cpu import weight_cache
 from forebay.backends.loading import BackendConfig
 from forebay.backends.precision import FormatChoice
 from forebay.backends.protocol import Chunk, CostModel
-from forebay.config.options import Placement, Precision
+from forebay.cli.planner import declare
+from forebay.config.options import Options, Placement, Precision
 from forebay.models.layers import Linear
 from forebay.models.model import find_all, tensors
 from forebay.models.registry import all_families, build_model, has_tower, read_model
@@ -161,6 +162,24 @@ def test_a_tower_with_more_layers_than_its_config_is_refused(saved, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["vision_config"]["num_hidden_layers"] -= 1
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(StartupError, match=r"vision_model\.encoder\.layers\.2.*no use for"):
+    with pytest.raises(StartupError, match=r"vision_model\.encoder\.layers\.2.*no use for.*add --language-model-only"):
         open_model(folder, max_view_tokens=1)
     assert open_model(folder).model.tower is None
+
+
+@pytest.mark.parametrize(
+    ("file", "fields"),
+    [
+        ("preprocessor_config.json", {"resample": 9}),
+        ("preprocessor_config.json", {"do_resize": False}),
+        ("config.json", {"vision_config": IDEFICS["idefics3"]["vision_config"] | {"hidden_act": "unknown"}}),
+    ],
+)
+def test_a_tower_that_cannot_be_served_names_the_flag_that_serves_the_text(saved, tmp_path, file, fields):
+    folder = shutil.copytree(saved["idefics3"][0], tmp_path / "model")
+    (folder / "preprocessor_config.json").write_text(json.dumps({"max_image_size": {"longest_edge": 78}}))
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | fields))
+    with pytest.raises(StartupError, match=f"{next(iter(fields))}|hidden_act") as refusal:
+        declare(str(folder), Options())
+    assert str(refusal.value).count("--language-model-only") == 1
+    assert declare(str(folder), Options(language_model_only=True))[0].model.tower is None

@@ -9,7 +9,7 @@ from forebay.backends.loading import BackendConfig, Loader, ModelFiles
 from forebay.config.options import Placement, changed, flag
 from forebay.config.sizes import parse_size
 from forebay.models.pooling import PoolingHead
-from forebay.models.registry import read_model
+from forebay.models.registry import needed_only_for_images, read_model
 from forebay.models.weights.checkpoint import open_weights
 from forebay.runtime.errors import StartupError, Unsuited
 
@@ -21,7 +21,14 @@ def open_model(
     folder: Path, max_model_len: int | None = None, declared: bool = False, max_view_tokens: int = 0
 ) -> ModelFiles:
     model = read_model(folder, max_model_len, max_view_tokens)
-    return ModelFiles(model, open_weights(folder, model, declared))
+    try:
+        return ModelFiles(model, open_weights(folder, model, declared))
+    except StartupError:
+        if not model.tower:
+            raise
+        open_model(folder, max_model_len, declared)  # This raises the text model's own fault, if it has one.
+        with needed_only_for_images():
+            raise
 
 
 def choose(model: ModelFiles, draft: ModelFiles | None, config: BackendConfig) -> Loader:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from forebay.api.app import create_router
 from forebay.api.batch.index import LineIndex
-from forebay.api.batch.lines import LineError
+from forebay.api.batch.lines import Addons, LineError
 from forebay.api.batch.output import OutputFile
 from forebay.api.batch.provenance import Provenance
 from forebay.api.batch.runner import BatchRunner
@@ -93,7 +93,7 @@ async def _answer(
     index: LineIndex, output: OutputFile, progress: Progress, model: str, name: str | None, options: Options
 ) -> None:
     with ExitStack() as stack:
-        output.provenance.fingerprint(None, None)  # Hash the model's files before the engine reads them.
+        output.provenance.fingerprint(Addons(has_images=True))  # Hash the model's files before the engine reads them.
         registry = await open_registry([ModelSpec(name or model, model, options)], options, False, None, stack)
         output.provenance.check_unchanged()
         runner = BatchRunner(registry, create_router(registry, options.client_timeout), output, progress.report)

@@ -140,6 +140,8 @@ def _shortfall(needs: dict[str, ModelNeeds], room: int) -> str:
     remedy = f"Raise --memory by more than {format_size(sum(sizes.values()) - room)}"
     if len(needs) > 1:
         remedy += ", or let some of the models load on demand"
+    if any(each.inputs.images for each in needs.values()):
+        remedy += ", or serve only text with --language-model-only"
     return f"There is {format_size(room)} of memory for models, but {figures}. {remedy}."
 
 

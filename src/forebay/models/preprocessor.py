@@ -94,7 +94,7 @@ def read_preprocessor(folder: Path) -> Preprocessor:
     config = read_settings(folder / "config.json")
     model_type = str(config.get("model_type"))
     if model_type not in _BY_MODEL_TYPE:
-        raise StartupError(f"Forebay cannot prepare images for {model_type} models. Add --language-model-only.")
+        raise StartupError(f"Forebay cannot prepare images for {model_type} models.")
     nested = read_settings(folder / PROCESSOR_CONFIG).get("image_processor")
     settings = nested if isinstance(nested, dict) else read_settings(folder / PREPROCESSOR_CONFIG)
     kind = _BY_MODEL_TYPE[model_type]

@@ -3,6 +3,8 @@
 import importlib
 import pkgutil
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -20,6 +22,7 @@ from forebay.models.refusals import why_refused
 from forebay.models.weights.checkpoint import head_is_separate, lacks_tower
 from forebay.models.weights.quantized.config import read_method
 from forebay.models.weights.token_tables import read_token_tables
+from forebay.runtime.errors import StartupError
 
 NEUTRAL: dict[str, object] = {
     "add_cross_attention": False,
@@ -72,8 +75,18 @@ def read_model(folder: Path, max_model_len: int | None = None, max_view_tokens: 
         classifier = partial(family.classifier, parse(family.prepare_config(fields), family.config))
     model = with_head(model, folder, fields, classifier)
     if max_view_tokens and has_tower(folder):
-        return add_tower(model, config, read_preprocessor(folder), max_view_tokens)
+        with needed_only_for_images():
+            return add_tower(model, config, read_preprocessor(folder), max_view_tokens)
     return model
+
+
+@contextmanager
+def needed_only_for_images() -> Iterator[None]:
+    """Adds to a refusal the flag that serves the checkpoint without its vision tower."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{error} To serve only text, add --language-model-only.") from None
 
 
 def add_tower(model: Model, config: dict[str, Any], preprocessor: Preprocessor, max_view_tokens: int) -> Model:

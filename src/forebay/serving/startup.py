@@ -31,7 +31,7 @@ from forebay.models.files import read_settings
 from forebay.models.hub import locate
 from forebay.models.model import Model
 from forebay.models.pooling import PoolingHead
-from forebay.models.registry import has_tower, read_model
+from forebay.models.registry import has_tower, needed_only_for_images, read_model
 from forebay.models.weights.gguf.index import gguf_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.beams import KvRoom
@@ -59,7 +59,10 @@ TRACE_VARIABLES = "FOREBAY_PROFILE_START_STOP", "TLLM_PROFILE_START_STOP", "TLLM
 
 def image_processor(folder: Path, options: Options) -> ImageProcessor | None:
     """Return the model's image processor, or None if it is served without a vision tower."""
-    return load_processor(folder, options.image_max_tokens) if options.max_images and has_tower(folder) else None
+    if not (options.max_images and has_tower(folder)):
+        return None
+    with needed_only_for_images():
+        return load_processor(folder, options.image_max_tokens)
 
 
 def backend_config(

@@ -12,6 +12,7 @@ from pathlib import Path
 from forebay.api.batch.lines import (
     MAX_ID_LENGTH,
     MAX_LINE_LENGTH,
+    Addons,
     BatchLine,
     BatchRequest,
     LineError,
@@ -24,7 +25,7 @@ from forebay.runtime.errors import ForebayError, StartupError
 SCHEMA = """
 pragma journal_mode = off;
 create table lines (
-    number integer primary key, offset, size, custom_id text unique, digest, model, prefix_id, code, message
+    number integer primary key, offset, size, custom_id text unique, digest, model, prefix_id, has_images, code, message
 );
 create table finished (number integer primary key, offset, size);
 """
@@ -70,11 +71,11 @@ class LineIndex:
     def has(self, custom_id: str) -> bool:
         return self._number(custom_id) is not None
 
-    def adapter_fields(self, custom_id: str, digest: str) -> tuple[str | None, str | None] | None:
-        """Return the `model` and `prefix_id` of that line's body, or None if the line has been edited."""
-        query = "select model, prefix_id from lines where custom_id = ? and digest = ?"
-        row: tuple[str | None, str | None] | None = self._db.execute(query, [custom_id, digest]).fetchone()
-        return row
+    def addons(self, custom_id: str, digest: str) -> Addons | None:
+        """Return what that line uses beside the language model, or None if the line has been edited."""
+        query = "select model, prefix_id, has_images from lines where custom_id = ? and digest = ?"
+        row = self._db.execute(query, [custom_id, digest]).fetchone()
+        return Addons(*row) if row else None
 
     def finish(self, custom_id: str, digest: str, result: BatchLine) -> bool:
         """Record a result, and return whether it is the first for that line as the line reads now."""
@@ -106,12 +107,12 @@ class LineIndex:
                 "duplicate_custom_id", f"Line {first} has the custom_id {parsed.custom_id!r} too. Change one."
             )
         if isinstance(parsed, LineError):
-            rest: list[str | None] = [None, None, None, parsed.code, parsed.message]
+            rest: list[str | bool | None] = [None, None, None, None, parsed.code, parsed.message]
         else:
             names = [name and name[: 4 * MAX_ID_LENGTH] for name in (parsed.model, parsed.prefix_id)]
-            rest = [parsed.digest, *names, None, None]
+            rest = [parsed.digest, *names, parsed.addons.has_images, None, None]
         row = [line.number, line.offset, line.size, parsed.custom_id, *rest]
-        self._db.execute("insert into lines values (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+        self._db.execute("insert into lines values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
     def _number(self, custom_id: str) -> int | None:
         row = self._db.execute("select number from lines where custom_id = ?", [custom_id]).fetchone()

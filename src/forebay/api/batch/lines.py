@@ -2,8 +2,10 @@
 
 import codecs
 import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -21,6 +23,8 @@ MAX_LINE_LENGTH = IMAGE_BODY.max_mib * MIB
 """Lines are indexed before the model is known, so this is the most that any model takes. Routes apply their own."""
 MAX_ID_LENGTH = 1024
 NULL = Raw(b"null")
+IMAGE_PART = re.compile(rb'"type"\s*:\s*"(?:image|image_url|input_image)"')
+"""This cannot match inside a string, where quotes are escaped."""
 
 
 class BatchLine(NamedTuple):
@@ -32,6 +36,14 @@ class BatchLine(NamedTuple):
     has_newline: bool
 
 
+class Addons(NamedTuple):
+    """What a line uses beside the language model. Its `model` may name a LoRA adapter."""
+
+    model: str | None = None
+    prefix_id: str | None = None
+    has_images: bool = False
+
+
 @dataclass(frozen=True)
 class BatchRequest:
     custom_id: str
@@ -39,6 +51,10 @@ class BatchRequest:
     body: bytes
     model: str | None
     prefix_id: str | None
+
+    @cached_property
+    def addons(self) -> Addons:
+        return Addons(self.model, self.prefix_id, IMAGE_PART.search(self.body) is not None)
 
     @property
     def digest(self) -> str:

@@ -21,7 +21,7 @@ from typing import IO
 import msgspec
 
 from forebay.api.batch.index import LineIndex
-from forebay.api.batch.lines import MAX_ID_LENGTH, BatchLine, BatchRequest, LineError, read_lines
+from forebay.api.batch.lines import MAX_ID_LENGTH, Addons, BatchLine, BatchRequest, LineError, read_lines
 from forebay.api.batch.provenance import DIFFERENCES, Fingerprint, Provenance
 from forebay.api.transport.http.responses import encode
 from forebay.runtime.errors import StartupError
@@ -67,7 +67,7 @@ class OutputFile:
     ) -> None:
         digest = request.digest
         response = b'{"status_code":%d,"request_id":"req_%b","body":' % (status, digest.encode())
-        fingerprint = self.provenance.fingerprint(request.model, request.prefix_id)
+        fingerprint = self.provenance.fingerprint(request.addons)
         start = self._start("_".join([digest, *fingerprint]), request.custom_id) + response
         body.seek(0)
         self._append(chain([start], iter(partial(body.read, PIECE), b""), [b"}" + _error_field(number, fault)]))
@@ -119,7 +119,7 @@ class OutputFile:
         digest = result["digest"].decode()
         if result["fingerprint"]:
             stored = Fingerprint(*result["fingerprint"].decode().split("_"))
-            self._check_fingerprint(line, stored, index.adapter_fields(custom_id, digest))
+            self._check_fingerprint(line, stored, index.addons(custom_id, digest))
         elif result["name"].decode() != self._name:
             raise StartupError(f"{self.path} holds the results of another model. {ELSEWHERE}")
         if not index.has(custom_id):
@@ -132,13 +132,11 @@ class OutputFile:
             self.unverified += 1
         return is_first
 
-    def _check_fingerprint(
-        self, line: BatchLine, stored: Fingerprint, adapter_fields: tuple[str | None, str | None] | None
-    ) -> None:
-        if adapter_fields:
-            current = self.provenance.fingerprint(*adapter_fields)
-        else:  # An edited line is run again, and may name another adapter now.
-            current = self.provenance.fingerprint(None, None)._replace(adapter=stored.adapter)
+    def _check_fingerprint(self, line: BatchLine, stored: Fingerprint, addons: Addons | None) -> None:
+        if addons:
+            current = self.provenance.fingerprint(addons)
+        else:  # An edited line is run again, and may have other add-ons now.
+            current = self.provenance.fingerprint(Addons())._replace(addons=stored.addons)
         differences = [text for text, old, new in zip(DIFFERENCES, stored, current, strict=True) if old != new]
         if differences:
             raise StartupError(

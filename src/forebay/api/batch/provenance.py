@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from forebay.api.batch.lines import Addons
 from forebay.config.options import Options, Precision, changed, flag
 from forebay.inputs.chat.template_files import read_override, stored_templates
 from forebay.models import hub
@@ -17,7 +18,8 @@ from forebay.models.files import tokenizer_files
 from forebay.models.layers import Rotary
 from forebay.models.model import find_all
 from forebay.models.pooling_files import LAYER_CONFIGS, LAYER_WEIGHTS
-from forebay.models.registry import is_encoder_decoder, read_model
+from forebay.models.preprocessor import PREPROCESSOR_CONFIG, PROCESSOR_CONFIG
+from forebay.models.registry import has_tower, is_encoder_decoder, read_model
 from forebay.models.weights.ambiguity import ADAPTER_FILES
 from forebay.models.weights.checkpoint import shards
 from forebay.models.weights.gguf.index import read_index
@@ -59,7 +61,8 @@ class Fingerprint(NamedTuple):
     configuration: str
     chat_template: str
     options: str
-    adapter: str
+    addons: str
+    """This covers only what the line uses, so a line with text alone resumes with any vision tower or none."""
 
 
 DIFFERENCES = Fingerprint(
@@ -67,7 +70,7 @@ DIFFERENCES = Fingerprint(
     configuration="another config, generation config or tokenizer",
     chat_template="another chat template",
     options=f"other values of {', '.join(map(flag, DECISIVE_OPTIONS))} or --max-model-len (through rotary scaling)",
-    adapter="another LoRA adapter or soft prompt",
+    addons="another LoRA adapter, soft prompt, mmproj file or image processor",
 )
 
 
@@ -80,8 +83,18 @@ class Provenance:
         self._states: dict[Path, str] = {}
         self._adapters: dict[tuple[str | None, str | None], tuple[list[Path], str]] = {}
 
-    def fingerprint(self, requested_model: str | None, prefix_id: str | None) -> Fingerprint:
-        """Return the fingerprint for a body with these two fields. Raise if its adapter has changed during this run."""
+    def fingerprint(self, addons: Addons) -> Fingerprint:
+        """Return the fingerprint for a line. Raise if its adapter has changed during this run."""
+        fingerprint = self._with_adapter(addons.model, addons.prefix_id)
+        if addons.has_images and self._tower:
+            return fingerprint._replace(addons=_hash([fingerprint.addons, self._tower]))
+        return fingerprint
+
+    def check_unchanged(self) -> None:
+        """Call this once the model has loaded, to be sure that the engine read the files that were hashed."""
+        self._check_unchanged(list(self._states))
+
+    def _with_adapter(self, requested_model: str | None, prefix_id: str | None) -> Fingerprint:
         lora = requested_model if requested_model in self._options.loras else None
         if (lora, prefix_id) not in self._adapters:
             paths = self._lora_files(lora) + self._soft_prompt_files(prefix_id)
@@ -90,21 +103,31 @@ class Provenance:
             self._adapters[lora, prefix_id] = paths, self._hash_files(paths)
         paths, adapter = self._adapters[lora, prefix_id]
         self._check_unchanged(paths)
-        return self._base._replace(adapter=adapter)
+        return self._base._replace(addons=adapter)
 
-    def check_unchanged(self) -> None:
-        """Call this once the model has loaded, to be sure that the engine read the files that were hashed."""
-        self._check_unchanged(list(self._states))
+    @cached_property
+    def _folder(self) -> Path:
+        return hub.locate(self.model, self._options.revision, mmproj=self._options.wanted_mmproj)
+
+    @cached_property
+    def _tower(self) -> str | None:
+        """A hash of the files that only images depend on, or None if the model is served without a vision tower."""
+        if not (self._options.max_images and has_tower(self._folder)):
+            return None
+        if index := read_index(self._folder):
+            return self._hash_files([Path(index.files[-1])])
+        settings = self._folder / PREPROCESSOR_CONFIG, self._folder / PROCESSOR_CONFIG
+        return self._hash_files([path for path in settings if path.exists()])
 
     @cached_property
     def _base(self) -> Fingerprint:
         options = self._options
-        folder = hub.locate(self.model, options.revision, mmproj=options.wanted_mmproj)
+        folder = self._folder
         index = read_index(folder)
         if index:  # A GGUF file holds its config and its tokenizer too.
             weights = [Path(file) for file in index.files]
-            if index.projector_type and options.mmproj == "auto":
-                weights.pop()  # Outputs of format 1 were begun without the mmproj file, and must still resume.
+            if index.projector_type:
+                weights.pop()  # The mmproj file counts only for lines with images.
             configuration = []
         else:
             weights = [folder / name for name in shards(folder)]
@@ -119,7 +142,7 @@ class Provenance:
             configuration=self._hash_files(configuration),
             chat_template=_hash(templates),
             options=_hash(decisive + _rescaled_rotaries(folder, options.max_model_len)),
-            adapter=self._hash_files([]),
+            addons=self._hash_files([]),
         )
 
     def _lora_files(self, name: str | None) -> list[Path]:
@@ -142,7 +165,7 @@ class Provenance:
 
     @cached_property
     def _has_encoder(self) -> bool:
-        return is_encoder_decoder(hub.locate(self.model, self._options.revision, mmproj=self._options.wanted_mmproj))
+        return is_encoder_decoder(self._folder)
 
     def _hash_files(self, paths: list[Path]) -> str:
         for path in paths:

@@ -57,7 +57,7 @@ class BatchRunner:
     async def _answer(self, number: int, request: BatchRequest, held: ExitStack) -> None:
         with held, SpooledTemporaryFile(CONNECTION_BYTES // 2, dir=str(self.output.path.parent)) as body:
             # Hash the adapter before it is used, so that a change in the meantime is noticed.
-            self.output.provenance.fingerprint(request.model, request.prefix_id)
+            self.output.provenance.fingerprint(request.addons)
             wait = MIN_RETRY_SECONDS
             while (status := await self._post(request, body)) == 429:
                 await asyncio.sleep(wait)

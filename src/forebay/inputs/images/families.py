@@ -171,10 +171,7 @@ def load_processor(folder: Path, max_tokens: int | None = None) -> ImageProcesso
     """Returns the processor of a model that has a vision tower. `max_tokens` is --image-max-tokens."""
     settings = read_preprocessor(folder)
     if not settings.do_resize:
-        raise StartupError(
-            "The model's image processor sets do_resize to false, which Forebay does not support. "
-            "Set it to true, or add --language-model-only."
-        )
+        raise StartupError("The model's image processor sets do_resize to false, which Forebay lacks. Set it to true.")
     config = read_settings(folder / "config.json")
     tokens = _named_tokens(folder)
     if isinstance(settings, Idefics3Preprocessor):
@@ -215,7 +212,7 @@ def _idefics3(
     if tile // patch != tower_side // patch:
         raise StartupError(
             f"The model's image processor makes tiles of {tile} pixels, but its vision tower takes {tower_side}. "
-            f"Set max_image_size in {PREPROCESSOR_CONFIG} to that, or add --language-model-only."
+            f"Set max_image_size in {PREPROCESSOR_CONFIG} to that."
         )
     tokens_per_side = tile // patch // int(config.get("scale_factor", 2))
     max_views = max(1, max_tokens // tokens_per_side**2) if max_tokens else IDEFICS3_MAX_SIDE**2
