@@ -18,7 +18,7 @@ from forebay.engine.speculation.speculator import Draft
 from forebay.engine.step_time import MAX_STREAMING_TIME
 from forebay.memory.kv_layout import MIN_WINDOW_CHUNK
 from tests.engine.image_simulation import PixelServer, VisionBackend, as_seen, audit_views, pixels_of, span, with_images
-from tests.engine.simulation import expected, simulate, steps_until, text
+from tests.engine.simulation import FakeBackend, expected, simulate, steps_until, text
 from tests.support.engines import answer, complete, generate
 from tests.support.server import PATIENCE
 
@@ -194,6 +194,15 @@ def test_a_soft_prompts_rows_come_before_an_images(monkeypatch):
     run_once([photo(1, "cat", views=1, embeddings=PromptEmbedsRef(7, 2, b"prefix"))])
     assert list(chunks[0].embedded_positions) == [0, 1, *range(20, 20 + VIEW)]
     assert chunks[0].embeddings[:8] == b"softsoft" and len(chunks[0].embeddings) == 8 + len(chunks[0].deepstack)
+
+
+@pytest.mark.parametrize("bidirectional", [False, True], ids=["causal", "bidirectional"])
+def test_a_draft_model_that_cannot_see_an_image_changes_no_answer(bidirectional):
+    draft = FakeBackend(4, 512, time_scale=0.01)
+    engine, _, server = start(bidirectional=bidirectional, draft=draft, lookup=False)
+    requests = [photo(id, name, max_tokens=30) for id, name in enumerate(["cat", "dog", "cat"])]
+    run(engine, server, *requests)
+    assert draft.computed > len(requests[0].prompt)
 
 
 def test_lookup_drafts_no_placeholder():
