@@ -49,7 +49,7 @@ def request_for(index, width, returned, bias=0, repetition_penalty=1.0, config=N
     if not config:
         return request
     usable = usable_config(parse(config, GenerationConfig), 201, [LIKELY])
-    return replace(request, task=with_config_rules(request.task, Sampling(), usable, len(PROMPT), (LIKELY,), 201))
+    return replace(request, task=with_config_rules(request.task, Sampling(), usable, len(PROMPT), (LIKELY,)))
 
 
 def transformers_beams(oracle, width, returned, bias=0, min_tokens=0, config=None, **fields):

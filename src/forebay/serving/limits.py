@@ -21,6 +21,7 @@ from forebay.serving.beams import KvRoom, asks_for_beams, choose_beams, too_wide
 from forebay.serving.config_rules import configured_ids, default_max_tokens
 from forebay.serving.request import CheckedRequest, ModelRequest, Pooling, Prompt, Quirks, SoftPrompt
 from forebay.serving.sampling import WORD_LISTS, Sampling, constraint_of
+from forebay.serving.token_ids import first_unknown_id
 
 SEQUENCE_BYTES = 6 << 10
 """A sequence's records, its readers and the frames of its answer take this much."""
@@ -85,9 +86,7 @@ class ModelLimits:
     eos_ids: frozenset[int]
     pad_id: int
     defaults: GenerationConfig
-    banned_ids: tuple[int, ...] = ()
-    banned_first_ids: tuple[int, ...] = ()
-    """The tokens that the generation config suppresses in a whole answer, and as its first token."""
+    """The model's generation config after `usable_config`, so the tokens of its rules are all in the vocabulary."""
     pooling: PoolingHead | None = None
     positions: int = MAX_LENGTH
     """The most tokens in one stack. An encoder-decoder's `max_model_len` covers both of its stacks, so may be more."""
@@ -152,8 +151,8 @@ class ModelLimits:
             )
 
     def check_ids(self, ids: Sequence[int], field: str) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab:
-            bad = next(token for token in ids if not 0 <= token < self.vocab)
+        bad = first_unknown_id(ids, self.vocab)
+        if bad is not None:
             raise InvalidRequest(f"{field} has token id {bad}, but ids run from 0 to {self.vocab - 1}.", field)
 
     def too_long(self, size: str, field: str, setting: str | None = None) -> InvalidRequest:
@@ -197,8 +196,7 @@ class ModelLimits:
             sequence_bytes = POOLED_SEQUENCE_BYTES
             output_bytes = POOLED_VALUE_BYTES * self.pooling.outputs * len(prompts)
         else:
-            config_ids = len(self.banned_ids) + len(self.banned_first_ids) + configured_ids(self.defaults)
-            sequence_bytes = SEQUENCE_BYTES + SETTING_BYTES * config_ids
+            sequence_bytes = SEQUENCE_BYTES + SETTING_BYTES * configured_ids(self.defaults)
             logit_bytes = sampling.n * len(prompts) * self.vocab * LOGIT_BYTES if request.post_processed else 0
             max_output_bytes -= logit_bytes
             if grammar:
@@ -231,7 +229,7 @@ class ModelLimits:
         The model writes badly without it, and no grammar allows it. So under a grammar it joins the decoder's prompt.
         """
         token = self.config_for(quirks).forced_bos_token_id
-        return Ids([token] if self.has_encoder and token is not None and 0 <= token < self.vocab else [])
+        return Ids([token] if self.has_encoder and token is not None else [])
 
     def _max_tokens(
         self, prompt: Prompt, sampling: Sampling, soft_prompt: SoftPrompt, opening_length: int, quirks: Quirks

@@ -14,6 +14,7 @@ from forebay.runtime.errors import Code, InvalidRequest, TooLarge, quoted
 from forebay.serving.limits import PROMPT_TOKEN_BYTES
 from forebay.serving.prompts import PromptBuilder
 from forebay.serving.request import ModelRequest, Pair, Pooling, Prompt
+from forebay.serving.token_ids import first_unknown_id
 
 MAX_INSTRUCTION_LENGTH = 1024
 """An instruction is tokenized again with each different query, so its characters need a limit."""
@@ -231,7 +232,7 @@ class PoolingPrompts:
         for index, ids in enumerate(id_lists):
             if not ids:  # `ModelLimits.check` refuses it as empty.
                 continue
-            if not 0 <= min(ids) <= max(ids) < self._limits.vocab:
+            if first_unknown_id(ids, self._limits.vocab) is not None:
                 fault = f"has a token id outside 0 to {self._limits.vocab - 1}"
             elif ids[: len(opening)] != opening or ids[len(ids) - len(closing) :] != closing:
                 fault = f"lacks the start and end tokens, {opening} and {closing}"

@@ -20,6 +20,7 @@ from forebay.serving.resources.adapters import Adapters
 from forebay.serving.resources.grammars import Grammars
 from forebay.serving.sampling import sampling_params
 from forebay.serving.supervision.engine_client import EngineClient
+from forebay.serving.token_ids import known_ids
 
 REPLACED = "The request's adapter was replaced while it ran, and the engine then restarted. Send it again."
 
@@ -61,7 +62,7 @@ class RequestPreparer:
     def _eos_ids(self, request: CheckedRequest) -> tuple[int, ...]:
         reply_format = request.prompts[0].reply_format
         eos_ids = reply_format.eos_ids(self.limits.eos_ids) if reply_format else self.limits.eos_ids
-        return tuple(token for token in eos_ids if token < self.limits.vocab)
+        return tuple(known_ids(eos_ids, self.limits.vocab))
 
     async def _gather(self, generation: Generation, held: ExitStack) -> list[Submit]:
         """Take the resources in the order of their accounts, so that requests cannot deadlock."""
@@ -135,6 +136,8 @@ class RequestPreparer:
         stop_ids = tuple(dict.fromkeys((*sampling.stop_token_ids, *eos_ids)))
         stop_words = tuple(map(tuple, sampling.stop_words_ids))
         bad_words = tuple(map(tuple, sampling.bad_words_ids))
+        banned_ids = tuple(config.suppress_tokens or ())
+        banned_first_ids = tuple(config.begin_suppress_tokens or ())
         first_scored = 0 if quirks.score_soft_prompt else request.soft_prompt_length
         prompts = [output.padded_prompt() for output in generation.outputs[:: sampling.n]]
         spans = [
@@ -154,8 +157,8 @@ class RequestPreparer:
                 stop_ids=stop_ids,
                 stop_words=stop_words,
                 bad_words=bad_words,
-                banned_ids=self.limits.banned_ids if quirks.generation_config else (),
-                banned_first_ids=self.limits.banned_first_ids if quirks.generation_config else (),
+                banned_ids=banned_ids,
+                banned_first_ids=banned_first_ids,
                 no_repeat_ngram_size=sampling.no_repeat_ngram_size or 0,
                 length_penalty=quirks.eos_penalty,
                 logprobs=sampling.logprobs,
@@ -169,7 +172,7 @@ class RequestPreparer:
                 reasoning_limit=_reasoning_limit(request, output),
             )
             length = self.limits.decoder_length(output.prompt)
-            return with_config_rules(generate, sampling, config, length, eos_ids, self.limits.vocab)
+            return with_config_rules(generate, sampling, config, length, eos_ids)
 
         sequences = [
             Submit(

@@ -46,6 +46,7 @@ from forebay.serving.service import ModelService
 from forebay.serving.supervision.engine_client import EngineClient, EngineFactory
 from forebay.serving.supervision.engine_process import EngineProcess
 from forebay.serving.supervision.restart import EngineRestarter
+from forebay.serving.token_ids import known_ids
 
 log = logging.getLogger(__name__)
 LINKING_BYTES = 32 * MIB
@@ -328,23 +329,18 @@ async def open_service(
 
 def _model_limits(model: Model, folder: Path, tokenizer: Tokenizer) -> ModelLimits:
     """Return the limits at the model's full context, which the plan may then lower."""
-
-    def known(*tokens: int | None) -> list[int]:
-        return [token for token in tokens if token is not None and 0 <= token < model.shape.vocab]
-
+    vocab = model.shape.vocab
     defaults = generation_config(folder)
     eos_ids = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
-    eos = frozenset(known(*eos_ids, tokenizer.eos_token_id))
+    eos = frozenset(known_ids([*eos_ids, tokenizer.eos_token_id], vocab))
     return ModelLimits(
-        vocab=model.shape.vocab,
+        vocab=vocab,
         hidden_size=model.shape.hidden,
         model_type=str(read_settings(folder / "config.json").get("model_type")),
         max_model_len=model.shape.context,
         eos_ids=eos,
-        pad_id=known(tokenizer.pad_token_id, 0)[0],
-        defaults=usable_config(defaults, model.shape.vocab, eos),
-        banned_ids=tuple(known(*defaults.suppress_tokens or ())),
-        banned_first_ids=tuple(known(*defaults.begin_suppress_tokens or ())),
+        pad_id=known_ids([tokenizer.pad_token_id, 0], vocab)[0],
+        defaults=usable_config(defaults, vocab, eos),
         pooling=model.head if isinstance(model.head, PoolingHead) else None,
         positions=model.shape.context,
         decoder_start=model.shape.decoder_start,
