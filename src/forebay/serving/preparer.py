@@ -4,23 +4,17 @@ import asyncio
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from forebay.engine.messages import Drop, EncoderInput, Generate, GrammarRef, LoraRef, Pool, PromptEmbedsRef, Submit
-from forebay.engine.reasoning_limit import ReasoningLimit
+from forebay.engine.messages import Drop, GrammarRef, PromptEmbedsRef, Submit
 from forebay.memory.accounts import Account
 from forebay.runtime.errors import EngineFailure
-from forebay.serving.beams import as_searches
-from forebay.serving.config_rules import with_config_rules
 from forebay.serving.generation import Generation
 from forebay.serving.limits import ModelLimits, check_fits
-from forebay.serving.output import SequenceOutput, TextAllowance
-from forebay.serving.request import CheckedRequest, Pooling, PromptEmbeds
+from forebay.serving.output import TextAllowance
+from forebay.serving.request import PromptEmbeds
 from forebay.serving.resources.adapters import Adapters
 from forebay.serving.resources.grammars import Grammars
-from forebay.serving.sampling import sampling_params
+from forebay.serving.submits import build_submits, eos_ids_of
 from forebay.serving.supervision.engine_client import EngineClient
-from forebay.serving.token_ids import known_ids
 
 REPLACED = "The request's adapter was replaced while it ran, and the engine then restarted. Send it again."
 
@@ -59,11 +53,6 @@ class RequestPreparer:
             self.abandon(generation)
         return uploading
 
-    def _eos_ids(self, request: CheckedRequest) -> tuple[int, ...]:
-        reply_format = request.prompts[0].reply_format
-        eos_ids = reply_format.eos_ids(self.limits.eos_ids) if reply_format else self.limits.eos_ids
-        return tuple(known_ids(eos_ids, self.limits.vocab))
-
     async def _gather(self, generation: Generation, held: ExitStack) -> list[Submit]:
         """Take the resources in the order of their accounts, so that requests cannot deadlock."""
         request = generation.request
@@ -71,7 +60,7 @@ class RequestPreparer:
         matcher_bytes = 0  # This is a matcher's size at first. Its growth is planned with the KV pages.
         if request.grammar:
             grammar_id, matcher_bytes = await self.grammars.pin(request.grammar, held)
-            grammar = GrammarRef(grammar_id, self._eos_ids(request) or (self.limits.pad_id,))
+            grammar = GrammarRef(grammar_id, eos_ids_of(request, self.limits) or (self.limits.pad_id,))
         soft_prompt = None
         if request.soft_prompt and self.adapters.soft_prompts:
             soft_prompt = await self.adapters.soft_prompts.pin(request.soft_prompt, held)
@@ -93,7 +82,7 @@ class RequestPreparer:
             raise EngineFailure(REPLACED)
         generation.sent_digests = digests
         generation.while_running.push(held.pop_all())
-        return self._build_sequences(generation, embeds, lora, grammar)
+        return build_submits(generation, self.limits, embeds, lora, grammar)
 
     async def _admit(self, generation: Generation, size: int) -> None:
         check_fits(self.output_account, size, "answers")
@@ -119,106 +108,3 @@ class RequestPreparer:
         with self.engine.uploading(held):
             await self.engine.send_prompt_embeds(id, embeds.rows)
         return PromptEmbedsRef(id, len(embeds.rows), embeds.digest, embeds.positions)
-
-    def _build_sequences(
-        self,
-        generation: Generation,
-        embeds: list[PromptEmbedsRef | None],
-        lora: LoraRef | None,
-        grammar: GrammarRef | None,
-    ) -> list[Submit]:
-        """Describe each unfinished sequence to the engine, with whatever an earlier engine has made of it."""
-        request = generation.request
-        sampling = request.sampling
-        quirks = request.quirks
-        config = self.limits.config_for(quirks)
-        eos_ids = () if sampling.ignore_eos else self._eos_ids(request)
-        stop_ids = tuple(dict.fromkeys((*sampling.stop_token_ids, *eos_ids)))
-        stop_words = tuple(map(tuple, sampling.stop_words_ids))
-        bad_words = tuple(map(tuple, sampling.bad_words_ids))
-        banned_ids = tuple(config.suppress_tokens or ())
-        banned_first_ids = tuple(config.begin_suppress_tokens or ())
-        first_scored = 0 if quirks.score_soft_prompt else request.soft_prompt_length
-        prompts = [output.padded_prompt() for output in generation.outputs[:: sampling.n]]
-        spans = [
-            tuple(replace(span, start=request.soft_prompt_length + span.start) for span in prompt.spans)
-            for prompt in request.prompts
-        ]
-        params = sampling_params(sampling, self.limits.defaults)
-
-        def task(output: SequenceOutput) -> Generate | Pool:
-            if isinstance(request.task, Pooling):
-                prompt = request.prompts[output.prompt_index]
-                return Pool(second_segment=prompt.second_segment, pooled_from=prompt.pooled_from, raw=request.task.raw)
-            generate = Generate(
-                max_tokens=output.max_tokens,
-                params=replace(params, seed=output.seed),
-                min_tokens=sampling.min_tokens,
-                stop_ids=stop_ids,
-                stop_words=stop_words,
-                bad_words=bad_words,
-                banned_ids=banned_ids,
-                banned_first_ids=banned_first_ids,
-                no_repeat_ngram_size=sampling.no_repeat_ngram_size or 0,
-                length_penalty=quirks.eos_penalty,
-                logprobs=sampling.logprobs,
-                final_scores=quirks.final_scores,
-                prompt_logprobs=sampling.prompt_logprobs,
-                scored_from=first_scored + (0 if request.beams else len(output.prompt_scores)),
-                grammar=grammar,
-                draft=tuple(request.prompts[output.prompt_index].draft),
-                output=output.tokens or None,
-                post_processed=request.post_processed,
-                reasoning_limit=_reasoning_limit(request, output),
-            )
-            length = self.limits.decoder_length(output.prompt)
-            return with_config_rules(generate, sampling, config, length, eos_ids)
-
-        sequences = [
-            Submit(
-                id=output.id,
-                prompt=prompts[output.prompt_index],
-                task=task(output),
-                priority=sampling.priority,
-                client=generation.client.id,
-                group=generation.outputs[0].id,
-                cache_scope=generation.client.cache_scope,
-                cache_salt=sampling.cache_salt,
-                embeddings=embeds[output.prompt_index],
-                adapter=lora,
-                images=spans[output.prompt_index],
-                branch_points=tuple(
-                    request.soft_prompt_length + point for point in request.prompts[output.prompt_index].branch_points
-                ),
-            )
-            for output in generation.unfinished_outputs()
-        ]
-        if request.beams:
-            sequences = as_searches(sequences, generation.unfinished_outputs(), request.beams)
-        return [_with_encoder(each, request) for each in sequences] if request.decoder_prompt else sequences
-
-
-def _with_encoder(sequence: Submit, request: CheckedRequest) -> Submit:
-    """Move a sequence's prompt to the encoder, and divide the rows of any soft prompt between the two stacks."""
-    for_encoder = sequence.embeddings
-    for_decoder = None
-    prefix = request.soft_prompt
-    if for_encoder and prefix and prefix.decoder_length:
-        for_decoder = replace(for_encoder, length=prefix.decoder_length, first_row=prefix.length)
-        for_encoder = replace(for_encoder, length=prefix.length) if prefix.length else None
-    encoder = EncoderInput(sequence.prompt, for_encoder)
-    return replace(sequence, prompt=request.decoder_prompt, embeddings=for_decoder, encoder=encoder)
-
-
-def _reasoning_limit(request: CheckedRequest, output: SequenceOutput) -> ReasoningLimit | None:
-    reply = output.reply_format
-    budget = request.reasoning_budget
-    if budget is None or budget >= output.max_tokens or request.beams:
-        return None
-    if not reply or reply.thinking not in ("possible", "begun"):
-        return None
-    closer = reply.tokens.get(reply.reasoning.closer.strip())
-    if closer is None:
-        return None
-    opener = "" if reply.thinking == "begun" else reply.reasoning.opener.rstrip()
-    return ReasoningLimit(budget, tuple(output.tokenizer.encode(opener, False)), closer)
