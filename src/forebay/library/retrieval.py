@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from forebay.config.validation import check_text, typed
 from forebay.library.host import Host
 from forebay.serving import retrieval
-from forebay.serving.limits import POOLED_SEQUENCE_BYTES, POOLED_VALUE_BYTES, PROMPT_TOKEN_BYTES
+from forebay.serving.charges import POOLED_SEQUENCE_BYTES, POOLED_VALUE_BYTES, PROMPT_TOKEN_BYTES
 from forebay.serving.request import ModelInput, ModelRequest, Pair, Pooling, Quirks
 from forebay.serving.service import ModelService
 

@@ -13,7 +13,8 @@ from forebay.engine.messages import Ids, ImageSpan
 from forebay.inputs.chat.image_parts import Part
 from forebay.inputs.images import Image, ImageProcessor, Layout
 from forebay.runtime.errors import Code, InvalidRequest
-from forebay.serving.limits import ModelLimits, decoding_charge, describe_images
+from forebay.serving.charges import decoding_charge
+from forebay.serving.limits import ModelLimits, describe_images
 from forebay.serving.request import Prompt, PromptImage
 
 MAX_CONTEXTS = 4

@@ -15,8 +15,8 @@ from forebay.memory.accounts import Account
 from forebay.memory.machine import usable_cpus
 from forebay.runtime.errors import EngineFailure, ForebayError, InvalidRequest
 from forebay.runtime.threads import in_thread
+from forebay.serving.charges import decoding_charge
 from forebay.serving.generation import Generation
-from forebay.serving.limits import decoding_charge
 from forebay.serving.request import Prompt, PromptImage
 from forebay.serving.supervision.engine_client import EngineClient
 

@@ -11,7 +11,7 @@ from forebay.inputs.pairs import PairFormat, TemplatePairs, TokenizerPairs
 from forebay.memory.accounts import Account
 from forebay.models.pooling import PoolingHead
 from forebay.runtime.errors import Code, InvalidRequest, TooLarge, quoted
-from forebay.serving.limits import PROMPT_TOKEN_BYTES
+from forebay.serving.charges import PROMPT_TOKEN_BYTES
 from forebay.serving.prompts import PromptBuilder
 from forebay.serving.request import ModelRequest, Pair, Pooling, Prompt
 from forebay.serving.token_ids import first_unknown_id

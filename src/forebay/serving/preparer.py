@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from forebay.engine.messages import Drop, GrammarRef, PromptEmbedsRef, Submit
 from forebay.memory.accounts import Account
 from forebay.runtime.errors import EngineFailure
+from forebay.serving.charges import check_fits
 from forebay.serving.generation import Generation
-from forebay.serving.limits import ModelLimits, check_fits
+from forebay.serving.limits import ModelLimits
 from forebay.serving.output import TextAllowance
 from forebay.serving.request import PromptEmbeds
 from forebay.serving.resources.adapters import Adapters

@@ -17,11 +17,11 @@ from forebay.memory.ledger import Ledger
 from forebay.memory.plan import MemoryPlan
 from forebay.runtime.errors import InvalidRequest, Overloaded, Reason, TooLarge
 from forebay.runtime.spans import current_span
+from forebay.serving.charges import check_fits
 from forebay.serving.client import CLIENT
 from forebay.serving.dispatcher import Dispatcher
 from forebay.serving.generation import Generation
 from forebay.serving.image_loader import ImageLoader, estimate_file_bytes
-from forebay.serving.limits import check_fits
 from forebay.serving.metrics import Metrics
 from forebay.serving.output import SequenceOutput
 from forebay.serving.pixels import PixelSource
