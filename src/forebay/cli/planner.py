@@ -22,10 +22,10 @@ from forebay.models.weights.checkpoint import stored_names
 from forebay.models.weights.gguf.index import gguf_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.disk_cache import disk_cache_config
+from forebay.serving.planning import Planner, backend_config, context_of, image_processor
 from forebay.serving.resources.adapters import AdapterPlan
 from forebay.serving.shared_models import GPU_SHARE
 from forebay.serving.shared_options import fit_shared_options
-from forebay.serving.startup import Planner, backend_config, context_of, image_processor
 
 # These sizes of a server's runtime are fitted to what servers measure.
 SERVER_BYTES = 78 * MIB

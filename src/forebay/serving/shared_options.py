@@ -16,7 +16,7 @@ from forebay.models.registry import has_tower, read_model
 from forebay.models.weights.checkpoint import open_weights
 from forebay.models.weights.quantized.config import read_method
 from forebay.runtime.errors import StartupError
-from forebay.serving.startup import context_of
+from forebay.serving.planning import context_of
 
 log = logging.getLogger(__name__)
 FOR_DECODERS = "draft_model", "kv_cache_dir", "kv_cache_dir_size"

@@ -3,35 +3,32 @@
 import asyncio
 import importlib
 import logging
-import os
-import re
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from forebay.backends.loading import BackendConfig
 from forebay.config.options import Options
-from forebay.engine.messages import Measured, Start, TraceConfig
+from forebay.engine.messages import Measured, Start
 from forebay.inputs.chat.detection import Parsers
 from forebay.inputs.chat.template_files import ENCODER_DECODER_TEMPLATE
 from forebay.inputs.chat.templates import ChatTemplates
-from forebay.inputs.images import ImageProcessor, load_processor
+from forebay.inputs.images import ImageProcessor
 from forebay.inputs.images.formats import MAX_PIXELS
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.memory import heap
 from forebay.memory.ledger import Ledger
-from forebay.memory.limits import MIB, ImageSizes, RepositorySizes
-from forebay.memory.machine import choose_budget, usable_cores, usable_cpus
-from forebay.memory.plan import Footprint, MemoryPlan, PlanInputs, plan_memory
+from forebay.memory.limits import MIB, RepositorySizes
+from forebay.memory.machine import choose_budget, usable_cpus
+from forebay.memory.plan import Footprint, MemoryPlan
 from forebay.memory.sharing import ModelNeeds
 from forebay.models.config import generation_config
 from forebay.models.files import read_settings
 from forebay.models.hub import locate
 from forebay.models.model import Model
 from forebay.models.pooling import PoolingHead
-from forebay.models.registry import has_tower, needed_only_for_images, read_model
+from forebay.models.registry import has_tower, read_model
 from forebay.models.weights.gguf.index import gguf_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.beams import KvRoom
@@ -39,6 +36,8 @@ from forebay.serving.config_rules import usable_config
 from forebay.serving.disk_cache import disk_cache_config
 from forebay.serving.limits import ImageLimits, ModelLimits
 from forebay.serving.pixels import PixelSource
+from forebay.serving.planning import Planner, backend_config, context_of, image_processor
+from forebay.serving.profiling import requested_trace
 from forebay.serving.prompts import PromptBuilder
 from forebay.serving.resources.adapters import AdapterPlan, load_given
 from forebay.serving.resources.grammars import Grammars
@@ -55,71 +54,6 @@ INDEXED_TOKEN_BYTES = 300
 """The engine also grows by this much for each entry of the vocabulary, as it indexes them for grammars."""
 POOLING_QUEUE_FACTOR = 8
 """An embedding model's queue is this much longer, since inputs are short and clients send up to 2,048 at once."""
-TRACE_VARIABLES = "FOREBAY_PROFILE_START_STOP", "TLLM_PROFILE_START_STOP", "TLLM_GPTM_PROFILE_START_STOP"
-
-
-def image_processor(folder: Path, options: Options) -> ImageProcessor | None:
-    """Return the model's image processor, or None if it is served without a vision tower."""
-    if not (options.max_images and has_tower(folder)):
-        return None
-    with needed_only_for_images():
-        return load_processor(folder, options.image_max_tokens)
-
-
-def backend_config(
-    options: Options, memory: int, default_gpu_memory: str | None = None, images: ImageProcessor | None = None
-) -> BackendConfig:
-    return BackendConfig(
-        options=options.placement,
-        threads=options.threads or usable_cores(),
-        sequences=options.max_num_seqs,
-        memory=memory,
-        max_model_len=options.max_model_len,
-        max_view_tokens=images.max_view_tokens if images else 0,
-        default_gpu_memory=default_gpu_memory,
-        lora_rank=options.max_lora_rank if options.uses_lora else 0,
-        lora_bytes=options.prompt_cache_size_mb * MIB if options.uses_lora else 0,
-    )
-
-
-def context_of(model: Model, options: Options) -> int:
-    """Return the longest context to plan for. An encoder-decoder's covers both stacks, and may fill both."""
-    positions = model.shape.context
-    if not model.encoder or (options.tgis_default_length and not options.max_model_len):
-        return positions
-    return min(options.max_model_len or 2 * positions, 2 * positions)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Planner:
-    """The inputs of a memory plan that are known before the model has been measured."""
-
-    budget: int
-    context: int
-    options: Options
-    adapters: AdapterPlan
-    grpc: bool
-    http: bool = True
-    repository: RepositorySizes | None = None
-    span_bytes: int = 0
-    takes_images: bool = False
-
-    def plan(self, footprint: Footprint, runtime: int) -> MemoryPlan:
-        return plan_memory(self.budget, self.needs(footprint, runtime).inputs, self.context, self.options.max_model_len)
-
-    def needs(self, footprint: Footprint, runtime: int, own_budget: int | None = None) -> ModelNeeds:
-        inputs = PlanInputs(
-            footprint=footprint,
-            runtime=runtime,
-            grpc=self.grpc,
-            adapters=self.adapters.accounts,
-            http=self.http,
-            repository=self.repository,
-            span_bytes=self.span_bytes,
-            disk_cache=self.options.kv_cache_dir is not None,
-            images=ImageSizes(self.options.image_max_pixels) if self.takes_images else None,
-        )
-        return ModelNeeds(inputs, self.context, self.options.max_model_len, own_budget)
 
 
 class Startup:
@@ -187,7 +121,7 @@ class Startup:
             lockstep=options.batching == "lockstep",
             lookup=options.speculate == "lookup",
             draft_folder=str(draft_folder) if draft_folder else None,
-            trace=_requested_trace(self._transport.pid),
+            trace=requested_trace(self._transport.pid),
             disk_cache=disk_cache_config(options, model),
         )
         self._restarter = EngineRestarter(
@@ -372,25 +306,3 @@ def _vocabulary(tokenizer: Tokenizer, limits: ModelLimits) -> list[bytes]:
         return []
     special = tokenizer.special_ids | limits.eos_ids
     return [b"" if token in special else tokenizer.token_bytes(token) for token in range(limits.vocab)]
-
-
-def _requested_trace(engine_pid: int) -> TraceConfig | None:
-    """Read which steps the environment asks to have traced, and create the trace's file."""
-    name = next((name for name in TRACE_VARIABLES if os.environ.get(name, "").strip()), None)
-    if name is None:
-        return None
-    if name == TRACE_VARIABLES[-1]:
-        log.warning("%s is an old name. Set %s instead.", name, TRACE_VARIABLES[0])
-    stretches = []
-    for part in filter(str.strip, os.environ[name].split(",")):
-        found = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", part)
-        if not found or int(found[1]) > int(found[2] or found[1]):
-            raise StartupError(f"{name} has {part!r}. Give iterations and rising ranges, such as 0,10-20.")
-        stretches.append((int(found[1]), int(found[2] or found[1])))
-    path = Path(os.environ.get("FOREBAY_PROFILE_FILE") or f"forebay-trace-{engine_pid}.json").absolute()
-    try:
-        path.write_text("[]")
-    except OSError as error:
-        raise StartupError(f"Cannot write a trace to {path}: {error.strerror}. Set FOREBAY_PROFILE_FILE.") from None
-    log.info("Tracing to %s", path)
-    return TraceConfig(str(path), stretches)
