@@ -10,7 +10,7 @@ import pytest
 
 from forebay.config.options import Options
 from forebay.outputs.detokenizer import Detokenizer
-from forebay.serving.output import MIN_TEXT_CHARGE
+from forebay.serving.output_text import MIN_TEXT_CHARGE
 from forebay.serving.request import Chat, ModelRequest
 from forebay.serving.sampling import Sampling
 from forebay.serving.startup import open_service
@@ -76,7 +76,7 @@ def test_the_text_of_an_unread_answer_is_charged_as_it_grows(service):
             tracemalloc.start()
             try:
                 await generation.finished()
-                snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/serving/output.py")])
+                snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/serving/output*.py")])
             finally:
                 tracemalloc.stop()
             held = sum(trace.size for trace in snapshot.traces)

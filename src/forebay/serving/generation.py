@@ -11,7 +11,8 @@ from typing import Protocol, Self
 
 from forebay.runtime.errors import ForebayError
 from forebay.serving.client import Client
-from forebay.serving.output import SequenceOutput, TextAllowance, TokenEvent
+from forebay.serving.output import SequenceOutput, TokenEvent
+from forebay.serving.output_text import TextAllowance
 from forebay.serving.request import CheckedRequest
 from forebay.serving.supervision.crash_isolation import CrashRecord
 from forebay.serving.supervision.replay import ReplayLog

@@ -1,17 +1,9 @@
-"""One sequence's output: its tokens, scores and text, and the events in which an API reads them.
-
-Each token is detokenized once, when it arrives, and any number of readers then share its text. Room for the ids and
-scores is set aside before a request starts. The size of the text cannot be known then, so the text is a cache: it is
-charged as it grows, and is dropped when the account has no room for it or another request needs that room. Readers
-then detokenize for themselves. So neither the engine nor another request ever waits for a reader's text.
-"""
+"""One sequence's output: its tokens, scores and text, and the events in which an API reads them."""
 
 import time
-from array import array
 from collections.abc import Iterator, Sequence
-from copy import copy
 from itertools import groupby
-from typing import Any, Literal, Self
+from typing import Any
 
 import msgspec
 
@@ -19,21 +11,15 @@ from forebay.backends.scores import Score, Scores
 from forebay.engine.messages import Ids, SequenceUpdate
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.inputs.tools import short_id
-from forebay.memory.accounts import Account, Charge
-from forebay.outputs.detokenizer import Detokenizer
 from forebay.outputs.parser import BlockEvent, BlockKind, ContentBlock, ReplyParser
-from forebay.outputs.stops import StopStrings
 from forebay.runtime.errors import EngineFailure, InvalidRequest
+from forebay.serving.output_text import Cutoff, Finish, OutputText, TextAllowance, TextDecoder
 from forebay.serving.request import CheckedRequest, Pooling
 
-Finish = Literal["stop", "length", "time"]
-Cutoff = Literal[Finish, "words"]
-"""Why no more tokens will come, other than for a stop string. A stop word's tokens are all part of the text."""
 STUCK = (
     "The constraint allows no token here, or takes more work for one than a step may spend. Simplify it, and check "
     "that the model's vocabulary has the characters that it needs: T5's has no braces for a JSON object."
 )
-MIN_TEXT_CHARGE = 4 << 10
 
 
 class TokenEvent(msgspec.Struct, kw_only=True):
@@ -54,45 +40,6 @@ class TokenEvent(msgspec.Struct, kw_only=True):
     @property
     def score(self) -> Score:
         return self.output.scores[self.position]
-
-
-class TextAllowance:
-    """The charges for the text that one request's sequences keep. It takes only room that no request waits for."""
-
-    def __init__(self, account: Account, outputs: list["SequenceOutput"]) -> None:
-        self._account = account
-        self._outputs = outputs
-        self._charges: list[Charge] = []
-        self._reserved = 0
-        self._used = 0
-
-    def take(self, size: int) -> bool:
-        """Count `size` more bytes, and return whether they are covered."""
-        used = self._used + size
-        needed = used * 9 // 8 - self._reserved  # Buffers grow by an eighth.
-        if needed > 0:
-            account = self._account
-            step = max(needed, self._reserved // 4, MIN_TEXT_CHARGE)
-            if account.waiting or account.used + step > account.largest:
-                return False
-            charge = account.try_reserve(step)
-            if charge is None:
-                return False
-            self._charges.append(charge)
-            self._reserved += step
-        self._used = used
-        return True
-
-    def release(self) -> None:
-        """Drop the text that has been kept, and give its room back."""
-        if not self._charges:
-            return
-        for output in self._outputs:
-            output.drop_text()
-        while self._charges:
-            self._charges.pop().release()
-        self._reserved = 0
-        self._used = 0
 
 
 class SequenceOutput:
@@ -125,7 +72,7 @@ class SequenceOutput:
         """The sum of logprobs from which that score comes, after any diversity penalty."""
         self._searched = 0
         self.event_count = 0
-        self._text: _OutputText | None = None
+        self._text: OutputText | None = None
 
         # These three describe the events that the generation has given so far.
         self.kinds: set[BlockKind] = set()
@@ -281,10 +228,13 @@ class SequenceOutput:
             self.tokens.append(token)
         self.event_count += 1
         if self._text is None:
-            self._text = _OutputText(_TextDecoder(self))
+            self._text = OutputText(self._new_decoder())
         began_at = time.perf_counter()
         self.stop_string = self._text.add(token, cutoff, allowance)
         self.detokenizing_seconds += time.perf_counter() - began_at
+
+    def _new_decoder(self) -> TextDecoder:
+        return TextDecoder(self.request, self.request.prompts[self.prompt_index], self.tokenizer)
 
     def _token_at(self, position: int) -> int | None:
         return self.tokens[position] if position < len(self.tokens) else None
@@ -305,100 +255,11 @@ class SequenceOutput:
             yield decoder.step(self._token_at(position), cutoff)
             position += 1
 
-    def _decoder_at(self, position: int, text: "_OutputText") -> "_TextDecoder":
+    def _decoder_at(self, position: int, text: OutputText) -> TextDecoder:
         """Return a decoder that has taken the tokens before `position`."""
         if text.checkpoint and position == text.checkpoint_position:
             return text.checkpoint.copy()
-        decoder = _TextDecoder(self)
+        decoder = self._new_decoder()
         for token in self.tokens[:position]:
             decoder.step(token, None)
         return decoder
-
-
-class _TextDecoder:
-    """Detokenizes one sequence and looks for its stop strings. A copy goes on independently."""
-
-    def __init__(self, output: SequenceOutput) -> None:
-        sampling = output.sampling
-        markers = tuple(output.reply_format.tokens.values()) if output.reply_format else ()
-        self.has_stops = bool(sampling.stop)
-        self.stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
-        preceding = () if output.request.decoder_prompt else output.prompt  # An encoder-decoder begins a new text.
-        self._detokenizer = Detokenizer(output.tokenizer, preceding, sampling.skip_special_tokens, markers)
-        self._tokenizer = output.tokenizer
-        self._quirks = output.request.quirks
-        self._tokens_past_minimum = -sampling.min_tokens
-        self._length = 0
-
-    def copy(self) -> Self:
-        other = copy(self)
-        other.stops = copy(self.stops)
-        other._detokenizer = copy(self._detokenizer)
-        return other
-
-    def step(self, token: int | None, cutoff: Cutoff | None) -> tuple[str, int]:
-        """Return the text that has become certain, and the token's offset in the whole text."""
-        offset = self._length
-        if token is not None and not (cutoff or self.has_stops):  # Most tokens take this shorter way.
-            text = self._detokenizer.push(token)
-            self._length += len(text)
-            return text, offset
-        text = ""
-        if token is not None:
-            self._tokens_past_minimum += 1
-        if self._quirks.limits_first:
-            may_stop = self._tokens_past_minimum >= 0 and not cutoff
-        else:
-            may_stop = self._tokens_past_minimum > 0
-        if token is not None and (cutoff != "stop" or self._quirks.include_stop_token):
-            if self._detokenizer.skips(token):
-                text += self.stops.push_hidden(self._tokenizer.piece(token), may_stop)
-            text += self._push(self._detokenizer.push(token), may_stop)
-        if cutoff and self.stops.matched is None:
-            text += self._push(self._detokenizer.flush(), may_stop)
-            text += self.stops.flush()
-        return text, offset
-
-    def _push(self, text: str, may_stop: bool) -> str:
-        self._length += len(text)
-        return self.stops.push(text, may_stop)
-
-
-class _OutputText:
-    """The text and offset of a sequence's events, kept compactly for as long as they can be charged."""
-
-    INDEX_BYTES = 8
-
-    def __init__(self, decoder: _TextDecoder) -> None:
-        self._decoder = decoder
-        self.utf8 = bytearray()
-        self.bounds = array("I", [0])
-        self.offsets = array("I")
-        self.checkpoint: _TextDecoder | None = None
-        """This is the decoder as it was when keeping stopped, so a reader that had caught up need not start again."""
-        self.checkpoint_position = 0
-
-    def add(self, token: int | None, cutoff: Cutoff | None, allowance: TextAllowance | None) -> str | None:
-        """Take the next event's token, and return the stop string that it completes, if any."""
-        if self.checkpoint is None:
-            text, offset = self._decoder.step(token, cutoff)
-            data = text.encode()
-            self.utf8 += data
-            self.bounds.append(len(self.utf8))
-            self.offsets.append(offset)
-            # The first event that cannot be charged is still kept. The sequence's charge in the queue covers it.
-            if not (allowance and allowance.take(len(data) + self.INDEX_BYTES)):
-                self._stop_keeping()
-        elif self._decoder.has_stops:
-            self._decoder.step(token, cutoff)
-        return self._decoder.stops.matched
-
-    def drop(self) -> None:
-        """Free what has been kept, and keep no more."""
-        if self.checkpoint is None:
-            self._stop_keeping()
-        del self.utf8[:], self.bounds[:], self.offsets[:]
-
-    def _stop_keeping(self) -> None:
-        self.checkpoint = self._decoder.copy()
-        self.checkpoint_position = len(self.offsets)

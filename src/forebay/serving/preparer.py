@@ -10,7 +10,7 @@ from forebay.runtime.errors import EngineFailure
 from forebay.serving.charges import check_fits
 from forebay.serving.generation import Generation
 from forebay.serving.limits import ModelLimits
-from forebay.serving.output import TextAllowance
+from forebay.serving.output_text import TextAllowance
 from forebay.serving.request import PromptEmbeds
 from forebay.serving.resources.adapters import Adapters
 from forebay.serving.resources.grammars import Grammars
