@@ -288,3 +288,17 @@ def test_decoding_stays_within_its_bound_and_needs_no_pytorch(tmp_path):
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     subprocess.run([sys.executable, "-c", MEASURE, *files], cwd=tmp_path, check=True)
+
+
+def test_a_comment_neither_hides_a_jpegs_scans_nor_counts_as_scans():
+    file = io.BytesIO()
+    PIL.Image.fromarray(GREY).save(file, "JPEG", progressive=True)
+    start, end = file.getvalue()[:-2], b"\xff\xd9"
+
+    def comment(text):
+        return b"\xff\xfe" + struct.pack(">H", 2 + len(text)) + text
+
+    scan = start[start.rindex(b"\xff\xda") :]
+    with pytest.raises(InvalidRequest, match="over 100 scans"):
+        Image.from_bytes(start + comment(end) + scan * 101 + end)
+    assert Image.from_bytes(start + comment(b"\xff\xda" * 101) + end).width == 40

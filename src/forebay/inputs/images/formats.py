@@ -27,6 +27,10 @@ MAX_PNG_CHUNKS = 200_000
 MAX_JPEG_SCANS = 100
 """A progressive JPEG has about ten. Each is a pass over the whole picture, and may take only a few bytes."""
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
+"""One of these ends a scan's data. Restart markers do not."""
+_SEARCH_BYTES = 256 << 10
+"""A search holds the GIL, so it covers no more than this at once."""
 _ORIENTATION_TAG = 0x0112
 _SIDEWAYS = (5, 6, 7, 8)
 _TILE_WIDTH_TAG, _TILE_LENGTH_TAG = 322, 323
@@ -210,13 +214,28 @@ def _has_several_scans(picture: "ImageFile", data: bytes) -> bool:
     """Takes a JPEG that has just been opened, and so has been read up to the data of its first scan."""
     assert picture.fp
     start = picture.fp.tell()
-    end = data.find(_END_OF_IMAGE, start)
-    if end < 0:
-        raise EOFError(_CUT_SHORT)
-    if data.count(_START_OF_SCAN, start, end) > MAX_JPEG_SCANS:
-        raise ValueError(f"it has over {MAX_JPEG_SCANS} scans")
+    _check_scans(data, start)
     scan_header_bytes = 8 + 2 * len(picture.getbands())  # It is shorter if the scan lacks a channel.
     return "progressive" in picture.info or not data.startswith(_START_OF_SCAN, start - scan_header_bytes)
+
+
+def _check_scans(data: bytes, position: int) -> None:
+    """Follows a JPEG's segments from its first scan to its end. Bytes within a comment or a table are no markers."""
+    scans = 0
+    for _ in range(MAX_HEADER_READS):
+        if position >= len(data):
+            raise EOFError(_CUT_SHORT)
+        marker = _JPEG_MARKER.search(data, position, position + _SEARCH_BYTES + 1)
+        if not marker:
+            position += _SEARCH_BYTES
+            continue
+        if marker[0] == _END_OF_IMAGE:
+            return
+        scans += marker[0] == _START_OF_SCAN
+        if scans > MAX_JPEG_SCANS:
+            raise ValueError(f"it has over {MAX_JPEG_SCANS} scans")
+        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+    raise ValueError(f"it has over {MAX_HEADER_READS:,} segments")
 
 
 def _essential_png(data: bytes) -> bytes:
