@@ -7,6 +7,7 @@ import pytest
 
 from forebay.inputs.chat.image_parts import image_part
 from forebay.inputs.chat.image_tags import MOVED_NOTE, TaggedChat
+from forebay.inputs.chat.messages import as_messages
 from forebay.inputs.chat.templates import ChatTemplates
 from forebay.inputs.images import Image
 from forebay.inputs.images.families import QwenProcessor
@@ -113,3 +114,11 @@ def test_branch_points_move_with_the_tokens_of_earlier_images():
     prompt = with_images(Prompt([1, 9, 2, 9, 3], branch_points=(1, 3, 4)), [planned] * 2, PROCESSOR, 9)
     assert list(prompt.ids) == [1, 9, 9, 9, 9, 2, 9, 9, 9, 9, 3]
     assert [span.start for span in prompt.spans] == [1, 6] and prompt.branch_points == (1, 6, 10)
+
+
+def test_a_text_with_a_key_for_media_gets_no_placeholder(tmp_path):
+    by_key = template(MARKER).replace("p.type == 'image'", "'image' in p or 'image_url' in p or 'video' in p")
+    templates = ChatTemplates(tmp_path, {}, fallback=by_key, images=PROCESSOR)
+    for key in "image", "image_url", "video":
+        content = [{"type": "text", "text": "", key: ""}, {"type": "text", "text": "A"}]
+        assert templates.render(as_messages([{"role": "user", "content": content}])) == "[user]A"

@@ -13,6 +13,8 @@ from forebay.runtime.errors import InvalidRequest
 T = TypeVar("T")
 Message = dict[str, Any]
 THOUGHT_FIELDS = "reasoning_content", "thinking", "reasoning"
+_MEDIA_KEYS = "image", "image_url", "video", "video_url", "audio", "audio_url"
+"""Qwen's templates write a placeholder for any part that has such a key, whatever its type."""
 _TEXT_TYPES = "text", "input_text", "output_text", "reasoning_text", "summary_text"
 
 
@@ -59,15 +61,16 @@ def read_parts(parts: list[dict[str, Any]], field: str) -> list[dict[str, Any]]:
 
 def _read_part(given: dict[str, Any], field: str) -> dict[str, Any]:
     part = {key: value for key, value in given.items() if value is not None}
+    without_media = {key: value for key, value in part.items() if key not in _MEDIA_KEYS}
     match part:
         case {"type": kind, "text": str()} if kind in _TEXT_TYPES:
-            return part | {"type": "text"}
+            return without_media | {"type": "text"}
         case {"type": "refusal", "refusal": str()} | {"type": "thinking", "thinking": str()}:
-            return part
+            return without_media
         case {"type": "thinking", "thinking": list(chunks)}:  # Mistral's clients send a list of text parts.
             texts = [chunk.get("text") if isinstance(chunk, dict) else None for chunk in chunks]
             if all(isinstance(text, str) for text in texts):
-                return part | {"thinking": "".join(filter(None, texts))}
+                return without_media | {"thinking": "".join(filter(None, texts))}
         case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} as image}:
             return image_part(ImageSource(url), field, image.get("detail"))
         case (
