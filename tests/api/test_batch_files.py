@@ -1,11 +1,12 @@
 """How a batch reads its input and resumes its output, with stand-in answers."""
 
+import json
 import random
 import tracemalloc
 
 import pytest
 
-from forebay.api.batch.lines import MAX_LINE_LENGTH
+from forebay.api.batch.lines import MAX_LINE_LENGTH, BatchLine, parse
 from forebay.runtime.errors import StartupError
 from tests.support.batches import fill, line, results
 
@@ -92,3 +93,18 @@ def test_memory_follows_neither_the_count_of_lines_nor_an_over_long_one(source, 
         file.write(b'{"a"')  # A file that begins with zeros is taken for UTF-32.
         file.truncate(4 * MAX_LINE_LENGTH)
     assert peak() < 3 * MAX_LINE_LENGTH and results(target)[0]["error"]["code"] == "line_too_long"
+
+
+def test_a_line_is_held_once_and_bad_utf8_is_found_anywhere_in_it():
+    text = "é" * (4 << 20)
+    data = f'{{"custom_id": "a", "method": "POST", "url": "/score", "body": {{"prompt": "{text}"}}}}'.encode()
+    tracemalloc.start()
+    try:
+        request = parse(BatchLine(1, 0, len(data), data, True))
+        assert tracemalloc.get_traced_memory()[1] < len(data)
+    finally:
+        tracemalloc.stop()
+    assert json.loads(bytes(request.body)) == {"prompt": text}
+    last = data.rindex("é".encode())
+    broken = data[:last] + b"\xff" + data[last + 1 :]
+    assert f"(byte {last})" in parse(BatchLine(1, 0, len(broken), broken, True)).message

@@ -29,7 +29,8 @@ def fill(source, target, model=None, status=lambda: 200, **options):
         ran = []
         for fault in index.faults():
             output.add_fault(*fault)
-        for number, request in index.pending():
+        for pending in index.pending():
+            number, request = pending.number, index.read(pending)
             output.add_response(number, request, status(), io.BytesIO(request.body), None)
             ran.append(request.custom_id)
         return ran

@@ -100,7 +100,7 @@ async def _answer(
         gc.freeze()
         with closing(progress.show()):
             # As many again wait ready, so that a place in the engine is filled in the step that frees it.
-            await runner.run(index.pending(), options.max_num_seqs + min(options.max_num_seqs, options.max_queued))
+            await runner.run(index, options.max_num_seqs + min(options.max_num_seqs, options.max_queued))
         await registry.stop()
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
 from io import BufferedReader
 from pathlib import Path
+from typing import NamedTuple
 
 from forebay.api.batch.lines import (
     MAX_ID_LENGTH,
@@ -30,6 +31,13 @@ create table lines (
 create table finished (number integer primary key, offset, size);
 """
 PENDING = "from lines where number not in (select number from finished)"
+
+
+class PendingLine(NamedTuple):
+    number: int
+    offset: int
+    size: int
+    digest: str
 
 
 class LineIndex:
@@ -91,13 +99,16 @@ class LineIndex:
         for number, code, message, custom_id in self._db.execute(query):
             yield number, LineError(code, message, custom_id)
 
-    def pending(self) -> Iterator[tuple[int, BatchRequest]]:
+    def pending(self) -> Iterator[PendingLine]:
         query = f"select number, offset, size, digest {PENDING} and digest not null order by number"
-        for number, offset, size, digest in self._db.execute(query):
-            request = parse(BatchLine(number, offset, size, os.pread(self._file.fileno(), size, offset), True))
-            if isinstance(request, LineError) or request.digest != digest:
-                raise ForebayError(f"{self.path} changed while it was being run. Run the same command again.")
-            yield number, request
+        return map(PendingLine._make, self._db.execute(query))
+
+    def read(self, line: PendingLine) -> BatchRequest:
+        number, offset, size, digest = line
+        request = parse(BatchLine(number, offset, size, os.pread(self._file.fileno(), size, offset), True))
+        if isinstance(request, LineError) or request.digest != digest:
+            raise ForebayError(f"{self.path} changed while it was being run. Run the same command again.")
+        return request
 
     def _add(self, line: BatchLine, parsed: BatchRequest | LineError) -> None:
         first = parsed.custom_id and self._number(parsed.custom_id)

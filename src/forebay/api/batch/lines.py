@@ -48,7 +48,8 @@ class Addons(NamedTuple):
 class BatchRequest:
     custom_id: str
     url: str
-    body: bytes
+    body: memoryview
+    """A part of the line, not a copy."""
     model: str | None
     prefix_id: str | None
 
@@ -125,8 +126,8 @@ def parse(line: BatchLine) -> BatchRequest | LineError:
         return LineError(
             "invalid_url", f"The url is {_shown(fields.url)}, but must be one of {', '.join(URLS)}.", custom_id
         )
-    body = bytes(fields.body)
-    if not body.startswith(b"{"):
+    body = memoryview(fields.body)
+    if body[0] != ord("{"):
         return LineError("invalid_body", f"The body is {_shown(fields.body)}, but must be a JSON object.", custom_id)
     settings = msgspec.json.decode(body, type=_Body)
     if settings.stream == Raw(b"true"):
@@ -136,12 +137,20 @@ def parse(line: BatchLine) -> BatchRequest | LineError:
 
 def _decode(source: bytes) -> _Envelope:
     """A lone surrogate's escape becomes U+FFFD, as it does over HTTP."""
+    line = memoryview(source)[len(codecs.BOM_UTF8) if source.startswith(codecs.BOM_UTF8) else 0 :]
+    utf8 = codecs.getincrementaldecoder("utf-8")()  # msgspec does not check the fields that stay undecoded.
+    for start in range(0, len(line), MIB):
+        unfinished, _ = utf8.getstate()
+        try:
+            utf8.decode(line[start : start + MIB], final=start + MIB >= len(line))
+        except UnicodeDecodeError as error:
+            error.start += start - len(unfinished)
+            raise
     try:
-        # A line of ASCII, as one with images usually is, needs no copy to check its encoding.
-        return msgspec.json.decode(source if source.isascii() else source.decode("utf-8-sig"), type=_Envelope)
+        return msgspec.json.decode(line, type=_Envelope)
     except msgspec.DecodeError:
-        repaired = bytearray(source.removeprefix(codecs.BOM_UTF8))
-    for _ in replace_lone_surrogates(memoryview(repaired)):
+        repaired = bytearray(line)
+    for _step in replace_lone_surrogates(memoryview(repaired)):
         pass
     return msgspec.json.decode(repaired, type=_Envelope)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
@@ -11,6 +11,7 @@ from typing import IO
 import msgspec
 from starlette.types import ASGIApp, Message
 
+from forebay.api.batch.index import LineIndex
 from forebay.api.batch.lines import BatchRequest, LineError
 from forebay.api.batch.output import OutputFile
 from forebay.api.transport.http.inside import ask
@@ -38,19 +39,19 @@ class BatchRunner:
     output: OutputFile
     report: Callable[[int, LineError | None], None]
 
-    async def run(self, requests: Iterable[tuple[int, BatchRequest]], concurrency: int) -> None:
+    async def run(self, index: LineIndex, concurrency: int) -> None:
         slots = asyncio.Semaphore(concurrency)
         connections = self.registry.ledger["connections"]
         try:
             async with asyncio.TaskGroup() as lines:
-                for number, request in requests:
+                for line in index.pending():
                     await slots.acquire()
                     held = ExitStack()
                     held.callback(slots.release)
-                    size = CONNECTION_BYTES + len(request.body)
+                    size = CONNECTION_BYTES + line.size
                     charge = held.enter_context(await connections.reserve(min(size, connections.largest)))
                     charge.resize(size)  # A line with large images may need more than any reservation gets.
-                    lines.create_task(self._answer(number, request, held))
+                    lines.create_task(self._answer(line.number, index.read(line), held))
         except ExceptionGroup as failures:  # A full disk or a lost engine fails many lines in one way.
             raise failures.exceptions[0] from None
 

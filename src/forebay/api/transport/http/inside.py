@@ -7,7 +7,9 @@ from starlette.types import ASGIApp, Message, Send
 Headers = list[tuple[bytes, bytes]]
 
 
-async def ask(app: ASGIApp, method: str, path: str, query: bytes, headers: Headers, body: bytes, send: Send) -> None:
+async def ask(
+    app: ASGIApp, method: str, path: str, query: bytes, headers: Headers, body: bytes | memoryview, send: Send
+) -> None:
     """The request's client never disconnects. To abandon the request, cancel the task."""
     incoming = asyncio.Queue[Message]()
     incoming.put_nowait({"type": "http.request", "body": body, "more_body": False})
