@@ -19,20 +19,20 @@ from forebay.runtime.errors import StartupError
 from tests.support.server import PATIENCE
 
 
-@pytest.mark.parametrize("has_workers", [False, True])
+@pytest.mark.parametrize("opens_more", [False, True])
 @pytest.mark.parametrize("planned", [Connections(300), Connections(4096, 2048), Connections(180, 2048)])
-def test_connections_never_take_the_reserved_descriptors(monkeypatch, planned, has_workers):
+def test_connections_never_take_the_reserved_descriptors(monkeypatch, planned, opens_more):
     monkeypatch.setattr(psutil.Process, "num_fds", lambda _: 20)
     for limit in 132, 256, 1024, 1 << 20:
         monkeypatch.setattr(resource, "getrlimit", lambda _, limit=limit: (limit, limit))
-        fitted = fit_connections(planned, has_workers)
-        assert sum(fitted) <= (min(limit - 20 - RESERVED, limit // 2) if has_workers else limit - 20 - RESERVED)
+        fitted = fit_connections(planned, opens_more)
+        assert sum(fitted) <= (min(limit - 20 - RESERVED, limit // 2) if opens_more else limit - 20 - RESERVED)
         assert OVERFLOW_SLOTS < fitted.http <= planned.http
         assert min(planned.grpc, descriptors.MIN_GRPC_CONNECTIONS) <= fitted.grpc <= planned.grpc
     assert fitted == planned
     monkeypatch.setattr(resource, "getrlimit", lambda _: (64, 64))
     with pytest.raises(StartupError, match="ulimit -n"):
-        fit_connections(planned, has_workers)
+        fit_connections(planned, opens_more)
 
 
 def test_a_connection_that_fails_to_open_gives_back_its_place_and_its_charge(monkeypatch):

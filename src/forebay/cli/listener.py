@@ -149,7 +149,7 @@ class HttpServer(uvicorn.Server):
         """A gateway has no memory plan, and leaves `max_connections` to follow from its account."""
         if max_connections is None:
             planned = Connections(app.ledger["connections"].limit // listener.connection_bytes)
-            max_connections = fit_connections(planned, has_workers=True).http
+            max_connections = fit_connections(planned, opens_more=True).http
         super().__init__(uvicorn.Config(app.asgi, lifespan="off", ws="none", log_config=None, access_log=False))
         self._app = app
         self._listener = listener

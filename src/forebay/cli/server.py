@@ -36,7 +36,7 @@ async def open_server(config: ServerConfig, listen: ListenConfig) -> AsyncIterat
         listener = Listener(listen, held)
         start_grpc = _prepare_grpc(listener, listener.grpc, config) if listener.grpc else None
         app = await Application.open(config, held, start_grpc is not None, listen.monitoring_only)
-        connections = _limit_connections(app, listener)
+        connections = _limit_connections(app, listener, config)
         stop_grpc = await start_grpc(app, connections.grpc) if start_grpc else None
         server = HttpServer(listener, config, app, stop_grpc, connections.http)
         service = app.registry.default
@@ -47,14 +47,15 @@ async def open_server(config: ServerConfig, listen: ListenConfig) -> AsyncIterat
             service.engine.check()
 
 
-def _limit_connections(app: Application, listener: Listener) -> Connections:
+def _limit_connections(app: Application, listener: Listener, config: ServerConfig) -> Connections:
     """Return how many connections fit in both the memory plan and the limit on open files."""
     limits = replace(app.registry.limits, connection=listener.connection_bytes)
     if listener.tls:
         log.info("With TLS there is room for %d HTTP connections.", limits.connections)
     grpc_connections = limits.grpc_connections // 2 if listener.config.access.tls_cert else limits.grpc_connections
     planned = Connections(limits.connections, grpc_connections)
-    connections = fit_connections(planned, has_workers=app.repository_api is not None)
+    fetches = any(spec.options.allowed_media_domains for spec in config.models)
+    connections = fit_connections(planned, opens_more=fetches or app.repository_api is not None)
     # A repository shares the HTTP connections among its models by this figure.
     accounts = limits.accounts | {"connections": connections.http * listener.connection_bytes}
     app.registry.limits = replace(limits, accounts=accounts)
