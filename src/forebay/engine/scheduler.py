@@ -87,7 +87,7 @@ class Scheduler:
         if isinstance(request.task, Generate) and request.task.beams:
             sequence = SearchSequence(request, arrival, embeds, images, self._vocabulary)
         else:
-            sequence = Sequence(request, arrival, embeds, matcher, images)
+            sequence = Sequence(request, arrival, embeds, matcher, images, self._vocabulary)
         self._sequences[request.id] = sequence
         if not self.gate.detain(sequence):
             self.waiting.add(sequence)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import TypeVar
 
+from llguidance import LLTokenizer
 from msgspec.structs import astuple
 
 from forebay.backends.protocol import Chunk, ChunkOutput, EncoderChunk, PoolingParams, SampleRow
@@ -30,6 +31,7 @@ class Sequence:
         embeds: PromptEmbedsBuffer | None,
         matcher: GrammarMatcher | None,
         images: PromptImages,
+        vocabulary: LLTokenizer | None = None,
     ) -> None:
         task = request.task if isinstance(request.task, Generate) else _NO_GENERATION
         self.request = request
@@ -38,6 +40,7 @@ class Sequence:
         self.arrival = arrival
         self.matcher = matcher
         self.images = images
+        self._vocabulary = vocabulary
         self.group = request.id if request.group is None else request.group
 
         self.tokens = Ids(request.prompt)
@@ -334,9 +337,10 @@ class Sequence:
             allowed = self.matcher.allowed(self.tokens, len(self.request.prompt), task.stop_ids, banned)
             banned = ()
         limit = task.reasoning_limit
-        if limit and limit.is_near(self.generated) and limit.is_reached(self.tokens[len(self.request.prompt) :]):
-            may_close = not self.matcher or (allowed and allows(allowed, limit.closer))
-            forced = limit.closer if may_close else None
+        if limit and limit.is_near(self.generated):
+            closing = limit.forced_token(self.tokens[len(self.request.prompt) :], self._vocabulary)
+            if closing is not None:
+                forced = closing if not self.matcher or (allowed and allows(allowed, closing)) else None
         if forced is not None:
             allowed = (1 << forced).to_bytes(len(allowed) or 4 * (forced // 32 + 1), "little")
             banned = ()

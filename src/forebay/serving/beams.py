@@ -150,6 +150,8 @@ def _conflict(
         names.append("draft_tokens")
     if request.post_processed:
         names.append("logits_post_processor")
+    if request.reasoning_budget is not None:
+        names.append("thinking.budget_tokens")
     if not names:
         return None
     return InvalidRequest(f"{names[0]} cannot act in a beam search. Leave it out, or do without beams.", names[0])

@@ -120,7 +120,7 @@ class ModelRequest:
     post_processed: bool = False
     """Whether the caller answers the `Logits` that the engine reports for each token."""
     reasoning_budget: int | None = None
-    """A chat's reasoning is closed after this many tokens, if the marker that closes it is one token."""
+    """A chat's reasoning is closed after this many tokens."""
     quirks: Quirks = Quirks()
 
 

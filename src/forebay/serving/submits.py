@@ -126,12 +126,14 @@ def _with_encoder(sequence: Submit, request: CheckedRequest) -> Submit:
 def _reasoning_limit(request: CheckedRequest, output: SequenceOutput) -> ReasoningLimit | None:
     reply = output.reply_format
     budget = request.reasoning_budget
-    if budget is None or budget >= output.max_tokens or request.beams:
+    if budget is None or budget >= output.max_tokens:
         return None
     if not reply or reply.thinking not in ("possible", "begun"):
         return None
-    closer = reply.tokens.get(reply.reasoning.closer.strip())
-    if closer is None:
-        return None
     opener = "" if reply.thinking == "begun" else reply.reasoning.opener.rstrip()
-    return ReasoningLimit(budget, tuple(output.tokenizer.encode(opener, False)), closer)
+    closer = reply.reasoning.closer.strip()
+    opener_ids = tuple(output.tokenizer.encode(opener, False))
+    if closer in reply.tokens:
+        return ReasoningLimit(budget, opener_ids, (reply.tokens[closer],))
+    closer_ids = tuple(output.tokenizer.encode(closer, False))
+    return ReasoningLimit(budget, opener_ids, closer_ids, (opener.encode(), closer.encode())) if closer_ids else None
