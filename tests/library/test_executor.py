@@ -21,7 +21,16 @@ from forebay import (
     WorldConfig,
 )
 from forebay.library.world_config import with_world
-from tests.support.embedded import ENDLESS, SMALL, engine_of, greedy, kill_for_good, leaving_nothing, wait_until_idle
+from tests.support.embedded import (
+    ENDLESS,
+    SMALL,
+    engine_of,
+    greedy,
+    host_of,
+    kill_for_good,
+    leaving_nothing,
+    wait_until_idle,
+)
 from tests.support.encoder_decoders import SMALL_T5
 from tests.support.server import EOS, VOCAB, copy_tokenizer, until
 
@@ -281,3 +290,7 @@ def test_a_world_becomes_options():
     ]:
         with pytest.raises(StartupError, match=cause):
             Executor("unused", world_config=WorldConfig(**fields), **options)
+
+
+def test_no_memory_is_spent_on_images_which_a_request_cannot_hold(executor):
+    assert host_of(executor).options.max_images == 0

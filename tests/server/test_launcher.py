@@ -144,6 +144,11 @@ def test_only_shards_that_nobody_asked_for_give_way_to_one(monkeypatch, caplog, 
     assert started == tried and ("one is tried. --num-shard is 3" in caplog.text) == (not flags)
 
 
+def test_no_memory_is_spent_on_images_which_tgis_cannot_send():
+    options, _ = launcher.translate(launcher.parse(["--model-name", "m"]))
+    assert options.max_images == 0
+
+
 def test_default_ports(monkeypatch):
     monkeypatch.delenv("PORT", raising=False)
     given = launcher.parse(["--model-name", "m", "--output-special-tokens", "--dtype-str", "float16"])

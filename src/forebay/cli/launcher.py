@@ -147,6 +147,7 @@ def translate(given: argparse.Namespace) -> tuple[Options, GrpcOptions]:
         tensor_parallel_size=_shard_count(given),
         max_model_len=given.max_sequence_length,
         tgis_default_length=True,
+        language_model_only=True,  # TGIS's API takes no images.
         max_num_seqs=max_running,
         max_queued=given.max_concurrent_requests - max_running,
         scheduler_policy=given.scheduler_policy,

@@ -64,6 +64,7 @@ class ExecutorCore:
         if max_input_len is not None:
             check_count("max_input_len", max_input_len, 1)
         self._callbacks = Callbacks(post_processors, batched_post_processor)
+        options = {"language_model_only": True} | options  # Requests of token ids have no images.
         self.host = Host(owner, model, with_world(options, world_config))
         self._post_processors = PostProcessors(self.host, self._callbacks)
         self.options = self.host.options
