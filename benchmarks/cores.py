@@ -280,7 +280,7 @@ class Rig:
         self._backend.kv.pages[:PAGES] = 0  # Pages that were never touched would all read one page of zeros.
         self._stopwatch = Stopwatch(self._backend._scratch)
         self._backend._threads = self._stopwatch
-        self._repeats = _repeats(self._backend._body_program, _whole_body(sizes))
+        self._repeats = _repeats(self._backend._body.program, _whole_body(sizes))
         self._engine = Engine(self._backend, PAGES, max_running=16)
         self._ids = count()
 
@@ -324,7 +324,7 @@ class Rig:
             began = time.thread_time()
             self._engine.step()
             serial = time.thread_time() - began - stopwatch.seconds
-        body = stopwatch.measured.pop(self._backend._body_program, [])
+        body = stopwatch.measured.pop(self._backend._body.program, [])
         rest = [(instruction, 1) for measured in stopwatch.measured.values() for instruction in measured]
         return Step([*zip(body, self._repeats, strict=bool(body)), *rest], serial)
 
@@ -334,7 +334,7 @@ def _whole_body(sizes: dict) -> Program:
     model = build_model(LLAMA_8B)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(LLAMA_8B))
-        return CpuBackend(model, DeclaredWeights(Path(folder), model), **sizes)._body_program
+        return CpuBackend(model, DeclaredWeights(Path(folder), model), **sizes)._body.program
 
 
 def _repeats(real: Program, whole: Program) -> list[int]:

@@ -8,11 +8,12 @@ import random
 import zlib
 from dataclasses import replace
 from functools import cache
+from operator import eq
 
 import numpy as np
 from msgspec import structs
 
-from forebay.backends.protocol import ImageGrid
+from forebay.backends.protocol import ChunkOutput, ImageGrid
 from forebay.engine.messages import ImageSpan, Pixels
 from forebay.models.vision import VisionShape
 from tests.engine.simulation import FakeBackend
@@ -72,7 +73,7 @@ def with_random_images(rng, request, view_tokens):
 class VisionBackend(FakeBackend):
     """It checks all that a chunk says of images against the request that the chunk belongs to."""
 
-    def __init__(self, *arguments, view_tokens, bidirectional=False, patch_cost=0.2, **options):
+    def __init__(self, *arguments, view_tokens, bidirectional=False, blocks=1, patch_cost=0.2, **options):
         """The tower's pool holds the largest view and one more token."""
         super().__init__(*arguments, **options)
         vision = VisionShape(patch=1, merge=MERGE, max_tokens=view_tokens, passes=PASSES, output_width=2)
@@ -82,6 +83,7 @@ class VisionBackend(FakeBackend):
             tower=((patch_cost, 0),) * PASSES,
             bidirectional_images=bidirectional,
             whole_tokens=view_tokens if bidirectional else 0,
+            blocks=1 if self.state_pages else blocks,
         )
         self.tower_pages = -(-(vision.max_patches + vision.group) // self.page_tokens)
         self.views = []
@@ -89,6 +91,45 @@ class VisionBackend(FakeBackend):
         self.scheduler = None
         self._view_chunks = []
         self._tower_pool = {}
+        self.resumed = self.dropped = 0
+        """How often a suspended chunk was taken on, and how often another took its place."""
+        self.suspended = None
+        self._partly_written = {}
+        """What the suspended chunk's pages will hold. Nobody can read that yet, and any other write destroys it."""
+
+    def run(self, chunks):
+        in_blocks = [chunk for chunk in chunks if chunk.blocks]
+        assert len(in_blocks) <= 1
+        for chunk in in_blocks:
+            self._run_blocks(chunk)
+        finished = [chunk for chunk in chunks if not chunk.blocks or chunk.blocks.stop == self.costs.blocks]
+        outputs = iter(super().run(finished) if finished else [])
+        for chunk in finished if self.suspended else ():
+            for page, contents in self._writes(chunk).items():
+                own = self._partly_written.get(page)
+                if own and not (own[:2] == contents[:2] and all(map(eq, own[2], contents[2]))):
+                    del self._partly_written[page]
+        return [next(outputs) if chunk in finished else ChunkOutput() for chunk in chunks]
+
+    def keep_pages(self, count, moves):
+        super().keep_pages(count, moves)
+        moved = {moves.get(page, page): contents for page, contents in self._partly_written.items()}
+        self._partly_written = {page: contents for page, contents in moved.items() if page < count}
+
+    def _writes(self, chunk):
+        return dict(write for use in self._pages_used(chunk) for write in use.writes)
+
+    def _run_blocks(self, chunk):
+        assert chunk.end - chunk.start <= self.costs.whole_tokens and chunk.blocks.stop <= self.costs.blocks
+        assert all(map(self._holds_what_is_read, self._pages_used(chunk)))
+        if chunk.blocks.start:
+            assert self.suspended == (chunk.start, chunk.end, chunk.blocks.start), "the hidden state was lost"
+            assert self._partly_written == self._writes(chunk), "the earlier blocks' KV was lost"
+            self.resumed += 1
+        elif self.suspended:
+            self.dropped += 1
+        self._partly_written = self._writes(chunk)
+        self.suspended = (chunk.start, chunk.end, chunk.blocks.stop) if chunk.blocks.stop < self.costs.blocks else None
 
     def encode_views(self, chunks):
         self._view_chunks = chunks

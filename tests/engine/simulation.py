@@ -161,7 +161,7 @@ class FakeBackend:
         work = self._run_encoder()
         outputs = self.run(list(map(self._resolved, chunks))) if chunks or not self.tiles[-1] else []
         self._previous = outputs
-        work += sum(self.costs.work(c.start, c.end - c.start, len(c.samples) + len(c.scored)) for c in chunks)
+        work += sum(map(self._work, chunks))
         self.clock.now += self.host_seconds
         done_at = max(self.clock.now, self._busy_until) + self.time_scale * max(10, work) / 1000
         self._busy_until = done_at
@@ -207,6 +207,10 @@ class FakeBackend:
         token = following(tokens, row.params.seed)
         wrong = self.mistakes and zlib.crc32(bytes(list(tokens))) % 100 < self.mistakes
         return (token + 1) % VOCAB if wrong else token
+
+    def _work(self, chunk):
+        sizes = chunk.start, chunk.end - chunk.start, len(chunk.samples) + len(chunk.scored)
+        return self.costs.blocks_work(*sizes, chunk.blocks) if chunk.blocks else self.costs.work(*sizes)
 
     def _resolved(self, chunk):
         if chunk.follows is None:

@@ -133,6 +133,7 @@ def run(
     encoder_passes=0,
     images=False,
     bidirectional=False,
+    blocks=1,
 ):
     """Returns counts of the events that show which paths the work has reached."""
     rng = random.Random(seed)
@@ -147,7 +148,11 @@ def run(
     view_tokens = rng.randint(1, step_tokens - max_running) if images else 0
     if images:
         options["new_backend"] = partial(
-            VisionBackend, patch_cost=rng.choice([0.1, 5]), view_tokens=view_tokens, bidirectional=bidirectional
+            VisionBackend,
+            patch_cost=rng.choice([0.1, 5]),
+            view_tokens=view_tokens,
+            bidirectional=bidirectional,
+            blocks=blocks,
         )
     if speculating:
         mistakes = rng.choice([0, 30])
@@ -155,6 +160,8 @@ def run(
         options["draft"] = rng.choice([None, draft]) if groups is one_group and not encoder_passes else None
         options |= {"lookup": rng.random() < 0.5, "lockstep": rng.random() < 0.1}
     engine, backend = simulate(pages, page_tokens, max_running, step_tokens, policy, **options)
+    if blocks > 1:  # A step affords a token or two, so that even these small images take several.
+        engine.step_time.work_budget = lambda owed, streaming: owed + rng.choice([0, 1, 2, 4, 20])
     backend.host_seconds = seed % 3 / 200 if overlaps else 0
     room = min(40, KvLayout(page_tokens, step_tokens, windows, state_pages, encoder_passes).max_length(pages))
     server = PixelServer(engine, backend, rng) if images else None
@@ -176,6 +183,13 @@ def run(
             id = rng.randrange(len(requests))
             cancelled.add(id)
             engine.apply(Cancel(id))
+        if blocks > 1 and backend.suspended and engine.scheduler.running and step < 100 and rng.random() < 0.3:
+            victim = rng.choice(list(engine.scheduler.running.values()))
+            if policy.preempts and rng.random() < 0.5:
+                engine.scheduler._preempt(victim)
+            else:
+                cancelled.add(victim.request.id)
+                engine.apply(Cancel(victim.request.id))
         if step < 100 and rng.random() < 0.1:
             engine.apply(Resize(pages + rng.choice([0, 0, 1, 8]) * len(windows), guaranteed_pages=pages))
             audit(engine.scheduler)
@@ -212,6 +226,8 @@ def run(
         followed=backend.followed,
         slid=slid,
         views=len(backend.views) if images else 0,
+        resumed=backend.resumed if images else 0,
+        dropped=backend.dropped if images else 0,
         draft_steps=len(draft.steps) if draft else 0,
     )
 
@@ -287,6 +303,18 @@ def test_random_work_with_images(bidirectional, policy):
     )
     assert seen["preemptions"] > 0.5 if policy.preempts else seen["preemptions"] == 0
     assert min(seen["cached"], seen["followed"], seen["slid"], seen["views"], seen["accepted"]) > 5
+
+
+@pytest.mark.parametrize("policy", [max_utilization, guaranteed_no_evict], ids=["evicting", "guaranteed"])
+def test_random_work_with_images_that_are_suspended_between_blocks(policy):
+    groups = [one_group, mixed_groups, only_windows]
+    options = {"images": True, "bidirectional": True}
+    seen = averages(
+        run(seed, policy, groups[seed % 3], seed % 2, overlaps=seed % 4 > 1, blocks=2 + seed % 5, **options)
+        for seed in range(8)
+    )
+    assert seen["preemptions"] > 0.5 if policy.preempts else seen["preemptions"] == 0
+    assert min(seen["cached"], seen["resumed"], seen["accepted"]) > 5 and seen["dropped"] > 0.2
 
 
 def test_random_work_with_a_draft_model_that_has_recurrent_states():

@@ -4,13 +4,15 @@ import threading
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from queue import SimpleQueue
 
 import pytest
+from msgspec.structs import replace
 
 from forebay.backends.protocol import SamplingParams
 from forebay.engine.images.gate import MAX_PASSED_PER_CLIENT
-from forebay.engine.messages import AddPromptEmbeds, BeamChoice, Beams, Cancel, Ids, Pixels, PromptEmbedsRef
+from forebay.engine.messages import AddPromptEmbeds, BeamChoice, Beams, Cancel, Ids, Pixels, PromptEmbedsRef, Resize
 from forebay.engine.prompt_images import PromptImages
 from forebay.engine.sequence import Sequence
 from forebay.engine.speculation.lookup import PromptLookup
@@ -27,8 +29,8 @@ VIEW = 18
 DECODE_SECONDS = 0.01
 
 
-def start(pages=1000, view_tokens=VIEW, bidirectional=False, **options):
-    new_backend = partial(VisionBackend, view_tokens=view_tokens, bidirectional=bidirectional)
+def start(pages=1000, view_tokens=VIEW, bidirectional=False, blocks=1, **options):
+    new_backend = partial(VisionBackend, view_tokens=view_tokens, bidirectional=bidirectional, blocks=blocks)
     engine, backend = simulate(pages, new_backend=new_backend, **options)
     engine.warm_up()
     return engine, backend, PixelServer(engine, backend)
@@ -181,6 +183,61 @@ def test_a_bidirectional_image_may_be_longer_than_a_windows_chunk():
     length = MIN_WINDOW_CHUNK + 96
     engine, _, server = start(100, length, bidirectional=True, page_tokens=32, step_tokens=2048, windows=(16,))
     run(engine, server, with_images(generate(0, text(1400, 0), 2), [span(255, length, "cat")]))
+
+
+def large_photo(id, **fields):
+    """Its image takes as long as 30 decode steps."""
+    return with_images(generate(id, text(290, 0), 2, **fields), [span(10, 256, id)])
+
+
+@pytest.mark.parametrize("blocks", [1, 34])
+def test_a_stream_goes_on_between_a_bidirectional_images_blocks(blocks):
+    engine, backend, server = start(view_tokens=256, bidirectional=True, blocks=blocks)
+    engine.apply(generate(0, text(8, 1), 10_000))
+    engine.step()
+    times = [backend.clock.now]
+    photos = [large_photo(id, client=id) for id in (1, 2, 3)]
+    for request in photos:
+        engine.apply(request)
+    updates = defaultdict(list)
+    while len(engine.scheduler._sequences) > 1:
+        for update in engine.step():
+            updates[update.id].append(update)
+        server.serve()
+        times.append(backend.clock.now)
+    assert [answer(updates[each.id], each) for each in photos] == [expected(as_seen(each)) for each in photos]
+    assert len(updates[0]) == len(times) - 1 and not backend.dropped
+    longest = max(later - earlier for earlier, later in pairwise(times)) / DECODE_SECONDS
+    assert longest > 25 if blocks == 1 else longest <= 1.1 * MAX_STREAMING_TIME
+
+
+@pytest.mark.parametrize("event", ["cancel", "preempt", "resize"])
+def test_a_suspended_image_is_not_cached_and_outlasts_only_a_resize(event):
+    engine, backend, server = start(view_tokens=256, bidirectional=True, blocks=34)
+    engine.apply(generate(0, text(8, 1), 10_000))
+    engine.apply(generate(9, text(400, 2), 10_000))
+    for _ in range(20):
+        engine.step()
+    request = large_photo(1)
+    engine.apply(request)
+    while not backend.resumed:
+        engine.step()
+        server.serve()
+    engine.apply(Cancel(9))  # That leaves free pages below the image's.
+    if event == "cancel":
+        engine.apply(Cancel(1))
+        request = replace(request, id=2)
+        engine.apply(request)
+    elif event == "preempt":
+        engine.scheduler._preempt(engine.scheduler.running[1])
+    else:
+        engine.apply(Resize(120, 120))
+    updates = []
+    while request.id in engine.scheduler._sequences:
+        updates += [update for update in engine.step() if update.id == request.id]
+        server.serve()
+    assert answer(updates, request) == expected(as_seen(request))
+    assert updates[0].cached_tokens <= 10 and backend.dropped == (event != "resize")
 
 
 def test_a_soft_prompts_rows_come_before_an_images(monkeypatch):

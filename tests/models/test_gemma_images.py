@@ -5,6 +5,7 @@ import copy
 import io
 import re
 import shutil
+from dataclasses import replace
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from tests.models.test_against_transformers import WIDE
 from tests.support.engines import open_backend
 from tests.support.gemmas import BEGIN_IMAGE, END_IMAGE, GEMMAS, SOFT_TOKENS, oracle_inputs, save_gemma, save_tokenizer
 from tests.support.in_process import InProcessServer
+from tests.support.loras import add_lora, save_lora
 from tests.support.towers import IMAGE_TOKEN, assert_same_bits_however_cut, random_view, run_tower
 
 PICTURES = [PIL.Image.fromarray(random_view(*size)) for size in ((37, 91), (130, 50))]
@@ -66,8 +68,11 @@ def prompt_for(folder):
     return prompt
 
 
-def logprobs(backend, prompt, embeddings, cuts=()):
-    """Returns the log probability of each of the prompt's tokens but the first. Chunks end at the `cuts`."""
+def logprobs(backend, prompt, embeddings, cuts=(), block_cuts=(), lora=None):
+    """Returns the log probability of each of the prompt's tokens but the first.
+
+    Chunks end at the `cuts`. One that begins with an image is suspended before each of the `block_cuts`.
+    """
     ids = prompt.ids
     positions = np.flatnonzero(np.equal(ids, IMAGE_TOKEN))
     spans = prompt.spans if backend.costs.bidirectional_images else []
@@ -83,9 +88,31 @@ def logprobs(backend, prompt, embeddings, cuts=()):
             embedded_positions=positions[own].tolist(),
             embeddings=embeddings[own].tobytes(),
             bidirectional=[span for span in spans if start <= span[0] < end],
+            lora=lora,
         )
-        scores += backend.run([chunk])[0].scores
+        suspends = block_cuts and any(start == first for first, _ in spans)
+        scores += (run_in_blocks(backend, chunk, block_cuts) if suspends else backend.run([chunk])[0]).scores
     return np.array([score.logprob for score in Scores(0, scores)])
+
+
+def run_in_blocks(backend, chunk, block_cuts):
+    """Another sequence shares each step, and overwrites all the buffers that the chunk uses."""
+    tables = [table[-3:] for table in page_tables(backend, 2 * len(chunk.tokens))]
+    other = Chunk(range(3, 99), 0, 90, tables, scored=range(90))
+    alone = backend.run([other])
+    for first, stop in pairwise([0, *block_cuts, backend.costs.blocks]):
+        output, *beside = backend.run([replace(chunk, blocks=range(first, stop)), other])
+        assert beside == alone and bool(output.scores) == (stop == backend.costs.blocks)
+    return output
+
+
+def assert_same_bits_between_any_blocks(backend, prompt, embeddings, lora=None):
+    whole = logprobs(backend, prompt, embeddings, lora=lora)
+    assert backend.costs.blocks == 3
+    for block_cuts in [1], [2], [1, 2]:
+        found = logprobs(backend, prompt, embeddings, np.ravel(prompt.spans).tolist(), block_cuts, lora)
+        assert np.array_equal(found, whole)
+    return whole
 
 
 def expected_logits(oracle, ids):
@@ -123,6 +150,20 @@ def test_the_same_bits_however_the_tower_and_the_prompt_are_cut(saved):
         allowed = [cut for cut in range(1, len(prompt.ids) - 1) if not any(a < cut < b for a, b in uncut)]
         for cuts in np.ravel(prompt.spans).tolist(), allowed[::7]:
             assert np.array_equal(logprobs(backend, prompt, np.vstack(outputs), cuts), whole)
+        if uncut:
+            assert_same_bits_between_any_blocks(backend, prompt, np.vstack(outputs))
+
+
+def test_a_suspended_image_keeps_its_adapter_and_its_per_layer_embeddings(tmp_path):
+    folder = tmp_path / "model"
+    save_gemma(folder, "gemma4-clamped", use_bidirectional_attention="vision")
+    adapter = save_lora(folder, tmp_path / "lora", target_modules=r".*language_model.*(_proj|_projection|_gate)")
+    prompt = prompt_for(folder)
+    with open_backend(folder, lora_rank=4, dtype="float32", max_view_tokens=SOFT_TOKENS) as backend:
+        add_lora(backend, 0, folder, adapter)
+        embeddings = np.vstack(run_tower(backend, prompt.views))
+        adapted, plain = (assert_same_bits_between_any_blocks(backend, prompt, embeddings, id) for id in (0, None))
+    assert not np.allclose(adapted, plain)
 
 
 def test_a_chat_gets_transformers_greedy_answer_whatever_prefix_is_cached(saved):

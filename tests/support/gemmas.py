@@ -36,14 +36,14 @@ GEMMAS = {
 """Each entry is a model type, its text model's fields, and its tower's. The towers have the real sizes of heads."""
 
 
-def save_gemma(folder, name, dtype="float32"):
+def save_gemma(folder, name, dtype="float32", **text_fields):
     """Saves one of `GEMMAS` with its image processor's settings, and returns it in float32."""
     model_type, text, vision = GEMMAS[name]
     if model_type == "gemma3":
         fields = {"image_token_index": IMAGE_TOKEN, "mm_tokens_per_image": 64}
     else:
         fields = {"image_token_id": IMAGE_TOKEN, "audio_config": None}
-    oracle = save_multimodal(folder, model_type, text, dtype, vision_config=vision, **fields)
+    oracle = save_multimodal(folder, model_type, text | text_fields, dtype, vision_config=vision, **fields)
     settings = json.loads(image_processor(oracle).to_json_string())
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     return oracle

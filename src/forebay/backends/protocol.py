@@ -126,6 +126,13 @@ class Chunk:
     """A row of float32 for each of the `embedded_positions`, which replaces the embedding of the token there."""
     bidirectional: Sequence[tuple[int, int]] = ()
     """The first position and the end of each image, if `CostModel.bidirectional_images`. Each is whole in the chunk."""
+    blocks: range | None = None
+    """The blocks that the chunk goes through in this step, of `CostModel.blocks`. None means all of them.
+
+    A chunk that stops short of the last block is suspended: its output is empty, and its KV is incomplete. A later step
+    may take the same chunk on from there, with the same bits. The back end keeps only the chunk that it suspended last.
+    A step has at most one chunk with `blocks`, and that has at most `CostModel.whole_tokens`.
+    """
     image_grids: Sequence[ImageGrid] = ()
     """The views that have tokens in the chunk."""
     rotary_offset: int = 0
@@ -262,6 +269,8 @@ class CostModel:
     """For each pass of a vision tower, the cost of one patch and that of its attending to one patch."""
     whole_tokens: int = 0
     """With `bidirectional_images`, the tokens of the largest view, all of which one chunk must be able to hold."""
+    blocks: int = 1
+    """How many of the decoder's blocks `Chunk.blocks` counts. With 1, the back end takes every chunk whole."""
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -317,6 +326,12 @@ class CostModel:
         for seen, cost in self.logits_attention:
             work += cost * logit_rows * min(end, seen or end)
         return work
+
+    def blocks_work(self, start: int, count: int, logit_rows: int, blocks: range) -> float:
+        """Return the part of `work` that is in these blocks. They count as equal, and the logits go with the last."""
+        body = self.work(start, count, 0)
+        head = self.work(start, count, logit_rows) - body if blocks.stop == self.blocks else 0
+        return body * len(blocks) / self.blocks + head
 
 
 def _tiles_cost(passes: Sequence[tuple[float, float]], length: int, tile_rows: int, start: int, end: int) -> float:

@@ -213,9 +213,9 @@ class Engine:
         if self._backend.overlaps and spans is None and not self.profiler.times(self._steps + 1):
             self._submit_ahead(plan)
         waiting_since = self._clock()
-        outputs = collect()
+        outputs = collect()[: len(plan.chunks)]  # An unfinished image comes last, and has no output.
         self._collected_at = self._clock()
-        self.step_time.observe(plan.work, self._collected_at - running_since, plan.only_tower)
+        self.step_time.observe(plan.work, self._collected_at - running_since, plan.only_images)
         if self.tower:
             self.tower.record(plan.view_chunks)
         layers = {} if spans is None else self.profiler.end(self._steps, spans)
@@ -315,7 +315,7 @@ class Engine:
             self._backend.encode(list(plan.encoder_chunks.values()))
         if plan.view_chunks:
             self._backend.encode_views(list(plan.view_chunks.values()))
-        return self._backend.submit(plan.chunks, spans)
+        return self._backend.submit([*plan.chunks, plan.unfinished] if plan.unfinished else plan.chunks, spans)
 
     def _submit_ahead(self, running: StepPlan) -> None:
         if self._post_processing.in_use:

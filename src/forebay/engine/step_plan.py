@@ -3,11 +3,16 @@
 It counts tokens: a decode and a prompt chunk differ only in their length. An encoder-decoder's input is a prompt like
 any other, whose turns go first to the encoder's tiles and then to the decoder's tokens. A prompt with images
 spends its turn on the tokens that are ready, and then on the vision tower's tiles for its next views.
+
+A bidirectional image cannot be cut between its tokens. If it is too much for one step, it goes through a few of the
+decoder's blocks in each. Its sequence and its pages count nothing as computed until the last block, so the work can be
+dropped at any time. One image is suspended at a time, and a prompt that has to wait for it gives it its turn.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import NamedTuple
 
 from forebay.backends.protocol import Chunk, EncoderChunk, ViewChunk
 from forebay.engine.cache.manager import CacheManager
@@ -25,6 +30,18 @@ Row = tuple[int, Sequence, Chunk]
 """A chunk with its index in the step and its sequence."""
 
 
+class _Suspended(NamedTuple):
+    """An image that has been planned through some of the decoder's blocks."""
+
+    tables: list[list[int]]
+    start: int
+    next_block: int
+
+    def belongs_to(self, sequence: Sequence) -> bool:
+        """A sequence gets new tables whenever it gives up its pages."""
+        return sequence.tables is self.tables and sequence.computed == self.start
+
+
 @dataclass
 class StepPlan:
     sequences: list[Sequence] = field(default_factory=list)
@@ -32,9 +49,11 @@ class StepPlan:
     encoder_chunks: dict[Sequence, EncoderChunk] = field(default_factory=dict)
     """The encoder's work, which runs before the `chunks`, by the sequence that had the turn."""
     encoded: dict[int, range] = field(default_factory=dict)
-    """The same work as a share of the input's tokens, by the sequence's id. The vision tower's counts as none."""
+    """The same work as a share of the input's tokens, by the sequence's id. Work on images counts as none."""
     view_chunks: dict[View, ViewChunk] = field(default_factory=dict)
     """The vision tower's work. Its outputs are for later steps."""
+    unfinished: Chunk | None = None
+    """An image that the step leaves suspended. It is submitted after the `chunks`, and has nothing to record."""
     tokens: int = 0
     work: float = 0
     decodes: int = 0
@@ -46,16 +65,28 @@ class StepPlan:
 
     @property
     def empty(self) -> bool:
-        return not (self.chunks or self.encoder_chunks or self.view_chunks)
+        return not (self.chunks or self.encoder_chunks or self.view_chunks or self.unfinished)
 
     @property
-    def only_tower(self) -> bool:
-        return bool(self.view_chunks) and not self.chunks
+    def has_blocks(self) -> bool:
+        return bool(self.unfinished) or any(chunk.blocks for chunk in self.chunks)
+
+    @property
+    def only_images(self) -> bool:
+        """Whether the step has just the tower's tiles and an image's blocks."""
+        return not self.encoder_chunks and all(chunk.blocks for chunk in self.chunks)
 
     @property
     def abandoned(self) -> bool:
-        """Whether all its sequences have left since it was planned. The tower's outputs are kept in any case."""
-        return not (self.live() or self.view_chunks or any(sequence.tables for sequence in self.encoder_chunks))
+        """Whether all its sequences have left since it was planned. Work on images is kept in any case."""
+        if self.view_chunks or self.unfinished:
+            return False
+        return not (self.live() or any(sequence.tables for sequence in self.encoder_chunks))
+
+    def add(self, sequence: Sequence, chunk: Chunk) -> None:
+        self.sequences.append(sequence)
+        self.chunks.append(chunk)
+        self.tokens += chunk.end - chunk.start
 
     def reached(self, rows: Iterable[tuple[Sequence, Chunk]]) -> dict[int, int]:
         """How many tokens of input and output the step leaves computed, for the encoder's work and for these rows."""
@@ -86,6 +117,7 @@ class StepPlanner:
         self._decodes_may_wait = decodes_may_wait
         self._passes = 0
         self._plans = 0
+        self._suspended: _Suspended | None = None
 
     def plan(self, ready: list[Sequence], further_beams: list[Sequence]) -> StepPlan:
         """Plan a step for sequences that have their pages. `ready` has one beam of each search."""
@@ -99,6 +131,8 @@ class StepPlanner:
                 prompts.append(sequence)
         if self._tower:
             prompts = self._without_stalled(self._tower, prompts)
+        if self._suspended and not any(map(self._suspended.belongs_to, prompts)):
+            self._suspended = None
         plan = StepPlan()
         self._masks.begin_step(decodes + prompts, MAX_STREAMING_TIME * self._step_time.decode_seconds)
         self._include_decodes(plan, decodes, set(further_beams), beside_prompts=bool(prompts))
@@ -113,18 +147,53 @@ class StepPlanner:
         tower.assign([sequence for sequence in self._cache.leaders(prompts) if sequence.has_images_ahead])
         return [sequence for sequence in prompts if not sequence.has_images_ahead or tower.can_advance(sequence)]
 
-    def _include(self, plan: StepPlan, sequence: Sequence, tokens: int) -> Chunk:
+    def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:
         chunk = sequence.chunk(tokens)
         if self._tower and sequence.has_images_ahead:
             chunk = self._tower.with_outputs(sequence, chunk)
         sequence.last_step = self._plans
         self._masks.charge(sequence)
-        plan.sequences.append(sequence)
-        plan.chunks.append(chunk)
-        plan.tokens += tokens
+        return chunk
+
+    def _include(self, plan: StepPlan, sequence: Sequence, tokens: int) -> Chunk:
+        chunk = self._chunk(sequence, tokens)
+        plan.add(sequence, chunk)
         logit_rows = len(chunk.scored) + len(chunk.samples)
         plan.work += self._step_time.work(chunk.start, tokens, logit_rows, chunk.encoder_length)
         return chunk
+
+    def _needs_blocks(self, sequence: Sequence, work: float) -> bool:
+        """Whether the sequence is at an image that is suspended, or that can be and is more than this much work."""
+        if self._step_time.blocks == 1 or sequence.min_chunk == 1:
+            return False
+        if self._suspended and self._suspended.belongs_to(sequence):
+            return True
+        return self._step_time.tokens_within(work, sequence.computed, sequence.scoring) < sequence.min_chunk
+
+    def _include_blocks(
+        self, plan: StepPlan, sequence: Sequence, budget: float, min_blocks: int, writing: set[int]
+    ) -> None:
+        """Take the sequence's next image through as many blocks as the budget allows."""
+        start = sequence.computed
+        tokens = sequence.min_chunk
+        if plan.has_blocks or plan.tokens + tokens > self._cache.layout.step_tokens:
+            return
+        if tokens == sequence.gap and not self._masks.allows(sequence):
+            return
+        first = self._suspended.next_block if self._suspended else 0
+        affordable = self._step_time.blocks_within(budget - plan.work, start, tokens, sequence.scoring, first)
+        blocks = range(first, first + max(min_blocks, affordable))
+        if not (blocks and self._cache.reserve_writes(sequence, tokens, writing)):
+            return
+        chunk = replace(self._chunk(sequence, tokens), blocks=blocks)
+        plan.work += self._step_time.blocks_work(start, tokens, len(chunk.scored) + len(chunk.samples), blocks)
+        if blocks.stop < self._step_time.blocks:
+            plan.unfinished = chunk
+            plan.encoded[sequence.request.id] = range(start, start)
+            self._suspended = _Suspended(sequence.tables, start, blocks.stop)
+        else:
+            plan.add(sequence, chunk)
+            self._suspended = None
 
     def _include_encoder(self, plan: StepPlan, sequence: Sequence, budget: float, min_tiles: int) -> None:
         """Include as much as the budget allows of any work that the encoder has left for the sequence."""
@@ -201,8 +270,11 @@ class StepPlanner:
             if sequence.encoder_gap:
                 break
             ready = self._tower.ready_tokens(sequence) if self._tower else sequence.gap
-            if ready:
-                first = not (writing or plan.view_chunks)
+            first = not (writing or plan.view_chunks)
+            if ready and self._needs_blocks(sequence, budget - plan.work):
+                owner = next(filter(self._suspended.belongs_to, prompts)) if self._suspended else sequence
+                self._include_blocks(plan, owner, budget, 1 if first else 0, writing)
+            elif ready:
                 tokens = min(ready, self._affordable_tokens(plan, sequence, budget, first))
                 if not tokens:
                     break

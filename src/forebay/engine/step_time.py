@@ -36,6 +36,7 @@ BISECTIONS = 16
 class StepTimeModel:
     def __init__(self, costs: CostModel) -> None:
         self._costs = costs
+        self.blocks = costs.blocks
         self._decode_work = self.work(0, 1, 1)
         # One token counts as light, even if its logits are most of its work.
         self._light_work = max(costs.light, 2 * self._decode_work)
@@ -66,6 +67,15 @@ class StepTimeModel:
         counts = range(1, int(work) + 1)  # A token costs at least 1.
         return bisect_right(counts, work, key=lambda n: self.work(start, n, n if scoring else 0, encoder_length))
 
+    def blocks_work(self, start: int, count: int, logit_rows: int, blocks: range) -> float:
+        return self._costs.blocks_work(start, count, logit_rows, blocks)
+
+    def blocks_within(self, work: float, start: int, count: int, scoring: bool, first: int) -> int:
+        """How many of a chunk's blocks, from the `first` on, take no more than `work`."""
+        rows = count if scoring else 0
+        stops = range(first + 1, self.blocks + 1)
+        return bisect_right(stops, work, key=lambda stop: self.blocks_work(start, count, rows, range(first, stop)))
+
     def work_budget(self, owed: float, streaming: bool) -> float:
         """The work that a whole step may have, of which `owed` is owed to the running streams."""
         factor = MAX_STREAMING_TIME if streaming else MAX_PREFILL_TIME
@@ -87,10 +97,10 @@ class StepTimeModel:
         if_dense = self._saturation_work * math.cbrt(relative_time**3 - 1)
         return self._most_work(self.relative_time, relative_time, if_dense)
 
-    def observe(self, work: float, seconds: float, only_tower: bool = False) -> None:
-        """A step that runs only the vision tower does not read the model's weights, so it times no decode."""
+    def observe(self, work: float, seconds: float, only_images: bool = False) -> None:
+        """A step with only the vision tower or an image's blocks does not read all weights, so it times no decode."""
         reading = self._reading(work)
-        if not only_tower and work < self._light_work * reading:
+        if not only_images and work < self._light_work * reading:
             self._decode_times.append(seconds / reading)
             self.decode_seconds = median(self._decode_times)
         if work > HEAVY_FACTOR * self._light_work:

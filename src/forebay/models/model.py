@@ -3,9 +3,10 @@
 The files in `families/` build that tree from a config.json.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Protocol
 
 from forebay.models.layers import Attention, Linear, Norm, Weight
@@ -262,11 +263,14 @@ class Model:
     def without_tower(self) -> "Model":
         return replace(self, tower=None)
 
-    def hidden(self, ops: Ops[T]) -> tuple[T, ...]:
+    def hidden(self, ops: Ops[T], before_block: Callable[[T], None] | None = None) -> tuple[T, ...]:
         """Runs what every token of a step needs.
 
         With a language head that ends where tokens are last mixed, since no later token depends on what follows. With
         a pooling head it is the whole model.
+
+        With a language head, `before_block` gets the hidden state at the start of each block. Only that state and any
+        per-layer embeddings pass from one block to the next.
         """
         h = self.embedding(ops)
         residuals = self.residuals
@@ -276,8 +280,11 @@ class Model:
                 h = residual(ops, h, *per_layer)
             return (ops.norm(h, self.head.norm) if self.head.norm else h,)
         last = self._last_mixer()
-        for residual in residuals[:last]:
-            h = residual(ops, h, *per_layer)
+        for index, residual in enumerate(residuals[: last + 1]):
+            if before_block and index in accumulate(map(len, self.blocks), initial=0):
+                before_block(h)
+            if index < last:
+                h = residual(ops, h, *per_layer)
         return *residuals[last].begin(ops, h), h, *per_layer
 
     def logits(self, ops: Ops[T], hidden: tuple[T, ...]) -> T:

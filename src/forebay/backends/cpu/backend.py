@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -10,11 +11,12 @@ from forebay.backends.cpu import library, numa
 from forebay.backends.cpu.arena import Arena
 from forebay.backends.cpu.attention_plan import AttentionJobs
 from forebay.backends.cpu.batch import CpuBatch
+from forebay.backends.cpu.body import CpuBody
 from forebay.backends.cpu.compression import header_sizes
 from forebay.backends.cpu.encoder import CpuEncoder
 from forebay.backends.cpu.kv import CpuKvCache
 from forebay.backends.cpu.loras import CpuLoras
-from forebay.backends.cpu.program import Call, Grid, ThreadPool
+from forebay.backends.cpu.program import Call, Grid, RowCount, ThreadPool
 from forebay.backends.cpu.recorder import Recorder
 from forebay.backends.cpu.recurrent import CpuStates
 from forebay.backends.cpu.sampler import CpuSampler
@@ -98,13 +100,14 @@ class CpuBackend:
         self._loras = CpuLoras(model.adaptable_layers, self._workspace, self.step_tokens, lora_rank)
 
         recorder = partial(Recorder, self._weights, self.kv, self._batch, self._workspace, self._loras)
-        body = recorder(self.step_tokens, self._states)
+        suspended_tokens = 0 if stateful else self.costs.whole_tokens
+        self._body = CpuBody(model, recorder(self.step_tokens, self._states), self._workspace, suspended_tokens)
+        self.costs = replace(self.costs, blocks=self._body.blocks)
         head = recorder(LOGIT_ROWS)
-        self._body_outputs = model.hidden(body)
         self._head_inputs = tuple(head.value(width) for width in trace.hidden_widths)
         self._head_rows = self._workspace.zeros((LOGIT_ROWS,), np.int64)
         """The rows of the body's outputs that the head takes."""
-        for index, (source, copy) in enumerate(zip(self._body_outputs, self._head_inputs, strict=True)):
+        for index, (source, copy) in enumerate(zip(self._body.outputs, self._head_inputs, strict=True)):
             head.program.add(
                 f"rows of the head's input {index}",
                 "gather",
@@ -116,11 +119,10 @@ class CpuBackend:
                 out=copy.buffer,
             )
         self.logits = model.logits(head, self._head_inputs)
-        self._body_program = body.program
         self._head_program = head.program
         self._head_attends = bool(trace.head.attentions)
         self._sampler = CpuSampler(self.logits.buffer, self.logits.width)
-        programs = [body.program, head.program, self._sampler.sample_program, self._sampler.score_program]
+        programs = [self._body.program, head.program, self._sampler.sample_program, self._sampler.score_program]
         self._sequences = sequences
         self._encodings: list[Encode] = []
         """The work of the encoder or the vision tower for the next step."""
@@ -211,8 +213,8 @@ class CpuBackend:
         """The helpers begin the body at once, and the caller's thread joins them when it collects the step."""
         self._complete_step()
         collect: Collect
-        if self._encodings:
-            collect = partial(self._encode_and_run, self._encodings, chunks, timings)
+        if self._encodings or any(chunk.blocks for chunk in chunks):
+            collect = partial(self._run_in_batches, self._encodings, chunks, timings)
             self._encodings = []
         else:
             collect = self._start(chunks, timings)
@@ -222,26 +224,40 @@ class CpuBackend:
     def run(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None = None) -> list[ChunkOutput]:
         return self.submit(chunks, timings)()
 
-    def _encode_and_run(
+    def _run_in_batches(
         self, encodings: list[Encode], chunks: Sequence[Chunk], timings: list[TimedOperation] | None
     ) -> list[ChunkOutput]:
-        """The caller's thread prepares each of the encoder's batches, so such a step begins when it is collected."""
+        """The caller's thread prepares each batch, so a step that has several begins when it is collected."""
         self._uncollected = None
         for encode in encodings:
             encode(self._threads, timings)
-        return self._start(chunks, timings)() if chunks else []
+        whole = [chunk for chunk in chunks if not chunk.blocks]
+        outputs = iter(self._start(whole, timings)() if whole else [])
+        return [self._run_blocks(chunk, chunk.blocks, timings) if chunk.blocks else next(outputs) for chunk in chunks]
 
-    def _start(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None) -> Collect:
+    def _run_blocks(self, chunk: Chunk, blocks: range, timings: list[TimedOperation] | None) -> ChunkOutput:
+        step, counts = self._fill([chunk])
+        self._body.run_blocks(blocks, counts, self._threads, timings)
+        if blocks.stop == self._body.blocks:
+            self._collect(step, counts[RowCount.LORA_RUNS] > 0, timings)
+        return step.outputs[0]
+
+    def _fill(self, chunks: Sequence[Chunk]) -> tuple[StepBatch, tuple[int, ...]]:
+        """Put the chunks where the body reads them. Returns their batch, and its counts for a `Call`."""
         step = StepBatch(chunks, self.kv.layout)
         attention = self._batch.fill(step)
         self._states.fill(step)
         lora_runs = self._loras.arrange(step.loras) if self._loras.max_rank else 0
-        body = Call(self._body_program, (step.rows, attention.final, lora_runs, len(chunks), attention.partial))
+        return step, (step.rows, attention.final, lora_runs, len(chunks), attention.partial)
+
+    def _start(self, chunks: Sequence[Chunk], timings: list[TimedOperation] | None) -> Collect:
+        step, counts = self._fill(chunks)
+        body = Call(self._body.program, counts)
         if timings is None:
             self._threads.start(body)
         else:  # The caller's thread reads the clock, so it must be there from the start.
             self._threads.finish([body], timings)
-        return partial(self._collect, step, lora_runs > 0, timings)
+        return partial(self._collect, step, counts[RowCount.LORA_RUNS] > 0, timings)
 
     def sample(self, chunk: Chunk, logits: bytes) -> Collect:
         row = LogitRow(chunk, chunk.end - 1, chunk.samples[0], ChunkOutput())
@@ -255,7 +271,7 @@ class CpuBackend:
             self._run_head(step, step.logit_rows[first : first + LOGIT_ROWS], has_loras, timings)
         self._threads.finish()
         if isinstance(self._head, PoolingHead):
-            step.pool(self._head, self._head_tensors, self._body_outputs[0].buffer[:, : self.shape.hidden])
+            step.pool(self._head, self._head_tensors, self._body.outputs[0].buffer[:, : self.shape.hidden])
         return step.outputs
 
     def _complete_step(self) -> None:

@@ -66,6 +66,13 @@ class Program:
         self.instructions = []
         return taken
 
+    @classmethod
+    def joined(cls, programs: Sequence["Program"]) -> "Program":
+        whole = cls()
+        whole.instructions = [instruction for program in programs for instruction in program.instructions]
+        whole.scratch_floats = max(program.scratch_floats for program in programs)
+        return whole
+
     @property
     def kernels(self) -> set[str]:
         return {"run", *(instruction.kernel for instruction in self.instructions)}

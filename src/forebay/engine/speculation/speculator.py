@@ -144,7 +144,7 @@ class Speculator:
             Draft(row, sequence, list(chunk.samples))
             for row, (sequence, chunk) in enumerate(zip(plan.sequences, plan.chunks, strict=True))
             if chunk.samples
-            and not (sequence.task.post_processed or sequence.task.beams)
+            and not (sequence.task.post_processed or sequence.task.beams or chunk.blocks)
             and (proposers or sequence.generated < len(sequence.task.draft))
         ]
         if not drafts:
