@@ -211,6 +211,17 @@ def test_a_stream_goes_on_between_a_bidirectional_images_blocks(blocks):
     assert longest > 25 if blocks == 1 else longest <= 1.1 * MAX_STREAMING_TIME
 
 
+@pytest.mark.parametrize(
+    "fields", [{"draft": (0, 1)}, {"beams": Beams(3, 1, (BeamChoice(1, 0),))}], ids=["draft", "beams"]
+)
+def test_a_suspended_image_may_end_a_prompt_that_has_a_draft_or_beams(fields):
+    engine, backend, server = start(view_tokens=256, bidirectional=True, blocks=34)
+    request = with_images(generate(1, text(266, 0), 6, **fields), [span(10, 256, "cat")])
+    updates = complete(engine, [generate(0, text(8, 1), 200), request], after_step=server.serve)
+    plain = generate(1, as_seen(request).prompt, 6, **fields)
+    assert answer(updates[1]) == answer(complete(simulate()[0], [plain])[1]) and backend.resumed
+
+
 @pytest.mark.parametrize("event", ["cancel", "preempt", "resize"])
 def test_a_suspended_image_is_not_cached_and_outlasts_only_a_resize(event):
     engine, backend, server = start(view_tokens=256, bidirectional=True, blocks=34)
