@@ -186,8 +186,8 @@ def test_a_bidirectional_image_may_be_longer_than_a_windows_chunk():
 
 
 def large_photo(id, **fields):
-    """Its image takes as long as 30 decode steps."""
-    return with_images(generate(id, text(290, 0), 2, **fields), [span(10, 256, id)])
+    """Its image takes as long as 30 decode steps. It begins a page, so a preempted sequence resumes just there."""
+    return with_images(generate(id, text(290, 0), 2, **fields), [span(12, 256, id)])
 
 
 @pytest.mark.parametrize("blocks", [1, 34])
@@ -248,7 +248,7 @@ def test_a_suspended_image_is_not_cached_and_outlasts_only_a_resize(event):
         updates += [update for update in engine.step() if update.id == request.id]
         server.serve()
     assert answer(updates, request) == expected(as_seen(request))
-    assert updates[0].cached_tokens <= 10 and backend.dropped == (event != "resize")
+    assert updates[0].cached_tokens <= 12 and backend.dropped == (event != "resize")
 
 
 def test_a_soft_prompts_rows_come_before_an_images(monkeypatch):
