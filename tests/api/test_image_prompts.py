@@ -263,5 +263,7 @@ def test_several_models_and_those_without_a_tower(folder, tmp_path):
 def test_only_a_model_with_its_tower_plans_for_images(folder):
     assert "a JPEG of up to about 55 megapixels" in plan(folder, "--memory", "2GiB")
     assert "a JPEG of up to about 80 megapixels" in plan(folder, "--memory", "2GiB", "--image-max-pixels", 80 * 10**6)
+    assert "a JPEG of up to about 80 megapixels" in plan(folder, "--memory", "32GiB")  # No budget raises that limit.
+    assert "a JPEG of up to about 0.5 megapixels" in plan(folder, "--memory", "2GiB", "--image-max-pixels", 500_000)
     for flags in ["--language-model-only"], ["--limit-mm-per-prompt", "image=0"]:
         assert "decoding" not in plan(folder, "--memory", "2GiB", *flags)

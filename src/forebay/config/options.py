@@ -17,6 +17,7 @@ Size = Annotated[str, SIZE]
 """A text such as 4GiB. From Python or YAML it may be given as a count of bytes."""
 MAX_IMAGES = 999
 """This is vLLM's default for --limit-mm-per-prompt."""
+MAX_IMAGE_PIXELS = 80_000_000
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ class ModelOptions(Placement):
     """Most images in a request, as 4, image=4 or '{"image": 4}'. With 0, the vision tower is not loaded."""
     image_max_tokens: Annotated[int, Meta(ge=1, le=2**20)] | None = None
     """Most tokens for one image. Larger images are scaled down. The default follows the model's processor."""
-    image_max_pixels: Annotated[int, Meta(ge=1, le=80_000_000)] | None = None
+    image_max_pixels: Annotated[int, Meta(ge=1, le=MAX_IMAGE_PIXELS)] | None = None
     """Most pixels in an image's file. Memory is set aside for a JPEG that large. The default follows --memory."""
     kv_cache_dir: Path | None = None
     """A folder in which to keep the prefix cache too, so that long prompts survive eviction and restarts."""

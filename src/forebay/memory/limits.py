@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from forebay.config.options import MAX_IMAGE_PIXELS
+
 KIB = 1 << 10
 MIB = 1 << 20
 
@@ -116,6 +118,10 @@ class ImageSizes:
         decoding = max(asked, *(share.of(spare, 0) for share in DECODING))
         return {"images": max(IMAGE_FILES.of(spare, 0), IMAGE_BODY.of(spare, 0)), "decoding": decoding}
 
+    def max_jpeg_pixels(self, decoding: int) -> int:
+        """About the most pixels that a JPEG may have, given the size of the `decoding` account."""
+        return min(decoding // DECODING_BYTES_PER_PIXEL, self.max_pixels or MAX_IMAGE_PIXELS)
+
 
 @dataclass(frozen=True)
 class MemoryLimits:
@@ -145,10 +151,6 @@ class MemoryLimits:
     @property
     def text(self) -> int:
         return self._largest("tokenizing") // TOKENIZING_EXPANSION
-
-    @property
-    def max_jpeg_pixels(self) -> int:
-        return self.accounts["decoding"] // DECODING_BYTES_PER_PIXEL
 
     @property
     def connections(self) -> int:

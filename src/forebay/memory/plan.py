@@ -223,7 +223,8 @@ class MemoryPlan(BasePlan):
         notes["tokenizing"] = f"each text up to {format_size(limits.text)}"
         if self.inputs.images:
             notes["images"] = f"each request's files up to {format_size(largest(limits.accounts['images']))}"
-            notes["decoding"] = f"a JPEG of up to about {limits.max_jpeg_pixels // 10**6} megapixels"
+            pixels = self.inputs.images.max_jpeg_pixels(limits.accounts["decoding"])
+            notes["decoding"] = f"a JPEG of up to about {pixels // 10**6 or pixels / 10**6} megapixels"
         if gpu:
             lines = [
                 *self._rows(self.fixed | {"KV records": pages * self.page_bytes} | limits.accounts, notes),

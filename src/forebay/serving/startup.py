@@ -9,13 +9,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from forebay.config.options import Options
+from forebay.config.options import MAX_IMAGE_PIXELS, Options
 from forebay.engine.messages import Measured, Start
 from forebay.inputs.chat.detection import Parsers
 from forebay.inputs.chat.template_files import ENCODER_DECODER_TEMPLATE
 from forebay.inputs.chat.templates import ChatTemplates
 from forebay.inputs.images import ImageProcessor
-from forebay.inputs.images.formats import MAX_PIXELS
 from forebay.inputs.tokenizer import Tokenizer
 from forebay.memory import heap
 from forebay.memory.ledger import Ledger
@@ -285,7 +284,7 @@ def _model_limits(model: Model, folder: Path, tokenizer: Tokenizer) -> ModelLimi
 def _image_limits(options: Options, ledger: Ledger) -> ImageLimits:
     return ImageLimits(
         max_count=options.max_images,
-        max_pixels=options.image_max_pixels or MAX_PIXELS,
+        max_pixels=options.image_max_pixels or MAX_IMAGE_PIXELS,
         max_bytes=ledger["images"].largest,
         max_decoding_bytes=ledger["decoding"].largest,
     )

@@ -14,12 +14,12 @@ from io import SEEK_CUR, BytesIO
 from itertools import chain
 from typing import TYPE_CHECKING, cast
 
+from forebay.config.options import MAX_IMAGE_PIXELS
 from forebay.runtime.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
 
-MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_535
 MAX_HEADER_READS = 50_000
 """pillow parses headers in Python, some a byte at a time. This many reads take it about 50 ms."""
@@ -152,9 +152,9 @@ def _identify(data: bytes) -> Format:
 
 
 def _refuse_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+    if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_SIDE:
         raise InvalidRequest(
-            f"The image has {width} x {height} pixels, but the limit is {MAX_PIXELS:,} in all and {MAX_SIDE:,} "
+            f"The image has {width} x {height} pixels, but the limit is {MAX_IMAGE_PIXELS:,} in all and {MAX_SIDE:,} "
             "on a side. Scale it down."
         )
 
