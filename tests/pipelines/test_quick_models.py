@@ -49,7 +49,7 @@ def test_requests_that_were_sent_ahead_run_once_and_in_order(folder, monkeypatch
         with folder.shut("moody"):
             requests = [submit(model, number) for number in range(len(ids))]
             await asyncio.sleep(0)
-            assert list(model.slots[0].instance.ahead) == requests[1 : 1 + worker_model.MAX_AHEAD]
+            assert list(model.handles[0].instance.ahead) == requests[1 : 1 + worker_model.MAX_AHEAD]
             assert (len(model.queue), model.in_flight) == (len(ids) - 1, 1)
             requests[4].cancel()
         for number, request in enumerate(requests):

@@ -23,7 +23,7 @@ from forebay.pipelines.signature import Signature
 from forebay.pipelines.workers import wire
 from forebay.pipelines.workers.environment import Environment, locate
 from forebay.pipelines.workers.instance import Instance, Responses
-from forebay.pipelines.workers.model import InstanceSlot, WorkerModel
+from forebay.pipelines.workers.model import InstanceHandle, WorkerModel
 from forebay.pipelines.workers.sequences.model import SequenceModel
 from forebay.runtime.errors import InvalidRequest
 
@@ -61,8 +61,8 @@ class Launcher:
                 for group, resource_client in zip(config.instance_group, model.group_clients, strict=True):
                     for index, gpu in enumerate(_gpus(group)):
                         start = partial(self._start_instance, group, index, gpu)
-                        instance = await start() if model.slots else await self._initialize(first, group, index, gpu)
-                        model.slots.append(InstanceSlot(resource_client, start, instance))
+                        instance = await start() if model.handles else await self._initialize(first, group, index, gpu)
+                        model.handles.append(InstanceHandle(resource_client, start, instance))
             except BaseException:
                 await model.close()
                 raise

@@ -33,8 +33,8 @@ MAX_AHEAD_SECONDS = 0.004
 
 
 @dataclass(eq=False)
-class InstanceSlot:
-    """The place of one instance, which outlasts a crash of its worker."""
+class InstanceHandle:
+    """One of a model's instances. The handle outlasts a crash of its worker, and then gets a new `Instance`."""
 
     resource_client: ResourceClient
     start_instance: Callable[[], Awaitable[Instance]]
@@ -53,7 +53,7 @@ class _SentBatch(msgspec.Struct, eq=False):
 class WorkerModel(RepositoryModel):
     def __init__(self, source: ModelSource, context: RepositoryContext) -> None:
         super().__init__(source, context)
-        self.slots: list[InstanceSlot] = []
+        self.handles: list[InstanceHandle] = []
         """The launcher fills this."""
         self.group_clients = [self._add_resource_client(group.rate_limiter) for group in self.config.instance_group]
         self._batcher = self._make_batcher()
@@ -76,28 +76,28 @@ class WorkerModel(RepositoryModel):
 
     @property
     def in_flight(self) -> int:
-        return sum(len(slot.instance.requests) for slot in self.slots)
+        return sum(len(handle.instance.requests) for handle in self.handles)
 
     @property
     def throughput(self) -> Throughput:
-        instances = len(self.slots)
+        instances = len(self.handles)
         concurrency = instances * max(1, round(self._batcher.max_batch_size / max(self._rows_per_request.value, 1)))
-        if self.decoupled and any(slot.instance.idle for slot in self.slots):
+        if self.decoupled and any(handle.instance.idle for handle in self.handles):
             concurrency = max(concurrency, self.in_flight + 1)  # It answers from its own threads, and can take more.
         seconds = self._seconds.value
         return Throughput(concurrency, seconds, seconds / (instances * max(self._requests_per_batch.value, 1)))
 
     def can_progress(self, waiting: frozenset[Dependency] = frozenset()) -> bool:
-        return self not in waiting and any(slot.instance.can_progress(waiting | {self}) for slot in self.slots)
+        return self not in waiting and any(handle.instance.can_progress(waiting | {self}) for handle in self.handles)
 
     async def ready(self) -> bool:
-        return any(await asyncio.gather(*(slot.instance.ready() for slot in self.slots)))
+        return any(await asyncio.gather(*(handle.instance.ready() for handle in self.handles)))
 
     def restart(self, instance: Instance, cause: str) -> None:
         log.error("A worker of the model %r ended (%s). Starting another.", self.name, cause)
-        for slot in self.slots:
-            if slot.instance is instance:
-                task = asyncio.create_task(self._restart(slot))
+        for handle in self.handles:
+            if handle.instance is instance:
+                task = asyncio.create_task(self._restart(handle))
                 self._restarts.add(task)
                 task.add_done_callback(self._restarts.discard)
 
@@ -106,13 +106,15 @@ class WorkerModel(RepositoryModel):
         for pending in (self._batch_timer, self._measure_timer, *self._restarts):
             if pending:
                 pending.cancel()
-        await asyncio.gather(*self._restarts, *(slot.instance.close() for slot in self.slots), return_exceptions=True)
+        await asyncio.gather(
+            *self._restarts, *(handle.instance.close() for handle in self.handles), return_exceptions=True
+        )
 
     def _make_batcher(self) -> Batcher:
         max_batch_size = self.config.max_batch_size if self.config.HasField("dynamic_batching") else 0
         return DynamicBatcher(self.config.dynamic_batching, max_batch_size, self.signature)
 
-    def _next_batch(self, slot: InstanceSlot, waiting: Iterator[InferRequest]) -> tuple[list[InferRequest], float]:
+    def _next_batch(self, handle: InstanceHandle, waiting: Iterator[InferRequest]) -> tuple[list[InferRequest], float]:
         """Return an instance's next batch, and the seconds for which it is worth waiting for a better one."""
         return self._batcher.next_batch(waiting)
 
@@ -134,23 +136,23 @@ class WorkerModel(RepositoryModel):
         )
 
     def _dispatch(self) -> None:
-        if self.queue and self.slots and all(slot.restart_error for slot in self.slots):
-            message = f"The model's worker cannot be restarted. {self.slots[0].restart_error}"
+        if self.queue and self.handles and all(handle.restart_error for handle in self.handles):
+            message = f"The model's worker cannot be restarted. {self.handles[0].restart_error}"
             self.queue.fail_all(ErrorInfo(Code.UNAVAILABLE, message))
         blocked: set[ResourceClient] = set()
-        for slot in self.slots:
+        for handle in self.handles:
             if (
                 self.queue
-                and slot.instance.idle
-                and slot.resource_client not in blocked
-                and not self._offer_batch(slot)
+                and handle.instance.idle
+                and handle.resource_client not in blocked
+                and not self._offer_batch(handle)
             ):
-                blocked.add(slot.resource_client)
+                blocked.add(handle.resource_client)
         for client in self.group_clients:
             if client not in blocked:
                 self.context.resources.stop_waiting(client)
         if self.queue and self._can_send_ahead():
-            self._send_ahead(self.slots[0].instance)
+            self._send_ahead(self.handles[0].instance)
 
     def _enqueue(self, request: InferRequest) -> None:
         if not self._start_at_once(request):
@@ -160,23 +162,23 @@ class WorkerModel(RepositoryModel):
         """Start a request that has no reason to queue, and return whether it did."""
         if not self._first_come_first_served or request.origin is not Origin.CLIENT or self.queue:
             return False
-        for slot in self.slots:
-            if slot.instance.idle and self._has_room_for_outputs():
-                lease = self.context.resources.take(slot.resource_client, borrowing=False)
+        for handle in self.handles:
+            if handle.instance.idle and self._has_room_for_outputs():
+                lease = self.context.resources.take(handle.resource_client, borrowing=False)
                 if lease:
-                    self._execute(slot.instance, [request], lease)
+                    self._execute(handle.instance, [request], lease)
                 return lease is not None
         return False
 
     def _can_send_ahead(self) -> bool:
         """Whether the order in which the queue's requests will run is settled, and nothing can hold one back."""
-        if not self._first_come_first_served or self.decoupled or len(self.slots) != 1:
+        if not self._first_come_first_served or self.decoupled or len(self.handles) != 1:
             return False
-        [slot] = self.slots
+        [handle] = self.handles
         return (
-            slot.instance.executing
+            handle.instance.executing
             and self._seconds.value > 0
-            and not (self.limits.queue_timeout_microseconds or slot.resource_client.demand())
+            and not (self.limits.queue_timeout_microseconds or handle.resource_client.demand())
             and not next(self.queue.admitted, None)
         )
 
@@ -200,25 +202,25 @@ class WorkerModel(RepositoryModel):
         unread_bytes = self.tensor_account.used
         return not unread_bytes or self._last_output_bytes <= self.tensor_account.free
 
-    def _offer_batch(self, slot: InstanceSlot) -> bool:
+    def _offer_batch(self, handle: InstanceHandle) -> bool:
         """Give an idle instance a batch if one is due. Return False if that has to wait for resources."""
         resources = self.context.resources
         batch: list[InferRequest] = []
         if not self._has_room_for_outputs():
             self.context.memory.when_freed(self.wake)
         else:
-            batch, wait_seconds = self._next_batch(slot, iter(self.queue))
+            batch, wait_seconds = self._next_batch(handle, iter(self.queue))
             if wait_seconds:
                 self._wake_within(wait_seconds)
                 return True
-        lease = resources.take(slot.resource_client, borrowing=False) if batch else None
+        lease = resources.take(handle.resource_client, borrowing=False) if batch else None
         if not lease and next(self.queue.admitted, None):  # Admitted work may start where a client's request cannot.
-            admitted, _ = self._next_batch(slot, self.queue.admitted)
+            admitted, _ = self._next_batch(handle, self.queue.admitted)
             if admitted:
                 batch = admitted
-                lease = resources.take(slot.resource_client, borrowing=True)
+                lease = resources.take(handle.resource_client, borrowing=True)
         if lease:
-            self._execute(slot.instance, batch, lease)
+            self._execute(handle.instance, batch, lease)
         return lease is not None or not batch
 
     def _wake_within(self, seconds: float) -> None:
@@ -285,23 +287,23 @@ class WorkerModel(RepositoryModel):
 
     def _measure(self) -> None:
         self._measure_timer = None
-        for slot in self.slots:
-            slot.instance.process.measure()
+        for handle in self.handles:
+            handle.instance.process.measure()
         if self.in_flight:
             self._measure_later()
 
-    async def _restart(self, slot: InstanceSlot) -> None:
+    async def _restart(self, handle: InstanceHandle) -> None:
         delay = MIN_RETRY_SECONDS
         while True:
             try:
-                instance = await slot.start_instance()
-                instance.queries.metrics.inherit(slot.instance.queries.metrics)
-                slot.instance = instance
-                slot.restart_error = None
+                instance = await handle.start_instance()
+                instance.queries.metrics.inherit(handle.instance.queries.metrics)
+                handle.instance = instance
+                handle.restart_error = None
                 return
             except (ForebayError, OSError) as error:
                 log.error("A worker of the model %r could not be restarted. %s", self.name, error)
-                slot.restart_error = str(error)
+                handle.restart_error = str(error)
             finally:
                 self.wake()
             await asyncio.sleep(delay)

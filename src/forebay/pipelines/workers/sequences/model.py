@@ -14,7 +14,7 @@ from forebay.pipelines.scheduling.sequence_line import SequenceFlags, SequenceId
 from forebay.pipelines.signature import Signature
 from forebay.pipelines.tensors import ErrorInfo, Tensors, charge_all, charged_size
 from forebay.pipelines.workers.instance import Instance, OnExecuted, PhaseTimes, Responses
-from forebay.pipelines.workers.model import InstanceSlot, WorkerModel
+from forebay.pipelines.workers.model import InstanceHandle, WorkerModel
 from forebay.pipelines.workers.sequences import tensors
 from forebay.pipelines.workers.sequences.batchers import DirectBatcher, oldest_batcher
 from forebay.pipelines.workers.sequences.line import SequenceTable, StatefulLine, max_state_bytes
@@ -44,7 +44,7 @@ class SequenceModel(WorkerModel):
         self.table = SequenceTable(
             queue=self.queue,
             pins=self.pins,
-            slots=SlotPool(self.slots, slots_per_instance, self._has_memory_for_sequence),
+            slots=SlotPool(self.handles, slots_per_instance, self._has_memory_for_sequence),
             memory=context.memory,
             account=Account(context.memory.limit, self.input_account),
             controls=tensors.ControlInputs(config, self._worker_signature),
@@ -63,7 +63,7 @@ class SequenceModel(WorkerModel):
 
     def can_progress(self, waiting: frozenset[Dependency] = frozenset()) -> bool:
         """A sequence cannot move to another instance, so every instance has to make progress."""
-        return self not in waiting and all(slot.instance.can_progress(waiting | {self}) for slot in self.slots)
+        return self not in waiting and all(each.instance.can_progress(waiting | {self}) for each in self.handles)
 
     def has_sequence(self, id: SequenceId) -> bool:
         line = self.table.lines.get(id)
@@ -129,7 +129,7 @@ class SequenceModel(WorkerModel):
         await super().close()
 
     def _lines_on(self, instance: Instance) -> Collection[StatefulLine]:
-        return [line for line in self.table.lines.values() if line.slot and line.slot.worker.instance is instance]
+        return [line for line in self.table.lines.values() if line.slot and line.slot.handle.instance is instance]
 
     def _has_memory_for_sequence(self) -> bool:
         """New sequences get half of the limit. The other half is for the states that grow."""
@@ -204,20 +204,20 @@ class SequenceModel(WorkerModel):
 
     def _dispatch(self) -> None:
         self.table.slots.serve_backlog()
-        if any(slot.restart_error for slot in self.slots):
+        if any(handle.restart_error for handle in self.handles):
             self._fail_stranded()
         super()._dispatch()
 
     def _fail_stranded(self) -> None:
         """Fail the requests whose instance cannot be restarted, since no other instance will take them."""
         for request in list(self.queue):
-            error = None if request.finished else self._slot_of(request).worker.restart_error
+            error = None if request.finished else self._slot_of(request).handle.restart_error
             if error:
                 message = f"The model's worker cannot be restarted. {error}"
                 self.queue.fail(request, ErrorInfo(Code.UNAVAILABLE, message))
 
-    def _next_batch(self, slot: InstanceSlot, waiting: Iterator[InferRequest]) -> tuple[list[InferRequest], float]:
-        own = [request for request in waiting if self._slot_of(request).worker is slot]
+    def _next_batch(self, handle: InstanceHandle, waiting: Iterator[InferRequest]) -> tuple[list[InferRequest], float]:
+        own = [request for request in waiting if self._slot_of(request).handle is handle]
         return self._batcher.next_batch(iter(own)) if own else ([], 0)
 
     def _send(self, instance: Instance, batch: list[InferRequest], lease: ResourceLease, done: OnExecuted) -> None:

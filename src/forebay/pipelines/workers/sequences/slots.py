@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from forebay.pipelines.workers.model import InstanceSlot
+from forebay.pipelines.workers.model import InstanceHandle
 
 
 class Slot(NamedTuple):
-    worker: InstanceSlot
+    handle: InstanceHandle
     position: int
     """Under the direct strategy, this is the sequence's row in every batch."""
 
@@ -32,14 +32,14 @@ class _Positions:
 
 
 class SlotPool:
-    def __init__(self, workers: list[InstanceSlot], per_instance: int, has_memory: Callable[[], bool]) -> None:
+    def __init__(self, handles: list[InstanceHandle], per_instance: int, has_memory: Callable[[], bool]) -> None:
         """`has_memory` tells whether the state of one more sequence would fit. A first sequence does not ask."""
         self.backlog: OrderedDict[Callable[[], None], None] = OrderedDict()
         """When a slot is free, the first of these is taken out and called."""
-        self._workers = workers
+        self._handles = handles
         self._per_instance = per_instance
         self._has_memory = has_memory
-        self._positions: defaultdict[InstanceSlot, _Positions] = defaultdict(_Positions)
+        self._positions: defaultdict[InstanceHandle, _Positions] = defaultdict(_Positions)
         self._used = 0
 
     @property
@@ -48,13 +48,13 @@ class SlotPool:
 
     def take(self) -> Slot:
         """Take a slot of the instance with the fewest sequences. One whose worker is restarting comes last."""
-        worker = min(self._with_room(), key=lambda each: (not each.instance.serving, self._positions[each].used))
+        handle = min(self._with_room(), key=lambda each: (not each.instance.serving, self._positions[each].used))
         self._used += 1
-        return Slot(worker, self._positions[worker].take())
+        return Slot(handle, self._positions[handle].take())
 
     def release(self, slot: Slot) -> None:
         self._used -= 1
-        self._positions[slot.worker].release(slot.position)
+        self._positions[slot.handle].release(slot.position)
         self.serve_backlog()
 
     def serve_backlog(self) -> None:
@@ -62,7 +62,7 @@ class SlotPool:
             on_free, _ = self.backlog.popitem(last=False)
             on_free()
 
-    def _with_room(self) -> list[InstanceSlot]:
+    def _with_room(self) -> list[InstanceHandle]:
         """An instance that cannot be restarted gets sequences only if none can be, so that they fail and say so."""
-        usable = [worker for worker in self._workers if not worker.restart_error] or self._workers
-        return [worker for worker in usable if self._positions[worker].used < self._per_instance]
+        usable = [handle for handle in self._handles if not handle.restart_error] or self._handles
+        return [handle for handle in usable if self._positions[handle].used < self._per_instance]
