@@ -8,7 +8,7 @@ import tritonclient.grpc
 
 from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.pipelines.request import InferResponse
-from forebay.pipelines.response_cache.store import CachedResponse, ResponseStore
+from forebay.pipelines.response_cache.store import CachedResponse, ResponseCache
 from forebay.pipelines.tensors import from_array
 from tests.support.repository import DECOUPLED, failure, ints, tensors
 from tests.support.server import PATIENCE, until
@@ -139,7 +139,7 @@ def test_the_least_recently_used_go_when_the_cache_is_full(triton):
 def test_the_cache_gives_way_to_every_charge(max_size):
     rng = random.Random(0)
     memory = RepositoryAccount(1 << 20)
-    store = ResponseStore(memory, max_size)
+    store = ResponseCache(memory, max_size)
     accounts = memory.inputs.share(), memory.tensors.share(), memory.models
     charges, most_cached = [], 0
     for index in range(2000):

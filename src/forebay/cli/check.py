@@ -13,7 +13,7 @@ import uvloop
 from forebay.api.app import Application, ServerConfig
 from forebay.config.options import Options
 from forebay.config.server_options import CheckOptions, ProcessOptions, RepositoryOptions
-from forebay.pipelines.repository.check import RepositoryCheck, Verdict
+from forebay.pipelines.repository.check import ModelVerdict, RepositoryCheck
 from forebay.pipelines.repository.folders import RepositoryFolders, is_model_folder
 from forebay.runtime.errors import StartupError
 
@@ -29,7 +29,7 @@ def run(paths: Sequence[Path], options: CheckOptions) -> None:
     """Exit with status 1 if any model would not load."""
     ProcessOptions(log_level="warning", log_exception_messages=True).apply()
     targets = _find_targets([Path(os.path.abspath(path)) for path in paths])  # noqa: PTH100 (a link keeps its name)
-    verdicts: list[Verdict] = []
+    verdicts: list[ModelVerdict] = []
     for target in targets:
         found = uvloop.run(_check(target, options))
         if len(targets) > 1:
@@ -72,7 +72,7 @@ def _model_names(root: Path) -> list[str]:
     return list(RepositoryFolders(RepositoryOptions(model_repository=(root,)), Options.device).scan())
 
 
-async def _check(target: Target, given: CheckOptions) -> dict[str, Verdict]:
+async def _check(target: Target, given: CheckOptions) -> dict[str, ModelVerdict]:
     repository_options = RepositoryOptions(
         model_repository=target.roots,
         model_config_name=given.model_config_name,
@@ -92,7 +92,7 @@ async def _check(target: Target, given: CheckOptions) -> dict[str, Verdict]:
     return check.verdicts
 
 
-def _describe(name: str, verdict: Verdict) -> str:
+def _describe(name: str, verdict: ModelVerdict) -> str:
     lines = [f"{name}: {'cannot load' if verdict.problems else 'ok'}"]
     lines += ["  - " + problem.replace("\n", "\n    ") for problem in verdict.problems]
     if verdict.lacks_members:

@@ -80,7 +80,7 @@ class RetrievalCalls:
         pairs = retrieval.make_pairs(_read_texts("queries", queries), _read_texts("documents", documents), "documents")
         submit = partial(retrieval.score, raw=typed("raw_scores", raw_scores, bool))
         request = self._request(pairs, "documents", prompt_name, instruction, truncate)
-        return self._run(request, submit, retrieval.Scores.values)
+        return self._run(request, submit, retrieval.PairScores.values)
 
     def rerank(
         self,

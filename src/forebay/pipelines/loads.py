@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 from forebay.pipelines.request import Dependency
 
 
-class Load:
+class ModelLoad:
     """The loading of one model. It waits for the workers that are starting or, for an ensemble, for a member's load."""
 
     def __init__(self) -> None:
@@ -25,11 +25,11 @@ class Load:
         return self not in waiting and all(part.can_progress(waiting | {self}) for part in self._parts)
 
 
-class Loads:
-    """Each model's `Load`, by name. One exists only while it waits, or is waited for."""
+class ModelLoads:
+    """Each model's `ModelLoad`, by name. One exists only while it waits, or is waited for."""
 
     def __init__(self) -> None:
-        self._loads: WeakValueDictionary[str, Load] = WeakValueDictionary()
+        self._loads: WeakValueDictionary[str, ModelLoad] = WeakValueDictionary()
 
-    def __getitem__(self, name: str) -> Load:
-        return self._loads.setdefault(name, Load())
+    def __getitem__(self, name: str) -> ModelLoad:
+        return self._loads.setdefault(name, ModelLoad())

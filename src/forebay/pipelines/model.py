@@ -15,10 +15,10 @@ from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.pipelines.config import Config, path_inside
 from forebay.pipelines.config.limits import COMMON_LIMITS, QueueLimits, configured_limits
 from forebay.pipelines.custom_metrics import CustomMetrics
-from forebay.pipelines.loads import Loads
+from forebay.pipelines.loads import ModelLoads
 from forebay.pipelines.request import Dependency, InferRequest, Origin
 from forebay.pipelines.response_cache.lookup import CacheLookup
-from forebay.pipelines.response_cache.store import ResponseStore
+from forebay.pipelines.response_cache.store import ResponseCache
 from forebay.pipelines.scheduling.queue import QueuePolicy, RequestQueue
 from forebay.pipelines.scheduling.resources import Demand, ResourceClient, ResourcePools
 from forebay.pipelines.scheduling.sequence_line import SequenceFlags, SequenceId
@@ -43,7 +43,7 @@ class RepositoryContext:
 
     memory: RepositoryAccount
     resources: ResourcePools
-    responses: ResponseStore
+    responses: ResponseCache
     find: Callable[[str, int | None], "RepositoryModel"]
     cores: int
     control: ModelControl
@@ -53,7 +53,7 @@ class RepositoryContext:
     default_max_batch_size: int
     replicated: bool
     """Whether this server is one of several replicas."""
-    loads: Loads = field(default_factory=Loads)
+    loads: ModelLoads = field(default_factory=ModelLoads)
 
 
 @dataclass(frozen=True)

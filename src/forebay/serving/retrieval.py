@@ -55,7 +55,7 @@ class Classifications(Pooled):
 
 
 @dataclass(frozen=True)
-class Scores(Pooled):
+class PairScores(Pooled):
     compared: Sequence[tuple[int, int]] = ()
     """With an embedding model, these are the places of each pair's two texts among the outputs."""
 
@@ -98,7 +98,9 @@ async def classify(service: ModelService, request: ModelRequest, raw: bool = Fal
     return Classifications(await service.submit(request), _activated(head, raw, probabilities=True))
 
 
-async def score(service: ModelService, request: ModelRequest, raw: bool = False, probabilities: bool = False) -> Scores:
+async def score(
+    service: ModelService, request: ModelRequest, raw: bool = False, probabilities: bool = False
+) -> PairScores:
     """Score pairs with a reranker, or by the cosine of their texts with an embedding model.
 
     A reranker's logit gets the activation that its checkpoint names, or none with `raw`, or a sigmoid with
@@ -108,7 +110,7 @@ async def score(service: ModelService, request: ModelRequest, raw: bool = False,
     if len(head.labels) > 1:
         raise InvalidRequest(f"This model has {len(head.labels)} labels, not one score. Use /classify.", "model")
     if head.labels:
-        return Scores(await service.submit(request), _activated(head, raw, probabilities))
+        return PairScores(await service.submit(request), _activated(head, raw, probabilities))
 
     task = _task(request)
     limit = request.truncate_to or service.limits.max_model_len
@@ -131,7 +133,7 @@ async def score(service: ModelService, request: ModelRequest, raw: bool = False,
         task=replace(task, query_count=len(queries)),
         kept_bytes=request.kept_bytes + COMPARED_BYTES * len(compared),
     )
-    return Scores(await service.submit(texts), head, compared)
+    return PairScores(await service.submit(texts), head, compared)
 
 
 def make_pairs(queries: Sequence[str], documents: Sequence[str], field: str) -> list[Pair]:

@@ -81,7 +81,7 @@ async def _score_documents(
     field: str,
     kept: Sequence[str],
     probabilities: bool = False,
-) -> retrieval.Scores:
+) -> retrieval.PairScores:
     """The texts in `kept` go into the response, so they stay charged until that has been sent."""
     request = body.request(service, retrieval.make_pairs([body.query], documents, field), field)
     request = replace(request, kept_bytes=sys.getsizeof(kept) + sum(map(sys.getsizeof, kept)))

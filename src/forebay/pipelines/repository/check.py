@@ -23,7 +23,7 @@ from forebay.runtime.errors import ForebayError, quoted
 
 
 @dataclass
-class Verdict:
+class ModelVerdict:
     """What was found for one model."""
 
     problems: list[str] = field(default_factory=list)
@@ -39,16 +39,16 @@ class Verdict:
 class RepositoryCheck:
     def __init__(self, folders: RepositoryFolders, repository: Repository | None) -> None:
         """Models are loaded into the `repository`, and stay there. With None, only their configs are checked."""
-        self.verdicts: dict[str, Verdict] = {}
+        self.verdicts: dict[str, ModelVerdict] = {}
         self._folders = folders
         self._repository = repository
         self._paths = folders.scan()
 
-    async def check(self, name: str, parents: tuple[str, ...] = ()) -> Verdict:
+    async def check(self, name: str, parents: tuple[str, ...] = ()) -> ModelVerdict:
         """Check a model and its members, for the ensembles in `parents`."""
         if name in self.verdicts:
             return self.verdicts[name]
-        verdict = Verdict()
+        verdict = ModelVerdict()
         self.verdicts[name] = verdict
         try:
             folder = self._folders.inspect(name)
@@ -70,7 +70,7 @@ class RepositoryCheck:
                 await self._load(self._repository, name, folder, verdict)
         return verdict
 
-    async def _try_files(self, repository: Repository, folder: ModelFolder, verdict: Verdict) -> None:
+    async def _try_files(self, repository: Repository, folder: ModelFolder, verdict: ModelVerdict) -> None:
         for version in folder.configs:
             try:
                 if (folder.path / str(version)).is_dir():
@@ -80,7 +80,7 @@ class RepositoryCheck:
                 if not any(known in str(error) for known in folder.config_problems):
                     verdict.add(f"In version {version}: {error}" if len(folder.configs) > 1 else str(error))
 
-    async def _load(self, repository: Repository, name: str, folder: ModelFolder, verdict: Verdict) -> None:
+    async def _load(self, repository: Repository, name: str, folder: ModelFolder, verdict: ModelVerdict) -> None:
         try:
             await repository.load_folder(name, folder)
         except (ForebayError, OSError) as error:
@@ -88,12 +88,12 @@ class RepositoryCheck:
         else:
             verdict.signatures = {version: repository.find(name, version).signature for version in folder.configs}
 
-    async def _check_steps(self, config: Config, verdict: Verdict, path: tuple[str, ...]) -> None:
+    async def _check_steps(self, config: Config, verdict: ModelVerdict, path: tuple[str, ...]) -> None:
         members = [await self._check_member(step, verdict, path) for step in config.ensemble_scheduling.step]
         if _describes_its_tensors(config):
             verdict.add(*graph_problems(config, _signature(config), members))
 
-    async def _check_member(self, step: Config, ensemble: Verdict, path: tuple[str, ...]) -> Signature | None:
+    async def _check_member(self, step: Config, ensemble: ModelVerdict, path: tuple[str, ...]) -> Signature | None:
         """Add to an ensemble's verdict what its member means for it, and return the member's tensors."""
         name = step.model_name
         if name in path:

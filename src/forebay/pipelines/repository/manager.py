@@ -19,7 +19,7 @@ from forebay.pipelines.model import ModelSource, RepositoryContext, RepositoryMo
 from forebay.pipelines.model_json import read_model_json
 from forebay.pipelines.regions import RegionRegistry
 from forebay.pipelines.repository.folders import ModelFolder, RepositoryFolders
-from forebay.pipelines.response_cache.store import ResponseStore
+from forebay.pipelines.response_cache.store import ResponseCache
 from forebay.pipelines.scheduling.resources import ResourcePools
 from forebay.pipelines.tensors import ErrorInfo
 from forebay.pipelines.workers.environment import check_sent_config
@@ -58,7 +58,7 @@ class Repository:
         self.memory = registry.ledger.open_repository(registry.plan.fixed["repository"])
         self.resources = ResourcePools(read_resource_counts(list(options.rate_limit_resource)))
         self.regions = RegionRegistry(options.allow_client_shm)
-        self._responses = ResponseStore(self.memory, options.response_cache_bytes)
+        self._responses = ResponseCache(self.memory, options.response_cache_bytes)
         self.custom_metrics = CustomMetrics(self.memory)
         self._registry = registry
         self._context = RepositoryContext(

@@ -11,7 +11,7 @@ from typing import Protocol
 from forebay.memory.accounts import Account, Charge
 from forebay.pipelines.config import Config
 from forebay.pipelines.request import CANCELLED, InferRequest, InferResponse
-from forebay.pipelines.response_cache.store import CachedResponse, ResponseStore
+from forebay.pipelines.response_cache.store import CachedResponse, ResponseCache
 from forebay.pipelines.scheduling.queue import RequestQueue
 from forebay.pipelines.signature import Signature
 from forebay.pipelines.stats import ModelStats
@@ -34,7 +34,7 @@ class CachingModel(Protocol):
 
 
 class CacheLookup:
-    def __init__(self, model: CachingModel, store: ResponseStore, enqueue: Callable[[InferRequest], None]) -> None:
+    def __init__(self, model: CachingModel, store: ResponseCache, enqueue: Callable[[InferRequest], None]) -> None:
         self._model = model
         self._store = store
         self._enqueue = enqueue

@@ -40,7 +40,7 @@ class CachedResponse:
         return InferResponse(outputs, dict(self.parameters))
 
 
-class ResponseStore:
+class ResponseCache:
     """The least recently used response is dropped first."""
 
     def __init__(self, memory: RepositoryAccount, max_size: int | None) -> None:

@@ -40,7 +40,7 @@ class SequenceFlags(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Sequence:
+class RequestSequence:
     """The requests from one START up to the next. Once it is broken, those numbered after `broken_at` get `error`."""
 
     error: ErrorInfo | None = None
@@ -48,7 +48,7 @@ class Sequence:
 
 
 class Place(NamedTuple):
-    sequence: Sequence
+    sequence: RequestSequence
     number: int
 
 
@@ -61,7 +61,7 @@ class SequenceLine(ABC):
 
     def __init__(self, id: SequenceId, queue: RequestQueue) -> None:
         self.id = id
-        self.latest = Sequence()
+        self.latest = RequestSequence()
         """The sequence that a further request would belong to."""
         self.owner: bytes | None = None
         """The digest of the token of the client that uses this id. It is None if only models have used it."""
@@ -87,7 +87,7 @@ class SequenceLine(ABC):
     def add(self, request: InferRequest, start: bool) -> None:
         """Put a request that the queue has just accepted at the back of the line."""
         if start:
-            self.latest = Sequence()
+            self.latest = RequestSequence()
         self.claim(request)
         self._count += 1
         self._places[request] = Place(self.latest, self._count)

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Literal
 
 from forebay.api.openai.responses.store import ResponseStore, item_id, response_id
-from forebay.api.openai.responses.tools import CustomInputReader, Origin, custom_input
+from forebay.api.openai.responses.tools import CustomInputReader, DeclaredTool, custom_input
 from forebay.api.transport.http.json_post import StreamableAnswer
 from forebay.api.transport.http.responses import PIECE, Encoded, NamedEvent, Text, encode, json_parts
 from forebay.api.transport.routes import Json
@@ -37,7 +37,7 @@ class Kept:
     stream: bool
     echoed: dict[str, bytes]
     """The fields that the response gives back, as JSON."""
-    origins: dict[str, Origin]
+    origins: dict[str, DeclaredTool]
     store: ResponseStore | None
     """This is None if the response is not to be stored."""
     input: list[bytes]
@@ -154,8 +154,8 @@ class ResponseAnswer(StreamableAnswer):
         for block, texts in self._output.blocks():
             yield self._item(block, self._block_status(block), self._text(block, texts))
 
-    def _origin(self, call: ContentBlock) -> Origin:
-        return self._kept.origins.get(call.name) or Origin(call.name)
+    def _origin(self, call: ContentBlock) -> DeclaredTool:
+        return self._kept.origins.get(call.name) or DeclaredTool(call.name)
 
     def _kind(self, block: ContentBlock) -> ItemKind:
         return "custom" if block.kind == "call" and self._origin(block).custom else block.kind

@@ -59,7 +59,7 @@ class _AllowedTools(Struct):
     mode: Literal["auto", "required"] = "auto"
 
 
-class Origin(NamedTuple):
+class DeclaredTool(NamedTuple):
     """The tool that one of the model's functions stands for."""
 
     name: str
@@ -70,7 +70,7 @@ class Origin(NamedTuple):
 class _Offer(NamedTuple):
     function: Json
     field: str
-    origin: Origin
+    origin: DeclaredTool
 
 
 class Toolbox:
@@ -86,7 +86,7 @@ class Toolbox:
                 self.offered.append(tool)
                 self._offers += offers
 
-    def origins(self) -> dict[str, Origin]:
+    def origins(self) -> dict[str, DeclaredTool]:
         """Map the name of each function that does not simply stand for itself to its tool."""
         return {
             offer.function["name"]: offer.origin
@@ -113,7 +113,7 @@ class Toolbox:
         return read_tools(given, choice, parallel, [offer.field for offer in offers])
 
 
-def origins_size(origins: dict[str, Origin]) -> int:
+def origins_size(origins: dict[str, DeclaredTool]) -> int:
     """Return an upper bound on the bytes that `origins` takes. A function's name contains both of its tool's."""
     return sum(_ORIGIN_BYTES + 2 * sys.getsizeof(name) for name in origins)
 
@@ -151,7 +151,7 @@ def _read_tool(tool: Json, field: str, namespace: str | None = None) -> list[_Of
     else:
         function = {key: value for key, value in tool.items() if key not in _PROTOCOL_FIELDS and value is not None}
     function["name"] = function_name(known.name, namespace)
-    return [_Offer(function, field, Origin(known.name, namespace, known.type == "custom"))]
+    return [_Offer(function, field, DeclaredTool(known.name, namespace, known.type == "custom"))]
 
 
 def _read_namespace(namespace: _Namespace, field: str) -> list[_Offer]:

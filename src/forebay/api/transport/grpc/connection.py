@@ -18,7 +18,7 @@ from forebay.api.transport.grpc import frames
 from forebay.api.transport.grpc.buffers import ReceiveBuffers
 from forebay.api.transport.grpc.frames import FRAME_HEADER, ErrorCode, ProtocolError, Setting
 from forebay.api.transport.grpc.headers import MAX_BLOCK_BYTES, MAX_METADATA_BYTES, HeaderDecoder, headers_too_large
-from forebay.api.transport.grpc.output import Output
+from forebay.api.transport.grpc.output import FrameWriter
 from forebay.api.transport.grpc.stream import WINDOW_BYTES, Stream
 from forebay.api.transport.http.tls import TlsTransport
 
@@ -80,7 +80,7 @@ class Connection(asyncio.BufferedProtocol):
         if config.tls:
             self._tls = TlsTransport(self._transport, config.tls)
             self._transport = cast(asyncio.Transport, self._tls)
-        self._output = Output(self._transport, config.client_timeout)
+        self._output = FrameWriter(self._transport, config.client_timeout)
         self._timer: ClientTimer | asyncio.TimerHandle = ClientTimer(config.client_timeout, self.abort)
         """This limits the handshake, and after that the time without a call."""
         self._socket = transport.get_extra_info("socket")

@@ -11,7 +11,7 @@ MAX_BACKLOG_BYTES = 8 << 10
 """Acknowledgements and statuses do not wait. Once this much of them is stuck, the connection is not read."""
 
 
-class Output:
+class FrameWriter:
     def __init__(self, transport: asyncio.Transport, client_timeout: float) -> None:
         self.client_timeout = client_timeout
         self.window = DEFAULT_WINDOW

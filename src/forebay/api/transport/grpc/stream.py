@@ -13,7 +13,7 @@ from forebay.api.transport.client_timer import ClientTimer
 from forebay.api.transport.grpc import frames
 from forebay.api.transport.grpc.frames import MAX_FRAME_BYTES, ErrorCode, ProtocolError, frame
 from forebay.api.transport.grpc.headers import RESPONSE, RequestHeaders, encode_status
-from forebay.api.transport.grpc.output import Output
+from forebay.api.transport.grpc.output import FrameWriter
 from forebay.memory.limits import MIN_BYTES_PER_SECOND
 
 WINDOW_BYTES = 32 << 10
@@ -30,7 +30,7 @@ class Stream:
     _deadline: asyncio.TimerHandle | None = None
 
     def __init__(
-        self, id: int, headers: RequestHeaders, address: str, output: Output, on_close: Callable[[int], None]
+        self, id: int, headers: RequestHeaders, address: str, output: FrameWriter, on_close: Callable[[int], None]
     ) -> None:
         self.id = id
         self.headers = headers

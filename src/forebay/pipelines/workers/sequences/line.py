@@ -11,7 +11,7 @@ from forebay.memory.limits import KIB
 from forebay.memory.repository_accounts import RepositoryAccount
 from forebay.pipelines.request import CANCELLED, InferRequest, InferResponse
 from forebay.pipelines.scheduling.queue import RequestQueue
-from forebay.pipelines.scheduling.sequence_line import Place, Sequence, SequenceFlags, SequenceId, SequenceLine
+from forebay.pipelines.scheduling.sequence_line import Place, RequestSequence, SequenceFlags, SequenceId, SequenceLine
 from forebay.pipelines.tensors import Blob, ErrorInfo, InferTensor, Tensors, charged_size
 from forebay.pipelines.workers.sequences.slots import Slot, SlotPool
 from forebay.pipelines.workers.sequences.step import SequenceStep
@@ -65,7 +65,7 @@ class StatefulLine(SequenceLine):
         self._step: SequenceStep | None = None
         """The step that the next request has to wait for."""
         self._last_run: Place | None = None
-        self._lost: Sequence | None = None
+        self._lost: RequestSequence | None = None
         """The sequence that a worker's death ended. Its client may not have been told yet."""
         self._newest_unread: InferResponse | None = None
         """For an iterative sequence, this is its latest response until that has been read."""
@@ -129,7 +129,7 @@ class StatefulLine(SequenceLine):
 
     def reserve(self, start: bool) -> None:
         if start and self.latest.error:
-            self.latest = Sequence()
+            self.latest = RequestSequence()
             self.expects_more = False
         self.reservations += 1
         self.advance()
