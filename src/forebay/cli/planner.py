@@ -16,15 +16,22 @@ from forebay.memory.gpu import LARGEST_CONTEXT, Card
 from forebay.memory.limits import MIB
 from forebay.memory.machine import read_budget, usable_memory
 from forebay.memory.plan import Footprint, MemoryPlan
-from forebay.memory.sharing import ModelNeeds, SharedPlan, plan_shared
+from forebay.memory.sharing import ModelNeeds, SharedPlan
 from forebay.models.hub import locate
 from forebay.models.weights.checkpoint import stored_names
 from forebay.models.weights.gguf.index import gguf_note
 from forebay.runtime.errors import StartupError
 from forebay.serving.disk_cache import disk_cache_config
-from forebay.serving.planning import Planner, backend_config, context_of, image_processor
+from forebay.serving.planning import (
+    Planner,
+    backend_config,
+    context_of,
+    gpu_share,
+    image_processor,
+    is_single_model,
+    plan_server,
+)
 from forebay.serving.resources.adapters import AdapterPlan
-from forebay.serving.shared_models import GPU_SHARE
 from forebay.serving.shared_options import fit_shared_options
 
 # These sizes of a server's runtime are fitted to what servers measure.
@@ -66,14 +73,12 @@ def run(specs: Sequence[ModelSpec], options: Options, grpc: bool, span_bytes: in
         raise StartupError("There is nothing to plan. Give a MODEL, or a --config file that lists some.")
     specs = fit_shared_options(specs, options)
     server_runtime = SERVER_BYTES + (GRPC_BYTES if grpc or span_bytes else 0)  # The span exporter imports gRPC too.
-    if len(specs) == 1 and not specs[0].on_demand:
+    if is_single_model(specs):
         models = [_DeclaredModel(specs[0], read_budget(specs[0].options.memory))]
         planner = replace(models[0].planner, http=True, grpc=grpc, span_bytes=span_bytes)
         models[0].describe(planner.plan(models[0].footprint, server_runtime + models[0].runtime))
     else:
-        on_demand = any(spec.on_demand for spec in specs)
-        images = any(spec.takes_images for spec in specs)
-        shared = plan_shared(read_budget(options.memory), server_runtime, grpc, None, span_bytes, on_demand, images)
+        shared = plan_server(specs, read_budget(options.memory), server_runtime, grpc, None, span_bytes)
         models = _plan_several(specs, shared)
     if any(model.footprint.gpu for model in models):
         print("The runtimes, workspaces and graphs are estimates here; a server measures its own.")
@@ -87,7 +92,7 @@ def _plan_several(specs: Sequence[ModelSpec], shared: SharedPlan) -> list["_Decl
     models = []
     for spec in specs:
         with naming_model(spec.name):
-            models.append(_DeclaredModel(spec, room, f"{GPU_SHARE / len(specs):%}"))
+            models.append(_DeclaredModel(spec, room, gpu_share(len(specs))))
     plans = shared.divide({model.spec.name: model.needs() for model in models if not model.spec.on_demand})
     taken = sum(plan.budget for plan in plans.values())
     for model in models:

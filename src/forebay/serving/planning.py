@@ -1,18 +1,47 @@
-"""Derives what a model's memory plan needs from its options. `Startup` and `forebay plan` both use this."""
+"""Derives the inputs of memory plans from the options, for a server that starts and for `forebay plan` alike."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from forebay.backends.loading import BackendConfig
+from forebay.config.catalog import ModelSpec
 from forebay.config.options import Options
 from forebay.inputs.images import ImageProcessor, load_processor
 from forebay.memory.limits import MIB, ImageSizes, RepositorySizes
 from forebay.memory.machine import usable_cores
 from forebay.memory.plan import Footprint, MemoryPlan, PlanInputs, plan_memory
-from forebay.memory.sharing import ModelNeeds
+from forebay.memory.sharing import ModelNeeds, SharedPlan, plan_shared
 from forebay.models.model import Model
 from forebay.models.registry import has_tower, needed_only_for_images
 from forebay.serving.resources.adapters import AdapterPlan
+
+GPU_SHARE = 0.9
+"""Unless they say otherwise, the listed models get equal parts of this much of a GPU."""
+
+
+def is_single_model(specs: Sequence[ModelSpec]) -> bool:
+    """Whether the server lists just one model and keeps it loaded. That model's plan is then the server's."""
+    return len(specs) == 1 and not specs[0].on_demand
+
+
+def plan_server(
+    specs: Sequence[ModelSpec],
+    budget: int,
+    runtime: int,
+    grpc: bool,
+    repository: RepositorySizes | None,
+    span_bytes: int,
+) -> SharedPlan:
+    """Plan the part of the budget that belongs to none of the models, for a server that has no single model."""
+    on_demand = any(spec.on_demand for spec in specs)
+    images = any(spec.takes_images for spec in specs)
+    return plan_shared(budget, runtime, grpc, repository, span_bytes, on_demand, images)
+
+
+def gpu_share(models: int) -> str:
+    """Return the default --gpu-memory for each of so many models."""
+    return f"{GPU_SHARE / models:%}"
 
 
 def image_processor(folder: Path, options: Options) -> ImageProcessor | None:

@@ -16,12 +16,12 @@ from forebay.memory.ledger import Ledger
 from forebay.memory.limits import MemoryLimits, RepositorySizes
 from forebay.memory.machine import choose_budget, usable_cores
 from forebay.memory.plan import BasePlan, plan_repository
-from forebay.memory.sharing import plan_shared
 from forebay.runtime.errors import Code, ForebayError, Overloaded, UnknownModel
 from forebay.runtime.pins import Pins
 from forebay.serving.listing import ListedModel
 from forebay.serving.loader import ModelLoader
 from forebay.serving.metrics import merged, watch_memory
+from forebay.serving.planning import is_single_model, plan_server
 from forebay.serving.service import ModelService
 from forebay.serving.shared_models import SharedModels
 from forebay.serving.startup import Startup
@@ -184,8 +184,8 @@ class ModelRegistry:
 
         Nothing is being served yet, so models start on this thread, where Ctrl-C interrupts a download.
         """
-        on_demand = any(model.spec.on_demand for model in self.listed)
-        if len(self.listed) == 1 and not on_demand:
+        specs = [model.spec for model in self.listed]
+        if is_single_model(specs):
             [model] = self.listed
             startup = self._loader.new_startup(
                 model.spec.source, model.spec.options, stack, grpc=grpc, repository=repository, span_bytes=span_bytes
@@ -201,8 +201,7 @@ class ModelRegistry:
         if not self.listed:
             self._adopt(plan_repository(budget, heap.resident(), grpc, repository or RepositorySizes(), span_bytes))
             return
-        images = any(model.spec.takes_images for model in self.listed)
-        plan = plan_shared(budget, heap.resident(), grpc, repository, span_bytes, on_demand, images)
+        plan = plan_server(specs, budget, heap.resident(), grpc, repository, span_bytes)
         self._adopt(plan)
         self._shared = SharedModels(self.listed, plan, self.ledger, self._loader, self.on_load)
         await self._shared.start(stack)

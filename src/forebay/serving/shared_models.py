@@ -23,6 +23,7 @@ from forebay.runtime.errors import UNEXPECTED, Code, EngineFailure, ForebayError
 from forebay.runtime.threads import in_daemon_thread
 from forebay.serving.listing import ListedModel
 from forebay.serving.loader import ModelLoader
+from forebay.serving.planning import gpu_share
 from forebay.serving.service import ModelService
 from forebay.serving.startup import Startup
 
@@ -40,8 +41,6 @@ MAX_RETRY_SECONDS = 300
 """A model that has failed is not tried again for a time, which doubles with each failure in a row."""
 IDLE_SECONDS = 30
 """A model that has had no request for this long loses its borrowed KV pages to the next one that gets a request."""
-GPU_SHARE = 0.9
-"""Unless they say otherwise, the listed models get equal parts of this much of a GPU."""
 
 
 class SharedModels:
@@ -153,7 +152,7 @@ class SharedModels:
             stack,
             guest=True,
             budget=self._memory.limit,
-            default_gpu_memory=f"{GPU_SHARE / len(self._models):%}",
+            default_gpu_memory=gpu_share(len(self._models)),
         )
 
     async def _needs(self, model: ListedModel, startup: Startup) -> ModelNeeds:

@@ -16,7 +16,7 @@ from forebay.models.registry import has_tower, read_model
 from forebay.models.weights.checkpoint import open_weights
 from forebay.models.weights.quantized.config import read_method
 from forebay.runtime.errors import StartupError
-from forebay.serving.planning import context_of
+from forebay.serving.planning import context_of, is_single_model
 
 log = logging.getLogger(__name__)
 FOR_DECODERS = "draft_model", "kv_cache_dir", "kv_cache_dir_size"
@@ -30,7 +30,7 @@ FOR_GENERATION = (
 
 def fit_shared_options(specs: Sequence[ModelSpec], server: Options) -> list[ModelSpec]:
     """Return the models as the registry takes them. This may download their configs."""
-    if len(specs) == 1 and not specs[0].on_demand:
+    if is_single_model(specs):
         check_names(specs)
         [only] = specs
         return [replace(only, options=replace(only.options, memory=server.memory or only.options.memory))]
