@@ -7,12 +7,11 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from forebay.config.sizes import format_size
 from forebay.engine.messages import Ids
-from forebay.memory.accounts import Charge
+from forebay.memory.accounts import Account, Charge
 from forebay.memory.ledger import Ledger
 from forebay.memory.plan import MemoryPlan
 from forebay.runtime.errors import InvalidRequest, Overloaded, Reason, TooLarge
@@ -72,8 +71,7 @@ class ModelService:
         self.prompts = prompts
         self._pooling_prompts = PoolingPrompts(prompts, ledger["queue"])
         self.limits = prompts.limits
-        reserve_images = partial(self.reserve_in_queue, what="images", account="images")
-        self._image_loader = ImageLoader(prompts, fetcher, reserve_images)
+        self._image_loader = ImageLoader(prompts, fetcher, self._reserve_for_images)
         self.tokenizer = prompts.tokenizer
         self.soft_prompts = adapters.soft_prompts
         self.loras = adapters.loras
@@ -198,17 +196,18 @@ class ModelService:
                 f"The queue is full, with {self._dispatcher.sequences} sequences in the server. Retry shortly."
             )
 
-    async def reserve_in_queue(self, size: int, what: str, account: str = "queue") -> Charge:
-        """Charge `queue` or `images`. This refuses instead of waiting, since callers still hold a decoded request."""
-        self._check_room(size, what, account)
-        return await self.ledger[account].reserve(size, client=CLIENT.get().id)
+    async def reserve_in_queue(self, size: int, what: str) -> Charge:
+        """Charge the `queue` account. This refuses instead of waiting, since callers still hold a decoded request."""
+        _check_room(self._queue, size, what, contents="requests")
+        return await self._queue.reserve(size, client=CLIENT.get().id)
 
-    def _check_room(self, size: int, what: str, account: str) -> None:
-        queue = self.ledger[account]
-        check_fits(queue, size, what)
-        if not queue.has_room(size, CLIENT.get().id):
-            contents = "requests" if queue is self._queue else account
-            raise Overloaded(f"The queue is full, with {format_size(queue.used)} of {contents} in it. Retry shortly.")
+    async def _reserve_for_images(self, size: int) -> Charge:
+        """Charge the `images` account, and refuse as `reserve_in_queue` does."""
+        self._check_room_for_images(size)
+        return await self.ledger["images"].reserve(size, client=CLIENT.get().id)
+
+    def _check_room_for_images(self, size: int) -> None:
+        _check_room(self.ledger["images"], size, "images", contents="images")
 
     async def _tokenize_for_pooling(self, request: ModelRequest, task: Pooling) -> list[Prompt]:
         """The charge for a request's body covers its instruction only once, so the copies are charged to the queue."""
@@ -235,17 +234,17 @@ class ModelService:
         if self.limits.images:
             size = sum(estimate_file_bytes(each) for each in request.inputs if isinstance(each, Chat))
             if 0 < size <= self.limits.images.max_bytes:  # A larger one gets its own error, and no advice to retry.
-                self._check_room(size, "images", "images")
+                self._check_room_for_images(size)
 
     async def _enqueue(self, request: CheckedRequest) -> Generation:
         self.check_capacity(request.sequence_count)
         image_bytes = request.image_bytes
         if image_bytes:  # Releasing the queue's charge for lack of this room would wake every request that waits.
-            self._check_room(image_bytes, "images", "images")
+            self._check_room_for_images(image_bytes)
         with ExitStack() as charges:
             charges.enter_context(await self.reserve_in_queue(request.queue_bytes, "prompts and settings"))
             if image_bytes:
-                charges.enter_context(await self.reserve_in_queue(image_bytes, "images", "images"))
+                charges.enter_context(await self._reserve_for_images(image_bytes))
             self.check_capacity(request.sequence_count)  # The charges may have waited for the KV pool to shrink.
             generation = self._new_generation(request)
             generation.while_open.push(charges.pop_all())
@@ -295,6 +294,13 @@ class ModelService:
         if not self.loras:
             raise lora_is_off()
         return self.loras.find(name)
+
+
+def _check_room(account: Account, size: int, what: str, contents: str) -> None:
+    """Refuse a charge that would have to wait. Errors call the charge `what`, and the account's others `contents`."""
+    check_fits(account, size, what)
+    if not account.has_room(size, CLIENT.get().id):
+        raise Overloaded(f"The queue is full, with {format_size(account.used)} of {contents} in it. Retry shortly.")
 
 
 def _seeds(request: CheckedRequest, generation_id: str) -> Iterator[int]:
