@@ -52,15 +52,18 @@ class Sizes:
     message: int
 
 
-def save_thin_model(folder: Path, shape: dict[str, Any] = THIN) -> Path:
-    source = locate(MODEL, None)
+def save_thin_model(folder: Path, shape: dict[str, Any] = THIN, like: str = MODEL) -> Path:
+    """Saves random weights, with the tokenizer of the model `like`, and its config but for `shape`."""
+    source = locate(like, None)
     rng = np.random.default_rng(0)
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(source / name, folder)
     (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | shape))
-    shapes = {t.name: t.shape[::-1] if t.transposed else t.shape for t in tensors(read_model(folder))}
-    weights = {name: rng.normal(len(stored) == 1, 0.06, stored) for name, stored in shapes.items()}
+    model = read_model(folder, max_view_tokens=LENGTH)
+    shapes = {t.name: t.stored_shape or (t.shape[::-1] if t.transposed else t.shape) for t in tensors(model)}
+    gains = {name for name, stored in shapes.items() if len(stored) == 1 and not name.endswith(".bias")}
+    weights = {name: rng.normal(name in gains, 0.06, stored) for name, stored in shapes.items()}
     save_file({name: array.astype(np.float16) for name, array in weights.items()}, folder / "model.safetensors")
     return folder
 

@@ -15,12 +15,16 @@ from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from benchmarks import report, servers
 from benchmarks.soak import growth
-from benchmarks.soak.client import Fault, Refused, SoakClient, open_channel, open_client
-from benchmarks.soak.files import ENSEMBLES, SPARE, Files, write_files
-from benchmarks.soak.visits import Visit, Visits
+from benchmarks.soak.client import Fault, Refused, SoakClient, check, open_channel, open_client
+from benchmarks.soak.files import LOADED, SPARE, Files, write_files
+from benchmarks.soak.model_visits import ModelVisits
+from benchmarks.soak.repository_visits import RepositoryVisits
+from benchmarks.soak.visitor import Visit
+from benchmarks.soak.visits import Visits
 from forebay.bench import local
 
 CLIENTS = 16
@@ -30,14 +34,17 @@ ROUND_SECONDS = 20
 HANG_SECONDS = 60
 WARM_UP = 0.25
 OUTCOMES = RIGHT, LEFT, REFUSED, FAULTS = "Right", "Left", "Refused", "Faults"
-CACHES = "kv", "adapters", "grammars", "connections"
+CACHES = "kv", "adapters", "grammars", "stored", "connections"
 """The accounts that an idle server still uses. Asking takes a connection."""
 
 
 class Soak:
     def __init__(self, server: local.LocalServer, files: Files) -> None:
         self._server = server
-        self._visits = Visits(files)
+        models = ModelVisits()
+        visits = Visits(files, models.bodies)
+        self._requests = [*visits.requests, *models.requests, *RepositoryVisits().requests]
+        self._pauses = {visits.adapter_change: 0.3, visits.model_reload: 1, models.model_on_demand: 7, visits.burst: 10}
         self._chance = random.Random(1)
         self._lasting = growth.name_processes(psutil.Process(server.pid))
         self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -46,12 +53,12 @@ class Soak:
 
     async def run(self, seconds: float) -> None:
         """In rounds. After each the server comes to rest, so that what it holds is what it has kept."""
-        began = time.monotonic()
         [address] = re.findall(r"Serving gRPC on (\S+)", self._server.log.read_text())
         async with open_channel(address) as lasting:
             async with open_client(self._server.port, lasting) as client:
-                for name in ENSEMBLES:
+                for name in LOADED:
                     await client.post(f"/v2/repository/models/{SPARE}{name}/load", {})
+            began = time.monotonic()
             while (elapsed := time.monotonic() - began) < seconds:
                 async with (
                     open_channel(address) as brief,
@@ -60,28 +67,31 @@ class Soak:
                     await self._round(client, time.monotonic() + ROUND_SECONDS)
                 async with open_client(self._server.port, lasting) as client:
                     await _rest(client)
+                    kv_bytes = await _kv_bytes(client)
                 if gone := [name for name, process in self._lasting.items() if not process.is_running()]:
                     raise Fault(f"{', '.join(gone)} ended")
-                reading = growth.read(self._lasting)
+                reading = growth.read(self._lasting, kv_bytes)
                 self.readings += [reading] * (elapsed >= WARM_UP * seconds)
                 shown = (
                     f"{name[:6]} {held.mib:.0f}/{held.threads}/{held.descriptors}" for name, held in reading.items()
                 )
                 report.progress(f"{time.monotonic() - began:.0f} s, MiB/threads/descriptors: {', '.join(shown)}")
+            async with open_client(self._server.port, lasting) as client:
+                [statistics] = (await client.http.get("/v2/models/negate/stats")).json()["model_stats"]
+                check(statistics["inference_stats"]["cache_hit"]["count"], "the response cache had no hit")
 
     async def _round(self, client: SoakClient, end: float) -> None:
         async def send_requests() -> None:
             while time.monotonic() < end:
                 patience = self._chance.expovariate(10) if self._chance.random() < LEAVING else None
-                await self._attempt(self._chance.choice(visits.requests), client, patience)
+                await self._attempt(self._chance.choice(self._requests), client, patience)
 
         async def now_and_then(visit: Visit, pause: float) -> None:
             while time.monotonic() + pause < end:
                 await asyncio.sleep(pause)
                 await self._attempt(visit, client, None)
 
-        visits = self._visits
-        others = map(now_and_then, (visits.adapter_change, visits.model_reload, visits.burst), (0.3, 1, 10))
+        others = (now_and_then(visit, pause) for visit, pause in self._pauses.items())
         await asyncio.gather(*others, *(send_requests() for _ in range(CLIENTS)))
 
     async def _attempt(self, visit: Visit, client: SoakClient, patience: float | None) -> None:
@@ -105,16 +115,25 @@ class Soak:
         self.faults[fault] += 1
 
 
+async def _metrics(client: SoakClient) -> list[Sample]:
+    families = text_string_to_metric_families((await client.http.get("/metrics")).text)
+    return [sample for family in families for sample in family.samples]
+
+
+async def _kv_bytes(client: SoakClient) -> dict[str, float]:
+    used = (sample for sample in await _metrics(client) if sample.name.endswith("memory_used_bytes"))
+    return {sample.labels["model_name"]: sample.value for sample in used if sample.labels["account"] == "kv"}
+
+
 async def _rest(client: SoakClient) -> None:
-    """Until nothing is charged, running or being unloaded."""
+    """Until nothing is charged, running, open or being unloaded."""
     watched = "memory_used_bytes", "memory_waiting", "pinned_bytes", "_running", "requests_waiting", "_in_flight"
     busy = ["no answer"]
     try:
         async with asyncio.timeout(HANG_SECONDS):
             while busy:
                 await asyncio.sleep(1)
-                families = text_string_to_metric_families((await client.http.get("/metrics")).text)
-                used = [sample for family in families for sample in family.samples if sample.value]
+                used = [sample for sample in await _metrics(client) if sample.value]
                 busy = [
                     f"{sample.name} {sample.labels}"
                     for sample in used
@@ -123,6 +142,8 @@ async def _rest(client: SoakClient) -> None:
                 ]
                 index = await client.post("/v2/repository/index", {})
                 busy += [f"{row['name']} is unloading" for row in index if row.get("state") == "UNLOADING"]
+                if (await client.http.get("/v2/models/total/limits")).json()["load"]["sequences"]:
+                    busy.append("abandoned sequences")
     except TimeoutError:
         raise Fault(f"the server did not come to rest: {', '.join(busy)}") from None
 
@@ -132,7 +153,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=20, help="the first quarter is the warm-up")
     if not (minutes := parser.parse_args().minutes) >= 4:
         parser.error("--minutes must be at least 4, or the KV pool is still filling after the warm-up.")
-    report.print_setting({"Model": "thin and random", "Minutes": f"{minutes:g}"})
+    report.print_setting({"Models": "thin and random", "Minutes": f"{minutes:g}"})
     with tempfile.TemporaryDirectory() as scratch:
         files = write_files(Path(scratch))
         with local.serve([*servers.FOREBAY, servers.ON_CPU, *files.flags]) as server:

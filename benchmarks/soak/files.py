@@ -1,6 +1,7 @@
-"""What the server is given: a thin model, adapters, soft prompts and a repository."""
+"""What the server is given: thin models, adapters, soft prompts and a repository."""
 
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,11 +9,25 @@ import numpy as np
 import onnx
 from safetensors.numpy import save_file
 
-from benchmarks.memory.loads import LENGTH, save_thin_model
+from benchmarks.memory.loads import LENGTH, THIN, THIN_HYBRID, THIN_T5, save_thin_model
+from forebay.models.hub import locate
 from forebay.models.model import tensors
 from forebay.models.registry import read_model
 
 MAIN = "main"
+HYBRID = "hybrid"
+T5 = "t5"
+VISION = "vision"
+RERANKER = "reranker"
+EMBEDDER = "embedder"
+ON_DEMAND = "on-demand"
+"""It has the main model's weights."""
+ENGINES = MAIN, HYBRID, T5, VISION, RERANKER, EMBEDDER, "writer"
+"""The models that stay loaded, in the order in which their engines start."""
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+THIN_ENCODER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+TILE = 128
 ADAPTERS = 8
 PREFIXES = 40
 RANK = 16
@@ -20,8 +35,10 @@ RANK = 16
 LASTING = ""
 SPARE = "spare-"
 """The repository has each model under both. Only the spare ones are reloaded and unloaded."""
-MEMBERS = ("step", "negate", "writer", "shout")
+MEMBERS = ("step", "negate", "writer", "shout", "total")
 ENSEMBLES = ("numbers", "story")
+LOADED = (*ENSEMBLES, "total")
+"""Loading these loads the rest."""
 MODEL_PY = """import numpy as np
 import triton_python_backend_utils as pb
 
@@ -31,6 +48,19 @@ class TritonPythonModel:
         arrays = (request.inputs()[0].as_numpy() for request in requests)
         return [pb.InferenceResponse([pb.Tensor("Y", {})]) for x in arrays]
 """
+TOTAL_PY = """import triton_python_backend_utils as pb
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        totals = (sum(tensor.as_numpy() for tensor in request.inputs()) for request in requests)
+        return [pb.InferenceResponse([pb.Tensor("Y", total), pb.Tensor("NEW", total)]) for total in totals]
+"""
+SEQUENCE_BATCHING = """sequence_batching {
+  max_sequence_idle_microseconds: 5000000
+  oldest { max_candidate_sequences: 8 }
+  state { input_name: "OLD" output_name: "NEW" data_type: TYPE_FP32 dims: [1] }
+}"""
 
 
 @dataclass(frozen=True)
@@ -39,20 +69,21 @@ class Files:
     adapters: Path
     prefixes: Path
     repository: Path
+    config: Path
 
     @property
     def flags(self) -> list[str]:
         return [
-            *(str(self.model), f"--served-model-name={MAIN}", f"--max-model-len={LENGTH}", "--grpc-port=0"),
-            *("--memory=3400MiB", "--repository-memory=1950MiB", "--max-num-seqs=16", "--max-queued=32"),
-            *(f"--prefix-store-path={self.prefixes}", "--prompt-cache-size-mb=4", "--allow-lora-loading"),
-            *(f"--lora-modules=kept={self.adapters / '0'}", f"--model-repository={self.repository}"),
-            *("--model-control-mode=explicit", *(f"--load-model={name}" for name in ENSEMBLES)),
+            *(f"--config={self.config}", "--memory=7300MiB", "--max-num-seqs=16", "--max-queued=32", "--grpc-port=0"),
+            *(f"--model-repository={self.repository}", "--repository-memory=2200MiB", "--response-cache-size=2MiB"),
+            *("--model-control-mode=explicit", *(f"--load-model={name}" for name in LOADED)),
         ]
 
 
 def write_files(scratch: Path) -> Files:
-    files = Files(save_thin_model(scratch / "model"), *(scratch / name for name in ("loras", "prefixes", "models")))
+    paths = (scratch / name for name in ("loras", "prefixes", "models", "forebay.toml"))
+    files = Files(save_thin_model(scratch / MAIN), *paths)
+    _write_config(files, _save_other_models(scratch))
     model = read_model(files.model)
     chance = np.random.default_rng(0)
 
@@ -74,8 +105,39 @@ def write_files(scratch: Path) -> Files:
     return files
 
 
+def _save_other_models(scratch: Path) -> dict[str, Path]:
+    (vision := scratch / VISION).mkdir()
+    shutil.copy(locate(SMOLVLM, None) / "chat_template.json", vision)
+    tiles = {"size": {"longest_edge": 3 * TILE}, "max_image_size": {"longest_edge": TILE}}
+    preprocessor = {"image_processor_type": "Idefics3ImageProcessor"} | tiles
+    (vision / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    text = THIN | {"model_type": "llama", "vocab_size": 49280}
+    tower = THIN_ENCODER | {"image_size": TILE, "patch_size": 16}
+    return {
+        HYBRID: save_thin_model(scratch / HYBRID, THIN_HYBRID),
+        T5: save_thin_model(scratch / T5, THIN_T5),
+        VISION: save_thin_model(vision, {"text_config": text, "vision_config": tower, "scale_factor": 2}, SMOLVLM),
+        RERANKER: save_thin_model(scratch / RERANKER, THIN_ENCODER, CROSS_ENCODER),
+        EMBEDDER: save_thin_model(scratch / EMBEDDER, THIN_ENCODER | {"architectures": ["BertModel"]}, CROSS_ENCODER),
+    }
+
+
+def _write_config(files: Files, others: dict[str, Path]) -> None:
+    main = {"model": files.model, "prefix_store_path": files.prefixes, "prompt_cache_size_mb": 4}
+    main |= {"allow_lora_loading": True, "lora_modules": f"kept={files.adapters / '0'}"}
+    tables = {MAIN: main, ON_DEMAND: {"model": files.model, "on_demand": True}}
+    tables |= {name: {"model": folder} for name, folder in others.items()}
+    lines = [f"max_model_len = {LENGTH}"]
+    for name, table in tables.items():
+        lines += [f"[models.{name}]", *(f"{key} = {json.dumps(value, default=str)}" for key, value in table.items())]
+    files.config.write_text("\n".join(lines))
+
+
 def _write_models(files: Files, kind: str) -> None:
-    """`numbers` gives -(X + 1), through Python and ONNX. `story` gives a language model's text in capitals."""
+    """`numbers` gives -(X + 1), through Python and ONNX. `story` gives a language model's text in capitals.
+
+    `total` gives the sum of a sequence's values so far.
+    """
 
     def write(name: str, config: str, file: str = ".keep", content: bytes = b"") -> None:
         (folder := files.repository / f"{kind}{name}" / "1").mkdir(parents=True)
@@ -95,10 +157,13 @@ def _write_models(files: Files, kind: str) -> None:
     negate = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 17]> negate (float[N, M] X) => (float[N, M] Y) { Y = Neg(X) }'
     )
-    write("negate", f"{numbers}dynamic_batching {{}}", "model.onnx", negate.SerializeToString())
+    cached = "dynamic_batching {} response_cache { enable: true }"
+    write("negate", numbers + cached, "model.onnx", negate.SerializeToString())
     steps = step("step", {"X": "X"}, {"Y": "more"}) + step("negate", {"X": "more"}, {"Y": "Y"})
     few = 'parameters { key: "max_queue_size" value { string_value: "8" } }'
     write("numbers", f'platform: "ensemble"\n{numbers}{few}\nensemble_scheduling {{ {steps} }}')
+    scalars = "max_batch_size: 8\n" + port("input", "X", "FP32", 1) + port("output", "Y", "FP32", 1)
+    write("total", scalars + SEQUENCE_BATCHING, "model.py", TOTAL_PY.encode())
 
     settings = {"model": str(files.model), "max_model_len": LENGTH}
     write("writer", "instance_group { kind: KIND_CPU }", "model.json", json.dumps(settings).encode())

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import psutil
 
+from benchmarks.soak.files import ENGINES
+
 OTHERS = "reloaded ones"
 """Together. Their memory is not judged: a new engine's pool fills anew, and each has a twin that lasts."""
 
 
 class Holdings(NamedTuple):
     mib: float
-    """Resident, but for mapped files, which the system drops when it needs to."""
+    """Resident, but for mapped files, which the system drops when it needs to, and for a KV pool's pages."""
     threads: float
     descriptors: float
 
@@ -23,32 +25,35 @@ LEEWAY = Holdings(4, 1, 0)
 OWN_MIB = {"server": 16, OTHERS: math.inf}
 """Reloading a tokenizer leaves holes in the server process, which stop growing at about 25 MiB."""
 SHARE = 0.02
-"""Or this share of its memory, since an engine's pool follows what it is lent."""
+"""Or this share of its memory."""
 Reading = dict[str, Holdings]
 
 
 def name_processes(server: psutil.Process) -> dict[str, psutil.Process]:
-    """Those that must last. A command is `python … -m MODULE …`."""
-    children = sorted(server.children(recursive=True), key=lambda child: child.pid)
-    modules = (command[command.index("-m") + 1].rpartition(".")[2] for command in map(psutil.Process.cmdline, children))
-    return {"server": server} | {f"{name} {child.pid}": child for name, child in zip(modules, children, strict=True)}
+    """Returns those that must last. An engine has its model's name."""
+    children = sorted(server.children(recursive=True), key=lambda child: (child.create_time(), child.pid))
+    engines = [child for child in children if "forebay.engine" in child.cmdline()]
+    workers = {f"worker {child.pid}": child for child in children if child not in engines}
+    return {"server": server} | dict(zip(ENGINES, engines, strict=True)) | workers
 
 
-def read(lasting: dict[str, psutil.Process]) -> Reading:
-    def holdings(process: psutil.Process) -> Holdings:
+def read(lasting: dict[str, psutil.Process], kv_bytes: dict[str, float]) -> Reading:
+    """`kv_bytes` has the pages that each model has touched. They follow what it is lent, so they are no leak."""
+
+    def holdings(process: psutil.Process, kv: float = 0) -> Holdings:
         with Path(f"/proc/{process.pid}/status").open() as status:
             kib = sum(int(line.split()[1]) for line in status if line.startswith(("RssAnon", "RssShmem")))
-        return Holdings(kib / 1024, process.num_threads(), process.num_fds())
+        return Holdings((kib - kv / 1024) / 1024, process.num_threads(), process.num_fds())
 
     others = [child for child in lasting["server"].children(recursive=True) if child not in lasting.values()]
     total = Holdings(*map(sum, zip(Holdings(0, 0, 0), *map(holdings, others), strict=True)))
-    return {name: holdings(process) for name, process in lasting.items()} | {OTHERS: total}
+    return {name: holdings(process, kv_bytes.get(name, 0)) for name, process in lasting.items()} | {OTHERS: total}
 
 
 def judge(readings: Sequence[Reading]) -> list[list[str]]:
     """A row for each process, with the ranges of the first third of the readings and of the last.
 
-    A leak moves both ends of a range. A heap that has not yet been trimmed, or a pool that has lent pages, moves one.
+    A leak moves both ends of a range. A heap that has not yet been trimmed moves one.
     """
     rows = []
     third = max(1, len(readings) // 3)

@@ -1,10 +1,8 @@
-"""What clients do. A visit returns if it was answered rightly, and otherwise raises one of the client's errors."""
+"""Visits to the main model and the ensembles in every protocol, bad input, bursts and reloads."""
 
 import asyncio
 import json
-import random
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import jsonschema
@@ -12,23 +10,22 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from benchmarks import schemas
-from benchmarks.memory.loads import DETAILS, LENGTH, WORDS
+from benchmarks.memory.loads import DETAILS, LENGTH
 from benchmarks.soak.client import Fault, Refused, Rejected, SoakClient, check, error_for, grpc_errors
-from benchmarks.soak.files import ADAPTERS, ENSEMBLES, LASTING, MAIN, MEMBERS, PREFIXES, SPARE, Files
+from benchmarks.soak.files import ADAPTERS, ENSEMBLES, MAIN, MEMBERS, PREFIXES, SPARE, Files
+from benchmarks.soak.visitor import Body, Json, Visit, Visitor, may_be_absent
 
-Visit = Callable[[SoakClient], Awaitable[None]]
-Json = dict[str, Any]
-ABSENT = "unknown model", "does not exist", "no LoRA adapter named"
-"""How the protocols say that a model or an adapter is not there."""
 ODD_VALUES = None, -1, 0, 2**63, 1e308, "", "\ud800", "a\0b", "🌊" * 3000, True, [], [[]], [None], {}, {"": {}}
 TOOL = {"name": "gate", "parameters": {"type": "object", "properties": {"open": {"type": "boolean"}}}}
 
 
-class Visits:
-    def __init__(self, files: Files) -> None:
+class Visits(Visitor):
+    def __init__(self, files: Files, other_bodies: list[Body]) -> None:
+        """`other_bodies` are spoiled and broken off along with this class's own."""
+        super().__init__()
         self._files = files
-        self._chance = random.Random(0)
-        self._first_answers = dict[str, str]()
+        self._bodies = [self._chat, self._completion, self._response, self._tool_call, self._infer, self._generate]
+        self._bodies += other_bodies
         self.requests: list[Visit] = [
             *(self.chat, self.completion, self.response, self.constraint, self.tool_call, self.same_text),
             *(self.adapter, self.soft_prompt, self.tgis, self.kserve_http, self.kserve_grpc, self.kserve_text),
@@ -56,9 +53,9 @@ class Visits:
 
     async def same_text(self, client: SoakClient) -> None:
         """Whatever the protocol, the load, the copy of the model, and the time since the start."""
-        prompt = "".join(WORDS[: self._chance.randint(1, 4)])
+        prompt = self._known_text()
         model = self._pick(MAIN, "writer", f"{SPARE}writer")
-        with _may_be_absent(model):
+        with may_be_absent(model):
             if model == MAIN and self._pick(True, False):
                 params = {"stopping": {"max_new_tokens": 12}}
                 [answer] = await client.tgis("Generate", {"requests": [{"text": prompt}], "params": params})
@@ -66,7 +63,7 @@ class Visits:
             else:
                 body = {"model": model, "prompt": prompt, "max_tokens": 12, "temperature": 0}
                 text = (await client.post("/v1/completions", body))["choices"][0]["text"]
-            check(text == self._first_answers.setdefault(prompt, text), "another text than before")
+            self._check_same(prompt, text)
 
     async def adapter(self, client: SoakClient) -> None:
         path, body = self._pick(self._chat, self._completion)()
@@ -91,17 +88,17 @@ class Visits:
 
     async def kserve_http(self, client: SoakClient) -> None:
         path, body = self._infer()
-        with _may_be_absent(path):
+        with may_be_absent(path):
             [output] = (await client.post(path, body))["outputs"]
             check(output["data"] == [-x - 1 for x in body["inputs"][0]["data"]], "a wrong tensor")
 
     async def kserve_grpc(self, client: SoakClient) -> None:
         request, x = self._tensor_request()
-        with _may_be_absent(request.model_name), grpc_errors():
+        with may_be_absent(request.model_name), grpc_errors():
             if self._pick(True, False):
-                answers = [await client.kserve.ModelInfer(request)]
+                answers = [await client.kserve.ModelInfer(request, compression=client.next_compression())]
             else:
-                answers = await _stream(client, [request] * 3)
+                answers = await client.stream_infer([request] * 3)
                 check(len(answers) == 3, "a stream with answers missing")
             check(all(each.raw_output_contents == [(-x - 1).tobytes()] for each in answers), "a wrong tensor")
 
@@ -112,11 +109,11 @@ class Visits:
         for name, text in ("text_input", self._text()), ("sampling_parameters", json.dumps(self._sampling())):
             request.inputs.add(name=name, datatype="BYTES", shape=[1], contents={"bytes_contents": [text.encode()]})
         request.inputs.add(name="stream", datatype="BOOL", shape=[1], contents={"bool_contents": [True]})
-        with _may_be_absent(request.model_name), grpc_errors():
-            return check(await _stream(client, [request]), "a stream with no answers")
+        with may_be_absent(request.model_name), grpc_errors():
+            return check(await client.stream_infer([request]), "a stream with no answers")
 
     async def monitoring(self, client: SoakClient) -> None:
-        path = self._pick("/health", "/metrics", "/v1/models", "/v2/health/ready", "/v2/models/stats")
+        path = self._pick("/health", "/metrics", "/v1/models", "/v2/health/ready", "/v2/models/stats", "/api/ps")
         if (response := await client.http.get(path)).status_code != 200:
             raise error_for(response.status_code, f"{path} {response.text}")
 
@@ -171,7 +168,7 @@ class Visits:
             await client.kserve.RepositoryModelLoad(service_pb2.RepositoryModelLoadRequest(model_name=name))
 
     async def _post(self, client: SoakClient, path: str, body: Json) -> None:
-        with _may_be_absent(f"{path} {body.get('model')}"):
+        with may_be_absent(f"{path} {body.get('model')}"):
             answer = await client.post(path, body)
             last = answer[-1] if isinstance(answer, list) else answer
             status = last.get("response", last).get("status", "completed")
@@ -205,7 +202,7 @@ class Visits:
         return f"/v2/models/{self._model(self._pick('story', 'writer'))}/generate_stream", body
 
     def _any_body(self) -> tuple[str, Json]:
-        return self._pick(self._chat, self._completion, self._response, self._tool_call, self._infer, self._generate)()
+        return self._pick(*self._bodies)()
 
     def _tensor_request(self) -> tuple[Any, np.ndarray]:
         """The largest travels in shared memory."""
@@ -229,34 +226,5 @@ class Visits:
     def _sampling(self) -> Json:
         return {"max_tokens": self._tokens(), "temperature": self._pick(0, 1), "top_p": self._pick(1, 0.9)}
 
-    def _model(self, name: str) -> str:
-        return self._pick(LASTING, SPARE) + name
-
     def _spare_adapter(self) -> str:
         return f"{SPARE}{self._chance.randrange(ADAPTERS)}"
-
-    def _text(self, most: int = 500) -> str:
-        return "".join(self._chance.choices(WORDS, k=self._chance.randint(1, self._pick(min(most, 20), most))))
-
-    def _tokens(self) -> int:
-        return self._chance.randint(1, self._pick(8, 48))
-
-    def _pick(self, *options: Any) -> Any:
-        return self._chance.choice(options)
-
-
-@contextmanager
-def _may_be_absent(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Rejected as error:
-        if not (SPARE in name and any(words in str(error) for words in ABSENT)):
-            raise
-
-
-async def _stream(client: SoakClient, requests: list[Any]) -> list[Any]:
-    """Errors come as messages. One that ended the call in mid-write would be shown by gRPC's client as INTERNAL."""
-    answers = [answer async for answer in client.kserve.ModelStreamInfer(iter(requests))]
-    for message in filter(None, (answer.error_message for answer in answers)):
-        raise error_for(404 if "unknown model" in message else 503, message)
-    return [answer.infer_response for answer in answers]
