@@ -17,7 +17,7 @@ memory     the memory budget under hostile loads
 pipelines  ensembles under a flood, and the cost of a request, against Triton
 prepare    templating and tokenizing against transformers
 replicas   the cost of the gateway, prefix routing, and a replica that is killed
-soak       every protocol for 20 minutes: no error, no hang and no growth
+soak       every protocol and kind of model for 20 minutes: no error, no hang and no growth
 speculate  what speculative decoding gains and costs
 streamer   what a slow streamer costs
 

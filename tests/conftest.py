@@ -122,6 +122,14 @@ def deep(tiny, tmp_path_factory):
     return deepen(tiny, tmp_path_factory.mktemp("deep"), times=50, faint=0.002)
 
 
+@pytest.fixture(scope="module")
+def collector():
+    from benchmarks.collector import Collector
+
+    with Collector() as collector:
+        yield collector
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     """The tokenizer of SmolLM2, the tiny model and the fake one, as transformers loads it."""

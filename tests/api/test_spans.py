@@ -35,12 +35,6 @@ REQUESTS = {
 
 
 @pytest.fixture(scope="module")
-def collector():
-    with Collector() as collector:
-        yield collector
-
-
-@pytest.fixture(scope="module")
 def traced(fake, collector):
     variables = PROMPTLY | OVER_HTTP | {"OTEL_EXPORTER_OTLP_HEADERS": "x-team=ours", "OTEL_SERVICE_NAME": "chatbot"}
     otlp = OtlpOptions(otlp_traces_endpoint=collector.http_url)

@@ -16,7 +16,6 @@ import httpx
 import pytest
 import yaml
 
-from benchmarks.collector import Collector
 from benchmarks.nodes import two_nodes
 from tests.support.server import ENDLESS, EOS, FORGED, HELLO, PATIENCE, Server, events, refusal, serving, until
 from tests.support.spans import PHASES, PROMPTLY, Trace
@@ -31,12 +30,6 @@ LONG = SHARED | {"stream": True, "return_token_ids": True}
 def nodes():
     with patch.dict(os.environ, PROMPTLY), two_nodes() as nodes:
         yield nodes
-
-
-@pytest.fixture(scope="module")
-def collector():
-    with Collector() as collector:
-        yield collector
 
 
 @pytest.fixture(scope="module")

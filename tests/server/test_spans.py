@@ -6,7 +6,6 @@ import grpc
 import numpy as np
 import pytest
 
-from benchmarks.collector import Collector
 from tests.support.repository import Folder, failure, ints, serving_repository
 from tests.support.server import PATIENCE, until
 from tests.support.spans import PHASES, PROMPTLY, Trace
@@ -26,12 +25,6 @@ def answer(self, request):
     return pb.InferenceRequest("", 0, [pb.Tensor("X", get(request)[0])], ["Y"], "echo", trace=request.trace()).exec()
 """
 QUEUE, COMPUTE = ("queue", []), ("compute", [])
-
-
-@pytest.fixture(scope="module")
-def collector():
-    with Collector() as collector:
-        yield collector
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Field types and refusals that the families' configs share, and a model's generation_config.json."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -31,6 +32,11 @@ SERVED_TASKS = (
 
 def unsupported(field: str, value: object, remedy: str = "Choose a model without it.") -> StartupError:
     return StartupError(f"config.json sets {field} to {value!r}, which Forebay does not implement. {remedy}")
+
+
+def check_layer_types(layer_types: Sequence[str] | None, layers: int) -> None:
+    if layer_types is not None and len(layer_types) != layers:
+        raise ValueError(f"layer_types must list all {layers} layers")
 
 
 def activation(field: str, name: str) -> Activation:

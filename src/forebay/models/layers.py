@@ -136,6 +136,11 @@ class Norm:
         return self.centred or self.bias is not None
 
 
+def layer_norm(name: str, width: int, eps: float) -> Norm:
+    """Returns the norm that a checkpoint stores for a `torch.nn.LayerNorm` of this name."""
+    return Norm(Weight(f"{name}.weight", (width,)), eps, Weight(f"{name}.bias", (width,)))
+
+
 @dataclass(frozen=True)
 class Clamp:
     """activation(min(max(x, low), high)), where each bound is a tensor that holds one number."""

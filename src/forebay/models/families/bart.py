@@ -5,7 +5,7 @@ from dataclasses import replace
 from forebay.models.config import Count, activation, unsupported
 from forebay.models.families import Family
 from forebay.models.families.encoder_decoders import EncoderDecoderConfig, TokenId, as_cross_attention, in_encoder
-from forebay.models.layers import Attention, Linear, Norm, Weight
+from forebay.models.layers import Attention, Linear, Norm, Weight, layer_norm
 from forebay.models.model import (
     Block,
     CrossAttention,
@@ -52,7 +52,7 @@ def build_bart(config: BartConfig) -> Model:
             raise unsupported(field, getattr(config, field), f"It must divide d_model, {hidden}.")
 
     def norm(name: str) -> Norm:
-        return Norm(Weight(f"{name}.weight", (hidden,)), NORM_EPS, Weight(f"{name}.bias", (hidden,)))
+        return layer_norm(name, hidden, NORM_EPS)
 
     def linear(*names: str, inputs: int = hidden, outputs: int = hidden) -> Linear:
         weights = tuple(Weight(f"{name}.weight", (outputs, inputs)) for name in names)

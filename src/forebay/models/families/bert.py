@@ -7,7 +7,7 @@ import msgspec
 
 from forebay.models.config import Count, activation, unsupported
 from forebay.models.families import Family
-from forebay.models.layers import Activation, Attention, Linear, Norm, Weight
+from forebay.models.layers import Activation, Attention, Linear, Norm, Weight, layer_norm
 from forebay.models.model import Block, InputEmbedding, Mlp, Model, Residual, SelfAttention, Shape
 from forebay.models.pooling import Dense, PoolingHead
 
@@ -67,7 +67,7 @@ def encoder(
     act = activation("hidden_act", config.hidden_act)
 
     def norm(name: str) -> Norm:
-        return Norm(Weight(f"{name}.weight", (hidden,)), config.layer_norm_eps, Weight(f"{name}.bias", (hidden,)))
+        return layer_norm(name, hidden, config.layer_norm_eps)
 
     def linear(modules: Sequence[str], inputs: int, outputs: int, act: Activation = Activation.NONE) -> Linear:
         weights = tuple(Weight(f"{name}.weight", (outputs, inputs)) for name in modules)

@@ -6,7 +6,7 @@ import msgspec
 
 from forebay.models.config import Count, unsupported
 from forebay.models.families import Family, gpt2
-from forebay.models.layers import Activation, Alibi, Attention, Norm
+from forebay.models.layers import Activation, Alibi, Attention, Norm, layer_norm
 from forebay.models.model import Block, InputEmbedding, LanguageHead, Mlp, Model, Residual, SelfAttention, Shape
 
 _ALIASES = {"n_embed": "hidden_size", "num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
@@ -48,7 +48,7 @@ def build_bloom(config: BloomConfig) -> Model:
     alibi = Alibi(alibi_slopes(heads))
 
     def norm(name: str) -> Norm:
-        return gpt2.layer_norm(name, hidden, config.layer_norm_epsilon)
+        return layer_norm(name, hidden, config.layer_norm_epsilon)
 
     def block(layer: int) -> Block:
         name = f"transformer.h.{layer}"

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from forebay.models.config import Count, Positive, activation, unsupported
 from forebay.models.families import Family, towers
-from forebay.models.layers import Activation, Attention, Axis, Clamp, Linear, Norm, Standardization, Weight
+from forebay.models.layers import Activation, Attention, Axis, Clamp, Linear, Norm, Standardization, Weight, layer_norm
 from forebay.models.model import KvProjection, Mlp, Residual, SelfAttention
 from forebay.models.ops import Ops, T
 from forebay.models.rotary import axial_rotary
@@ -269,9 +269,9 @@ def build_unified_tower(outer: UnifiedTowerConfig, hidden: int) -> Tower:
     pixels = towers.CHANNELS * side**2
     embedding = PatchEmbedding(
         scaling=outer.pixel_scaling,
-        norm=towers.layer_norm(f"{EMBEDDER}.patch_ln1", pixels, LAYER_NORM_EPS),
+        norm=layer_norm(f"{EMBEDDER}.patch_ln1", pixels, LAYER_NORM_EPS),
         linear=towers.linear(pixels, {f"{EMBEDDER}.patch_dense": width}),
-        after_norm=towers.layer_norm(f"{EMBEDDER}.patch_ln2", width, LAYER_NORM_EPS),
+        after_norm=layer_norm(f"{EMBEDDER}.patch_ln2", width, LAYER_NORM_EPS),
         positions=_positions(
             f"{EMBEDDER}.pos_embedding",
             "mm_posemb_size",
@@ -280,7 +280,7 @@ def build_unified_tower(outer: UnifiedTowerConfig, hidden: int) -> Tower:
             width=width,
             interleaved=True,
         ),
-        sum_norm=towers.layer_norm(f"{EMBEDDER}.pos_norm", width, LAYER_NORM_EPS),
+        sum_norm=layer_norm(f"{EMBEDDER}.pos_norm", width, LAYER_NORM_EPS),
         channels_last=True,
     )
     connector = Connector(after=0, projector=_embedder(Standardization(config.rms_norm_eps), width, hidden))

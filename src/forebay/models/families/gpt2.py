@@ -10,7 +10,7 @@ import msgspec
 
 from forebay.models.config import Count, activation, unsupported
 from forebay.models.families import Family
-from forebay.models.layers import Activation, Attention, Linear, Norm, Weight
+from forebay.models.layers import Activation, Attention, Linear, Weight, layer_norm
 from forebay.models.model import Block, InputEmbedding, LanguageHead, Mlp, Model, Residual, SelfAttention, Shape
 
 _ALIASES = {
@@ -45,10 +45,6 @@ def head_size(hidden: int, heads: int, field: str = "n_head") -> int:
     if hidden % heads:
         raise unsupported(field, heads, f"It must divide the hidden size, {hidden}.")
     return hidden // heads
-
-
-def layer_norm(name: str, hidden: int, eps: float) -> Norm:
-    return Norm(Weight(f"{name}.weight", (hidden,)), eps, Weight(f"{name}.bias", (hidden,)))
 
 
 def table(name: str, rows: int, hidden: int) -> Linear:

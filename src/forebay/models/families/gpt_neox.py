@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from forebay.models.config import Count, Positive, activation
 from forebay.models.families import Family, gpt2
-from forebay.models.layers import Attention, Norm
+from forebay.models.layers import Attention, Norm, layer_norm
 from forebay.models.model import Block, InputEmbedding, LanguageHead, Mlp, Model, Residual, SelfAttention, Shape
 from forebay.models.ops import Ops, T
 from forebay.models.rotary import RotaryFields, read_rotary
@@ -61,7 +61,7 @@ def build_neox(config: NeoXConfig) -> Model:
     act = activation("hidden_act", config.hidden_act)
 
     def norm(name: str) -> Norm:
-        return gpt2.layer_norm(name, hidden, config.layer_norm_eps)
+        return layer_norm(name, hidden, config.layer_norm_eps)
 
     def block(layer: int) -> Block:
         name = f"gpt_neox.layers.{layer}"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Literal
 
-from forebay.models.config import Count, activation, unsupported
+from forebay.models.config import Count, activation, check_layer_types, unsupported
 from forebay.models.families import Family
 from forebay.models.layers import Activation, Attention, KvSource, Linear, Norm, Rotary, Weight
 from forebay.models.model import (
@@ -55,8 +55,7 @@ class WindowedConfig(LlamaConfig, kw_only=True):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def __post_init__(self) -> None:
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types must list all {self.num_hidden_layers} layers")
+        check_layer_types(self.layer_types, self.num_hidden_layers)
 
     def window(self, layer: int, slides_by_default: bool = True) -> int | None:
         """Returns the layer's window. `slides_by_default` is the family's rule for a config without `layer_types`."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from forebay.models.config import Count, activation
+from forebay.models.config import Count, activation, check_layer_types
 from forebay.models.families import Family, bert
 from forebay.models.layers import Linear, LocalMask, Norm, Rotary, Weight
 from forebay.models.model import Block, InputEmbedding, Mlp, Model, Residual, SelfAttention, Shape
@@ -39,8 +39,7 @@ class ModernBertConfig(msgspec.Struct):
     classifier_activation: Literal["gelu", "silu", "relu", "tanh"] = "gelu"
 
     def __post_init__(self) -> None:
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types must list all {self.num_hidden_layers} layers")
+        check_layer_types(self.layer_types, self.num_hidden_layers)
 
     def is_local(self, layer: int) -> bool:
         if self.layer_types:

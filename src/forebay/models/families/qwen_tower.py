@@ -12,7 +12,7 @@ from forebay.models.config import Count, activation, unsupported
 from forebay.models.deepstack import with_deepstack
 from forebay.models.families import Family, towers
 from forebay.models.files import parse
-from forebay.models.layers import Activation, Axis, Linear, Weight
+from forebay.models.layers import Activation, Axis, Linear, Weight, layer_norm
 from forebay.models.model import KvProjection, Mlp, Model, Residual, SelfAttention
 from forebay.models.rotary import axial_rotary
 from forebay.models.vision import Connector, PatchEmbedding, Projector, Size, Tower, TowerBlock
@@ -83,7 +83,7 @@ def _block(config: VisionConfig, layer: int) -> TowerBlock:
     theta = (config.rope_parameters or AxialParameters()).rope_theta
     rotary = axial_rotary(theta, head_size, (Axis.ROW, Axis.COLUMN))
     attention = towers.attention(layer, config.num_heads, head_size, rotary=rotary)
-    first_norm, second_norm = (towers.layer_norm(f"{name}.norm{each}", width, EPS) for each in (1, 2))
+    first_norm, second_norm = (layer_norm(f"{name}.norm{each}", width, EPS) for each in (1, 2))
     qkv = towers.linear(width, {f"{name}.attn.qkv": 3 * width})
     mixer = SelfAttention(_rows(qkv, 0, width), attention, towers.linear(width, {f"{name}.attn.proj": width}))
     act = activation("vision_config.hidden_act", config.hidden_act)
@@ -98,7 +98,7 @@ def _block(config: VisionConfig, layer: int) -> TowerBlock:
 def _merger(config: VisionConfig, name: str, after: int, hidden: int, norms_groups: bool) -> Connector:
     """The last merger norms each patch by itself, and DeepStack's norm a whole group."""
     merged = config.hidden_size * config.spatial_merge_size**2
-    norm = towers.layer_norm(f"{name}.norm", merged if norms_groups else config.hidden_size, EPS)
+    norm = layer_norm(f"{name}.norm", merged if norms_groups else config.hidden_size, EPS)
     linears = (
         towers.linear(merged, {f"{name}.linear_fc1": merged}, activation=Activation.GELU),
         towers.linear(merged, {f"{name}.linear_fc2": hidden}),

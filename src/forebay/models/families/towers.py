@@ -7,7 +7,7 @@ import msgspec
 
 from forebay.models.config import Count, activation, unsupported
 from forebay.models.families import Family
-from forebay.models.layers import Attention, KvSource, Linear, Norm, Weight
+from forebay.models.layers import Attention, KvSource, Linear, Norm, Weight, layer_norm
 from forebay.models.model import KvProjection, Mlp, Residual, SelfAttention
 from forebay.models.vision import PatchEmbedding, PixelScaling, SquarePositions, TowerBlock
 
@@ -51,10 +51,6 @@ def convolution(name: str, stored_shape: tuple[int, ...]) -> Linear:
     outputs, *kernel = stored_shape
     weight = Weight(f"{name}.weight", (outputs, prod(kernel)), quantizable=False, stored_shape=stored_shape)
     return Linear((weight,), (Weight(f"{name}.bias", (outputs,)),))
-
-
-def layer_norm(name: str, width: int, eps: float) -> Norm:
-    return Norm(Weight(f"{name}.weight", (width,)), eps, Weight(f"{name}.bias", (width,)))
 
 
 def attention(block: int, heads: int, head_size: int, **fields: Any) -> Attention:
