@@ -41,7 +41,7 @@ CACHES = "kv", "adapters", "grammars", "stored", "connections"
 class Soak:
     def __init__(self, server: local.LocalServer, files: Files) -> None:
         self._server = server
-        models = ModelVisits()
+        self._models = models = ModelVisits()
         visits = Visits(files, models.bodies)
         self._requests = [*visits.requests, *models.requests, *RepositoryVisits().requests]
         self._pauses = {visits.adapter_change: 0.3, visits.model_reload: 1, models.model_on_demand: 7, visits.burst: 10}
@@ -58,6 +58,7 @@ class Soak:
             async with open_client(self._server.port, lasting) as client:
                 for name in LOADED:
                     await client.post(f"/v2/repository/models/{SPARE}{name}/load", {})
+                await self._models.fill_caches(client)
             began = time.monotonic()
             while (elapsed := time.monotonic() - began) < seconds:
                 async with (
@@ -151,8 +152,8 @@ async def _rest(client: SoakClient) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20, help="the first quarter is the warm-up")
-    if not (minutes := parser.parse_args().minutes) >= 4:
-        parser.error("--minutes must be at least 4, or the KV pool is still filling after the warm-up.")
+    if not (minutes := parser.parse_args().minutes) >= 6:
+        parser.error("--minutes must be at least 6, so that each third after the warm-up has three readings.")
     report.print_setting({"Models": "thin and random", "Minutes": f"{minutes:g}"})
     with tempfile.TemporaryDirectory() as scratch:
         files = write_files(Path(scratch))

@@ -12,9 +12,11 @@ from benchmarks.soak.client import Fault, Rejected, SoakClient, check
 from benchmarks.soak.files import EMBEDDER, HYBRID, MAIN, ON_DEMAND, RERANKER, T5, VISION
 from benchmarks.soak.visitor import Body, Json, Visit, Visitor
 
-PICTURES = [("PNG", 300, 200), ("PNG", 7, 90), ("JPEG", 1600, 1200), ("JPEG", 64, 64), ("WEBP", 200, 500)]
-PADDING_BYTES = 2_000_000
-"""A stored response's image has up to this much after its end, so that the store fills during the warm-up."""
+PICTURES = [("JPEG", 64, 64), ("JPEG", 1600, 1200), ("PNG", 300, 200), ("PNG", 7, 90), ("WEBP", 200, 500)]
+PADDING_BYTES = 400_000
+FILLERS = 256
+"""Each is the first picture, with 160 KiB of tower outputs and its padding. The image cache holds 33 MiB of the
+former, and the store of responses 72 MiB of the latter."""
 
 
 class ModelVisits(Visitor):
@@ -26,6 +28,13 @@ class ModelVisits(Visitor):
             *(self.stored_response, self.reranking, self.embedding),
         ]
         self.bodies: list[Body] = [self._any_chat, self._search, self._rerank, self._embed]
+
+    async def fill_caches(self, client: SoakClient) -> None:
+        """The visits would take minutes to fill the image cache and the store, which would look like a leak."""
+        for _ in range(FILLERS):
+            image = self._pictures[0] + self._chance.randbytes(PADDING_BYTES)
+            path, body = RESPONSES.request(VISION, "What is it?", [image])
+            await client.post(path, body | {"max_output_tokens": 1})
 
     async def same_chat(self, client: SoakClient) -> None:
         await self._check_chat(client, self._pick(MAIN, HYBRID, VISION))
@@ -119,7 +128,7 @@ class ModelVisits(Visitor):
         self._check_same(("completion", model, known), (old["text"], old["logprobs"]))
 
     def _any_chat(self) -> tuple[str, Json]:
-        images = self._pick([], [self._picture(0)])
+        images = self._pick([], [self._picture(2)])
         return self._pick(*CHAT_APIS).request(VISION, self._text(), images, self._pick(True, False))
 
     def _search(self) -> tuple[str, Json]:
