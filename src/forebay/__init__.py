@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from forebay.runtime.errors import Closed, EngineFailure, ForebayError, InvalidRequest, Overloaded, StartupError
     from forebay.serving.sampling import Sampling
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "backends.scores": ["Score"],
