@@ -257,3 +257,15 @@ def test_config_json_counts_only_without_a_generation_config(tmp_path):
     assert (generation_config(tmp_path).num_beams, generation_config(tmp_path).max_length) == (4, None)
     (tmp_path / "generation_config.json").write_text("{}")
     assert generation_config(tmp_path).num_beams is None
+
+
+def test_a_generation_configs_ids_outside_the_vocabulary_never_reach_the_engine():
+    def usable(**settings):
+        return usable_config(GenerationConfig(**settings), 1000, [EOS])
+
+    suppressing = usable(suppress_tokens=[0, -1, 999, 1000], begin_suppress_tokens=[1000, 5])
+    assert (suppressing.suppress_tokens, suppressing.begin_suppress_tokens) == ([0, 999], [5])
+    known = usable(forced_bos_token_id=0, forced_eos_token_id=[1000, 7])
+    assert (known.forced_bos_token_id, known.forced_eos_token_id) == (0, 7)
+    unknown = usable(forced_bos_token_id=1000, forced_eos_token_id=-1)
+    assert (unknown.forced_bos_token_id, unknown.forced_eos_token_id) == (None, None)
