@@ -186,7 +186,7 @@ class Engine:
         began_at = self._clock()
         in_flight = self._in_flight
         self._in_flight = None
-        spans = None if in_flight else self.profiler.begin(self._steps)
+        timings = None if in_flight else self.profiler.begin(self._steps)
         plan = in_flight.plan if in_flight else self.scheduler.plan()
         if plan.empty:  # Every running sequence is waiting for the disk, for pixels or for its post-processor.
             if send and unsent:
@@ -206,11 +206,11 @@ class Engine:
         else:
             drafts = self._speculator.extend(plan)
             running_since = self._clock()
-            collect = self._submit(plan, spans)
+            collect = self._submit(plan, timings)
         if send and unsent:
             send(unsent)
         # A step that is profiled overlaps with neither of its neighbours.
-        if self._backend.overlaps and spans is None and not self.profiler.times(self._steps + 1):
+        if self._backend.overlaps and timings is None and not self.profiler.times(self._steps + 1):
             self._submit_ahead(plan)
         waiting_since = self._clock()
         outputs = collect()[: len(plan.chunks)]  # An unfinished image comes last, and has no output.
@@ -218,7 +218,7 @@ class Engine:
         self.step_time.observe(plan.work, self._collected_at - running_since, plan.only_images)
         if self.tower:
             self.tower.record(plan.view_chunks)
-        layers = {} if spans is None else self.profiler.end(self._steps, spans)
+        layers = {} if timings is None else self.profiler.end(self._steps, timings)
         self._note_step(plan, self._collected_at - began_at, layers)
         updates = self.scheduler.record(plan, outputs)
         for copies in self._cache.take_copies():
@@ -310,12 +310,12 @@ class Engine:
             return self._report([], None, seconds)
         return None
 
-    def _submit(self, plan: StepPlan, spans: list[TimedOperation] | None = None) -> Collect:
+    def _submit(self, plan: StepPlan, timings: list[TimedOperation] | None = None) -> Collect:
         if plan.encoder_chunks:
             self._backend.encode(list(plan.encoder_chunks.values()))
         if plan.view_chunks:
             self._backend.encode_views(list(plan.view_chunks.values()))
-        return self._backend.submit([*plan.chunks, plan.unfinished] if plan.unfinished else plan.chunks, spans)
+        return self._backend.submit([*plan.chunks, plan.unfinished] if plan.unfinished else plan.chunks, timings)
 
     def _submit_ahead(self, running: StepPlan) -> None:
         if self._post_processing.in_use:

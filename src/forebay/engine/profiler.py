@@ -32,27 +32,27 @@ class Profiler:
         self._began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         return []
 
-    def end(self, step: int, spans: list[TimedOperation]) -> dict[str, float]:
+    def end(self, step: int, timings: list[TimedOperation]) -> dict[str, float]:
         """Returns the seconds in each layer, if those are wanted."""
         if self._trace and self._traces(step):
             whole = TimedOperation(f"iteration {step}", self._began, time.clock_gettime_ns(time.CLOCK_MONOTONIC))
             try:
-                self._write(Path(self._trace.path), [whole, *spans])
+                self._write(Path(self._trace.path), [whole, *timings])
             except OSError as error:
                 log.error("Cannot write the trace to %s (%s), so tracing stops.", self._trace.path, error.strerror)
                 self._trace = None
         layers: defaultdict[str, float] = defaultdict(float)
-        for name, start, end in spans if self.by_layer else ():
+        for name, start, end in timings if self.by_layer else ():
             layers[name] += (end - start) / 1e9
         return layers
 
     def _traces(self, step: int) -> bool:
         return self._trace is not None and any(first <= step <= last for first, last in self._trace.stretches)
 
-    def _write(self, path: Path, spans: list[TimedOperation]) -> None:
+    def _write(self, path: Path, timings: list[TimedOperation]) -> None:
         """The file is whole after every step, since the engine gets no notice before it is killed."""
         common = {"ph": "X", "pid": os.getpid(), "tid": os.getpid()}
-        events = (json.dumps({"name": n, "ts": a / 1000, "dur": (b - a) / 1000} | common) for n, a, b in spans)
+        events = (json.dumps({"name": n, "ts": a / 1000, "dur": (b - a) / 1000} | common) for n, a, b in timings)
         with path.open("r+b" if self._written else "wb") as file:
             file.seek(-len(CLOSING) if self._written else 0, os.SEEK_END)
             file.write((b",\n" if self._written else b"[\n") + ",\n".join(events).encode() + CLOSING)

@@ -23,7 +23,7 @@ from forebay.engine.mask_budget import MaskBudget
 from forebay.engine.sequence import Sequence
 from forebay.engine.step_time import MAX_STREAMING_TIME, StepTimeModel
 
-MAX_PASSES = 3
+MAX_SKIPPED_TURNS = 3
 """Short prompts go first, but the oldest prompt gets at least one step in every four."""
 
 Row = tuple[int, Sequence, Chunk]
@@ -115,7 +115,7 @@ class StepPlanner:
         self._queue = queue
         self._masks = masks
         self._decodes_may_wait = decodes_may_wait
-        self._passes = 0
+        self._skipped_turns = 0
         self._plans = 0
         self._suspended: _Suspended | None = None
 
@@ -301,8 +301,8 @@ class StepPlanner:
     def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
         prompts = self._queue.order_prompts(prompts)
         oldest = min(prompts, key=lambda s: s.arrival)
-        if prompts[0] is not oldest and self._passes < MAX_PASSES:
-            self._passes += 1
+        if prompts[0] is not oldest and self._skipped_turns < MAX_SKIPPED_TURNS:
+            self._skipped_turns += 1
             return prompts
-        self._passes = 0
+        self._skipped_turns = 0
         return [oldest, *(s for s in prompts if s is not oldest)]
