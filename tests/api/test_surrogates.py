@@ -27,7 +27,7 @@ def test_any_mix_of_halves_pairs_and_backslashes_in_a_body_or_a_batch_line():
         body = f"{{{literal}: [{literal}]}}".encode()
         assert decode(bytearray(mark + body)) == decode(mark + body) == {expected: [expected]}
         line = mark + b'{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": %b}' % body
-        assert json.loads(parse(BatchLine(1, 0, len(line), line, True)).body) == {expected: [expected]}
+        assert json.loads(bytes(parse(BatchLine(1, 0, len(line), line, True)).body)) == {expected: [expected]}
 
 
 def test_other_faults_are_still_named():
