@@ -11,9 +11,11 @@ from benchmarks import report
 from benchmarks.peers import DEFAULT_FOLDER, Peers, install_for_pipelines
 from benchmarks.pipelines import loads, sequences, servers
 from benchmarks.pipelines.loads import Burst, burst, photos
+from benchmarks.publish import part
 from benchmarks.report import Comparison, Target
 
-ROUNDS = 3
+RATE_ROUNDS = 7
+FLOOD_ROUNDS = 3
 REQUESTS = 400
 ABANDONED = 10_000
 SMALL_BUDGET = 640
@@ -22,32 +24,38 @@ RATES = {
     for title, model in (("No-op", "nothing"), ("1 ms", "millisecond"))
     for protocol, clients in product(("grpc", "http"), (1, 16))
 } | {"Ensemble of two no-ops, grpc, 16 at once: requests/s": ("twice", "grpc", 16)}
-FLOOD = "Flood: requests/s"
-MIN_RATIOS = {FLOOD: 0.97} | {
-    figure: 0.7 for figure, (model, protocol, _) in RATES.items() if (model, protocol) == ("nothing", "grpc")
-}
-"""Our rate as a share of Triton's. Any other figure has to be level."""
+MIN_RATIOS = {("nothing", "grpc"): 0.7}
+"""Our rate as a share of Triton's. Any other model and protocol has to be level."""
 
 
-def compare(peers: Peers, flood: bool) -> tuple[list[Comparison], dict[str, list[Burst]]]:
+def in_turn(number: int) -> tuple[str, str]:
+    return ("Triton", "Forebay") if number % 2 else ("Forebay", "Triton")
+
+
+def rates(peers: Peers) -> list[Comparison]:
+    """Both servers stay up and take turns on each figure, since a shared machine's speed changes within seconds."""
+    found = defaultdict(list)
+    with servers.forebay() as ours, servers.triton(peers) as theirs:
+        sides = {"Forebay": ours, "Triton": theirs}
+        for number in range(RATE_ROUNDS):
+            for figure, name in product(RATES, in_turn(number)):
+                found[figure, name].append(loads.perf_analyzer(peers, sides[name], *RATES[figure]))
+            for name in sides:
+                report.progress(f"Round {number + 1}, {name}:", dict(enumerate(found[f, name][-1] for f in RATES)))
+    targets = {figure: Target("≥", MIN_RATIOS.get(how[:2], 1)) for figure, how in RATES.items()}
+    return [Comparison(f, "Triton", found[f, "Forebay"], found[f, "Triton"], target) for f, target in targets.items()]
+
+
+def floods(peers: Peers) -> dict[str, list[Burst]]:
+    """Each flood gets a new server, since memory that an earlier one took would hide its growth."""
     sides = {"Forebay": servers.forebay, "Triton": partial(servers.triton, peers)}
-    figures = defaultdict(lambda: defaultdict(list))
     bursts = defaultdict(list)
-    for number in range(ROUNDS):
-        for name in reversed(sides) if number % 2 else sides:
+    for number in range(FLOOD_ROUNDS):
+        for name in in_turn(number):
             with sides[name]() as server:
-                found = {figure: loads.perf_analyzer(peers, server, *how) for figure, how in RATES.items()}
-                if flood:
-                    bursts[name].append(burst(server, "flood", photos(REQUESTS)))
-                    found[FLOOD] = bursts[name][-1].rate
-            report.progress(f"Round {number + 1}, {name}:", dict(enumerate(found.values())))
-            for figure, value in found.items():
-                figures[figure][name].append(value)
-    comparisons = [
-        Comparison(figure, "Triton", found["Forebay"], found["Triton"], Target("≥", MIN_RATIOS.get(figure, 1)))
-        for figure, found in figures.items()
-    ]
-    return comparisons, bursts
+                bursts[name].append(burst(server, "flood", photos(REQUESTS)))
+            report.progress(f"Flood {number + 1}, {name}:", {"requests/s": bursts[name][-1].rate})
+    return bursts
 
 
 def variants(bursts: dict[str, list[Burst]]) -> list[tuple[str, float, Target | None]]:
@@ -81,9 +89,16 @@ def main() -> int:
     parser.add_argument("--rates-only", action="store_true", help="leave out the floods")
     arguments = parser.parse_args()
     install_for_pipelines(peers := Peers(arguments.peers))
-    comparisons, bursts = compare(peers, flood=not arguments.rates_only)
-    report.print_comparisons(comparisons)
-    missed = report.print_figures(variants(bursts)) if bursts else 0
+    with part("pipelines.rates"):
+        report.print_comparisons(comparisons := rates(peers))
+    missed = 0
+    if not arguments.rates_only:
+        with part("pipelines.floods"):
+            bursts = floods(peers)
+            ours, theirs = ([each.rate for each in bursts[name]] for name in ("Forebay", "Triton"))
+            comparisons.append(Comparison("Flood: requests/s", "Triton", ours, theirs, Target("≥", 0.97)))
+            report.print_comparisons(comparisons[-1:])
+            missed = report.print_figures(variants(bursts))
     return int(missed or not all(each.met for each in comparisons))
 
 
