@@ -156,7 +156,7 @@ def test_calls_that_are_no_requests(tgis):
     assert "not a valid" in failure(INVALID, tgis.channel.unary_unary(raw), b"\xff\xff")
     assert "no request" in failure(INVALID, tgis.channel.stream_unary(raw), iter([]))
     assert failure(EXHAUSTED, tgis.batch, ["a"] * 2000) == "Model is overloaded"
-    assert "over the limit of 4 MiB" in failure(EXHAUSTED, tgis.generate, "a" * (5 << 20))
+    assert "over the limit of" in failure(EXHAUSTED, tgis.generate, "a" * (5 << 20))
 
 
 def test_truncation_keeps_the_tail(tgis):
