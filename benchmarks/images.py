@@ -25,6 +25,7 @@ from sklearn.datasets import load_sample_image
 
 from benchmarks import report, servers
 from benchmarks.engines import free_port
+from benchmarks.paired import in_turn
 from benchmarks.peers import DEFAULT_FOLDER, Peers, sixteen_bits
 from benchmarks.report import Comparison, Target
 from forebay.bench import local
@@ -131,7 +132,7 @@ def compare_speed(ours: FirstToken, peers: dict[str, FirstToken], rounds: int) -
     lengths = {}
     for number in range(rounds):
         jpeg = photo(*LANDSCAPE, variant=1 + number)
-        for name in list(contestants)[:: -1 if number % 2 else 1]:
+        for name in in_turn(contestants, number):
             seconds, lengths[name] = timed(contestants[name], jpeg)
             rates[name].append(60 / seconds)
             report.progress(f"Round {number + 1}, {name}:", {"seconds": seconds, "prompt tokens": lengths[name]})

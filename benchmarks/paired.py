@@ -2,13 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
+from typing import TypeVar
 
 from benchmarks import report
 from benchmarks.report import Target, number
 
+Side = TypeVar("Side")
 PAIRS = 10
 T_975 = {6: 2.571, 10: 2.262}
 """Student's t, by the number of pairs."""
@@ -30,6 +32,11 @@ class Ratio:
         return [interval, bound, verdict if sure else f"{verdict}*"]
 
 
+def in_turn(sides: Iterable[Side], round_number: int) -> list[Side]:
+    """Returns the sides in their order in even rounds, and reversed in odd ones."""
+    return list(sides)[:: -1 if round_number % 2 else 1]
+
+
 def time_ratio(
     label: str, numerator: Callable[[int], object], denominator: Callable[[int], object], pairs: int = PAIRS
 ) -> Ratio:
@@ -37,7 +44,7 @@ def time_ratio(
     logs = []
     for pair in range(pairs):
         seconds = {}
-        for side in (numerator, denominator) if pair % 2 else (denominator, numerator):
+        for side in in_turn((denominator, numerator), pair):
             began = time.perf_counter()
             side(pair)
             seconds[side] = time.perf_counter() - began

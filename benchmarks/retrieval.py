@@ -24,6 +24,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from benchmarks import report, servers
+from benchmarks.paired import in_turn
 from benchmarks.peers import DEFAULT_FOLDER
 from benchmarks.report import Comparison, Target
 from benchmarks.texts import EDITS, QUESTIONS
@@ -137,7 +138,7 @@ def compare(title: str, ours: Run, peers: dict[str, Any], texts: list[str], roun
     theirs = partial(peers[name], batch_size=size)
     rates: dict[Run, list[float]] = {ours: [], theirs: []}
     for number in range(rounds):
-        for side in (ours, theirs) if number % 2 else (theirs, ours):
+        for side in in_turn((theirs, ours), number):
             rates[side].append(rate(side, texts))
     return Comparison(f"{title}, texts/s", f"{name}, batches of {size}", rates[ours], rates[theirs], TARGET)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks import report
+from benchmarks.paired import in_turn
 from benchmarks.peers import DEFAULT_FOLDER, Peers, install_for_pipelines
 from benchmarks.pipelines import loads, sequences, servers
 from benchmarks.pipelines.loads import Burst, burst, photos
@@ -28,17 +29,13 @@ MIN_RATIOS = {("nothing", "grpc"): 0.7}
 """Our rate as a share of Triton's. Any other model and protocol has to be level."""
 
 
-def in_turn(number: int) -> tuple[str, str]:
-    return ("Triton", "Forebay") if number % 2 else ("Forebay", "Triton")
-
-
 def rates(peers: Peers) -> list[Comparison]:
     """Both servers stay up and take turns on each figure, since a shared machine's speed changes within seconds."""
     found = defaultdict(list)
     with servers.forebay() as ours, servers.triton(peers) as theirs:
         sides = {"Forebay": ours, "Triton": theirs}
         for number in range(RATE_ROUNDS):
-            for figure, name in product(RATES, in_turn(number)):
+            for figure, name in product(RATES, in_turn(sides, number)):
                 found[figure, name].append(loads.perf_analyzer(peers, sides[name], *RATES[figure]))
             for name in sides:
                 report.progress(f"Round {number + 1}, {name}:", dict(enumerate(found[f, name][-1] for f in RATES)))
@@ -51,7 +48,7 @@ def floods(peers: Peers) -> dict[str, list[Burst]]:
     sides = {"Forebay": servers.forebay, "Triton": partial(servers.triton, peers)}
     bursts = defaultdict(list)
     for number in range(FLOOD_ROUNDS):
-        for name in in_turn(number):
+        for name in in_turn(sides, number):
             with sides[name]() as server:
                 bursts[name].append(burst(server, "flood", photos(REQUESTS)))
             report.progress(f"Flood {number + 1}, {name}:", {"requests/s": bursts[name][-1].rate})
